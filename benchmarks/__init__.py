@@ -1,0 +1,1 @@
+"""The GPU check, and the models that it and the tests share."""

@@ -1,0 +1,88 @@
+"""The five reference models, built from configs with random weights, so that nothing is downloaded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+
+NAMES = ("gpt2", "gptj", "clip", "bert", "llama")
+
+_CLASSES = {
+    "gpt2": ("GPT2Config", "GPT2LMHeadModel"),
+    "gptj": ("GPTJConfig", "GPTJForCausalLM"),
+    "clip": ("CLIPConfig", "CLIPModel"),
+    "bert": ("BertConfig", "BertForMaskedLM"),
+    "llama": ("LlamaConfig", "LlamaForCausalLM"),
+}
+_TOKENS = {"vocab_size": 99, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
+_TOWER = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 96}
+_TINY: dict[str, dict[str, Any]] = {
+    "gpt2": {"n_embd": 64, "n_head": 4, **_TOKENS},
+    "gptj": {"n_embd": 64, "n_head": 4, "rotary_dim": 8, **_TOKENS},
+    "clip": {
+        "text_config": _TOWER | _TOKENS,
+        "vision_config": _TOWER | {"image_size": 16, "patch_size": 8},
+        "projection_dim": 32,
+    },
+    "bert": _TOWER | _TOKENS,
+    "llama": _TOWER | _TOKENS | {"num_key_value_heads": 2},
+}
+# The configs' defaults are GPT-2 small, GPT-J-6B, CLIP ViT-B/32 and BERT-base. This is the shape of Llama-3.2-1B.
+_REAL: dict[str, dict[str, Any]] = {
+    "clip": {"text_config": {}, "vision_config": {}},
+    "llama": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128_256,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+def build(name: str, *, tiny: bool = True, layers: int | None = None, attention: str | None = None) -> Any:
+    """In fp32 and eval mode, on the default device. A tiny model has two `layers` unless told otherwise.
+
+    Raises ValueError if the model lacks the `attention` implementation ("eager" or "sdpa").
+    """
+    config_class, model_class = (getattr(transformers, part) for part in _CLASSES[name])
+    settings = dict((_TINY if tiny else _REAL).get(name, {}))
+    if tiny or layers:
+        depth = {"num_hidden_layers": layers or 2}
+        towers = {key: settings[key] | depth for key in ("text_config", "vision_config") if key in settings}
+        settings |= towers or depth
+    torch.manual_seed(0)
+    model = model_class(config_class(**settings, attn_implementation=attention)).eval()
+    return randomise(model, gain=5.0 if tiny else 1.0)
+
+
+def randomise(model: torch.nn.Module, gain: float = 1.0) -> Any:
+    """Zero biases and unit norm weights would hide a wrong match, and tiny weights a wrong score."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
+            elif parameter.dim() == 2 and gain != 1.0:
+                parameter.normal_(std=0.02 * gain)
+    return model
+
+
+def padded_batch(model: Any, batch: int = 3, length: int = 9) -> dict[str, torch.Tensor]:
+    """The first row is full and the others ragged: padded on the left if the model generates, else on the right."""
+    config, generator = model.config, torch.Generator("cpu").manual_seed(batch * 1000 + length)
+    vocabulary = getattr(config, "text_config", config).vocab_size
+    lengths = torch.linspace(length, (length + 1) // 2, batch, device="cpu").long()
+    mask = (torch.arange(length, device="cpu") < lengths[:, None]).long()
+    inputs = {
+        "input_ids": torch.randint(2, vocabulary, (batch, length), generator=generator, device="cpu"),
+        "attention_mask": mask.flip(1) if model.can_generate() else mask,
+    }
+    if vision := getattr(config, "vision_config", None):
+        size = (batch, 3, vision.image_size, vision.image_size)
+        inputs["pixel_values"] = torch.randn(size, generator=generator, device="cpu").to(model.dtype)
+    return {name: tensor.to(model.device) for name, tensor in inputs.items()}

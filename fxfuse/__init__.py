@@ -1,0 +1,22 @@
+"""Fuses a transformer's projections, attention, MLPs and norms into generated Triton kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fxfuse.api import explain, is_optimized, optimize, report, restore, rewrite
+    from fxfuse.remarks import Remark, Report, UnfusedWarning
+
+__version__ = "0.1.0"
+__all__ = ["Remark", "Report", "UnfusedWarning", "explain", "is_optimized", "optimize", "report", "restore", "rewrite"]
+
+
+def __getattr__(name: str) -> Any:
+    """Importing torch takes seconds, which `fxfuse --help` should not wait for."""
+    if name not in __all__:
+        raise AttributeError(f"module 'fxfuse' has no attribute {name!r}")
+    return getattr(importlib.import_module("fxfuse.remarks" if name[0].isupper() else "fxfuse.api"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

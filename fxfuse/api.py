@@ -1,0 +1,112 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import GraphModule
+
+from fxfuse import torch_private
+from fxfuse.journal import Journal
+from fxfuse.optimized import OptimizedForward
+from fxfuse.options import Options
+from fxfuse.passes.capture import rewrite_graph
+from fxfuse.remarks import Report
+from fxfuse.survey import survey
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def optimize(model: Model, **options: Any) -> Model:
+    """Makes `model` run fused, in place, and returns it. It compiles on its first call under `torch.no_grad()`.
+
+    Options: `kernels` ("auto", "triton" or "torch"), `compiler` ("inductor" or "eager"), `disable` (rule names) and
+    `strict`. A second call replaces the options of the first.
+    """
+    _check_model(model)
+    parsed = Options.parse(options)
+    old = _optimized_forward(model)
+    model.forward = OptimizedForward(model, parsed, vars(model).get("forward") if old is None else old.replaced)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undoes `optimize`, and returns the model. One that is not optimised stays as it is."""
+    _check_model(model)
+    if (forward := _optimized_forward(model)) is not None:
+        del model.forward
+        if forward.replaced is not None:
+            model.forward = forward.replaced
+    return model
+
+
+def is_optimized(model: torch.nn.Module) -> bool:
+    _check_module(model)
+    return _optimized_forward(model) is not None
+
+
+def report(model: torch.nn.Module) -> Report:
+    """What has been compiled for an optimised model so far."""
+    _check_module(model)
+    if (forward := _optimized_forward(model)) is None:
+        raise ValueError("the model is not optimised; call fxfuse.optimize(model) first, or use fxfuse.explain")
+    return forward.journal.report()
+
+
+def explain(
+    model: torch.nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> Report:
+    """What `optimize` would fuse in `model(*args, **kwargs)` at inference. Runs no kernel and needs no GPU."""
+    _check_model(model)
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a mapping of the model's keyword inputs, not {type(kwargs).__name__}")
+    return survey(model, _inputs("args", args), dict(kwargs or {}), Options.parse(options, to_run=False)).report()
+
+
+def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> GraphModule:
+    """The pass alone, for a graph from Dynamo, `torch.export` or `symbolic_trace`.
+
+    `gm` is not changed, and the result reads its weights. If nothing fuses, the result is `gm` itself.
+    """
+    if not isinstance(gm, GraphModule):
+        remedy = "; pass its .module()" if isinstance(gm, torch.export.ExportedProgram) else ""
+        raise TypeError(f"expected a torch.fx.GraphModule, not {type(gm).__name__}{remedy}")
+    parsed, inputs = Options.parse(options), list(_inputs("example_inputs", example_inputs))
+    placeholders = gm.graph.find_nodes(op="placeholder")
+    if torch_private.flattens_inputs(gm):
+        inputs = torch_private.tree_leaves(inputs)
+    inputs += [node.args[0] for node in placeholders[len(inputs) :] if node.args]
+    if len(inputs) != len(placeholders):
+        names = ", ".join(str(node.target) for node in placeholders)
+        raise ValueError(f"the graph takes {len(placeholders)} inputs ({names}), but {len(inputs)} were given")
+    journal = Journal()
+    fused, outcome = rewrite_graph(gm, inputs, parsed, journal, guarded=False)
+    journal.note(outcome.remarks)
+    return fused
+
+
+def _optimized_forward(model: torch.nn.Module) -> OptimizedForward | None:
+    forward = vars(model).get("forward")
+    return forward if isinstance(forward, OptimizedForward) else None
+
+
+def _check_module(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        what = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        raise TypeError(f"expected an instance of torch.nn.Module, not {what}")
+
+
+def _check_model(model: torch.nn.Module) -> None:
+    _check_module(model)
+    if isinstance(model, torch.jit.ScriptModule) or torch_private.is_compiled_wrapper(model):
+        raise TypeError("expected a plain torch.nn.Module; pass the model as it was before torch.compile or torch.jit")
+
+
+def _inputs(name: str, given: Any) -> tuple[Any, ...]:
+    if isinstance(given, torch.Tensor):
+        return (given,)
+    if not isinstance(given, tuple | list):
+        raise TypeError(f"{name} must be a tuple or list of the positional inputs, not {type(given).__name__}")
+    return tuple(given)

@@ -1,0 +1,47 @@
+"""The torch.compile backend. `torch.compile(model, backend="fxfuse")` finds it through an entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fxfuse import torch_private
+from fxfuse.journal import Journal
+from fxfuse.options import Options
+from fxfuse.passes.capture import rewrite_graph
+from fxfuse.remarks import Remark, summary
+
+
+@dataclass(eq=False)
+class Compiler:
+    """Fuses each graph that Dynamo captures, and hands the rest of it on."""
+
+    options: Options
+    journal: Journal
+    inductor_settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.journal, guarded=True)
+        compiled: Callable[..., Any] = fused.forward
+        if self.options.compiler == "inductor":
+            try:
+                compiled = torch_private.inductor(fused, example_inputs, self.inductor_settings)
+            except Exception as error:
+                if self.options.strict or torch_private.is_dynamo_signal(error):
+                    raise
+                failure = Remark("failed", "graph", "", "", f"Inductor raised {summary(error)}")
+                compiled, outcome.remarks, outcome.uses = gm.forward, [failure], []
+        # Only now, because Dynamo may have restarted on this graph.
+        self.journal.add_graph(outcome.remarks, outcome.uses)
+        return compiled
+
+
+def backend(
+    gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """`options` are fxfuse's own. `mode` is one of torch.compile's, and goes to Inductor."""
+    compiler = Compiler(Options.parse(options or {}), Journal(), torch_private.inductor_settings(mode))
+    return compiler(gm, example_inputs)

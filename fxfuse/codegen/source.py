@@ -1,0 +1,88 @@
+"""Fills a skeleton in from a spec. No text of the user's reaches the source: a spec holds numbers and dtypes only."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jinja2
+
+from fxfuse.ir.expr import FLOAT32, IN_ROW, PRIMITIVES, WIDTH, Expr, dtype_name, walk
+from fxfuse.ir.specs import AttentionSpec, RowSpec, Spec
+
+# Where Triton takes a bare Python number as well as a block.
+_TAKES_LITERALS = {"add", "sub", "mul", "div", "maximum", "minimum", "where", "lt", "le", "eq"}
+_UNNAMED = "KERNEL_NAME"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A Python module that defines the kernel `name`, which ends in a hash of the text."""
+
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Statements:
+    lines: list[str]
+    results: list[str]
+
+
+@functools.cache
+def generate(spec: Spec) -> Source:
+    helpers = {expr.op for expr in walk(_formulas(spec))}
+    text = _skeletons().get_template(f"{spec.skeleton}.jinja").render(spec=spec, helpers=helpers, kernel=_UNNAMED)
+    name = f"{spec.skeleton}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+    return Source(name, text.replace(_UNNAMED, name).strip() + "\n")
+
+
+def statements(roots: Sequence[Expr], prefix: str) -> Statements:
+    """One assignment for each distinct subexpression. `prefix` keeps the names of sibling branches apart."""
+    names: dict[Expr, str] = {}
+    lines: list[str] = []
+    for expr in walk(roots):
+        if expr.op == "constant":
+            names[expr] = f"tl.full((1, 1), {_literal(expr.value)}, tl.float32)"
+        elif expr.op == "variable":
+            names[expr] = expr.name if expr in (IN_ROW, WIDTH) else prefix + expr.name
+        else:
+            bare = expr.op in _TAKES_LITERALS and any(arg.op != "constant" for arg in expr.args)
+            args = [_literal(arg.value) if bare and _reads_as_fp32(arg) else names[arg] for arg in expr.args]
+            names[expr] = f"{prefix}e{len(lines)}"
+            lines.append(f"{names[expr]} = {PRIMITIVES[expr.op].triton.format(*args)}")
+    return Statements(lines, [names[root] for root in roots])
+
+
+def _literal(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f'float("{value}")'
+
+
+def _reads_as_fp32(expr: Expr) -> bool:
+    """Triton takes a subnormal literal for an fp64 one."""
+    return expr.op == "constant" and not 0 < abs(expr.value) < FLOAT32.tiny
+
+
+def _formulas(spec: Spec) -> list[Expr]:
+    if isinstance(spec, AttentionSpec):
+        return [spec.score]
+    rows = [spec] if isinstance(spec, RowSpec) else [branch.epilogue for branch in spec.branches]
+    return [output.value for row in rows for output in row.outputs]
+
+
+@functools.cache
+def _skeletons() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("fxfuse.codegen", "skeletons"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["statements"] = statements
+    environment.filters["name"] = dtype_name
+    environment.filters["block"] = lambda text, depth: textwrap.indent(text.strip(), " " * depth).lstrip()
+    return environment

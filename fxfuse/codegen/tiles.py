@@ -1,0 +1,126 @@
+"""The tiles that a kernel may run with. The first that fits is the default; the tuner times the others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fxfuse.ir.specs import AttentionSpec, MatmulSpec, RowSpec, Spec
+
+_MAX_BLOCK = 1 << 20  # Triton's limit on the elements of one block
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Rows and columns of one program's block (queries and keys in attention), and a matmul's step in depth."""
+
+    m: int
+    n: int
+    k: int = 0
+    stages: int = 1
+    warps: int = 4
+
+    def __str__(self) -> str:
+        return f"{'x'.join(str(size) for size in (self.m, self.n, self.k) if size)}/{self.stages}/{self.warps}"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The sizes of one call that tiles depend on."""
+
+    rows: int  # in attention, queries times the heads of a group
+    columns: tuple[int, ...]  # one for each branch; in attention, the keys
+    depth: tuple[int, ...] = ()  # one for each input; in attention, the two head sizes
+    batches: int = 1  # in attention, batch size times key heads
+    element_bytes: int = 4  # of the widest factor as it lies in memory
+
+
+def power_of_two(size: int) -> int:
+    """The smallest that is at least `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def dot_size(size: int) -> int:
+    """`tl.dot` takes no axis under 16."""
+    return max(power_of_two(size), 16)
+
+
+def gpu_tiles(spec: Spec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+    """The candidates for a GPU that gives a block `shared_bytes` of shared memory."""
+    if isinstance(spec, RowSpec):
+        return _row_tiles(spec, sizes)
+    tiles = _matmul_tiles(spec, sizes) if isinstance(spec, MatmulSpec) else _attention_tiles(spec, sizes)
+    tiles = list(dict.fromkeys(tiles))
+    return [tile for tile in tiles if _shared_estimate(spec, sizes, tile) <= shared_bytes] or tiles[-1:]
+
+
+def interpreter_tile(spec: Spec, sizes: Sizes) -> Tile:
+    """The interpreter pays for each block and for each element of padding, so its blocks are large and snug."""
+    if isinstance(spec, RowSpec):
+        n = power_of_two(sizes.columns[0]) if spec.reduces else _snug(sizes.columns[0], 1024)
+        return Tile(min(power_of_two(sizes.rows), _MAX_BLOCK // n), n)
+    if isinstance(spec, MatmulSpec):
+        return Tile(min(dot_size(sizes.rows), 256), _snug(max(sizes.columns), 1024), _snug(max(sizes.depth), 1024))
+    return Tile(min(dot_size(sizes.rows), 256), min(dot_size(sizes.columns[0]), 256))
+
+
+def _snug(size: int, largest: int) -> int:
+    """The largest block that pads `size` by no more than a quarter, or one block for a small size."""
+    block = min(dot_size(size), largest)
+    while block > 128 and -size % block > size // 4:
+        block //= 2
+    return block
+
+
+def _row_tiles(spec: RowSpec, sizes: Sizes) -> list[Tile]:
+    n = power_of_two(sizes.columns[0]) if spec.reduces else min(power_of_two(sizes.columns[0]), 1024)
+    m = min(max(1024 // n, 1), power_of_two(sizes.rows))
+    warps = 32 if n >= 16_384 else 16 if n >= 8192 else 8 if n >= 2048 else 4
+    return [Tile(m, n, warps=count) for count in (warps, warps // 2, warps * 2) if count <= 32]
+
+
+def _matmul_tiles(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
+    if spec.dtype.itemsize == 4:
+        # Without TF32 the product runs on scalar units, and its factors take registers too.
+        few = [Tile(16, 32, 32, 3), Tile(16, 64, 32, 3), Tile(16, 16, 64, 3)]
+        tiles = few if sizes.rows <= 32 else [Tile(64, 64, 16, 3, 8), Tile(128, 64, 16, 3, 8), Tile(64, 64, 32, 3)]
+    elif sizes.rows <= 16:
+        tiles = [Tile(16, 32, 128, 4), Tile(16, 32, 256, 5), Tile(16, 16, 256, 4, 2), Tile(16, 64, 128, 5)]
+    elif sizes.rows <= 128:
+        m = min(power_of_two(sizes.rows), 64)
+        tiles = [Tile(m, 64, 64, 4), Tile(m, 64, 128, 5), Tile(m, 32, 128, 4), Tile(m, 128, 64, 3)]
+    else:
+        narrow = [Tile(128, 64, 64, 3, 8), Tile(64, 64, 64, 4), Tile(128, 64, 32, 3, 8)]
+        wide = [Tile(128, 128, 64, 3, 8), Tile(128, 128, 64, 5, 8)]
+        tiles = [*narrow, *wide] if _accumulators(spec) > 1 else [*wide, Tile(128, 256, 64, 3, 8), *narrow]
+    depth = dot_size(max(sizes.depth))
+    return [Tile(t.m, t.n, min(t.k, depth), t.stages, t.warps) for t in (*tiles, Tile(16, 32, 32, 2))]
+
+
+def _attention_tiles(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
+    head = dot_size(max(sizes.depth))
+    if 4 in (spec.dtype.itemsize, spec.key_dtype.itemsize):
+        tiles = [Tile(32 if head <= 64 else 16, 16, 0, 2, 8), Tile(32, 32, 0, 2, 8), Tile(64, 32, 0, 2, 8)]
+    elif sizes.rows <= 32:
+        tiles = [Tile(32, 64 if head <= 128 else 32, 0, 2), Tile(32, 128, 0, 2), Tile(32, 32, 0, 3)]
+    elif head <= 64:
+        tiles = [Tile(64, 32 if spec.operands else 64, 0, 3), Tile(128, 64, 0, 3, 8), Tile(128, 128, 0, 3, 8)]
+    elif head <= 128:
+        tiles = [Tile(128, 32, 0, 3, 8), Tile(128, 64, 0, 3, 8), Tile(64, 64, 0, 3), Tile(64, 32, 0, 2)]
+    else:
+        tiles = [Tile(32, 32, 0, 2, 8), Tile(64, 32, 0, 3), Tile(64, 32, 0, 2, 8), Tile(128, 32, 0, 2, 8)]
+    rows = dot_size(sizes.rows)
+    return [Tile(min(t.m, rows), t.n, 0, t.stages, t.warps) for t in (*tiles, Tile(16, 16))]
+
+
+def _accumulators(spec: MatmulSpec) -> int:
+    return max(len(branch.products) for branch in spec.branches)
+
+
+def _shared_estimate(spec: MatmulSpec | AttentionSpec, sizes: Sizes, tile: Tile) -> int:
+    """A buffer for each stage of each tile that the loop loads. The compiler has the last word."""
+    if isinstance(spec, MatmulSpec):
+        return tile.stages * tile.k * (tile.m + tile.n * _accumulators(spec)) * sizes.element_bytes
+    head, value = map(dot_size, sizes.depth)
+    masks = sum(tile.m * tile.n * operand.dtype.itemsize for operand in spec.operands)
+    factors = tile.m * (head + tile.n) + tile.stages * tile.n * (head + value)
+    return factors * sizes.element_bytes + tile.stages * masks

@@ -1,0 +1,1 @@
+"""What a kernel computes: expressions, kernel specs, and a torch reference for each spec."""

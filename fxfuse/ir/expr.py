@@ -1,0 +1,214 @@
+"""`Expr`: an elementwise formula that evaluates in torch and prints as Triton.
+
+Every value is an fp32 number or a boolean. Lower precision appears only as an explicit `rounded`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+
+@dataclass(frozen=True)
+class Primitive:
+    evaluate: Callable[..., torch.Tensor]
+    triton: str
+    boolean: bool = False
+
+
+PRIMITIVES: dict[str, Primitive] = {
+    "add": Primitive(torch.add, "{0} + {1}"),
+    "sub": Primitive(torch.sub, "{0} - {1}"),
+    "mul": Primitive(torch.mul, "{0} * {1}"),
+    "div": Primitive(torch.div, "{0} / {1}"),
+    "abs": Primitive(torch.abs, "tl.abs({0})"),
+    "floor": Primitive(torch.floor, "tl.floor({0})"),
+    "exp": Primitive(torch.exp, "tl.exp({0})"),
+    "log": Primitive(torch.log, "tl.log({0})"),
+    "sqrt": Primitive(torch.sqrt, "tl.sqrt({0})"),
+    "rsqrt": Primitive(torch.rsqrt, "tl.rsqrt({0})"),
+    "erf": Primitive(torch.erf, "tl.erf({0})"),
+    "sin": Primitive(torch.sin, "tl.sin({0})"),
+    "cos": Primitive(torch.cos, "tl.cos({0})"),
+    "sigmoid": Primitive(torch.sigmoid, "1.0 / (1.0 + tl.exp(-{0}))"),
+    # These three are helpers in the generated source, because libdevice does not run in the interpreter.
+    "tanh": Primitive(torch.tanh, "tanh({0})"),
+    "expm1": Primitive(torch.expm1, "expm1({0})"),
+    "log1p": Primitive(torch.log1p, "log1p({0})"),
+    # Compiled, Triton's maximum and minimum drop NaN unless told otherwise.
+    "maximum": Primitive(torch.maximum, "tl.maximum({0}, {1}, tl.PropagateNan.ALL)"),
+    "minimum": Primitive(torch.minimum, "tl.minimum({0}, {1}, tl.PropagateNan.ALL)"),
+    "where": Primitive(torch.where, "tl.where({0}, {1}, {2})"),
+    "lt": Primitive(torch.lt, "{0} < {1}", boolean=True),
+    "le": Primitive(torch.le, "{0} <= {1}", boolean=True),
+    "eq": Primitive(torch.eq, "{0} == {1}", boolean=True),
+    "and": Primitive(torch.logical_and, "{0} & {1}", boolean=True),
+    "or": Primitive(torch.logical_or, "{0} | {1}", boolean=True),
+    "not": Primitive(torch.logical_not, "{0} == 0", boolean=True),
+    "number": Primitive(torch.Tensor.float, "{0}.to(tl.float32)"),
+    "float16": Primitive(lambda x: x.half().float(), "{0}.to(tl.float16).to(tl.float32)"),
+    "bfloat16": Primitive(lambda x: x.bfloat16().float(), "{0}.to(tl.bfloat16).to(tl.float32)"),
+    # The one primitive that is not elementwise. Only the row skeleton has whole rows to sum.
+    "row_sum": Primitive(
+        lambda x, inside: torch.where(inside, x, 0.0).sum(-1, keepdim=True),
+        "tl.sum(tl.where({1}, {0}, 0.0), 1, keep_dims=True)",
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr:
+    """A primitive applied to `args`, a `constant` with its `value`, or a `variable` with its `name`."""
+
+    op: str
+    args: tuple[Expr, ...] = ()
+    value: float = 0.0
+    name: str = ""
+    boolean: bool = False
+
+    @cached_property
+    def digest(self) -> str:
+        """Identity by content. Subexpressions are shared, so comparing them as trees would be exponential."""
+        content = (self.op, [arg.digest for arg in self.args], self.value, self.name, self.boolean)
+        return hashlib.sha256(repr(content).encode()).hexdigest()[:24]
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.digest}>"
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.digest == other.digest
+
+    def __add__(self, other: Value) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Value) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Value) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Value) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Value) -> Expr:
+        return number(self) if other == 1 else apply("mul", self, other)
+
+    def __rmul__(self, other: Value) -> Expr:
+        return self * other
+
+    def __truediv__(self, other: Value) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Value) -> Expr:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return self * -1.0
+
+    def __lt__(self, other: Value) -> Expr:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Value) -> Expr:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Value) -> Expr:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Value) -> Expr:
+        return apply("le", other, self)
+
+    def __and__(self, other: Value) -> Expr:
+        return Expr("and", (self, truth(other)), boolean=True)
+
+    def __or__(self, other: Value) -> Expr:
+        return Expr("or", (self, truth(other)), boolean=True)
+
+    def __invert__(self) -> Expr:
+        return Expr("not", (self,), boolean=True)
+
+
+Value = Expr | float
+
+FLOAT32 = torch.finfo(torch.float32)
+IN_ROW = Expr("variable", name="in_row", boolean=True)
+WIDTH = Expr("variable", name="width")
+
+
+def operand(index: int, dtype: torch.dtype = torch.float32) -> Expr:
+    """The element of a spec's operand number `index`."""
+    return Expr("variable", name=f"v{index}", boolean=dtype == torch.bool)
+
+
+def number(x: Value) -> Expr:
+    if not isinstance(x, Expr):
+        return Expr("constant", value=math.copysign(math.inf, x) if abs(x) > FLOAT32.max else float(x))
+    return Expr("number", (x,)) if x.boolean else x
+
+
+def truth(x: Value) -> Expr:
+    return x if isinstance(x, Expr) and x.boolean else ~apply("eq", x, 0.0)
+
+
+def apply(op: str, *args: Value) -> Expr:
+    """A primitive that takes numbers."""
+    return Expr(op, tuple(map(number, args)), boolean=PRIMITIVES[op].boolean)
+
+
+def where(condition: Value, then: Value, otherwise: Value) -> Expr:
+    return Expr("where", (truth(condition), number(then), number(otherwise)))
+
+
+def rounded(x: Value, dtype: torch.dtype) -> Expr:
+    """The nearest value that `dtype` holds."""
+    if dtype == torch.bool:
+        return truth(x)
+    x, name = number(x), dtype_name(dtype)
+    return apply(name, x) if name in PRIMITIVES and x.op != name else x
+
+
+def row_sum(x: Value) -> Expr:
+    return Expr("row_sum", (number(x), IN_ROW))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Each distinct subexpression once, arguments first."""
+    seen: dict[Expr, None] = {}
+
+    def visit(expr: Expr) -> None:
+        if expr not in seen:
+            for arg in expr.args:
+                visit(arg)
+            seen[expr] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+def evaluate(roots: Sequence[Expr], variables: Mapping[str, torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    steps = walk(roots)
+    last_use = {arg: expr for expr in steps for arg in expr.args}
+    values: dict[Expr, torch.Tensor] = {}
+    for expr in steps:
+        if expr.op == "constant":
+            values[expr] = torch.full((), expr.value, dtype=torch.float32, device=device)
+        elif expr.op == "variable":
+            values[expr] = variables[expr.name] if expr.boolean else variables[expr.name].float()
+        else:
+            values[expr] = PRIMITIVES[expr.op].evaluate(*(values[arg] for arg in expr.args))
+        for arg in set(expr.args):
+            if last_use[arg] is expr and arg not in roots:
+                del values[arg]
+    return [values[root] for root in roots]

@@ -1,0 +1,70 @@
+"""Collects what happens to one model, over all of its graphs, for `Report`."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+
+from fxfuse.remarks import Remark, Report, UnfusedWarning
+from fxfuse.runtime.ops import Op
+
+log = logging.getLogger("fxfuse")
+
+
+@dataclass(frozen=True)
+class Use:
+    """One call of a fused op in a graph. `tensors` are on the meta device, at the sizes of the traced call."""
+
+    op: Op
+    remarks: tuple[Remark, ...]
+    tensors: tuple[torch.Tensor, ...]
+
+
+class Journal:
+    def __init__(self, model: torch.nn.Module | None = None, *, quiet: bool = False) -> None:
+        # Dynamo's caches keep the backend, and so this journal, alive. They must not keep the model.
+        self._model = None if model is None else weakref.ref(model)
+        self._remarks: Counter[Remark] = Counter()
+        self._quiet = quiet
+        self._warned: set[str] = set()
+        self.uses: list[Use] = []
+        self.graphs = 0
+
+    def module_paths(self) -> dict[int, str]:
+        model = None if self._model is None else self._model()
+        return {} if model is None else {id(module): path for path, module in model.named_modules()}
+
+    def add_graph(self, remarks: Iterable[Remark], uses: Iterable[Use]) -> None:
+        self.graphs += 1
+        self.uses.extend(uses)
+        self.note(remarks)
+
+    def note(self, remarks: Iterable[Remark]) -> None:
+        """What an earlier graph of the model has said is not repeated."""
+        news = Counter(remarks) - self._remarks
+        self._remarks += news
+        for remark in news:
+            log.debug("%s", remark)
+            if remark.kind == "failed":
+                self._warn(f"fxfuse failed, and left a part of the model unfused ({remark.reason})", "failed")
+            elif remark.rule == "graph":
+                self._warn(f"fxfuse runs this call unfused: {remark.reason}", remark.reason)
+
+    def _warn(self, message: str, topic: str) -> None:
+        if topic not in self._warned and not self._quiet:
+            self._warned.add(topic)
+            warnings.warn(message, UnfusedWarning, stacklevel=2)
+
+    def report(self) -> Report:
+        at_run_time = {
+            replace(use.remarks[0], kind=kind, reason=reason): None
+            for use in self.uses
+            for kind, reason in use.op.setbacks
+        }
+        return Report([*self._remarks.elements(), *at_run_time], self.graphs)

@@ -1,0 +1,61 @@
+"""What `optimize` puts in the place of a model's `forward`."""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxfuse import torch_private
+from fxfuse.backend import Compiler
+from fxfuse.journal import Journal
+from fxfuse.options import Options
+from fxfuse.passes.capture import NEEDS_GRADIENTS
+
+
+def _call(model: torch.nn.Module, replaced: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
+    return type(model).forward(model, *args, **kwargs) if replaced is None else replaced(*args, **kwargs)
+
+
+def own_entry() -> types.FunctionType:
+    """`_call` with a code object of its own. Dynamo keeps graphs, and counts recompiles, for each code object."""
+    return types.FunctionType(_call.__code__.replace(), _call.__globals__, _call.__name__)
+
+
+class OptimizedForward:
+    """An attribute of the one instance, so the class, the submodules and `state_dict` stay as they were.
+
+    `replaced` is the `forward` that the instance itself had before, if it had one.
+    """
+
+    def __init__(self, model: torch.nn.Module, options: Options, replaced: Callable[..., Any] | None) -> None:
+        self.model, self.options, self.replaced = model, options, replaced
+        self.journal = Journal(model)
+        entry = own_entry()
+        self._compiled = torch.compile(entry, backend=Compiler(options, self.journal), dynamic=True)
+        weakref.finalize(self, torch_private.forget_compiled, entry.__code__).atexit = False
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """`inspect.signature` follows this, and `generate` reads the signature."""
+        return self.replaced or types.MethodType(type(self.model).forward, self.model)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the model is optimised too, and compiles for itself."""
+        return type(self), (self.model, self.options, self.replaced)
+
+    @torch.compiler.disable  # an outer torch.compile must call this, not trace through it
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.model.parameters()):
+            self.journal.note([NEEDS_GRADIENTS])
+            return self.__wrapped__(*args, **kwargs)
+        with torch_private.dynamo_settings():
+            return self._compiled(self.model, self.replaced, args, kwargs)

@@ -1,0 +1,56 @@
+"""The options that every entry point takes."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+RULES = ("norm", "projection", "rotary", "attention", "cache", "mlp")
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "kernels": ("auto", "triton", "torch"),
+    "compiler": ("inductor", "eager"),
+    "strict": (False, True),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    compiler: Literal["inductor", "eager"] = "inductor"
+    disable: frozenset[str] = frozenset()
+    strict: bool = False
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], *, to_run: bool = True) -> Options:
+        """Checks what a user passed. Options that are not `to_run` may name kernels that this machine lacks."""
+        known = [field.name for field in fields(cls)]
+        for name, value in given.items():
+            if name not in known:
+                raise TypeError(f"unknown fxfuse option {name!r}; the options are {_listed(known)}")
+            choices = _CHOICES.get(name)
+            if choices and not (isinstance(value, type(choices[0])) and value in choices):
+                raise ValueError(f"{name}={value!r} is not valid; {name} is one of {_listed(choices)}")
+        options = cls(**{**given, "disable": _rules(given.get("disable"))})
+        if to_run and options.kernels == "triton" and not has_triton():
+            raise ImportError("kernels='triton' needs Triton, which is not installed; kernels='torch' runs without it")
+        return options
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def _rules(value: Any) -> frozenset[str]:
+    if value is None:
+        return frozenset()
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    for name in names:
+        if name not in RULES:
+            raise ValueError(f"disable names {name!r}, which is not a rule; the rules are {_listed(RULES)}")
+    return frozenset(names)
+
+
+def _listed(values: Iterable[Any]) -> str:
+    return ", ".join(map(repr, values))

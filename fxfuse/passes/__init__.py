@@ -1,0 +1,1 @@
+"""The only code that edits graphs. `pipeline` shows the order."""

@@ -1,0 +1,128 @@
+"""Many spellings become one, so that each pattern is written once. Skipping a step loses only matches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from fxfuse.passes.edit import Builder, remove_dead
+from fxfuse.passes.spellings import RESPELLINGS
+from fxfuse.patterns.effects import Storages, is_pure, written_by
+from fxfuse.patterns.formulas import POINTWISE
+from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, layout, shape, value
+from fxfuse.torch_private import OpOverload, formula, storage_of
+
+_VIEWS = (aten.alias, aten.view, aten.reshape, aten.slice, aten.expand, aten.permute, aten.flatten, aten.squeeze)
+_CONVERSIONS = (aten.to, aten.type_as, aten.contiguous)
+_DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+
+
+def canonicalise(graph: Graph) -> None:
+    detach_sizes(graph)
+    remove_no_ops(graph)
+    make_functional(graph)
+    respell(graph)
+    storages = Storages(graph)
+    for node in graph.nodes:
+        node.meta["is_written"] = storages.is_written(node)
+
+
+def detach_sizes(graph: Graph) -> None:
+    """Asking a tensor for its size, or checking its dtype, is no reason to keep it in memory."""
+    first_with: dict[Any, tuple[Node, int]] = {}
+    sizes_last = not any(map(_changes_shape, graph.nodes))
+    for node in graph.nodes:
+        if is_op(node, aten._assert_tensor_metadata):  # the trace has checked it
+            graph.erase_node(node)
+        elif is_tensor(node) and not node.meta.get("is_parameter"):
+            for axis, size in enumerate(shape(node)):
+                first_with.setdefault(size, (node, axis))
+        elif isinstance(value(node), torch.SymInt | torch.SymFloat):
+            size = formula(value(node))
+            if isinstance(size, int | float):
+                for user in list(node.users):
+                    user.args, user.kwargs = map_arg((user.args, user.kwargs), _substitution(node, size))
+            elif node.target is aten.sym_size.int and size in first_with and sizes_last:
+                node.args = first_with[size]
+    remove_dead(graph)
+
+
+def remove_no_ops(graph: Graph) -> None:
+    """An op that returns its own input, or an equal view of it."""
+    storages = Storages(graph)
+    reshaped = {storages.of(node) for node in graph.nodes if _changes_shape(node)}
+    for node in graph.nodes:
+        if _is_no_op(node) and storages.of(node) not in reshaped:
+            node.replace_all_uses_with(first_input(node))
+            graph.erase_node(node)
+
+
+def make_functional(graph: Graph) -> None:
+    """`x += y` is `x + y` where x is the graph's own, and nothing looks at its memory by an older name again."""
+    storages = Storages(graph)
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    read_until: dict[Hashable, int] = defaultdict(int)
+    for node in list(graph.nodes):
+        storage, last_use = storages.of(node), max((position[user] for user in node.users), default=0)
+        twin = _functional_twin(node)
+        if twin is not None and not storages.is_from_outside(node) and read_until[storage] <= position[node]:
+            result = Builder(node).call(twin, *node.args, **node.kwargs)
+            if dtype(result) == dtype(node) and layout(value(result)) == layout(value(node)):
+                node.target, node.meta["val"] = twin, value(result)
+            graph.erase_node(result)
+        read_until[storage] = max(read_until[storage], last_use)
+
+
+def respell(graph: Graph) -> None:
+    storages = Storages(graph)
+    # A respelling may move a read, or turn a view into a copy, so it keeps away from memory that is written.
+    frozen = {node for node in graph.nodes if storages.is_written(node)}
+    for node in list(graph.nodes):
+        while node.users and isinstance(node.target, OpOverload) and is_pure(node):
+            rule = RESPELLINGS.get(node.target.overloadpacket)
+            replacement = rule and rule(node, Builder(node), frozen)
+            if replacement is None:
+                break
+            node.replace_all_uses_with(replacement)
+            graph.erase_node(node)
+            if node in frozen:
+                frozen.add(replacement)
+            node = replacement
+    remove_dead(graph)
+
+
+def _substitution(old: Node, new: Any) -> Any:
+    return lambda node: new if node is old else node
+
+
+def _changes_shape(node: Node) -> bool:
+    return torch.Tag.inplace_view in getattr(node.target, "tags", ()) and not is_op(node, aten.detach_)
+
+
+def _is_no_op(node: Node) -> bool:
+    if is_op(node, *_DROPOUTS):
+        return not arguments(node)["train"] or arguments(node)["p"] == 0
+    if is_op(node, aten.detach_):  # how `torch.tensor(...)` ends
+        return is_op(first_input(node), aten.lift_fresh_copy)
+    if not is_op(node, *_VIEWS, *_CONVERSIONS):
+        return False
+    before, after = value(first_input(node)), value(node)
+    same_elements = (before.dtype, shape(first_input(node)), layout(before)) == (
+        after.dtype,
+        shape(node),
+        layout(after),
+    )
+    same_place = storage_of(before) == storage_of(after) and before.device == after.device
+    return same_elements and same_place and formula(before.storage_offset()) == formula(after.storage_offset())
+
+
+def _functional_twin(node: Node) -> Any:
+    if not written_by(node) or "out" in node.kwargs:
+        return None
+    name, _, overload = node.target.name().removeprefix("aten::").partition(".")  # type: ignore[union-attr]
+    packet = getattr(aten, name[:-1], None) if name.endswith("_") and node.target.namespace == "aten" else None  # type: ignore[union-attr]
+    return getattr(packet, overload or "default", None) if packet in POINTWISE else None

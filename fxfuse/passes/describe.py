@@ -1,0 +1,55 @@
+"""Puts groups and misses into words."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch.fx import Node
+
+from fxfuse.passes.group import Group, Part
+from fxfuse.passes.recognise import Match
+from fxfuse.patterns.attention import Attention
+from fxfuse.patterns.mlp import is_activation
+from fxfuse.patterns.nodes import aten, is_op, shape
+from fxfuse.patterns.norm import Norm
+from fxfuse.patterns.origin import module_of, source_of
+from fxfuse.patterns.pointwise import operands_of
+from fxfuse.patterns.projections import Linear
+from fxfuse.remarks import Kind, Remark
+
+
+def remark(kind: Kind, rule: str, node: Node, reason: str, paths: Mapping[int, str]) -> Remark:
+    return Remark(kind, rule, module_of(node, paths), source_of(node), reason)
+
+
+def describe(group: Group, part: Part, match: Match) -> str:
+    if isinstance(match, Attention):
+        return _attention(match)
+    joined = part.nodes.difference(*(each.nodes for each in part.matches))
+    steps = {
+        "bias": isinstance(match, Linear) and match.bias is not None,
+        "activation": any(is_activation(node) for node in joined),
+        "residual add": any(_adds_stream(node, part) for node in joined),
+    }
+    if isinstance(match, Norm):
+        name = "LayerNorm" if match.centred else "RMSNorm"
+    else:
+        name = "linear" if len(group.matches) == 1 else f"{len(group.matches)} linears in one launch"
+    return " + ".join([name, *(step for step, present in steps.items() if present)])
+
+
+def _adds_stream(node: Node, part: Part) -> bool:
+    sides = operands_of(node)
+    whole = len(sides) == 2 and all(shape(side) == shape(part.root) for side in sides)
+    return is_op(node, aten.add) and whole and not part.nodes.issuperset(sides)
+
+
+def _attention(match: Attention) -> str:
+    masked = match.mask is not None or any(len(operands_of(node)) > 1 for node in match.inner - {match.product})
+    traits = {
+        "causal": match.causal,
+        "mask or bias": masked,
+        "grouped heads": match.k.shape[-3:-2] != match.q.shape[-3:-2],
+    }
+    name = "SDPA" if match.product is None else "written-out attention"
+    return ", ".join([name, *(trait for trait, present in traits.items() if present)])

@@ -1,0 +1,224 @@
+"""Joins recognised formulas and the pointwise nodes around them into groups, each of which becomes one launch.
+
+A group runs at one point in time. It is legal if no path of dependencies leaves it and comes back, and that one rule
+covers data, writes and mode switches alike.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import networkx as nx
+from torch.fx import Graph, Node
+
+from fxfuse.passes.recognise import Match, Recognised
+from fxfuse.patterns.attention import Attention
+from fxfuse.patterns.effects import dependencies
+from fxfuse.patterns.nodes import Miss, aten, dtype, is_op, is_tensor, shape
+from fxfuse.patterns.norm import Norm
+from fxfuse.patterns.pointwise import is_pointwise, operands_of
+from fxfuse.patterns.projections import Linear
+
+MAX_PRODUCTS = 2  # accumulators that one tile holds
+MAX_BRANCHES = 8  # more would hoist every layer's projections of a shared input into one launch
+MAX_NODES = 48  # keeps an epilogue's operands within the registers
+
+
+@dataclass(eq=False)
+class Part:
+    """A norm, an attention, or linears of one shape, with the pointwise nodes that join it."""
+
+    matches: list[Match]
+    nodes: set[Node]
+
+    @property
+    def root(self) -> Node:
+        return self.matches[0].root
+
+
+@dataclass(eq=False)
+class Group:
+    """One launch. Only sibling linears make more than one part."""
+
+    parts: list[Part]
+    nodes: set[Node] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.nodes = {node for part in self.parts for node in part.nodes}
+
+    @property
+    def matches(self) -> list[Match]:
+        return [match for part in self.parts for match in part.matches]
+
+
+def group(graph: Graph, position: Mapping[Node, int], found: Recognised) -> list[Group]:
+    """Also reorders the graph so that each group's nodes are consecutive."""
+    edges = dependencies(graph)
+    alone: set[Match] = set()
+    while True:
+        groups = _Grouper(edges, position, found, alone).run()
+        unit: dict[Node, Group | Node] = {node: node for node in graph.nodes}
+        unit.update((node, each) for each in groups for node in each.nodes)
+        contracted = nx.DiGraph((unit[a], unit[b]) for a, b in edges.edges if unit[a] is not unit[b])
+        contracted.add_nodes_from(unit.values())
+        cycles = [units for units in nx.strongly_connected_components(contracted) if len(units) > 1]
+        if not cycles:
+            break
+        # Groups that are legal alone can still wait for each other. The latest gives way, by steps.
+        for units in cycles:
+            latest = max((u for u in units if isinstance(u, Group)), key=lambda u: position[u.parts[0].root])
+            if alone.issuperset(latest.matches):
+                _give_up(found, latest.matches[0])
+            alone.update(latest.matches)
+
+    def members(each: Group | Node) -> list[Node]:
+        return sorted(each.nodes, key=position.__getitem__) if isinstance(each, Group) else [each]
+
+    output = graph.output_node()
+    for each in nx.lexicographical_topological_sort(contracted, key=lambda each: position[members(each)[0]]):
+        for node in members(each):
+            if node is not output:
+                output.prepend(node)
+    return sorted(groups, key=lambda each: position[each.parts[0].root])
+
+
+def _give_up(found: Recognised, match: Match) -> None:
+    reason = "a write, a mode switch or another use comes between its steps"
+    found.misses.append(Miss(match.root, found.rules.pop(match), reason, "declined"))
+    found.reserved |= match.nodes
+
+
+class _Grouper:
+    def __init__(self, edges: nx.DiGraph, position: Mapping[Node, int], found: Recognised, alone: set[Match]) -> None:
+        self.edges, self.position, self.found, self.alone = edges, position, found, alone
+        self.owner: dict[Node, Part] = {}
+
+    def run(self) -> list[Group]:
+        for match in list(self.found.rules):
+            if match.root in self.owner:  # a second statistic of one norm
+                continue
+            nodes = set(match.nodes).difference(self.owner.keys() & match.nodes)
+            if self.is_legal(nodes):
+                self.join(Part([match], set()), nodes)
+            else:
+                _give_up(self.found, match)
+        for node in self.position:
+            if self.is_free(node):
+                self.add_to_epilogue(node)
+        parts = sorted(set(self.owner.values()), key=lambda part: self.position[part.root])
+        for part in parts:
+            self.add_producers(part)
+        return self.join_siblings(parts)
+
+    def is_legal(self, nodes: set[Node]) -> bool:
+        earliest = min(map(self.position.__getitem__, nodes))
+        stack = [before for node in nodes for before in self.edges.pred[node] if before not in nodes]
+        seen = set(stack)
+        while stack:
+            node = stack.pop()
+            if node in nodes:
+                return False
+            if self.position[node] > earliest:
+                fresh = self.edges.pred[node].keys() - seen
+                seen |= fresh
+                stack.extend(fresh)
+        return True
+
+    def is_free(self, node: Node) -> bool:
+        return node not in self.owner and node not in self.found.reserved and is_pointwise(node)
+
+    def may_grow(self, part: Part) -> bool:
+        return len(part.nodes) < MAX_NODES and self.alone.isdisjoint(part.matches)
+
+    def join(self, part: Part, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            part.nodes.add(node)
+            self.owner[node] = part
+
+    def add_to_epilogue(self, node: Node) -> None:
+        """Into the latest kernel that produces one of its inputs. Two linears that meet here share their tiles."""
+        producers = {self.owner[source] for source in node.all_input_nodes if source in self.owner}
+        parts = [part for part in producers if shape(part.root) == shape(node) and self.may_grow(part)]
+        parts = [part for part in parts if not isinstance(part.matches[0], Attention)]
+        if not parts or not _reads_evenly(node, shape(node)):
+            return
+        parts.sort(key=lambda part: self.position[part.root])
+        if len(parts) > 1 and _may_share_tiles(*parts[-2:]):
+            first, second = parts[-2:]
+            if self.is_legal(first.nodes | second.nodes | {node}):
+                first.matches += second.matches
+                self.join(first, second.nodes | {node})
+                return
+        for part in reversed(parts):
+            if self.is_legal(part.nodes | {node}):
+                self.join(part, [node])
+                return
+
+    def add_producers(self, part: Part) -> None:
+        """Pointwise nodes that only this kernel reads, and the residual add before a norm."""
+        match, full = part.matches[0], shape(part.root)
+        if isinstance(match, Attention):
+            readers, factors = set(match.inner), {factor.source for factor in (match.q, match.k, match.v)}
+            factors |= match.nodes
+        else:
+            readers = part.nodes - {m.root for m in part.matches if isinstance(m, Linear)}
+            factors = {node for m in part.matches if isinstance(m, Linear) for node in m.root.all_input_nodes}
+        waiting = {source for node in readers for source in node.all_input_nodes}
+        while waiting and self.may_grow(part):
+            node = max(waiting, key=self.position.__getitem__)
+            waiting.remove(node)
+            if node in factors or not self.is_free(node):
+                continue
+            if isinstance(match, Attention):  # anything more would be computed again for every head
+                cheap = len(operands_of(node)) == 1
+            else:
+                keeps_shape = shape(node) != full or any(shape(source) == full for source in operands_of(node))
+                cheap = keeps_shape and _reads_evenly(node, full)
+            is_residual = isinstance(match, Norm) and node is match.x and is_op(node, aten.add)
+            if cheap and (is_residual or readers.issuperset(node.users)) and self.is_legal(part.nodes | {node}):
+                self.join(part, [node])
+                readers.add(node)
+                waiting.update(node.all_input_nodes)
+
+    def join_siblings(self, parts: list[Part]) -> list[Group]:
+        groups: list[list[Part]] = []
+        reading: dict[object, list[list[Part]]] = defaultdict(list)
+        for part in parts:
+            match = part.matches[0]
+            joins = isinstance(match, Linear) and self.alone.isdisjoint(part.matches)
+            others = reading[match.x, dtype(match.root)] if isinstance(match, Linear) and joins else []
+            for siblings in others[-MAX_BRANCHES:]:
+                if len(siblings) < MAX_BRANCHES and self.are_independent([*siblings, part]):
+                    siblings.append(part)
+                    break
+            else:
+                groups.append([part])
+                others.append(groups[-1])
+        return [Group(siblings) for siblings in groups]
+
+    def are_independent(self, parts: list[Part]) -> bool:
+        """Branches run side by side, so none may read another."""
+        nodes = {node for part in parts for node in part.nodes}
+        crosses = any(
+            s in nodes and s not in part.nodes for part in parts for n in part.nodes for s in n.all_input_nodes
+        )
+        return not crosses and self.is_legal(nodes)
+
+
+def _may_share_tiles(first: Part, second: Part) -> bool:
+    matches = first.matches + second.matches
+    if len(matches) > MAX_PRODUCTS or not all(isinstance(match, Linear) for match in matches):
+        return False
+    nodes = first.nodes | second.nodes
+    return dtype(first.root) == dtype(second.root) and all(nodes.isdisjoint(m.root.all_input_nodes) for m in matches)
+
+
+def _reads_evenly(node: Node, full: tuple[object, ...]) -> bool:
+    """An operand that varies along only some leading axes would have to be copied out in full."""
+    for source in filter(is_tensor, operands_of(node)):
+        rows = ((1,) * len(full) + shape(source))[-len(full) : -1]
+        if rows != full[:-1] and any(size != 1 for size in rows):
+            return False
+    return True

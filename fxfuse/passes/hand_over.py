@@ -1,0 +1,75 @@
+"""Replaces a group's nodes with one call of its op."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch.fx import Node
+
+from fxfuse.ir.specs import RowSpec
+from fxfuse.passes.edit import Builder, inverse
+from fxfuse.passes.lower import Lowered
+from fxfuse.patterns.nodes import arguments, aten, is_op, is_tensor, memory_order, rank, value
+from fxfuse.runtime.ops import Op
+from fxfuse.torch_private import faking
+
+
+def hand_over(lowered: Lowered, op: Op, members: set[Node], current: dict[Node, Node]) -> Node:
+    """Returns the call. The old nodes stay until nothing reads them, so a failure here leaves a graph that is right.
+
+    `current` maps the results of the groups before this one to their replacements, and gains this one's.
+    """
+    last = lowered.results[0]
+    while last.next in members:
+        last = last.next
+    new = Builder(last.next, origin=lowered.results[-1])
+    order = _row_order(lowered)
+
+    tensors = []
+    for argument in lowered.arguments:
+        node = current.get(argument.node, argument.node)
+        if not is_tensor(node):
+            node = new.call(aten.scalar_tensor.default, node, dtype=torch.float32, device=value(new.origin).device)
+        if order is not None and rank(node) > 1:
+            while rank(node) < len(order):
+                node = new.call(aten.unsqueeze.default, node, 0)
+            node = new.permute(node, order)
+        tensors.append(new.swap_last_axes(node) if argument.transposed else node)
+    with faking(value(new.origin)):
+        traced = lowered.spec.allocate([value(node) for node in tensors])
+    call = new.call(op.overload, tensors, traced=traced)
+
+    replacements = {}
+    for index, old in enumerate(lowered.results):
+        node = new.call(operator.getitem, call, index)
+        node = node if order is None else new.permute(node, inverse(order))
+        replacements[old] = new.with_strides_of(node, old) if _layout_shows(old) else node
+    for old, node in replacements.items():
+        old.replace_all_uses_with(node, delete_user_cb=lambda user: user not in members)
+    current.update(replacements)
+    return call
+
+
+def _row_order(lowered: Lowered) -> list[int] | None:
+    """A row kernel does not care in which order its rows come, so it takes them as they lie in memory."""
+    if not isinstance(lowered.spec, RowSpec):
+        return None
+    row = value(lowered.arguments[0].node)
+    last = row.dim() - 1
+    order = [*(axis for axis in memory_order(row) if axis != last), last]
+    return None if order == sorted(order) else order
+
+
+def _layout_shows(node: Node) -> bool:
+    """Whether a reader could tell that the tensor's strides have changed, or that a copy of it has become a view."""
+    for user in node.users:
+        if is_op(user, aten.permute, aten.reshape, aten.flatten):
+            shows = _layout_shows(user)
+        elif is_op(user, aten.contiguous, aten.clone):
+            shows = is_op(user, aten.clone) and arguments(user)["memory_format"] != torch.contiguous_format
+        else:
+            shows = not is_op(user, aten.linear)
+        if shows or user.meta.get("is_written"):
+            return True
+    return False

@@ -1,0 +1,75 @@
+"""The compiler's path from a captured graph to one that calls generated kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxfuse.journal import Journal, Use
+from fxfuse.options import Options, has_triton
+from fxfuse.passes.canonicalise import canonicalise
+from fxfuse.passes.describe import describe, remark
+from fxfuse.passes.edit import remove_dead
+from fxfuse.passes.group import group
+from fxfuse.passes.hand_over import hand_over
+from fxfuse.passes.lower import lower
+from fxfuse.passes.recognise import recognise
+from fxfuse.patterns.nodes import value
+from fxfuse.remarks import Remark, summary
+from fxfuse.runtime.ops import Policy, op_for
+from fxfuse.torch_private import hint
+
+
+@dataclass
+class Outcome:
+    remarks: list[Remark] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
+
+
+def fuse(gm: GraphModule, options: Options, journal: Journal, *, differentiable: bool) -> Outcome:
+    """Rewrites an ATen graph in place."""
+    graph, paths, outcome = gm.graph, journal.module_paths(), Outcome()
+
+    canonicalise(graph)
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    found = recognise(graph, position, options.disable)
+    groups = group(graph, position, found)
+
+    current: dict[Node, Node] = {}
+    for each in groups:
+        root = each.parts[0].root
+        try:
+            said = tuple(
+                remark("fused", found.rules[match], match.root, describe(each, part, match), paths)
+                for part in each.parts
+                for match in part.matches
+            )
+            lowered = lower(each, position)
+            op = op_for(lowered.spec, Policy(_kernels(options, value(root).device), options.strict, differentiable))
+            call = hand_over(lowered, op, each.nodes, current)
+            outcome.uses.append(Use(op, said, tuple(_example(value(node)) for node in call.args[0])))  # type: ignore[arg-type, union-attr]
+        except Exception as error:
+            if options.strict:
+                raise
+            said = tuple(remark("failed", found.rules[m], m.root, summary(error), paths) for m in each.matches)
+        outcome.remarks.extend(said)
+    outcome.remarks.extend(remark(miss.kind, miss.rule, miss.node, miss.reason, paths) for miss in found.misses)
+
+    remove_dead(graph)
+    graph.lint()
+    gm.recompile()
+    return outcome
+
+
+def _kernels(options: Options, device: torch.device) -> Literal["auto", "triton", "torch"]:
+    if options.kernels == "auto" and not (device.type == "cuda" and has_triton()):
+        return "torch"
+    return options.kernels
+
+
+def _example(fake: torch.Tensor) -> torch.Tensor:
+    sizes, strides = ([hint(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
+    return torch.empty_strided(sizes, strides, dtype=fake.dtype, device="meta")

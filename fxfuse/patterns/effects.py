@@ -1,0 +1,110 @@
+"""Which nodes may not pass which. The graph is not functional: it keeps in-place ops and mode switches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+import networkx as nx
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, value
+from fxfuse.torch_private import OpOverload, schema, storage_of, tree_leaves
+
+# These update their running statistics, though their schemas do not say so.
+_UNDECLARED_WRITERS = (aten.batch_norm, aten.native_batch_norm, aten.instance_norm, aten.cudnn_batch_norm)
+_ARITHMETIC_MODULES = ("_operator", "math")
+_SIZE_ARITHMETIC = (torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_sum)
+
+
+def is_barrier(node: Node) -> bool:
+    """A call whose effects are unknown, such as a switch of grad mode or autocast."""
+    if node.op in ("placeholder", "get_attr") or isinstance(node.target, OpOverload):
+        return False
+    is_arithmetic = getattr(node.target, "__module__", None) in _ARITHMETIC_MODULES or node.target in _SIZE_ARITHMETIC
+    return not is_arithmetic and not isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def is_ordered(node: Node) -> bool:
+    """A call that draws random numbers, checks something or is another library's. These keep their order."""
+    if not isinstance(node.target, OpOverload):
+        return False
+    if is_op(node, aten.scaled_dot_product_attention):
+        return bool(arguments(node)["dropout_p"])
+    random = torch.Tag.nondeterministic_seeded in node.target.tags
+    return random or node.target.namespace != "aten" or not schema(node.target).returns
+
+
+def written_by(node: Node) -> list[Node]:
+    if is_op(node, *_UNDECLARED_WRITERS):
+        return [n for name, n in arguments(node).items() if name.startswith("running_") and n is not None]
+    if not isinstance(node.target, OpOverload) or not schema(node.target).is_mutable:
+        return []
+    named = arguments(node)
+    written = [named[a.name] for a in schema(node.target).arguments if a.alias_info and a.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
+
+
+def is_pure(node: Node) -> bool:
+    return not (node.op == "placeholder" or is_barrier(node) or is_ordered(node) or written_by(node))
+
+
+class Storages:
+    """Sorts a graph's tensors into sets that may share memory."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._sets = nx.utils.UnionFind()
+        for node in graph.nodes:
+            self._sets.union(node, *self._shared_with(node))
+        self._written = {self.of(target) for node in graph.nodes for target in written_by(node)}
+        self._outside = {self._sets["inputs"], self._sets["parameters"]}
+
+    def of(self, node: Node) -> Hashable:
+        return self._sets[node]
+
+    def is_written(self, node: Node) -> bool:
+        return self.of(node) in self._written
+
+    def is_from_outside(self, node: Node) -> bool:
+        return self.of(node) in self._outside
+
+    @staticmethod
+    def _shared_with(node: Node) -> Iterator[Hashable]:
+        yield from (storage_of(leaf) for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor))
+        if node.op in ("placeholder", "get_attr") and is_tensor(node):
+            # No guard sees whether inputs overlap in a later call. A parameter overlaps only other parameters.
+            yield "parameters" if node.meta.get("is_parameter") else "inputs"
+        elif isinstance(node.target, OpOverload) and any(out.alias_info for out in schema(node.target).returns):
+            # Whether `reshape` or `contiguous` copies depends on strides, so they count as views.
+            if not is_op(node, aten.to) or dtype(node) == dtype(first_input(node)):
+                yield from written_by(node) or node.all_input_nodes[:1]
+
+
+def dependencies(graph: Graph) -> nx.DiGraph:
+    """An edge for each pair of nodes that must keep their order. Any topological order means what the graph meant."""
+    storages = Storages(graph)
+    edges = nx.DiGraph()
+    last_write: dict[Hashable, Node] = {}
+    readers: dict[Hashable, list[Node]] = defaultdict(list)
+    since_barrier: list[Node] = []
+    barrier = last_ordered = None
+    for node in graph.nodes:
+        before = [*node.all_input_nodes, barrier]
+        for storage in {storages.of(source) for source in node.all_input_nodes if storages.is_written(source)}:
+            before.append(last_write.get(storage))
+            readers[storage].append(node)
+        for storage in map(storages.of, written_by(node)):
+            before.extend(readers.pop(storage, ()))
+            last_write[storage] = node
+        if is_ordered(node):
+            before.append(last_ordered)
+            last_ordered = node
+        if is_barrier(node):
+            before.extend(since_barrier)
+            barrier, since_barrier = node, []
+        since_barrier.append(node)
+        edges.add_node(node)
+        edges.add_edges_from((other, node) for other in before if other is not None and other is not node)
+    return edges

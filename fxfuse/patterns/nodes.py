@@ -1,0 +1,106 @@
+"""Questions about single nodes. None adds a guard on a dynamic size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fxfuse.ir.specs import FLOATS
+from fxfuse.torch_private import OpOverload, formula, hint, schema
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Miss:
+    """Why the formula at `node` stays with torch."""
+
+    node: Node
+    rule: str
+    reason: str
+    kind: Literal["missed", "declined"] = "missed"
+
+
+def value(node: Node) -> Any:
+    """What the node gave in the trace: a fake tensor, a symbolic number, or a list of those."""
+    return node.meta.get("val")
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), Tensor)
+
+
+def dtype(node: Node) -> torch.dtype:
+    return value(node).dtype
+
+
+def rank(node: Node) -> int:
+    return len(shape(node))
+
+
+def shape(node: Node) -> tuple[Any, ...]:
+    """Static sizes as ints, dynamic ones as formulas, so that equal tuples are equal shapes in every call."""
+    return tuple(map(formula, value(node).shape)) if is_tensor(node) else ()
+
+
+def layout(tensor: Tensor) -> tuple[Any, ...]:
+    """The strides that matter."""
+    return tuple(formula(s) for n, s in zip(tensor.shape, tensor.stride(), strict=True) if formula(n) != 1)
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """The axes from outermost to innermost. Axes of size 1 keep their places."""
+    axes = [axis for axis, size in enumerate(tensor.shape) if formula(size) != 1]
+    ordered = iter(sorted(axes, key=lambda axis: -hint(tensor.stride(axis))))
+    return [next(ordered) if axis in axes else axis for axis in range(tensor.dim())]
+
+
+def is_op(node: Any, *ops: Any) -> bool:
+    """Whether the node calls any overload of one of `ops`."""
+    return isinstance(node, Node) and isinstance(node.target, OpOverload) and node.target.overloadpacket in ops
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An ATen call's arguments by name, defaults included."""
+    named = {}
+    for place, argument in enumerate(schema(node.target).arguments):
+        given = place < len(node.args)
+        named[argument.name] = node.args[place] if given else node.kwargs.get(argument.name, argument.default_value)
+    return named
+
+
+def first_input(node: Node) -> Node:
+    return node.all_input_nodes[0]
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def is_cast(node: Node) -> bool:
+    """A change of dtype and of nothing else."""
+    if not is_op(node, aten.to):
+        return False
+    before, after = value(first_input(node)), value(node)
+    return before.device == after.device and arguments(node).get("memory_format") is None
+
+
+def swaps_last_axes(node: Node) -> bool:
+    if not is_op(node, aten.permute):
+        return False
+    count = rank(node)
+    return list(arguments(node)["dims"]) == [*range(count - 2), count - 1, count - 2]
+
+
+def why_unsupported(*nodes: Node) -> str | None:
+    """Why no kernel takes these tensors."""
+    for node in nodes:
+        if dtype(node) not in FLOATS:
+            return f"kernels take float32, float16 and bfloat16, not {dtype(node)}"
+        if any(hint(size) is None for size in value(node).shape):
+            return "a size depends on the data"
+    return None

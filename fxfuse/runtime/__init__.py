@@ -1,0 +1,1 @@
+"""Runs kernels: torch ops, schedules, the tuner, the CPU interpreter and the offline compiler."""

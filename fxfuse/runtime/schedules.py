@@ -1,0 +1,80 @@
+"""The ways to compute a spec: its generated kernel with some tile, or the vendor's library."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fxfuse.codegen.launch import Call, bind
+from fxfuse.codegen.source import generate
+from fxfuse.codegen.tiles import Tile
+from fxfuse.ir import reference
+from fxfuse.ir.specs import MatmulSpec, RowSpec, Spec
+from fxfuse.runtime.devices import Device
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    spec: Spec
+    tile: Tile
+
+
+_observers: dict[int, list[Launch]] = {}
+
+
+@contextlib.contextmanager
+def launches() -> Iterator[list[Launch]]:
+    """Collects the generated kernels that this process launches meanwhile."""
+    seen: list[Launch] = []
+    _observers[id(seen)] = seen
+    try:
+        yield seen
+    finally:
+        del _observers[id(seen)]
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One launch of the generated kernel."""
+
+    tile: Tile
+
+    def __str__(self) -> str:
+        return f"tile {self.tile}"
+
+    def run(self, device: Device, call: Call) -> list[Tensor]:
+        source = generate(call.spec)
+        device.launch(source, call, self.tile)
+        for seen in list(_observers.values()):
+            seen.append(Launch(source.name, call.spec, self.tile))
+        return call.outputs
+
+
+@dataclass(frozen=True)
+class Split:
+    """The vendor's matmul or attention. A matmul's epilogue follows as a generated row kernel."""
+
+    def __str__(self) -> str:
+        return "vendor library"
+
+    def run(self, device: Device, call: Call) -> list[Tensor]:
+        def epilogue(spec: RowSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
+            row = bind(spec, tensors)
+            return Fused(device.tiles(spec, row.sizes)[0]).run(device, row)
+
+        if isinstance(call.spec, MatmulSpec):
+            return reference.matmul(call.spec, call.tensors, epilogue=epilogue)
+        return reference.reference(call.spec, call.tensors)
+
+
+Schedule = Fused | Split
+
+
+def candidates(device: Device, call: Call, *, vendor: bool) -> list[Schedule]:
+    """The default comes first."""
+    fused: list[Schedule] = [Fused(tile) for tile in device.tiles(call.spec, call.sizes)]
+    return [*fused, Split()] if vendor and not isinstance(call.spec, RowSpec) else fused

@@ -1,0 +1,71 @@
+"""Compiles a model's graphs without running a kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxfuse import torch_private
+from fxfuse.journal import Journal
+from fxfuse.optimized import OptimizedForward, own_entry
+from fxfuse.options import Options
+from fxfuse.passes.capture import rewrite_graph
+
+
+class _Finished(BaseException):
+    """Leaves the model's call. Not an `Exception`, so that no handler in the model takes it."""
+
+
+def survey(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> Journal:
+    """A model that traces as one graph is not run at all. After a graph break, Python needs values to go on with, so
+    the pieces run on PyTorch's ops. Either way the model, the inputs and the random state stay as they were.
+    """
+    model, args, kwargs, mode = _stand_ins(model, args, kwargs)
+    journal, entry = Journal(model, quiet=True), own_entry()
+
+    def record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        _, outcome = rewrite_graph(gm, example_inputs, options, journal, guarded=True)
+        journal.add_graph(outcome.remarks, outcome.uses)
+        return _finish if torch_private.is_whole_frame(gm, entry.__code__) else gm.forward
+
+    forward = vars(model).get("forward")
+    replaced = forward.replaced if isinstance(forward, OptimizedForward) else forward
+    gpus = {p.device for p in model.parameters() if p.is_cuda and mode is None}
+    try:
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(gpus),
+            torch_private.dynamo_settings(),
+            mode or contextlib.nullcontext(),
+        ):
+            torch.compile(entry, backend=record, dynamic=True)(model, replaced, tuple(args), dict(kwargs))
+    except _Finished:
+        pass
+    finally:
+        torch_private.forget_compiled(entry.__code__)
+    return journal
+
+
+def _finish(*_: Any) -> None:
+    raise _Finished
+
+
+def _stand_ins(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, Any, Any]:
+    """Copies that share the parameters. Tensors on the meta device become fake ones, which Dynamo can trace."""
+    given = [leaf for leaf in torch_private.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = [*model.parameters(), *model.buffers(), *given]
+    memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
+    memo.update((id(tensor), tensor.detach().clone()) for tensor in given)
+    mode = None
+    if any(tensor.is_meta for tensor in tensors):
+        with (mode := torch_private.new_fake_mode()):
+            for tensor in tensors:
+                fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+                is_parameter = isinstance(tensor, torch.nn.Parameter)
+                memo[id(tensor)] = torch.nn.Parameter(fake, requires_grad=False) if is_parameter else fake
+    return (*copy.deepcopy((model, args, kwargs), memo), mode)

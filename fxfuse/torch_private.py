@@ -1,0 +1,250 @@
+"""Every call into torch's internals."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext, detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.fx import GraphModule, Node
+from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_float
+
+tree_flatten, tree_leaves, tree_unflatten = pytree.tree_flatten, pytree.tree_leaves, pytree.tree_unflatten
+OpOverload = torch._ops.OpOverload
+
+RECOMPILE_LIMIT = 64
+_EXPORT_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+_UNTRACEABLE_MODULES = (
+    "torch._functorch",
+    "torch._C._functorch",
+    "torch._dynamo.variables.streams",
+    "torch.autograd.forward_ad",
+)
+
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def storage_of(tensor: Tensor) -> Hashable:
+    return tensor.untyped_storage()._cdata
+
+
+def hint(size: Any) -> Any:
+    """A symbolic number's value in the traced call. It adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+
+
+def formula(size: Any) -> Any:
+    """A symbolic number as a sympy expression, or as a plain number once guards have fixed it."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat):
+        return size
+    expr = size.node.expr
+    return size.node.pytype(expr) if expr.is_number else expr
+
+
+@contextlib.contextmanager
+def faking(values: Any) -> Iterator[None]:
+    """Inside, ops on the fake tensors among `values` compute sizes and strides alone."""
+    mode = next(leaf.fake_mode for leaf in tree_leaves(values) if isinstance(leaf, FakeTensor))
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+# Dynamo
+
+
+def is_from_dynamo(gm: GraphModule) -> bool:
+    return any("grapharg" in node.meta or hasattr(node, "_dynamo_source") for node in _placeholders(gm)) and all(
+        "example_value" in node.meta for node in _placeholders(gm)
+    )
+
+
+def dynamo_settings() -> contextlib.ExitStack:
+    """For the length of one call of an optimised model."""
+    stack = contextlib.ExitStack()
+    # Without hook guards, a hook added after the first call would be ignored.
+    stack.enter_context(torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT, skip_nnmodule_hook_guards=False))
+    # Sizes that are equal by chance in the first call must not be tied together.
+    stack.enter_context(shapes_config.patch(use_duck_shape=False))
+    return stack
+
+
+def forget_compiled(code: types.CodeType) -> None:
+    torch._dynamo.eval_frame.remove_from_cache(code)
+
+
+def is_whole_frame(gm: GraphModule, code: types.CodeType) -> bool:
+    """In a backend: whether `gm` covers the function with this code from start to end."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().f_code is code and not gm.compile_subgraph_reason.graph_break
+
+
+def needs_gradients(gm: GraphModule) -> bool:
+    enables = any(node.target is torch._C._set_grad_enabled and node.args[0] for node in gm.graph.nodes)
+    values = tree_leaves([node.meta.get("example_value") for node in gm.graph.nodes if node.op != "placeholder"])
+    return (torch.is_grad_enabled() or enables) and any(isinstance(v, Tensor) and v.requires_grad for v in values)
+
+
+def inductor_settings(mode: str | None) -> dict[str, Any]:
+    return dict(torch._inductor.list_mode_options(mode or "default"))
+
+
+def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(gm, list(example_inputs), config_patches=dict(settings))  # type: ignore[return-value]
+
+
+def is_dynamo_signal(error: BaseException) -> bool:
+    """Dynamo steers itself with these exceptions, so they must reach it."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
+
+
+def is_compiled_wrapper(model: torch.nn.Module) -> bool:
+    return isinstance(model, torch._dynamo.OptimizedModule)
+
+
+# Re-tracing
+
+
+def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
+    """What a trace to ATen would lose without a word."""
+    for value in inputs:
+        if isinstance(value, Tensor) and type(value) not in (Tensor, torch.nn.Parameter, FakeTensor):
+            return f"an input is a {type(value).__qualname__}, a tensor subclass with rules of its own"
+        if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
+            return "an input is a sparse or nested tensor"
+    for node in gm.graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() not in _EXPORT_REGIONS:
+            return f"the graph holds the higher-order op {node.target.name()}"
+        if node.op == "call_function" and (node.target.__module__ or "").startswith(_UNTRACEABLE_MODULES):
+            return f"the graph holds a function transform or a stream switch ({node.name})"
+    return None
+
+
+class _Replay(torch.fx.Interpreter):
+    def __init__(self, gm: GraphModule) -> None:
+        super().__init__(gm)
+        self.extra_traceback = False
+        self.regions: list[Any] = []
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        result = super().call_function(target, args, kwargs)
+        # The tracer records an autocast region without entering it, which would leave wrong dtypes inside.
+        with torch._C.DisableTorchFunction():
+            if target is _enter_autocast:
+                self.regions.append(_enter_autocast(*args))
+            elif target is _exit_autocast and self.regions:
+                _exit_autocast(self.regions.pop())
+        return result
+
+    def run_node(self, node: Node) -> Any:
+        # Under dynamic=True a float such as eps arrives as a tensor input. A guard makes it a literal again.
+        value = node.meta.get("example_value")
+        is_item = node.op == "call_method" and node.target == "item" and node.all_input_nodes[0].op == "placeholder"
+        if is_item and isinstance(value, torch.SymFloat) and value.node.has_hint():
+            return guard_float(value)
+        return super().run_node(node)
+
+
+def _trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> GraphModule:
+    """Pre-dispatch ATen keeps `linear`, `layer_norm`, `softmax` and SDPA whole, on every device."""
+    grad = torch.set_grad_enabled(torch.is_grad_enabled())  # undoes a switch that the graph leaves open
+    with grad, mode, enable_python_dispatcher(), torch.fx.traceback.preserve_node_meta():
+        traced = make_fx(function, pre_dispatch=True)(*inputs)
+    for name in list(traced._buffers):  # AOTAutograd rejects traced constants that are held as buffers
+        traced.__dict__[name] = traced._buffers.pop(name)
+    return traced
+
+
+def retrace_dynamo(gm: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
+    """A Dynamo graph as ATen, which Inductor still takes for a Dynamo graph."""
+    context = TracingContext.try_get()
+
+    def fake(node: Node, value: Any) -> Any:
+        if context is None or not isinstance(value, Tensor):
+            return node.meta["example_value"]
+        symbolic = context.tensor_to_context.get(value)
+        source = getattr(symbolic, "tensor_source", None)
+        return context.fake_mode.from_tensor(value, symbolic_context=symbolic, source=source)  # type: ignore[union-attr]
+
+    inputs = [fake(node, value) for node, value in zip(_placeholders(gm), example_inputs, strict=True)]
+    traced = _trace(lambda *args: _Replay(gm).run(*args), inputs, detect_fake_mode(inputs))
+    # Without these, parameters stop being static inputs, and CUDA graphs copy them on every call.
+    for ours, theirs in zip(_placeholders(traced), _placeholders(gm), strict=True):
+        ours._dynamo_source = getattr(theirs, "_dynamo_source", None)  # type: ignore[attr-defined]
+        if "tensor_dict" in theirs.meta:
+            ours.meta["tensor_dict"] = theirs.meta["tensor_dict"]
+    traced.meta.update(gm.meta)
+    traced._param_name_to_source = getattr(gm, "_param_name_to_source", {})  # type: ignore[assignment]
+    return traced
+
+
+def retrace_module(
+    gm: GraphModule, inputs: Sequence[Any], state: Mapping[str, Tensor]
+) -> tuple[GraphModule, Any, Callable[[Sequence[Tensor]], bool]]:
+    """Any other GraphModule as a flat ATen function of the tensors in `inputs`, then of `state`.
+
+    Also returns the structure of the output, and a test of whether other input tensors may take the same graph.
+    """
+    shapes = ShapeEnv(duck_shape=False)
+    mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+    leaves, structure = tree_flatten(list(inputs))
+    # Detached, so that one tensor passed twice becomes two inputs.
+    fakes = [mode.from_tensor(leaf.detach()) for leaf in leaves if isinstance(leaf, Tensor)]
+    output_structure = []
+
+    def flat(*tensors: Tensor) -> list[Any]:
+        rest = iter(tensors)
+        args = tree_unflatten([next(rest) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure)
+        with torch.nn.utils.stateless._reparametrize_module(gm, dict(zip(state, rest, strict=True))):
+            outputs, spec = tree_flatten(_Replay(gm).run(*args, enable_io_processing=False))
+        output_structure.append(spec)
+        return outputs
+
+    def admits(tensors: Sequence[Tensor]) -> bool:
+        if len(shapes.guards) != cache.get("count"):  # passes add guards after the trace
+            cache.update(count=len(shapes.guards), code=shapes.produce_guards_expression(fakes, ignore_static=False))
+        return cache["code"] is None or shapes.evaluate_guards_expression(cache["code"], tensors)
+
+    cache: dict[str, Any] = {}
+    weights = [mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in state.values()]
+    return _trace(flat, [*fakes, *weights], mode), output_structure[0], admits
+
+
+def flattens_inputs(gm: GraphModule) -> bool:
+    """Whether the graph has a placeholder for each leaf of its inputs, as an exported one does."""
+    return isinstance(gm.graph._codegen, torch.fx.graph._PyTreeCodeGen)
+
+
+def adopt(new: GraphModule, old: GraphModule) -> None:
+    """Gives `new` the calling convention of `old`, and its very submodules, parameters and buffers."""
+    new.graph.set_codegen(old.graph._codegen)
+    for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        new.__dict__[table] = old.__dict__[table]
+    new.training = old.training
+    new.recompile()
+
+
+def _placeholders(gm: GraphModule) -> list[Node]:
+    return list(gm.graph.find_nodes(op="placeholder"))
