@@ -1,0 +1,5 @@
+"""`python -m fxfuse.cli`."""
+
+from fxfuse.cli.main import main
+
+main()

@@ -1,0 +1,71 @@
+"""The arguments that the commands share, and their checks. Nothing here imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from fxfuse.integrations.errors import BadInput
+from fxfuse.options import RULES, Options
+
+DTYPES = ("float32", "float16", "bfloat16")
+_SHORT_DTYPES = dict(zip(("fp32", "fp16", "bf16"), DTYPES, strict=True))
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id, a local folder, or file.py:factory.")]
+Batch = Annotated[int | None, Option(help="Rows of the made-up inputs.  [default: 2]")]
+Length = Annotated[int | None, Option(help="Tokens in each row.  [default: 16]")]
+Dtype = Annotated[str | None, Option(metavar="|".join(DTYPES), help="[default: the model's own]")]
+Attention = Annotated[str | None, Option(metavar="eager|sdpa", help="How transformers writes attention.")]
+Disable = Annotated[list[str] | None, Option(metavar="RULE", help=f"Leave unfused: {', '.join(RULES)}. Repeatable.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
+Debug = Annotated[bool, Option("--debug", help="Print tracebacks, and transformers' own messages.")]
+Format = Annotated[str, Option("--format", metavar="text|json", help="JSON is for programs to read.")]
+Kernels = Annotated[str, Option(metavar="auto|triton|torch", help="What runs the fused ops.")]
+Compiler = Annotated[str, Option(metavar="inductor|eager", help="What runs the rest of the graph.")]
+Device = Annotated[str | None, Option(metavar="cpu|cuda[:N]", help="[default: cuda if there is one]")]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A model and its inputs, as the user named them."""
+
+    model: str
+    batch: int | None
+    length: int | None
+    dtype: str | None
+    attention: str | None
+    trust_remote_code: bool
+
+    def __post_init__(self) -> None:
+        check_positive("--batch", self.batch)
+        check_positive("--length", self.length)
+        check_choice("--dtype", self.dtype, (*DTYPES, *_SHORT_DTYPES))
+        check_choice("--attention", self.attention, ("eager", "sdpa"))
+
+    @property
+    def dtype_name(self) -> str | None:
+        """As torch spells it."""
+        return _SHORT_DTYPES.get(self.dtype or "", self.dtype)
+
+
+def checked_options(disable: list[str] | None, *, to_run: bool = True, **given: Any) -> Options:
+    rules = [rule.strip() for listed in disable or () for rule in listed.split(",")]
+    try:
+        return Options.parse({"disable": rules, **given}, to_run=to_run)
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+    except ImportError as error:
+        raise BadInput("Triton is not installed", "Install it (Linux only), or pass --kernels torch.") from error
+
+
+def check_choice(flag: str, value: str | None, choices: Collection[str]) -> None:
+    if value is not None and value not in choices:
+        raise BadInput(f"{flag} {value!r} is not valid", f"Choose one of {', '.join(choices)}.")
+
+
+def check_positive(flag: str, value: int | None) -> None:
+    if value is not None and value < 1:
+        raise BadInput(f"{flag} {value} is not valid", "Pass 1 or more.")

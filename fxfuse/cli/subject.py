@@ -1,0 +1,125 @@
+"""From MODEL and its flags to a module and the inputs of one call."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxfuse import torch_private
+from fxfuse.api import restore
+from fxfuse.cli.factory import Inputs, call_factory, names_factory
+from fxfuse.cli.flags import Request
+from fxfuse.cli.terminal import Terminal, counted
+from fxfuse.integrations.checkpoints import open_checkpoint
+from fxfuse.integrations.errors import BadInput, as_bad_input
+from fxfuse.integrations.inputs import made_up_inputs
+from fxfuse.integrations.library import is_transformers_model
+from fxfuse.ir.expr import dtype_name
+
+META = torch.device("meta")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}
+
+    def __str__(self) -> str:
+        named = [*(("input", value) for value in self.args), *self.kwargs.items()]
+        inputs = [f"{name} {list(value.shape)}" for name, value in named if isinstance(value, torch.Tensor)]
+        parameters = counted(sum(parameter.numel() for parameter in self.model.parameters()), "parameter")
+        facts = [parameters, *sorted(map(dtype_name, self.dtypes)), *inputs]
+        return f"{type(self.model).__name__}: {', '.join(facts)}"
+
+
+def pick_device(name: str | None) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
+    if name is not None and name not in present:
+        raise BadInput(f"this machine has no --device {name!r}", f"Choose one of {', '.join(present)}.")
+    return torch.device(name or ("cuda" if gpus else "cpu"))
+
+
+def load_subject(terminal: Terminal, request: Request, device: torch.device) -> Subject:
+    """On `META` no weights are loaded, except by a factory, which runs as it is written."""
+    dtype = getattr(torch, request.dtype_name) if request.dtype_name else None
+    torch.manual_seed(0)
+    with terminal.progress(f"Loading {request.model}"):
+        if names_factory(request.model):
+            model, inputs = _from_factory(request, device, dtype)
+        else:
+            model, inputs = _from_checkpoint(terminal, request, device, dtype), None
+        if inputs is None:
+            with as_bad_input("cannot make up the inputs", "Return them with the model from a file.py:factory."):
+                inputs = (), made_up_inputs(model, request.batch, request.length)
+        target = None if device == META else device
+        with as_bad_input(f"cannot move the model to {device}", "Pick another --device, or a narrower --dtype."):
+            return Subject(model if target is None else model.to(target), *_moved(inputs, target, dtype))
+
+
+def _from_checkpoint(terminal: Terminal, request: Request, device: torch.device, dtype: torch.dtype | None) -> Any:
+    checkpoint = open_checkpoint(_folder_or_id(request.model), trust_remote_code=request.trust_remote_code)
+    if device == META:
+        return checkpoint.build(META, dtype, request.attention)
+    if not checkpoint.has_weights:
+        model = checkpoint.build(device, dtype, request.attention)
+        terminal.notice(f"{checkpoint.name} holds no weights, so they are random, from a fixed seed.")
+        return model
+    model, missing = checkpoint.load(dtype, request.attention)
+    if missing:
+        terminal.notice(f"{checkpoint.name} lacks {counted(len(missing), 'weight')}, now random: {missing[0]}, ...")
+    return model
+
+
+def _folder_or_id(text: str) -> str:
+    path = Path(os.path.expanduser(text))
+    if text and os.path.isdir(path):
+        return str(path)
+    if os.path.isfile(path):
+        if path.name == "config.json":
+            return str(path.parent)
+        raise BadInput(f"{text} is a file", "Name the folder that holds config.json, a Hub id, or file.py:factory.")
+    if not _HUB_ID.fullmatch(text):
+        raise BadInput(f"there is no folder {text!r}", "MODEL is a local folder, a Hub id, or file.py:factory.")
+    return text
+
+
+def _from_factory(request: Request, device: torch.device, dtype: torch.dtype | None) -> tuple[Any, Inputs | None]:
+    model: Any
+    model, inputs = call_factory(request.model)
+    kind = type(model).__name__
+    if isinstance(model, torch.jit.ScriptModule) or torch_private.is_compiled_wrapper(model):
+        raise BadInput(f"{request.model} returned a compiled model", "Return it as it was before compiling.")
+    if inputs is None and not is_transformers_model(model):
+        raise BadInput(f"{request.model} returned a {kind} without inputs", "Return (model, args) or (model, kwargs).")
+    if inputs is not None and (request.batch or request.length):
+        raise BadInput(f"{request.model} returns its own inputs", "Leave out --batch and --length.")
+    if device != META and any(parameter.is_meta for parameter in model.parameters()):
+        raise BadInput(f"{request.model} returned a model on the meta device", "Running it takes real weights.")
+    if request.attention is not None:
+        if not is_transformers_model(model):
+            raise BadInput(f"--attention is for transformers models, and {kind} is not one", "Leave it out.")
+        with as_bad_input(f"{kind} cannot use --attention {request.attention}", "Leave it out."):
+            model.set_attn_implementation(request.attention)
+    # One that came optimised would be compared with itself.
+    model = restore(model).eval()
+    return (model if dtype is None else model.to(dtype)), inputs
+
+
+def _moved(inputs: Inputs, device: torch.device | None, dtype: torch.dtype | None) -> Inputs:
+    leaves, structure = torch_private.tree_flatten(inputs)
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor):
+            leaves[index] = leaf.detach().to(device=device, dtype=dtype if leaf.is_floating_point() else None)
+    return torch_private.tree_unflatten(leaves, structure)

@@ -1,0 +1,69 @@
+"""Runs a model beside the untouched one, for `verify` and `bench`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from rich.table import Table
+
+from fxfuse.accuracy import Comparison, compare, in_fp32
+from fxfuse.api import optimize
+from fxfuse.cli.subject import Subject
+from fxfuse.cli.terminal import Terminal, table
+from fxfuse.integrations.errors import BadInput, as_bad_input
+from fxfuse.options import Options
+from fxfuse.remarks import printable
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The untouched model's output and, in half precision, that of its fp32 copy."""
+
+    untouched: Any
+    exact: Any
+
+    def compare(self, actual: Any) -> list[Comparison]:
+        return compare(actual, self.untouched, self.exact)
+
+
+def baseline_of(terminal: Terminal, subject: Subject) -> Baseline:
+    name = type(subject.model).__name__
+    with (
+        terminal.progress(f"Running the untouched {name}"),
+        as_bad_input(f"the untouched {name} fails on its inputs", "Return inputs that suit it from a file.py:factory."),
+    ):
+        untouched = call(twin(subject.model), subject)
+        is_half = any(dtype.itemsize < 4 for dtype in subject.dtypes)
+        baseline = Baseline(untouched, in_fp32(subject.model, subject.args, subject.kwargs) if is_half else None)
+    if not baseline.compare(untouched):
+        raise BadInput(f"{name} returns no tensor to compare", "Return its results from forward.")
+    return baseline
+
+
+def call(model: Callable[..., Any], subject: Subject) -> Any:
+    """On copies of the inputs and from one seed, since a call may write to a cache or draw random numbers."""
+    args, kwargs = copy.deepcopy((subject.args, subject.kwargs))
+    torch.manual_seed(0)
+    with torch.no_grad():
+        return model(*args, **kwargs)
+
+
+def twin(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy with buffers of its own, on the very same parameters."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def optimised_twin(model: torch.nn.Module, options: Options) -> torch.nn.Module:
+    return optimize(twin(model), **asdict(options))
+
+
+def errors_table(comparisons: Iterable[Comparison]) -> Table:
+    made = table("output", "error", "allowed", "verdict", numbers=("error", "allowed"))
+    for one in comparisons:
+        verdict = "ok" if one.passed else f"MISMATCH: {one.mismatch}" if one.mismatch else "MISMATCH"
+        made.add_row(printable(one.name), f"{one.error:.1e}", f"{one.allowed:.1e}", printable(verdict))
+    return made

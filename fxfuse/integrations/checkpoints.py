@@ -1,0 +1,115 @@
+"""Builds a transformers model from a Hub id or a local folder, with or without its weights."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from fxfuse.integrations.errors import BadInput, as_bad_input
+
+_WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin", "pytorch_model*.bin.index.json")
+_USE_FACTORY = "Pass a model of your own as file.py:factory."
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`model_class` is a model's class, or an Auto class that picks one."""
+
+    name: str
+    config: Any
+    model_class: Any
+    trust_remote_code: bool
+
+    @property
+    def has_weights(self) -> bool:
+        """A Hub repository is taken to have them."""
+        folder = Path(self.name)
+        return not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
+
+    def build(self, device: torch.device, dtype: torch.dtype | None, attention: str | None) -> Any:
+        """With freshly initialised weights, or none on the meta device."""
+        settings = self._settings(dtype or self.config.dtype or torch.float32, attention)
+        construct = self.model_class.from_config if self._is_auto else self.model_class._from_config
+        with as_bad_input(f"cannot build {self.name}", "Check its config.json, and --attention if given."), device:
+            return construct(self.config, **settings).eval()
+
+    def load(self, dtype: torch.dtype | None, attention: str | None) -> tuple[Any, list[str]]:
+        """On the CPU. Also returns the names of the weights that the checkpoint lacks, which are random."""
+        settings = self._settings(dtype or "auto", attention)
+        with as_bad_input(f"cannot load {self.name}", "Check its weight files, and --attention if given."):
+            model, found = self.model_class.from_pretrained(
+                self.name, config=self.config, output_loading_info=True, **settings
+            )
+        return model.eval(), sorted(found["missing_keys"])
+
+    @property
+    def _is_auto(self) -> bool:
+        return not issubclass(self.model_class, transformers.PreTrainedModel)
+
+    def _settings(self, dtype: torch.dtype | str, attention: str | None) -> dict[str, Any]:
+        trust = {"trust_remote_code": self.trust_remote_code} if self._is_auto else {}
+        return {"dtype": dtype, "attn_implementation": attention, **trust}
+
+
+def open_checkpoint(name: str, *, trust_remote_code: bool = False) -> Checkpoint:
+    """Reads the config alone."""
+    fields = _config_fields(name)
+    model_type, own_code = fields.get("model_type"), fields.get("auto_map") or {}
+    if not (isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING):
+        if "AutoConfig" not in own_code:
+            problem = "no model_type" if model_type is None else f"the unknown model_type {model_type!r}"
+            raise BadInput(
+                f"the config of {name} has {problem}",
+                f"Correct it, or upgrade transformers from {transformers.__version__}. {_USE_FACTORY}",
+            )
+        if not trust_remote_code:
+            raise BadInput(f"{name} is defined by code of its own", "Read that code, then pass --trust-remote-code.")
+    with as_bad_input(f"the config of {name} is not valid", "Correct that value in its config.json."):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    return Checkpoint(name, config, _model_class(config, own_code if trust_remote_code else {}), trust_remote_code)
+
+
+def _config_fields(name: str) -> dict[str, Any]:
+    if Path(name).is_dir():
+        path = Path(name, transformers.CONFIG_NAME)
+        if not path.is_file():
+            raise BadInput(f"the folder {name} holds no config.json", "Name a folder that save_pretrained wrote.")
+    else:
+        try:
+            path = Path(transformers.utils.cached_file(name, transformers.CONFIG_NAME))
+        except Exception as error:
+            # The Hub client's own messages run to a paragraph, and cannot tell these causes apart either.
+            raise BadInput(
+                f"{name} is not a local folder, and the Hub gave no config.json for that id",
+                "Check the spelling and the network. A private or gated model needs `hf auth login`.",
+            ) from error
+    with as_bad_input(f"cannot read {path} as JSON", "Correct the file, and save it as plain UTF-8."):
+        fields = json.loads(path.read_text(encoding="utf-8"))
+    if not isinstance(fields, dict):
+        raise BadInput(f"{path} holds no JSON object", "Use a config.json that save_pretrained wrote.")
+    return fields
+
+
+def _model_class(config: Any, own_code: dict[str, Any]) -> Any:
+    """The class that the weights were saved from, else the most likely head."""
+    saved = config.architectures or []
+    autos = [auto for auto in own_code if auto.startswith("AutoModel") and hasattr(transformers, auto)]
+    if autos:
+        exact = [auto for auto in autos if str(own_code[auto]).rpartition(".")[2] in saved]
+        return getattr(transformers, (exact or autos)[0])
+    for name in saved:
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    # Encoders such as BERT have a causal head too, which is not what their checkpoints hold.
+    is_encoder = config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModel
