@@ -1,0 +1,79 @@
+"""Where the cases run, and what all those that run a model ask of it."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import fxfuse
+from benchmarks import models
+from benchmarks.cases import require
+from fxfuse.accuracy import compare
+from fxfuse.backend import backend
+from fxfuse.runtime.schedules import Launch
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp16": torch.float16}
+ATTENTIONS = [
+    (name, attention)
+    for attention in ("sdpa", "eager")
+    for name in ("llama", "gpt2", "bert", "clip", "gptj")
+    if (name, attention) != ("gptj", "sdpa")
+]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """A GPU with models at their real widths, or the interpreter with tiny ones."""
+
+    gpu: bool
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", 0) if self.gpu else torch.device("cpu")
+
+    @property
+    def compiler(self) -> str:
+        """Inductor takes a minute for each graph on a CPU."""
+        return "inductor" if self.gpu else "eager"
+
+    def build(self, name: str, dtype: str, attention: str | None = None, layers: int | None = None) -> Any:
+        """Made in `dtype` from the start, as `from_pretrained` does: GPT-J would take 24 GB in fp32."""
+        torch.set_default_dtype(DTYPES[dtype])
+        try:
+            with self.device:
+                return models.build(name, tiny=not self.gpu, layers=layers if self.gpu else 1, attention=attention)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
+def backend_with(**options: Any) -> Callable[..., Any]:
+    """torch.compile refuses `mode` together with `options`, and a bare checkout has no entry point."""
+    return functools.partial(backend, options=options)
+
+
+def require_same(actual: Any, untouched: Any, exact: Any = None, *, who: str = "fxfuse") -> float:
+    """Returns the largest error."""
+    comparisons = compare(actual, untouched, exact)
+    require(comparisons, "the output holds no tensor")
+    for c in comparisons:
+        require(c.passed, f"{who}, {c.name}: {c.mismatch or f'off by {c.error:.2e}, where {c.allowed:.2e} is allowed'}")
+    return max(c.error for c in comparisons)
+
+
+def require_generated(seen: Sequence[Launch], kernels: str) -> dict[str, int]:
+    """Returns the launches by skeleton. Under "auto" the vendor's library may win all but the row kernels."""
+    counts = Counter(launch.spec.skeleton for launch in seen)
+    for skeleton in ("row", "matmul", "attention") if kernels == "triton" else ("row",):
+        require(counts[skeleton], f"no generated {skeleton} kernel ran")
+    return dict(counts)
+
+
+def require_no_setback(report: fxfuse.Report) -> None:
+    for remark in report.remarks:
+        lost_a_schedule = "was dropped" in remark.reason or "no memory to tune" in remark.reason
+        require(remark.kind != "failed" and not lost_a_schedule, f"{remark.module}: {remark.reason}")

@@ -1,0 +1,44 @@
+"""What the GPU check is made of. Cases are pickled, because other processes run them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class CheckFailed(AssertionError):
+    pass
+
+
+def require(condition: object, problem: str) -> None:
+    """Unlike `assert`, this holds under `python -O` too."""
+    if not condition:
+        raise CheckFailed(problem)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a case that passed has measured, and the further cases that it found."""
+
+    details: dict[str, Any] = field(default_factory=dict)
+    cases: tuple[Case, ...] = ()
+
+
+@dataclass(frozen=True)
+class Case:
+    """`run` raises to fail."""
+
+    name: str
+    run: Callable[[], Outcome]
+    finds_cases: bool = False  # then a resumed run needs it again
+    alone: bool = False  # nothing else may run meanwhile
+
+
+@dataclass(frozen=True)
+class Part:
+    """`cases` come most valuable first, since the time may run out."""
+
+    name: str
+    about: str
+    cases: list[Case]

@@ -1,0 +1,88 @@
+"""Checks fxfuse on a GPU: every kernel, then five models, then timings. See docs/performance.md."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__:  # run as a script, which puts this folder on the path in place of the checkout
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+import torch
+
+from benchmarks.bench import Bench
+from benchmarks.cases import Part
+from benchmarks.parts import ABOUT, parts
+from benchmarks.results import Results, environment
+from benchmarks.workers import Pool
+
+FAILED, INCOMPLETE = 1, 3  # argparse exits with 2
+_BYTES_PER_WORKER = 6 << 30
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="the parts to run (default: all)")
+    parser.add_argument("--list", action="store_true", help="list the parts")
+    parser.add_argument("--cpu", action="store_true", help="a sample of tiny cases on the interpreter; no timings")
+    parser.add_argument("--output", type=Path, default=Path("gpu-check"), metavar="DIR", help="default: %(default)s")
+    parser.add_argument("--budget", type=_positive, default=450, metavar="S", help="seconds a part (%(default)s)")
+    parser.add_argument("--timeout", type=_positive, default=300, metavar="S", help="seconds a case (%(default)s)")
+    parser.add_argument("--workers", type=_positive, metavar="N", help="default: as cores and GPU memory allow")
+    args = parser.parse_args(argv)
+    if args.list:
+        print("\n".join(f"{name:14}{about}" for name, about in ABOUT.items()))
+        return 0
+    if unknown := [name for name in args.parts if name not in ABOUT]:
+        parser.error(f"unknown part {unknown[0]!r}; the parts are {', '.join(ABOUT)}")
+    if not args.cpu and not torch.cuda.is_available():
+        parser.error("torch sees no GPU; --cpu runs a tiny sample of the check on Triton's interpreter")
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot write to {args.output}: {error}")
+
+    bench = Bench(gpu=not args.cpu)
+    chosen = [part for part in parts(bench) if part.name in args.parts or (not args.parts and part.cases)]
+    if empty := [part.name for part in chosen if not part.cases]:
+        parser.error(f"--cpu has no sample of {empty[0]}, which repeats another part's code")
+    # The workers already fill the cores; each would otherwise start a thread and a compiler for every core.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    where = environment(bench)
+    print(", ".join(f"{key} {value}" for key, value in where.items()), flush=True)
+    pool = Pool(args.workers or _workers(bench), args.output / "workers.log", args.timeout)
+    return check(chosen, pool, Results(args.output / "results.jsonl", where), args.budget)
+
+
+def check(chosen: Sequence[Part], pool: Pool, results: Results, budget_s: float) -> int:
+    """Returns the exit status."""
+    with contextlib.closing(pool):
+        for part in chosen:
+            passed = [record["case"] for record in results.of([part.name], "passed")]
+            for result in pool.run(part.cases, budget_s, passed):
+                results.add(part.name, result)
+                if result.seconds:
+                    print(f"{result.status:8}{result.seconds:6.1f} s  {part.name}: {result.case}", flush=True)
+    names = [part.name for part in chosen]
+    print("", *results.table(names), sep="\n")
+    return FAILED if results.of(names, "failed") else INCOMPLETE if results.of(names, "not run") else 0
+
+
+def _workers(bench: Bench) -> int:
+    memory = torch.cuda.get_device_properties(bench.device).total_memory if bench.gpu else 0
+    return max(min(memory // _BYTES_PER_WORKER, (os.cpu_count() or 1) - 2), 1)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

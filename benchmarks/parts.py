@@ -1,0 +1,103 @@
+"""Which cases the GPU check runs, and in which order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import Any
+
+from benchmarks import models
+from benchmarks.bench import ATTENTIONS, DTYPES, Bench
+from benchmarks.cases import Case, Outcome, Part
+from benchmarks.kernel_checks import SHAPES, check_nan_survives, check_no_tf32, find_kernels
+from benchmarks.model_checks import check_cuda_graphs, check_forward, check_generate
+from benchmarks.timings import OURS, RIVALS, Workload, measure, precompile
+
+ABOUT = {
+    "kernels": "every schedule of every bf16 kernel against its reference; NaN through maximum; no TF32",
+    "models": "the five models on padded batches: both attentions, three dtypes, kernels=triton and auto",
+    "inductor": "the five models under Inductor, and through the backend with CUDA graphs",
+    "generate": "greedy generation in fp32, with a dynamic and a static cache",
+    "kernels-fp32": "every schedule of every fp32 kernel",
+    "kernels-fp16": "every schedule of every fp16 kernel",
+    "time-decode": "generation at batch 1 with Llama-3.2-1B's shape and GPT-2",
+    "time-forward": "BERT-base, CLIP ViT-B/32, and a prefill of 4,096 with Llama-3.2-1B's shape",
+    "time-gptj": "generation at batch 1 with GPT-J-6B",
+}
+
+
+def parts(bench: Bench) -> list[Part]:
+    cases = _everything(bench) if bench.gpu else _sample(bench)
+    return [Part(name, about, cases.get(name, [])) for name, about in ABOUT.items()]
+
+
+def _everything(bench: Bench) -> dict[str, list[Case]]:
+    usual = [(name, "eager" if name == "gptj" else "sdpa") for name in models.NAMES]
+    return {
+        "kernels": _numerics(bench) + _kernels(bench, "bf16"),
+        "models": [
+            _case(check_forward, bench, *model, dtype, kernels, "eager")
+            for dtype, kernels, model in product(DTYPES, ("triton", "auto"), ATTENTIONS)
+        ],
+        "inductor": [
+            *(_case(check_forward, bench, *model, "bf16", "auto", "inductor") for model in usual),
+            *(_case(check_cuda_graphs, bench, name, "bf16", "auto") for name in models.NAMES),
+            *(_case(check_forward, bench, *model, "fp32", "triton", "inductor") for model in usual),
+            *(_case(check_cuda_graphs, bench, name, "fp16", "triton") for name in models.NAMES),
+        ],
+        "generate": [
+            _case(check_generate, bench, name, cache, *options)
+            for options in (("auto", "inductor"), ("triton", "eager"))
+            for cache, name in product(("dynamic", "static"), ("llama", "gpt2", "gptj"))
+        ],
+        "kernels-fp32": _kernels(bench, "fp32"),
+        "kernels-fp16": _kernels(bench, "fp16"),
+        "time-decode": _timings(bench, Workload("llama", 1, 32, 96), Workload("gpt2", 1, 32, 96)),
+        "time-forward": _timings(
+            bench,
+            Workload("bert", 1, 128),
+            Workload("bert", 32, 512, half_padding=True),
+            Workload("clip", 8, 77),
+            Workload("llama", 1, 4096),
+        ),
+        "time-gptj": _timings(bench, Workload("gptj", 1, 32, 96)),
+    }
+
+
+def _sample(bench: Bench) -> dict[str, list[Case]]:
+    """The fewest cases that run every line. The parts that are left out repeat these with other arguments."""
+    decode, prefill = Workload("gpt2", 1, 5, 2), Workload("llama", 1, 5)
+    return {
+        "kernels": [*_numerics(bench), _case(find_kernels, bench, "gpt2", "eager", "bf16", "step", finds_cases=True)],
+        "models": [_case(check_forward, bench, "gptj", "eager", "fp16", "triton", "eager")],
+        "inductor": [_case(check_cuda_graphs, bench, "gpt2", "fp32", "triton")],
+        "generate": [_case(check_generate, bench, "gpt2", "dynamic", "triton", "eager")],
+        "time-decode": [Case(f"measure/{decode}", partial(measure, bench, decode, ("eager", OURS[1])), alone=True)],
+        "time-forward": [
+            _case(precompile, bench, prefill, RIVALS[0]),
+            Case(
+                "measure/bert-2x5",
+                partial(measure, bench, Workload("bert", 2, 5, half_padding=True), ("eager", OURS[0])),
+                alone=True,
+            ),
+        ],
+    }
+
+
+def _numerics(bench: Bench) -> list[Case]:
+    return [_case(check_nan_survives, bench), *(_case(check_no_tf32, bench, kind) for kind in ("matmul", "attention"))]
+
+
+def _kernels(bench: Bench, dtype: str) -> list[Case]:
+    return [_case(find_kernels, bench, *model, dtype, s, finds_cases=True) for s, model in product(SHAPES, ATTENTIONS)]
+
+
+def _timings(bench: Bench, *workloads: Workload) -> list[Case]:
+    compiles = [_case(precompile, bench, workload, variant) for variant, workload in product(OURS + RIVALS, workloads)]
+    return compiles + [_case(measure, bench, workload, alone=True) for workload in workloads]
+
+
+def _case(check: Callable[..., Outcome], bench: Bench, *args: Any, **traits: bool) -> Case:
+    name = "/".join([check.__name__.removeprefix("check_"), *map(str, args)])
+    return Case(name, partial(check, bench, *args), **traits)
