@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxfuse.codegen.source import Source, generate
 from fxfuse.codegen.tiles import Sizes, Tile, dot_size
 from fxfuse.ir.specs import AttentionSpec, MatmulSpec, RowSpec, Spec
 
@@ -19,6 +20,7 @@ from fxfuse.ir.specs import AttentionSpec, MatmulSpec, RowSpec, Spec
 @dataclass(frozen=True)
 class Call:
     spec: Spec
+    source: Source
     tensors: Sequence[Tensor]
     arguments: dict[str, Any]
     outputs: list[Tensor]
@@ -32,11 +34,13 @@ class Call:
         """Everything that a launch with this tile passes, options included."""
         blocks = {"BLOCK_M": tile.m, "BLOCK_N": tile.n} | ({"BLOCK_K": tile.k} if tile.k else {})
         options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+        if tile.registers and not torch.version.hip:  # ROCm's backend refuses the option
+            options["maxnreg"] = tile.registers
         return self.arguments | blocks | options
 
 
-def bind(spec: Spec, tensors: Sequence[Tensor]) -> Call:
-    """Allocates the outputs. No tensor may be empty."""
+def bind(spec: Spec, tensors: Sequence[Tensor], source: Source | None = None) -> Call:
+    """Allocates the outputs. No tensor may be empty. A caller that holds the spec's `source` saves looking it up."""
     outputs = spec.allocate(tensors)
     arguments: dict[str, Any] = {}
     if isinstance(spec, RowSpec):
@@ -48,7 +52,7 @@ def bind(spec: Spec, tensors: Sequence[Tensor]) -> Call:
         sizes = _bind_matmul(arguments, spec, tensors, outputs)
     else:
         sizes = _bind_attention(arguments, tensors, outputs[0])
-    return Call(spec, tensors, arguments, outputs, sizes)
+    return Call(spec, source or generate(spec), tensors, arguments, outputs, sizes)
 
 
 def dot_precision() -> str:
@@ -57,7 +61,7 @@ def dot_precision() -> str:
 
 
 def _bind_matrix(arguments: dict[str, Any], name: str, tensor: Tensor) -> None:
-    """Leading axes fold into one. That copies only a tensor whose rows are unevenly spaced, and never a weight."""
+    """Leading axes fold into one. That copies only a tensor whose rows are unevenly spaced."""
     if tensor.dim() != 2:
         tensor = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
     arguments[name] = tensor
@@ -83,9 +87,11 @@ def _bind_matmul(
     for index, x in enumerate(inputs):
         _bind_matrix(arguments, f"x{index}", x)
         arguments[f"K{index}"] = x.shape[-1]
+    # Branches choose among their weights' pointers, which must be of one type. Only autocast lets the dtypes differ.
+    mixed = len(parts) > 1 and len({weight.dtype for part in parts for weight in part.weights}) > 1
     for b, (branch, part) in enumerate(zip(spec.branches, parts, strict=True)):
         for index, (weight, bias) in enumerate(zip(part.weights, part.biases, strict=True)):
-            _bind_matrix(arguments, f"b{b}_w{index}", weight)
+            _bind_matrix(arguments, f"b{b}_w{index}", weight.to(spec.dtype) if mixed else weight)
             if bias is not None:
                 arguments[f"b{b}_bias{index}"], arguments[f"b{b}_bias{index}_column"] = bias, bias.stride(0)
         count = len(branch.epilogue.outputs)
@@ -114,6 +120,6 @@ def _bind_attention(arguments: dict[str, Any], tensors: Sequence[Tensor], out: T
     key_heads, keys, value = (1, *v.shape)[-3:]
     group = heads // key_heads
     arguments.update(QUERIES=queries, KEYS=keys, KEY_HEADS=key_heads, GROUP=group, HEAD=head, VALUE=value)
-    arguments.update(BLOCK_HEAD=dot_size(head), BLOCK_VALUE=dot_size(value), PRECISION=dot_precision())
+    arguments.update(BLOCK_VALUE=dot_size(value), PRECISION=dot_precision())
     element_bytes = max(t.element_size() for t in (q, k, v))
     return Sizes(queries * group, (keys,), (head, value), batch * key_heads, element_bytes)

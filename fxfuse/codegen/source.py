@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import jinja2
 
 from fxfuse.ir.expr import FLOAT32, IN_ROW, PRIMITIVES, WIDTH, Expr, dtype_name, walk
-from fxfuse.ir.specs import AttentionSpec, RowSpec, Spec
+from fxfuse.ir.specs import AttentionSpec, MatmulSpec, RowSpec, Spec
 
 # Where Triton takes a bare Python number as well as a block.
 _TAKES_LITERALS = {"add", "sub", "mul", "div", "maximum", "minimum", "where", "lt", "le", "eq"}
@@ -58,6 +58,14 @@ def statements(roots: Sequence[Expr], prefix: str) -> Statements:
     return Statements(lines, [names[root] for root in roots])
 
 
+def alike_branches(spec: MatmulSpec) -> list[list[int]]:
+    """The numbers of the branches, grouped by the inputs that their products read."""
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for index, branch in enumerate(spec.branches):
+        groups.setdefault(tuple(product.input for product in branch.products), []).append(index)
+    return list(groups.values())
+
+
 def _literal(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
@@ -82,7 +90,7 @@ def _skeletons() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals["statements"] = statements
+    environment.globals.update(statements=statements, alike_branches=alike_branches)
     environment.filters["name"] = dtype_name
     environment.filters["block"] = lambda text, depth: textwrap.indent(text.strip(), " " * depth).lstrip()
     return environment

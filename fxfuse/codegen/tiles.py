@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxfuse.ir.specs import AttentionSpec, MatmulSpec, RowSpec, Spec
 
 _MAX_BLOCK = 1 << 20  # Triton's limit on the elements of one block
+_BLOCK_REGISTERS, _THREAD_REGISTERS = 65_536, 255
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Rows and columns of one program's block (queries and keys in attention), and a matmul's step in depth."""
+    """Rows and columns of one program's block (queries and keys in attention), and its step in depth."""
 
     m: int
     n: int
     k: int = 0
     stages: int = 1
     warps: int = 4
+    registers: int = 0  # that a thread may use; with 0 the assembler decides
 
     def __str__(self) -> str:
-        return f"{'x'.join(str(size) for size in (self.m, self.n, self.k) if size)}/{self.stages}/{self.warps}"
+        block = "x".join(str(size) for size in (self.m, self.n, self.k) if size)
+        return "/".join(str(part) for part in (block, self.stages, self.warps, self.registers) if part)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,11 @@ def gpu_tiles(spec: Spec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
         return _row_tiles(spec, sizes)
     tiles = _matmul_tiles(spec, sizes) if isinstance(spec, MatmulSpec) else _attention_tiles(spec, sizes)
     tiles = list(dict.fromkeys(tiles))
-    return [tile for tile in tiles if _shared_estimate(spec, sizes, tile) <= shared_bytes] or tiles[-1:]
+    first, *others = [tile for tile in tiles if _shared_estimate(spec, sizes, tile) <= shared_bytes] or tiles[-1:]
+    # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor. The default may not
+    # spill, but with 8 warps that trade can pay, so the tuner gets to time it.
+    default = replace(first, registers=min(_BLOCK_REGISTERS // (32 * first.warps), _THREAD_REGISTERS))
+    return [default, first, *others] if first.warps >= 8 else [default, *others]
 
 
 def interpreter_tile(spec: Spec, sizes: Sizes) -> Tile:
@@ -60,7 +67,7 @@ def interpreter_tile(spec: Spec, sizes: Sizes) -> Tile:
         return Tile(min(power_of_two(sizes.rows), _MAX_BLOCK // n), n)
     if isinstance(spec, MatmulSpec):
         return Tile(min(dot_size(sizes.rows), 256), _snug(max(sizes.columns), 1024), _snug(max(sizes.depth), 1024))
-    return Tile(min(dot_size(sizes.rows), 256), min(dot_size(sizes.columns[0]), 256))
+    return Tile(min(dot_size(sizes.rows), 256), min(dot_size(sizes.columns[0]), 256), dot_size(sizes.depth[0]))
 
 
 def _snug(size: int, largest: int) -> int:
@@ -99,17 +106,19 @@ def _matmul_tiles(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
 def _attention_tiles(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
     head = dot_size(max(sizes.depth))
     if 4 in (spec.dtype.itemsize, spec.key_dtype.itemsize):
-        tiles = [Tile(32 if head <= 64 else 16, 16, 0, 2, 8), Tile(32, 32, 0, 2, 8), Tile(64, 32, 0, 2, 8)]
+        tiles = [Tile(32, 32 if head <= 64 else 16, 0, 2, 8), Tile(32, 32, 0, 2), Tile(64, 32, 0, 2, 8)]
     elif sizes.rows <= 32:
-        tiles = [Tile(32, 64 if head <= 128 else 32, 0, 2), Tile(32, 128, 0, 2), Tile(32, 32, 0, 3)]
+        default = Tile(32, 64, 0, 2) if head <= 64 else Tile(32, 32, 0, 2, 8)
+        tiles = [default, Tile(32, 64, 0, 2), Tile(32, 128, 0, 2), Tile(32, 32, 0, 3)]
     elif head <= 64:
         tiles = [Tile(64, 32 if spec.operands else 64, 0, 3), Tile(128, 64, 0, 3, 8), Tile(128, 128, 0, 3, 8)]
     elif head <= 128:
         tiles = [Tile(128, 32, 0, 3, 8), Tile(128, 64, 0, 3, 8), Tile(64, 64, 0, 3), Tile(64, 32, 0, 2)]
     else:
         tiles = [Tile(32, 32, 0, 2, 8), Tile(64, 32, 0, 3), Tile(64, 32, 0, 2, 8), Tile(128, 32, 0, 2, 8)]
-    rows = dot_size(sizes.rows)
-    return [Tile(min(t.m, rows), t.n, 0, t.stages, t.warps) for t in (*tiles, Tile(16, 16))]
+    # Only a kernel with fp32 keys steps through the head. The others hold all of it.
+    rows, k = dot_size(sizes.rows), 16 if spec.key_dtype.itemsize == 4 else dot_size(sizes.depth[0])
+    return [Tile(min(t.m, rows), t.n, k, t.stages, t.warps) for t in (*tiles, Tile(16, 16))]
 
 
 def _accumulators(spec: MatmulSpec) -> int:
@@ -120,7 +129,7 @@ def _shared_estimate(spec: MatmulSpec | AttentionSpec, sizes: Sizes, tile: Tile)
     """A buffer for each stage of each tile that the loop loads. The compiler has the last word."""
     if isinstance(spec, MatmulSpec):
         return tile.stages * tile.k * (tile.m + tile.n * _accumulators(spec)) * sizes.element_bytes
-    head, value = map(dot_size, sizes.depth)
+    head, value = tile.k, dot_size(sizes.depth[1])
     masks = sum(tile.m * tile.n * operand.dtype.itemsize for operand in spec.operands)
     factors = tile.m * (head + tile.n) + tile.stages * tile.n * (head + value)
     return factors * sizes.element_bytes + tile.stages * masks

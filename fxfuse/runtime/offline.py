@@ -12,7 +12,6 @@ from pathlib import Path
 from torch import Tensor
 
 from fxfuse.codegen.launch import bind
-from fxfuse.codegen.source import generate
 from fxfuse.codegen.tiles import Tile, gpu_tiles
 from fxfuse.ir.specs import Spec
 from fxfuse.runtime.loader import TRITON_LOCK, load
@@ -40,7 +39,8 @@ def compile_offline(spec: Spec, tensors: Sequence[Tensor], target: str, tile: Ti
         raise ValueError(f"unknown target {target!r}; the targets are {', '.join(SHARED_BYTES)}")
     from fxfuse.runtime import triton_private
 
-    source, call = generate(spec), bind(spec, tensors)
+    call = bind(spec, tensors)
+    source = call.source
     tile = tile or gpu_tiles(spec, call.sizes, SHARED_BYTES[target])[0]
     with TRITON_LOCK:
         kernel = triton_private.compile_for(load(source), int(target.removeprefix("sm_")), call.keywords(tile))

@@ -58,9 +58,9 @@ class Op:
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if not all(tensor.numel() for tensor in tensors):
             return reference(self.spec, tensors)
-        call = bind(self.spec, tensors)
+        call = bind(self.spec, tensors, self.source)
         device = devices.device_for(tensors[0].device)
-        key = (device, bucket(call))
+        key = (tensors[0].device, bucket(call))
         try:
             schedule = self._schedule(key, device, call)
             if schedule is not None:
@@ -75,8 +75,8 @@ class Op:
         return reference(self.spec, tensors)
 
     def _schedule(self, key: Hashable, device: devices.Device, call: Call) -> Schedule | None:
-        if key in self.choices:
-            return self.choices[key].schedule
+        if (choice := self.choices.get(key)) is not None:
+            return choice.schedule
         offered = candidates(device, call, vendor=self.policy.kernels == "auto")
         if not device.can_time():
             return offered[0]

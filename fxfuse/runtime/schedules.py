@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fxfuse.codegen.launch import Call, bind
-from fxfuse.codegen.source import generate
 from fxfuse.codegen.tiles import Tile
 from fxfuse.ir import reference
 from fxfuse.ir.specs import MatmulSpec, RowSpec, Spec
@@ -47,10 +46,9 @@ class Fused:
         return f"tile {self.tile}"
 
     def run(self, device: Device, call: Call) -> list[Tensor]:
-        source = generate(call.spec)
-        device.launch(source, call, self.tile)
+        device.launch(call.source, call, self.tile)
         for seen in list(_observers.values()):
-            seen.append(Launch(source.name, call.spec, self.tile))
+            seen.append(Launch(call.source.name, call.spec, self.tile))
         return call.outputs
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -33,11 +34,11 @@ class Choice:
 
 def bucket(call: Call) -> Hashable:
     """Calls that share a choice. Batch sizes and lengths count only to the next power of two."""
-    sizes = replace(call.sizes, rows=power_of_two(call.sizes.rows), batches=power_of_two(call.sizes.batches))
-    if isinstance(call.spec, AttentionSpec):
-        sizes = replace(sizes, columns=(power_of_two(sizes.columns[0]),))
+    sizes = call.sizes
+    columns = power_of_two(sizes.columns[0]) if isinstance(call.spec, AttentionSpec) else sizes.columns
+    shape = (power_of_two(sizes.batches), power_of_two(sizes.rows), columns, sizes.depth)
     layouts = tuple(tensor.stride()[-1:] == (1,) for tensor in call.tensors)
-    return sizes, layouts, call.arguments.get("PRECISION")
+    return shape, layouts, sizes.element_bytes, call.arguments.get("PRECISION")
 
 
 def tune(device: Device, call: Call, candidates: Sequence[Schedule]) -> Choice:
@@ -45,15 +46,17 @@ def tune(device: Device, call: Call, candidates: Sequence[Schedule]) -> Choice:
     expected = reference(spec, tensors, exact=True)
     milliseconds, dropped = {}, {}
     for schedule in candidates:
-        trial = bind(spec, tensors)
+        trial = bind(spec, tensors, call.source)
         for output in trial.outputs:  # they may lie where the last candidate left its right answer
-            output.fill_(math.nan)
+            output.fill_(math.nan if output.is_floating_point() else 1)
         try:
             error = disagreement(schedule.run(device, trial), expected)
             if error <= tolerance(spec, [*tensors, *expected]):
-                milliseconds[schedule] = device.time(lambda s=schedule, t=trial: s.run(device, t))  # type: ignore[misc]
+                milliseconds[schedule] = device.time(functools.partial(schedule.run, device, trial))
             else:
                 dropped[schedule] = f"its result is off by {error:.1e}"
+        except torch.OutOfMemoryError:  # which says nothing against the candidate
+            raise
         except Exception as failure:
             dropped[schedule] = summary(failure)
     return Choice(min(milliseconds, key=milliseconds.__getitem__, default=None), milliseconds, dropped)

@@ -1,0 +1,62 @@
+"""Small specs, written out as the passes would lower them."""
+
+import math
+
+import torch
+
+from fxfuse.ir.expr import PRIMITIVES, WIDTH, apply, number, operand, row_sum, where
+from fxfuse.ir.specs import AttentionSpec, Branch, MatmulSpec, Operand, Output, Product, RowSpec
+
+V0, V1, V2, V3 = map(operand, range(4))
+PRODUCT = Operand(torch.float32)
+
+
+def add_and_layer_norm(dtype):
+    """Takes x, the residual, a weight and a bias. Gives the norm, the sum, and each row's mean."""
+    x = V0 + V1
+    mean = row_sum(x) / WIDTH
+    normed = (x - mean) * apply("rsqrt", row_sum((x - mean) * (x - mean)) / WIDTH + 1e-5) * V2 + V3
+    full, along_row = Operand(dtype), Operand(dtype, rows=False)
+    outputs = (Output(normed, dtype), Output(x, dtype), Output(mean, torch.float32, columns=False))
+    return RowSpec((full, full, along_row, along_row), outputs)
+
+
+def linear(dtype, bias=True, source=0):
+    return Branch((Product(source, bias),), RowSpec((Operand(dtype),), (Output(V0, dtype),)))
+
+
+def gated(dtype):
+    """Takes the gate's weight and the up projection's."""
+    epilogue = RowSpec((PRODUCT, PRODUCT), (Output(V0 * apply("sigmoid", V0) * V1, dtype),))
+    return Branch((Product(0, False), Product(0, False)), epilogue)
+
+
+def summed(dtype):
+    """Takes a weight for input 0, a weight and a bias for input 1, and the residual."""
+    epilogue = RowSpec((PRODUCT, PRODUCT, Operand(dtype)), (Output(V0 + V1 + V2, dtype),))
+    return Branch((Product(0, False), Product(1, True)), epilogue)
+
+
+def matmul(dtype, *branches):
+    return MatmulSpec(dtype, 1 + max(product.input for branch in branches for product in branch.products), branches)
+
+
+def attention(dtype, mask=None, fill=-math.inf, **settings):
+    """`mask` is an `Operand`: a boolean one selects between the score and `fill`, and any other is added."""
+    score = V0 * 0.25
+    if mask is not None:
+        score = where(operand(1, mask.dtype), score, fill) if mask.dtype == torch.bool else score + V1
+    return AttentionSpec(score, () if mask is None else (mask,), settings.pop("key_dtype", dtype), dtype, **settings)
+
+
+def primitive(name):
+    """The primitive `name` applied to operands 0 and 1."""
+    special = {
+        "where": where(V0 > 0.0, V0, V1),
+        "and": (V0 > 0.0) & (V1 > 0.0),
+        "or": (V0 > 0.0) | (V1 > 0.0),
+        "not": ~(V0 > 0.0),
+        "number": number(V0 > 0.0),
+        "row_sum": row_sum(V0),
+    }
+    return special.get(name) or apply(name, *(V0, V1)[: 1 + ("{1}" in PRIMITIVES[name].triton)])
