@@ -15,6 +15,7 @@ from fxfuse.journal import Journal
 from fxfuse.optimized import OptimizedForward, own_entry
 from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
+from fxfuse.remarks import Remark, summary
 
 
 class _Finished(BaseException):
@@ -24,6 +25,8 @@ class _Finished(BaseException):
 def survey(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> Journal:
     """A model that traces as one graph is not run at all. After a graph break, Python needs values to go on with, so
     the pieces run on PyTorch's ops. Either way the model, the inputs and the random state stay as they were.
+
+    A model on the meta device has no values, so its report ends at the first graph break that needs one, and says so.
     """
     model, args, kwargs, mode = _stand_ins(model, args, kwargs)
     journal, entry = Journal(model, quiet=True), own_entry()
@@ -46,6 +49,11 @@ def survey(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any
             torch.compile(entry, backend=record, dynamic=True)(model, replaced, tuple(args), dict(kwargs))
     except _Finished:
         pass
+    except Exception as error:
+        if mode is None or not journal.graphs:
+            raise
+        reason = f"the report ends at a graph break that cannot be passed without weights ({summary(error)})"
+        journal.note([Remark("declined", "graph", "", "", reason)])
     finally:
         torch_private.forget_compiled(entry.__code__)
     return journal
@@ -58,7 +66,9 @@ def _finish(*_: Any) -> None:
 def _stand_ins(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, Any, Any]:
     """Copies that share the parameters. Tensors on the meta device become fake ones, which Dynamo can trace."""
     given = [leaf for leaf in torch_private.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    tensors = [*model.parameters(), *model.buffers(), *given]
+    attributes = torch_private.tree_leaves([vars(module) for module in model.modules()])
+    unregistered = [leaf for leaf in attributes if isinstance(leaf, torch.Tensor) and leaf.is_meta]
+    tensors = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers(), *unregistered, *given)}.values()
     memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
     memo.update((id(tensor), tensor.detach().clone()) for tensor in given)
     mode = None

@@ -21,7 +21,7 @@ Dtype = Annotated[str | None, Option(metavar="|".join(DTYPES), help="[default: t
 Attention = Annotated[str | None, Option(metavar="eager|sdpa", help="How transformers writes attention.")]
 Disable = Annotated[list[str] | None, Option(metavar="RULE", help=f"Leave unfused: {', '.join(RULES)}. Repeatable.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
-Debug = Annotated[bool, Option("--debug", help="Print tracebacks, and transformers' own messages.")]
+Debug = Annotated[bool, Option("--debug", help="Print tracebacks, and the libraries' own warnings.")]
 Format = Annotated[str, Option("--format", metavar="text|json", help="JSON is for programs to read.")]
 Kernels = Annotated[str, Option(metavar="auto|triton|torch", help="What runs the fused ops.")]
 Compiler = Annotated[str, Option(metavar="inductor|eager", help="What runs the rest of the graph.")]

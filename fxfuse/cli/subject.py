@@ -18,7 +18,7 @@ from fxfuse.cli.terminal import Terminal, counted
 from fxfuse.integrations.checkpoints import open_checkpoint
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.integrations.inputs import made_up_inputs
-from fxfuse.integrations.library import is_transformers_model
+from fxfuse.integrations.library import is_transformers_model, no_bars_in_a_pipe
 from fxfuse.ir.expr import dtype_name
 
 META = torch.device("meta")
@@ -55,7 +55,7 @@ def load_subject(terminal: Terminal, request: Request, device: torch.device) -> 
     """On `META` no weights are loaded, except by a factory, which runs as it is written."""
     dtype = getattr(torch, request.dtype_name) if request.dtype_name else None
     torch.manual_seed(0)
-    with terminal.progress(f"Loading {request.model}"):
+    with terminal.progress(f"Loading {request.model}"), no_bars_in_a_pipe():
         if names_factory(request.model):
             model, inputs = _from_factory(request, device, dtype)
         else:

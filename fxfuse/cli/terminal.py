@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -14,7 +16,6 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 
 from fxfuse.integrations.errors import BadInput
-from fxfuse.integrations.library import quiet_transformers
 from fxfuse.remarks import printable, summary
 
 CHECK_FAILED, BAD_INPUT, INTERNAL_ERROR = 1, 2, 3
@@ -75,7 +76,7 @@ def command(*, debug: bool) -> Iterator[Terminal]:
     terminal = Terminal()
     try:
         # What a model or a factory prints must not land in the JSON.
-        with contextlib.redirect_stdout(sys.stderr), contextlib.nullcontext() if debug else quiet_transformers():
+        with contextlib.redirect_stdout(sys.stderr), contextlib.nullcontext() if debug else _quiet():
             yield terminal
     except BrokenPipeError:
         raise  # typer ends quietly when a reader such as `head` has left
@@ -87,6 +88,18 @@ def command(*, debug: bool) -> Iterator[Terminal]:
         if remedy:
             terminal.notice(remedy)
         raise typer.Exit(code) from error
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """torch logs a traceback before it raises, and transformers a page of advice. Both would bury a two-line error."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
 
 
 def _verdict(error: Exception) -> tuple[int, str, str]:

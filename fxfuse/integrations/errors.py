@@ -24,4 +24,12 @@ def as_bad_input(cause: str, remedy: str) -> Iterator[None]:
     except BadInput:
         raise
     except (Exception, SystemExit) as error:
-        raise BadInput(f"{cause} ({summary(error)})", remedy) from error
+        raise BadInput(f"{cause} ({summary(_unwrapped(error))})", remedy) from error
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """Dynamo wraps a model's error in a page about its own state."""
+    is_wrapped = type(error).__module__.startswith("torch._dynamo")
+    while is_wrapped and (inner := error.__cause__ or error.__context__):
+        error = inner
+    return error

@@ -1,4 +1,4 @@
-"""The transformers library itself: which models are its own, and how much it prints."""
+"""The transformers library itself: which models are its own, and what it draws on the screen."""
 
 from __future__ import annotations
 
@@ -6,25 +6,21 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+import transformers
+
 
 def is_transformers_model(model: object) -> bool:
-    """Without importing transformers' models, which takes seconds that a plain module should not pay."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+    return isinstance(model, transformers.PreTrainedModel)
 
 
 @contextlib.contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Its advice on checkpoints and token ids runs to many lines, and would bury an error of two."""
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
-    if bars and not sys.stderr.isatty():
-        logging.disable_progress_bar()
+def no_bars_in_a_pipe() -> Iterator[None]:
+    """Progress bars redraw a line, which in a log becomes hundreds."""
+    hide = transformers.logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hide:
+        transformers.logging.disable_progress_bar()
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+        if hide:
+            transformers.logging.enable_progress_bar()
