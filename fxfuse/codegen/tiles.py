@@ -111,7 +111,9 @@ def _attention_tiles(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
         default = Tile(32, 64, 0, 2) if head <= 64 else Tile(32, 32, 0, 2, 8)
         tiles = [default, Tile(32, 64, 0, 2), Tile(32, 128, 0, 2), Tile(32, 32, 0, 3)]
     elif head <= 64:
-        tiles = [Tile(64, 32 if spec.operands else 64, 0, 3), Tile(128, 64, 0, 3, 8), Tile(128, 128, 0, 3, 8)]
+        # Unless 16 divides its rows, a mask is read element by element, with an address in registers for each.
+        n = 64 if not spec.operands else 16 if sizes.columns[0] % 16 else 32
+        tiles = [Tile(64, n, 0, 3), Tile(64, 64, 0, 3), Tile(128, 64, 0, 3, 8), Tile(128, 128, 0, 3, 8)]
     elif head <= 128:
         tiles = [Tile(128, 32, 0, 3, 8), Tile(128, 64, 0, 3, 8), Tile(64, 64, 0, 3), Tile(64, 32, 0, 2)]
     else:
