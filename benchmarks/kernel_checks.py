@@ -31,7 +31,7 @@ from fxfuse.runtime.schedules import Fused, candidates
 from fxfuse.survey import survey
 
 # Batch and length. No tile divides them, and each is offered its own family of tiles.
-SHAPES = {"padded": (3, 37), "step": (3, 149), "long": (9, 67), "unmasked": (1, 23)}
+SHAPES = {"padded": (3, 37), "step": (3, 149), "long": (2, 301), "unmasked": (1, 23)}
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ def find_kernels(bench: Bench, name: str, attention: str, dtype: str, shape: str
 def _inputs(model: Any, shape: str) -> dict[str, Any]:
     if shape == "step" and not model.can_generate():
         return models.padded_batch(model, 1, 7)  # as few rows as a decoder's step has
-    inputs = models.padded_batch(model, *SHAPES[shape])
+    batch, length = SHAPES[shape]
+    inputs = models.padded_batch(model, batch, min(length, model.config.get_text_config().max_position_embeddings))
     if shape == "unmasked":
         del inputs["attention_mask"]
     if shape != "step":

@@ -18,6 +18,18 @@ def _yardsticks(model: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
     return model(**inputs), None if model.dtype == torch.float32 else in_fp32(model, kwargs=inputs)
 
 
+def _error(actual: Any, inputs: dict[str, Any], untouched: Any, exact: Any) -> float:
+    """The real tokens are also judged by themselves.
+
+    Left padding attends to nothing, and SDPA's kernels need not agree on what that gives. If they differ between
+    dtypes, the untouched model's error, and with it the tolerance for the whole output, is huge.
+    """
+    error = require_same(actual, untouched, exact)
+    if exact is None or "logits" not in untouched:
+        return error
+    return require_same(*(output.logits[inputs["attention_mask"].bool()] for output in (actual, untouched, exact)))
+
+
 def check_forward(bench: Bench, name: str, attention: str, dtype: str, kernels: str, compiler: str) -> Outcome:
     """Two padded batches of different sizes, through one graph."""
     model = bench.build(name, dtype, attention, layers=2)
@@ -27,7 +39,7 @@ def check_forward(bench: Bench, name: str, attention: str, dtype: str, kernels: 
     fxfuse.optimize(model, kernels=kernels, compiler=compiler, strict=True)
     errors, graphs = [], []
     for inputs, (untouched, exact) in zip(batches, yardsticks, strict=True):
-        errors.append(require_same(model(**inputs), untouched, exact))
+        errors.append(_error(model(**inputs), inputs, untouched, exact))
         graphs.append(fxfuse.report(model).graphs)
     require(graphs[0] == graphs[1], "a second batch size and length compiled again")
     with launches() as seen:  # only now, because the tuner launches kernels too
@@ -50,7 +62,7 @@ def check_cuda_graphs(bench: Bench, name: str, dtype: str, kernels: str) -> Outc
         untouched, exact = _yardsticks(model, inputs)
         torch.compiler.cudagraph_mark_step_begin()
         with launches() as seen:
-            errors.append(require_same(compiled(**inputs), untouched, exact))
+            errors.append(_error(compiled(**inputs), inputs, untouched, exact))
         calls.append(seen)
     require(not (bench.gpu and calls[-1]), "Python still launches kernels, so no CUDA graph was replayed")
     # The backend keeps no report, but `explain` arrives at the same ops, which remember their setbacks.

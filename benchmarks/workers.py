@@ -32,6 +32,7 @@ def run_on_clean_state(case: Case) -> Outcome:
     import torch
 
     torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False  # on by default, it would blur CLIP's patch embedding in fp32
     with torch.no_grad():
         outcome = case.run()
     if torch.cuda.is_initialized():

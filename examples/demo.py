@@ -13,6 +13,7 @@ from fxfuse.runtime.schedules import launches
 from fxfuse.timing import time_interleaved
 
 MODEL, PROMPT, TOKENS = "distilbert/distilgpt2", "The best way to learn a language is", 8
+SKELETONS = ("row", "matmul", "attention")
 
 
 def load(device: torch.device) -> Any:
@@ -57,13 +58,14 @@ def main() -> int:
         fused = model.generate(**inputs, **greedy, streamer=transformers.TextStreamer(tokenizer))
 
     counts = Counter(launch.spec.skeleton for launch in seen)
-    print(f"\nLaunches of generated kernels: {', '.join(f'{n} {kind}' for kind, n in counts.items()) or 'none'}")
+    listed = ", ".join(f"{counts[skeleton]} {skeleton}" for skeleton in SKELETONS)
+    print(f"\nLaunches of generated kernels{', with those of tuning' if on_gpu else ''}: {listed}")
     same = torch.equal(fused.sequences, untouched.sequences)
     print(f"The {len(fused.logits)} tokens are {'the same as' if same else 'NOT the same as'} eager's")
     comparisons = compare(fused.logits, untouched.logits)
     worst = max(comparisons, key=lambda comparison: comparison.error)
     print(f"Relative error of the logits against eager: {worst.error:.1e} (allowed: {worst.allowed:.0e})")
-    if not (same and seen and all(comparison.passed for comparison in comparisons)):
+    if not (same and counts.keys() == set(SKELETONS) and all(comparison.passed for comparison in comparisons)):
         return 1
     if on_gpu:
         print_timings(inputs, device)
