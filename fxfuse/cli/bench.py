@@ -44,7 +44,8 @@ def show_timings(terminal: Terminal, request: Request, options: Options, device_
             terminal.result(errors_table(failed))
             raise CheckFailed("fxfuse's outputs differ from the untouched model's, so nothing was timed")
         if failed:
-            terminal.notice(f"{name} is outside fxfuse's tolerance in {failed[0].name}, and is timed all the same.")
+            how = failed[0].mismatch or f"its error is {failed[0].error:.1e}"
+            terminal.notice(f"{name} differs in {failed[0].name} ({how}), and is timed all the same.")
     if not any(remark.kind == "fused" for remark in report(fused).remarks):
         terminal.notice("Nothing was fused; `fxfuse inspect` lists what was declined.")
 

@@ -34,7 +34,8 @@ def check_outputs(terminal: Terminal, request: Request, options: Options, device
     terminal.result()
     terminal.result(_what_ran(launched, device))
     if failed := [one for one in comparisons if not one.passed]:
-        raise CheckFailed(f"mismatch in {len(failed)} of {len(comparisons)} outputs; --disable RULE isolates the cause")
+        isolators = "--disable RULE or --compiler eager" if options.compiler == "inductor" else "--disable RULE"
+        raise CheckFailed(f"mismatch in {len(failed)} of {len(comparisons)} outputs; {isolators} may isolate the cause")
     if not any(remark.kind == "fused" for remark in report(model).remarks):
         raise CheckFailed("nothing was fused, so nothing was verified; `fxfuse inspect` lists what was declined")
     if options.kernels == "triton" and not launched:

@@ -1,6 +1,8 @@
+import torch
+
 from fxfuse.cli.bench import timings_table
 from fxfuse.runtime.schedules import launches
-from fxfuse.timing import Timing
+from fxfuse.timing import Timing, time_interleaved
 from tests.cli.running import factory, fxfuse
 
 QUICK = ("--compiler", "eager", "--device", "cpu", "--rounds", 2)
@@ -27,3 +29,10 @@ def test_wrong_outputs_are_not_timed():
 def test_the_speed_up_is_over_eager():
     column = timings_table({"eager": Timing(3, 0, 0), "fxfuse": Timing(2, 0, 9)}, with_speed_up=True).columns[-1]
     assert (column.header, list(column.cells)) == ("speed-up", ["1.00x", "1.50x"])
+
+
+def test_each_round_starts_with_another_run():
+    calls = []
+    runs = {"a": lambda: calls.append("a"), "b": lambda: calls.append("b")}
+    assert time_interleaved(runs, torch.device("cpu"), rounds=3).keys() == {"a", "b"}
+    assert "".join(calls) == "aaabbb" + "ab" + "ba" + "ab"
