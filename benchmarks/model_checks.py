@@ -54,7 +54,7 @@ def check_cuda_graphs(bench: Bench, name: str, dtype: str, kernels: str) -> Outc
     inputs: dict[str, Any] = models.padded_batch(model, 3, 37)
     if model.can_generate():
         inputs["use_cache"] = False
-    options = {"kernels": kernels, "compiler": bench.compiler, "strict": True}
+    options: dict[str, Any] = {"kernels": kernels, "compiler": bench.compiler, "strict": True}
     compiled = torch.compile(model, backend=backend_with(**options), mode="reduce-overhead")
     errors, calls = [], []
     for _ in range(4):  # warm up, record, and replay twice

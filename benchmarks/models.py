@@ -54,7 +54,7 @@ def build(name: str, *, tiny: bool = True, layers: int | None = None, attention:
     settings = dict((_TINY if tiny else _REAL).get(name, {}))
     if tiny or layers:
         depth = {"num_hidden_layers": layers or 2}
-        towers = {key: settings[key] | depth for key in ("text_config", "vision_config") if key in settings}
+        towers: dict[str, Any] = {k: settings[k] | depth for k in ("text_config", "vision_config") if k in settings}
         settings |= towers or depth
     torch.manual_seed(0)
     model = model_class(config_class(**settings, attn_implementation=attention)).eval()

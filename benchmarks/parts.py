@@ -66,10 +66,15 @@ def _everything(bench: Bench) -> dict[str, list[Case]]:
 
 
 def _sample(bench: Bench) -> dict[str, list[Case]]:
-    """The fewest cases that run every line. The parts that are left out repeat these with other arguments."""
+    """Few cases that run every line. The parts that are left out repeat these with other arguments."""
     decode, prefill = Workload("gpt2", 1, 5, 2), Workload("llama", 1, 5)
+    sources = [
+        ("gpt2", "eager", "bf16", "step"),
+        ("bert", "sdpa", "fp16", "step"),
+        ("gptj", "eager", "fp32", "unmasked"),
+    ]
     return {
-        "kernels": [*_numerics(bench), _case(find_kernels, bench, "gpt2", "eager", "bf16", "step", finds_cases=True)],
+        "kernels": _numerics(bench) + [_case(find_kernels, bench, *source, finds_cases=True) for source in sources],
         "models": [_case(check_forward, bench, "gptj", "eager", "fp16", "triton", "eager")],
         "inductor": [_case(check_cuda_graphs, bench, "gpt2", "fp32", "triton")],
         "generate": [_case(check_generate, bench, "gpt2", "dynamic", "triton", "eager")],
