@@ -84,7 +84,7 @@ def dynamo_settings() -> contextlib.ExitStack:
     # Without hook guards, a hook added after the first call would be ignored.
     stack.enter_context(torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT, skip_nnmodule_hook_guards=False))
     # Sizes that are equal by chance in the first call must not be tied together.
-    stack.enter_context(shapes_config.patch(use_duck_shape=False))
+    stack.enter_context(shapes_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
     return stack
 
 
@@ -96,7 +96,8 @@ def is_whole_frame(gm: GraphModule, code: types.CodeType) -> bool:
     """In a backend: whether `gm` covers the function with this code from start to end."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return InstructionTranslator.current_tx().f_code is code and not gm.compile_subgraph_reason.graph_break
+    reason: Any = gm.compile_subgraph_reason
+    return InstructionTranslator.current_tx().f_code is code and not reason.graph_break
 
 
 def needs_gradients(gm: GraphModule) -> bool:

@@ -122,8 +122,8 @@ class AttentionSpec:
     """`softmax(score(q @ k.T, *operands)) @ v`, on tensors of shape [batch, heads, length, head size].
 
     The tensors are q, k, v and the operands; leading axes may be absent. Operand 0 of `score` is the product, and
-    `operands` are numbered from 1. Their rows are heads and queries, their columns keys. Consecutive query heads share a
-    key head when there are fewer of those.
+    `operands` are numbered from 1. Their rows are heads and queries, their columns keys. Consecutive query heads
+    share a key head when there are fewer of those.
     """
 
     skeleton: ClassVar[str] = "attention"

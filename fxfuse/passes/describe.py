@@ -10,7 +10,7 @@ from fxfuse.passes.group import Group, Part
 from fxfuse.passes.recognise import Match
 from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.mlp import is_activation
-from fxfuse.patterns.nodes import aten, is_op, shape
+from fxfuse.patterns.nodes import agree, aten, is_op, shape
 from fxfuse.patterns.norm import Norm
 from fxfuse.patterns.origin import module_of, source_of
 from fxfuse.patterns.pointwise import operands_of
@@ -49,7 +49,7 @@ def _attention(match: Attention) -> str:
     traits = {
         "causal": match.causal,
         "mask or bias": masked,
-        "grouped heads": match.k.shape[-3:-2] != match.q.shape[-3:-2],
+        "grouped heads": not agree(match.k.heads, match.q.heads),
     }
     name = "SDPA" if match.product is None else "written-out attention"
     return ", ".join([name, *(trait for trait, present in traits.items() if present)])

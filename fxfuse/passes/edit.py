@@ -41,8 +41,9 @@ class Builder:
 
     def with_strides_of(self, node: Node, model: Node) -> Node:
         """`node`, copied if need be so that it lies in memory as `model` does."""
-        if layout(value(node)) == layout(value(model)):
-            return node
+        return node if layout(value(node)) == layout(value(model)) else self.copy_like(node, model)
+
+    def copy_like(self, node: Node, model: Node) -> Node:
         order = memory_order(value(model))
         dense = self.call(aten.clone.default, self.permute(node, order), memory_format=torch.contiguous_format)
         return self.permute(dense, inverse(order))

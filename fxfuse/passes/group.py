@@ -161,7 +161,7 @@ class _Grouper:
         match, full = part.matches[0], shape(part.root)
         if isinstance(match, Attention):
             readers, factors = set(match.inner), {factor.source for factor in (match.q, match.k, match.v)}
-            factors |= match.nodes
+            factors |= match.nodes | match.folded
         else:
             readers = part.nodes - {m.root for m in part.matches if isinstance(m, Linear)}
             factors = {node for m in part.matches if isinstance(m, Linear) for node in m.root.all_input_nodes}

@@ -35,6 +35,8 @@ def hand_over(lowered: Lowered, op: Op, members: set[Node], current: dict[Node, 
             while rank(node) < len(order):
                 node = new.call(aten.unsqueeze.default, node, 0)
             node = new.permute(node, order)
+        if argument.heads is not None:
+            node = new.call(aten.unflatten.int, node, 0, [-1, argument.heads])
         tensors.append(new.swap_last_axes(node) if argument.transposed else node)
     with faking(value(new.origin)):
         traced = lowered.spec.allocate([value(node) for node in tensors])
@@ -43,6 +45,8 @@ def hand_over(lowered: Lowered, op: Op, members: set[Node], current: dict[Node, 
     replacements = {}
     for index, old in enumerate(lowered.results):
         node = new.call(operator.getitem, call, index)
+        if lowered.folds_result:
+            node = new.call(aten.flatten.using_ints, node, 0, 1)
         node = node if order is None else new.permute(node, inverse(order))
         replacements[old] = new.with_strides_of(node, old) if _layout_shows(old) else node
     for old, node in replacements.items():

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
-from fxfuse.ir.expr import Expr, number, operand, rounded, where
+from fxfuse.ir.expr import Expr, operand, rounded, where
 from fxfuse.ir.specs import AttentionSpec, Branch, MatmulSpec, Operand, Output, Product, RowSpec, Spec
 from fxfuse.passes.group import Group, Part
 from fxfuse.patterns.attention import Attention
+from fxfuse.patterns.factors import is_refolding
 from fxfuse.patterns.nodes import (
     arguments,
     aten,
@@ -33,6 +34,7 @@ from fxfuse.patterns.projections import Linear
 class Argument:
     node: Node
     transposed: bool = False
+    heads: int | None = None  # its first axis is to be split into batch and this many heads
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Lowered:
     spec: Spec
     arguments: list[Argument]
     results: list[Node]
+    folds_result: bool = False  # the graph wants batch and heads as one axis
 
 
 def lower(group: Group, position: Mapping[Node, int]) -> Lowered:
@@ -117,19 +120,27 @@ def _matmul(group: Group, position: Mapping[Node, int]) -> Lowered:
 
 
 def _attention(match: Attention, part: Part) -> Lowered:
-    product = number(operand(0) * (match.scale * match.q.scale * match.k.scale))
-    if match.product is None or match.softmax is None:
+    product = operand(0) * (match.scale * match.q.scale * match.k.scale)
+    if match.product is None or match.scores is None:
         score, operands = product, [] if match.mask is None else [match.mask]
         if match.mask is not None:
             mask = operand(1, dtype(match.mask))
             score = where(mask, score, -math.inf) if mask.boolean else score + mask
     else:
         peeled = match.q.nodes | match.k.nodes | match.v.nodes
-        reader = _ScoreReader(part.nodes - peeled, dtype(match.product), [match.product], {match.product: product})
-        score = reader(first_input(match.softmax))
-        if (cast := arguments(match.softmax)["dtype"]) is not None:
-            score = rounded(score, cast)
+        reader = _ScoreReader(part.nodes - peeled, dtype(match.product), [match.product])
+        if is_op(match.product, aten.baddbmm):
+            named = arguments(match.product)
+            alpha, beta = (reader(n) if isinstance(n, Node) else n for n in (named["alpha"], named["beta"]))
+            product *= alpha
+            if beta != 0:  # at 0 the addend is not read, and may hold NaN
+                product = rounded(product + reader(named["self"]) * beta, reader.base)
+        reader.known[match.product] = product
+        score = reader(match.scores)
+        for softmax in (node for node in match.scores.users if is_op(node, aten.softmax)):
+            score = rounded(score, arguments(softmax)["dtype"] or torch.float32)
         operands = reader.operands[1:]
+    folds = match.folded_heads is not None and rank(match.root) == 3
     spec = AttentionSpec(
         score,
         tuple(_operand(node, slice(-3, -1)) for node in operands),
@@ -139,13 +150,19 @@ def _attention(match: Attention, part: Part) -> Lowered:
         zero_if_all_masked=match.product is None,
         heads_inner=_wants_heads_inner(match.root),
     )
-    factors = [Argument(factor.source, factor.transposed) for factor in (match.q, match.k, match.v)]
-    return Lowered(spec, [*factors, *map(Argument, operands)], [match.root])
+    tensors = [
+        Argument(f.source, f.transposed, match.folded_heads if f.unfolded else None)
+        for f in (match.q, match.k, match.v)
+    ]
+    tensors += [Argument(node, heads=match.folded_heads if node in match.folded else None) for node in operands]
+    return Lowered(spec, tensors, [match.root], folds)
 
 
 class _ScoreReader(_Reader):
     def __call__(self, node: Node) -> Expr:
         """Keeps the rounding after a mask is added. In fp16 that is what makes a fully masked row uniform."""
+        if node in self.nodes and is_refolding(node):
+            return self(first_input(node))
         expr = super().__call__(node)
         adds_mask = node in self.nodes and is_op(node, aten.add, aten.sub) and len(operands_of(node)) == 2
         return rounded(expr, dtype(node)) if adds_mask else expr

@@ -63,6 +63,21 @@ def permutation(node: Node, new: Builder, frozen: Container[Node]) -> Node | Non
     return new.call(aten.permute.default, source, order) if node in frozen else new.permute(source, order)
 
 
+@respells(aten.max, aten.min)
+def extremum(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    target = {aten.max.other: aten.maximum.default, aten.min.other: aten.minimum.default}.get(node.target)
+    return target and new.call(target, *node.args, traced=value(node))
+
+
+@respells(aten.cat)
+def copy(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """A cache's first update joins its input to nothing. Inductor drops that `cat`, and its strides with it."""
+    parts = [part for part in arguments(node)["tensors"] if shape(part) != (0,)]
+    if len(parts) != 1 or dtype(parts[0]) != dtype(node):
+        return None
+    return new.copy_like(parts[0], node)
+
+
 @respells(aten.type_as)
 def cast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     source = first_input(node)

@@ -78,8 +78,8 @@ class Storages:
             yield "parameters" if node.meta.get("is_parameter") else "inputs"
         elif isinstance(node.target, OpOverload) and any(out.alias_info for out in schema(node.target).returns):
             # Whether `reshape` or `contiguous` copies depends on strides, so they count as views.
-            if not is_op(node, aten.to) or dtype(node) == dtype(first_input(node)):
-                yield from written_by(node) or node.all_input_nodes[:1]
+            converts = is_op(node, aten.to) and dtype(node) != dtype(first_input(node))
+            yield from written_by(node) or ([] if converts else node.all_input_nodes[:1])
 
 
 def dependencies(graph: Graph) -> nx.DiGraph:

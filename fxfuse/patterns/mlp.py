@@ -18,7 +18,8 @@ def find_mlp_linears(linears: Sequence[Linear], norm_nodes: set[Node]) -> set[No
     roots = {linear.root for linear in linears}
     found: set[Node] = set()
     for down in linears:
-        stack, seen = [(down.x, False)], set()
+        stack = [(down.x, False)]
+        seen: set[tuple[Node, bool]] = set()
         while stack and len(seen) < _MAX_NODES:
             node, activated = state = stack.pop()
             if state in seen or node in norm_nodes:

@@ -1,7 +1,8 @@
-"""Questions about single nodes. None adds a guard on a dynamic size."""
+"""Questions about single nodes. Only `agree` may add a guard on a dynamic size."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -45,6 +46,18 @@ def rank(node: Node) -> int:
 def shape(node: Node) -> tuple[Any, ...]:
     """Static sizes as ints, dynamic ones as formulas, so that equal tuples are equal shapes in every call."""
     return tuple(map(formula, value(node).shape)) if is_tensor(node) else ()
+
+
+def sizes(node: Node) -> tuple[Any, ...]:
+    """The shape as torch's symbolic numbers, for `agree`."""
+    return tuple(value(node).shape)
+
+
+def agree(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """Whether sizes are equal in the trace. If their formulas do not show that, a guard makes it so in every call."""
+    if [*map(hint, left)] != [*map(hint, right)]:
+        return False
+    return all(a == b for a, b in zip(left, right, strict=True))
 
 
 def layout(tensor: Tensor) -> tuple[Any, ...]:

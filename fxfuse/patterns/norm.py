@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from fxfuse.ir.specs import MAX_ROW_WIDTH
+from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.formulas import NORMS, POINTWISE, REDUCTIONS
 from fxfuse.patterns.nodes import (
     Miss,
@@ -20,12 +21,14 @@ from fxfuse.patterns.nodes import (
     first_input,
     is_cast,
     is_op,
+    is_tensor,
     rank,
     shape,
     value,
     why_unsupported,
 )
-from fxfuse.patterns.pointwise import between, is_pointwise, is_row_reduction, operands_of, reduced_axes
+from fxfuse.patterns.pointwise import between, constant, is_pointwise, is_row_reduction, operands_of, reduced_axes
+from fxfuse.torch_private import hint
 
 _MAX_STEPS = 12  # from the statistic to the scaled row; real norms take up to five
 
@@ -63,11 +66,13 @@ def _written_out(moment: Node, root: Node, position: Mapping[Node, int]) -> Norm
     nodes = between(x, root, position)
     if reason := why_unsupported(x, root):
         return Miss(root, "norm", reason, "declined")
-    for node in sorted(nodes, key=position.__getitem__):
-        if not (is_pointwise(node) or is_row_reduction(node)) or shape(node) not in (shape(x), (*shape(x)[:-1], 1)):
-            return Miss(node, "norm", f"{node.target} is not a step that a row kernel can take")
     if not any(shape(side) == shape(x) and (side is x or side in nodes) for side in operands_of(root)):
         return Miss(root, "norm", "the statistic of one tensor scales another")
+    for node in sorted(nodes, key=position.__getitem__):
+        if written_by(node):
+            return Miss(node, "norm", "a write in place comes between its steps", "declined")
+        if not (is_pointwise(node) or is_row_reduction(node)) or shape(node) not in (shape(x), (*shape(x)[:-1], 1)):
+            return Miss(node, "norm", f"{node.target} is not a step that a row kernel can take")
     centred = any(is_op(node, aten.sub) and shape(node) == shape(x) for node in nodes)
     return _within_limits(Norm(root, x, frozenset(nodes), centred))
 
@@ -83,7 +88,7 @@ def _within_limits(norm: Norm) -> Norm | Miss:
 def _is_square(node: Node) -> bool:
     if is_op(node, aten.mul):
         return node.args[0] is node.args[1]
-    return is_op(node, aten.square) or (is_op(node, aten.pow) and node.args[1] == 2)
+    return is_op(node, aten.square) or (is_op(node, aten.pow) and constant(node.args[1]) == 2)
 
 
 def _is_second_moment(node: Node) -> bool:
@@ -114,14 +119,18 @@ def _row_of(moment: Node) -> Node:
 
 def _scaled_row(moment: Node) -> Node | None:
     """Follows the statistic to the product or quotient that is as large as its input again."""
-    full, frontier = shape(first_input(moment)), [moment]
+    full, frontier = _traced_shape(first_input(moment)), [moment]
     for _ in range(_MAX_STEPS):
         users = [user for node in frontier for user in node.users]
         for user in users:
-            if is_op(user, aten.mul, aten.div) and shape(user) == full and len(operands_of(user)) == 2:
+            if is_op(user, aten.mul, aten.div) and _traced_shape(user) == full and len(operands_of(user)) == 2:
                 return user
         frontier = list(dict.fromkeys(u for u in users if is_op(u, aten.unsqueeze, aten.expand) or _is_step(u)))
     return None
+
+
+def _traced_shape(node: Node) -> list[int]:
+    return [hint(size) for size in value(node).shape] if is_tensor(node) else []
 
 
 def _is_step(node: Node) -> bool:
