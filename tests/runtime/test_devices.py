@@ -47,7 +47,9 @@ def test_the_interpreter_leaves_triton_as_it_was(watcher):
     with pytest.raises(Exception, match="refused") if watcher else contextlib.nullcontext():
         Interpreter().launch(call.source, call, Tile(256, 256, 128), watcher)
     after = triton_state()
-    assert [key for key in before | after if after.get(key) is not before.get(key)] == []
+    assert [key for key in before if after.get(key) is not before[key]] == []
+    # Triton itself copies the interpreter's globals into the module of a function that it interprets, under new names.
+    assert {owner for owner, _ in after.keys() - before.keys()} <= {tl.standard, tl.core}
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
