@@ -14,15 +14,16 @@ from fxfuse.backend import Compiler
 from fxfuse.journal import Journal
 from fxfuse.options import Options
 from fxfuse.passes.capture import NEEDS_GRADIENTS
+from fxfuse.remarks import Remark, summary
 
 
-def _call(model: torch.nn.Module, replaced: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
+def _fxfuse_forward(model: torch.nn.Module, replaced: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
     return type(model).forward(model, *args, **kwargs) if replaced is None else replaced(*args, **kwargs)
 
 
 def own_entry() -> types.FunctionType:
-    """`_call` with a code object of its own. Dynamo keeps graphs, and counts recompiles, for each code object."""
-    return types.FunctionType(_call.__code__.replace(), _call.__globals__, _call.__name__)
+    """`_fxfuse_forward` with a code object of its own. Dynamo keeps graphs, and counts recompiles, for each code object."""
+    return types.FunctionType(_fxfuse_forward.__code__.replace(), _fxfuse_forward.__globals__, _fxfuse_forward.__name__)
 
 
 class OptimizedForward:
@@ -34,6 +35,7 @@ class OptimizedForward:
     def __init__(self, model: torch.nn.Module, options: Options, replaced: Callable[..., Any] | None) -> None:
         self.model, self.options, self.replaced = model, options, replaced
         self.journal = Journal(model)
+        self._untraceable = False
         entry = own_entry()
         self._compiled = torch.compile(entry, backend=Compiler(options, self.journal), dynamic=True)
         weakref.finalize(self, torch_private.forget_compiled, entry.__code__).atexit = False
@@ -57,5 +59,17 @@ class OptimizedForward:
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.model.parameters()):
             self.journal.note([NEEDS_GRADIENTS])
             return self.__wrapped__(*args, **kwargs)
-        with torch_private.dynamo_settings():
-            return self._compiled(self.model, self.replaced, args, kwargs)
+        if self._untraceable:
+            return self.__wrapped__(*args, **kwargs)
+        try:
+            with torch_private.dynamo_settings():
+                return self._compiled(self.model, self.replaced, args, kwargs)
+        except Exception as error:
+            # After a graph break, a part of the call has had its effects, and must not run twice.
+            if self.options.strict or not torch_private.failed_to_trace(error, _fxfuse_forward.__code__):
+                raise
+            failure = Remark("failed", "graph", "", "", f"Dynamo could not trace the model: {summary(error)}")
+        output = self.__wrapped__(*args, **kwargs)  # if the fault is the caller's, this raises their own error
+        self._untraceable = True
+        self.journal.note([failure])
+        return output

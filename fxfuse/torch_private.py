@@ -88,6 +88,14 @@ def dynamo_settings() -> contextlib.ExitStack:
     return stack
 
 
+def failed_to_trace(error: Exception, code: types.CodeType) -> bool:
+    """Whether Dynamo raised `error` while it traced this very function, so that none of the call has run yet."""
+    records = torch._dynamo.utils.get_compilation_metrics()
+    if not records or records[-1].co_name != code.co_name:
+        return False
+    return records[-1].fail_type is not None and isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
 def forget_compiled(code: types.CodeType) -> None:
     torch._dynamo.eval_frame.remove_from_cache(code)
 
@@ -138,6 +146,8 @@ def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
     for node in gm.graph.nodes:
         if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() not in _EXPORT_REGIONS:
             return f"the graph holds the higher-order op {node.target.name()}"
+        if getattr(node.target, "__name__", None) == _EXPORT_REGIONS[0] and node.args[0]:
+            return "the graph turns gradients on"
         if node.op == "call_function" and (node.target.__module__ or "").startswith(_UNTRACEABLE_MODULES):
             return f"the graph holds a function transform or a stream switch ({node.name})"
     return None
@@ -230,7 +240,13 @@ def retrace_module(
 
     cache: dict[str, Any] = {}
     weights = [mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in state.values()]
-    return _trace(flat, [*fakes, *weights], mode), output_structure[0], admits
+    with torch.enable_grad():  # see `leaves_no_grad`
+        return _trace(flat, [*fakes, *weights], mode), output_structure[0], admits
+
+
+def leaves_no_grad(node: Node) -> bool:
+    """In a graph from `retrace_module`: the end of a `no_grad` region, which must restore the caller's mode."""
+    return node.target is torch._C._set_grad_enabled and bool(node.args[0])
 
 
 def flattens_inputs(gm: GraphModule) -> bool:

@@ -136,6 +136,24 @@ def test_an_internal_failure_warns_once_and_leaves_that_part(monkeypatch, name, 
         check(mlp(), torch.randn(3, 8))
 
 
+@pytest.mark.oldest
+def test_a_crash_in_dynamo_is_a_failure_but_the_users_own_error_is_not(monkeypatch):
+    def crash(*args, **kwargs):
+        raise KeyError("planted")
+
+    model = fxfuse.optimize(mlp(), **STRICT | {"strict": False})
+    with pytest.raises(RuntimeError, match="normalized_shape") as raised, torch.no_grad():
+        model(torch.randn(3, 5))
+    assert (type(raised.value), fxfuse.report(model).remarks) == (RuntimeError, [])
+    assert observe(model, torch.randn(3, 8)).kernels == {"row": 1, "matmul": 2}
+
+    monkeypatch.setattr(torch._dynamo.output_graph.OutputGraph, "compile_subgraph", crash)
+    with pytest.warns(fxfuse.UnfusedWarning, match="planted"):
+        ran = check(mlp(), torch.randn(3, 8), options={"strict": False})
+    assert not ran.kernels
+    assert "Dynamo could not trace" in ran.reasons("failed")
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -34,6 +34,7 @@ class Standalone:
         graph, module = Graph(), GraphModule(torch.nn.Module(), Graph())
         placeholders = [graph.node_copy(node) for node in self.gm.graph.find_nodes(op="placeholder")]
         graph.call_function(_guard(self.gm, self.inputs, self.sizes_fit), tuple(placeholders))
+        grad_mode = graph.call_function(torch.is_grad_enabled)
 
         flat: list[Node] = []
         for placeholder, example in zip(placeholders, self.inputs, strict=True):
@@ -52,6 +53,8 @@ class Standalone:
                 copies[node] = graph.create_node("get_attr", name)
             elif node.op == "output":
                 graph.output(tree_unflatten(map_arg(node.args[0], copies.__getitem__), self.output_structure))
+            elif torch_private.leaves_no_grad(node):
+                copies[node] = graph.call_function(node.target, (grad_mode,))
             elif node.op != "placeholder":
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         module.graph = graph

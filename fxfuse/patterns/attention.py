@@ -62,6 +62,8 @@ def find_attention(graph: Graph, position: Mapping[Node, int]) -> Iterator[Atten
     for node in graph.nodes:
         if is_op(node, aten.scaled_dot_product_attention):
             yield _sdpa(node)
+        elif is_op(node, aten._transformer_encoder_layer_fwd, aten._native_multi_head_attention):
+            yield _declined(node, "torch runs it as one op; torch.backends.mha.set_fastpath_enabled(False) opens it")
         elif (softmax := as_softmax(node)) and (product := _product_before(softmax.x, position)):
             yield _written_out(product, softmax, position)
 

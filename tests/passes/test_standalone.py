@@ -6,7 +6,8 @@ from torch import nn
 
 import fxfuse
 from benchmarks.models import build, padded_batch, randomise
-from tests.support import assert_same, observe
+from fxfuse.runtime.schedules import launches
+from tests.support import Block, assert_same, observe
 
 OPTIONS = {"kernels": "triton", "strict": True}
 KERNELS = {"row": 1, "matmul": 2, "attention": 1}
@@ -105,6 +106,21 @@ def test_an_exported_transformer_with_keyword_inputs():
     ran = observe(fxfuse.rewrite(gm, list(inputs.values()), **OPTIONS), **inputs)
     assert_same(ran.output, observe(model, **inputs).output)
     assert ran.kernels == {"row": 3, "matmul": 5, "attention": 1}
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_a_no_grad_region_ends_in_the_callers_mode(enabled):
+    def block(m, x):
+        with torch.no_grad():
+            fixed = x @ m.w
+        return fixed, fixed @ m.w
+
+    x = torch.randn(3, 4)
+    fused = fxfuse.rewrite(torch.export.export(Block(block, w=(4, 4)), (x,)).module(), [x], **OPTIONS)
+    with torch.set_grad_enabled(enabled), launches() as launched:
+        assert [out.requires_grad for out in fused(x)] == [False, enabled]
+        assert torch.is_grad_enabled() == enabled
+    assert len(launched) == 2 - enabled
 
 
 def test_bad_arguments(model):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fxfuse
 from tests.support import Block, check
 
 N = 4  # every axis, so that no wrong match is saved by a shape
@@ -185,3 +186,12 @@ def test_active_dropout_is_declined(function):
     ran = check(Block(function), inputs()[0])
     assert not ran.kernels
     assert "dropout" in ran.reasons("declined")
+
+
+def test_torchs_own_encoder_layer_says_how_to_open_it(request):
+    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 5, 8)
+    assert "set_fastpath_enabled(False)" in check(layer, x).reasons("declined")
+    request.addfinalizer(lambda: torch.backends.mha.set_fastpath_enabled(True))
+    torch.backends.mha.set_fastpath_enabled(False)
+    ran = check(fxfuse.restore(layer), x)
+    assert (ran.kernels, ran.heavy) == ({"attention": 1, "matmul": 4, "row": 2}, {})
