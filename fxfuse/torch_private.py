@@ -65,6 +65,18 @@ def faking(values: Any) -> Iterator[None]:
         yield
 
 
+def under_autocast(graph: torch.fx.Graph, device_type: str) -> Iterator[Node]:
+    """The nodes that ran under autocast, whether the caller or the graph turned it on."""
+    states = [torch.is_autocast_enabled(device_type)]
+    for node in list(graph.nodes):
+        if node.target is _enter_autocast:
+            states.append(all(node.args[2:3]) if node.args[0] == device_type else states[-1])
+        elif node.target is _exit_autocast and len(states) > 1:
+            states.pop()
+        elif states[-1]:
+            yield node
+
+
 def new_fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
@@ -160,6 +172,8 @@ class _Replay(torch.fx.Interpreter):
         self.regions: list[Any] = []
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch._C._autograd._get_data_attr:  # `x.data`, which the tracer would take for a constant
+            target = torch.Tensor.detach
         result = super().call_function(target, args, kwargs)
         # The tracer records an autocast region without entering it, which would leave wrong dtypes inside.
         with torch._C.DisableTorchFunction():
@@ -185,6 +199,8 @@ def _trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> Gr
         traced = make_fx(function, pre_dispatch=True)(*inputs)
     for name in list(traced._buffers):  # AOTAutograd rejects traced constants that are held as buffers
         traced.__dict__[name] = traced._buffers.pop(name)
+    if any(isinstance(vars(traced).get(str(n.target)), FakeTensor) for n in traced.graph.find_nodes(op="get_attr")):
+        raise RuntimeError("the trace lost track of where a tensor came from")
     return traced
 
 

@@ -6,7 +6,6 @@ Every value is an fp32 number or a boolean. Lower precision appears only as an e
 from __future__ import annotations
 
 import hashlib
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -149,7 +148,9 @@ def operand(index: int, dtype: torch.dtype = torch.float32) -> Expr:
 
 def number(x: Value) -> Expr:
     if not isinstance(x, Expr):
-        return Expr("constant", value=math.copysign(math.inf, x) if abs(x) > FLOAT32.max else float(x))
+        if abs(x) > FLOAT32.max:  # which rounds to that maximum if it is close, and otherwise to infinity
+            x = torch.tensor(x, dtype=torch.float64, device="cpu").float().item()
+        return Expr("constant", value=float(x))
     return Expr("number", (x,)) if x.boolean else x
 
 

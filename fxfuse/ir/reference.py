@@ -64,12 +64,10 @@ def matmul(
 def attention(spec: AttentionSpec, tensors: Sequence[Tensor], *, exact: bool = False) -> Tensor:
     q, k, v, *operands = tensors
     q, k, v = q.to(spec.key_dtype), k.to(spec.key_dtype), v.to(spec.dtype)
-    grouped = q.dim() > 2 and k.dim() > 2 and bool(k.shape[-3] != q.shape[-3])
+    grouped = min(q.dim(), k.dim(), v.dim()) > 2 and bool(k.shape[-3] != q.shape[-3])
     scale = None if exact else _sdpa_scale(spec)
     if scale is not None:
         mask = operands[0] if operands else None
-        if mask is not None and mask.is_floating_point():
-            mask = mask.to(spec.dtype)
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=spec.causal, scale=scale, enable_gqa=grouped)
     else:
         if grouped:

@@ -14,7 +14,7 @@ from fxfuse.passes.spellings import RESPELLINGS
 from fxfuse.patterns.effects import Storages, is_pure, written_by
 from fxfuse.patterns.formulas import POINTWISE
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, layout, shape, value
-from fxfuse.torch_private import OpOverload, formula, storage_of
+from fxfuse.torch_private import OpOverload, formula, storage_of, under_autocast
 
 _VIEWS = (aten.alias, aten.view, aten.reshape, aten.slice, aten.expand, aten.permute, aten.flatten, aten.squeeze)
 _CONVERSIONS = (aten.to, aten.type_as, aten.contiguous)
@@ -26,6 +26,7 @@ def canonicalise(graph: Graph) -> None:
     remove_no_ops(graph)
     make_functional(graph)
     respell(graph)
+    expose_mask_casts(graph)
     storages = Storages(graph)
     for node in graph.nodes:
         node.meta["is_written"] = storages.is_written(node)
@@ -95,6 +96,18 @@ def respell(graph: Graph) -> None:
     remove_dead(graph)
 
 
+def expose_mask_casts(graph: Graph) -> None:
+    """Autocast rounds SDPA's mask and leaves no node for that. Rounding can turn the fp32 minimum into -inf."""
+    for device_type in ("cpu", "cuda"):
+        for node in under_autocast(graph, device_type):
+            if is_op(node, aten.scaled_dot_product_attention) and value(node).device.type == device_type:
+                named = arguments(node)
+                mask = named["attn_mask"]
+                if mask is not None and dtype(mask) not in (torch.bool, dtype(node)):
+                    named["attn_mask"] = Builder(node).call(aten.to.dtype, mask, dtype(node))
+                    node.args, node.kwargs = tuple(map(named.pop, ("query", "key", "value"))), named
+
+
 def _substitution(old: Node, new: Any) -> Any:
     return lambda node: new if node is old else node
 
@@ -123,6 +136,8 @@ def _is_no_op(node: Node) -> bool:
 def _functional_twin(node: Node) -> Any:
     if not written_by(node) or "out" in node.kwargs:
         return None
+    if node.target is aten.pow_.Scalar:  # `pow.Scalar` raises a number to a tensor
+        return aten.pow.Tensor_Scalar
     name, _, overload = node.target.name().removeprefix("aten::").partition(".")  # type: ignore[union-attr]
     packet = getattr(aten, name[:-1], None) if name.endswith("_") and node.target.namespace == "aten" else None  # type: ignore[union-attr]
     return getattr(packet, overload or "default", None) if packet in POINTWISE else None

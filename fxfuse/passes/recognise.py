@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, Node
 
 from fxfuse.patterns.attention import Attention, find_attention
+from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.mlp import find_mlp_linears
 from fxfuse.patterns.nodes import Miss
 from fxfuse.patterns.norm import Norm, find_norms
@@ -35,6 +36,8 @@ def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[st
         for match in matches:
             if isinstance(match, Miss):
                 found.misses.append(match)
+            elif any(map(written_by, match.nodes)):
+                found.misses.append(Miss(match.root, rule, "a step writes into an existing tensor", "declined"))
             elif (name := "mlp" if match.root in in_mlps else rule) in disabled:
                 found.misses.append(Miss(match.root, name, f"the rule {name!r} is disabled", "declined"))
                 found.reserved |= match.nodes

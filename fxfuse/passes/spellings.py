@@ -12,7 +12,7 @@ from torch.fx import Node
 from fxfuse.passes.edit import Builder
 from fxfuse.patterns.formulas import REDUCTIONS
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, only_user, rank, shape, value
-from fxfuse.patterns.pointwise import is_pointwise, reduced_axes
+from fxfuse.patterns.pointwise import is_pointwise, operands_of, reduced_axes
 from fxfuse.torch_private import faking
 
 Respelling = Callable[[Node, Builder, Container[Node]], Node | None]
@@ -78,6 +78,20 @@ def copy(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     return new.copy_like(parts[0], node)
 
 
+@respells(aten.expand, aten.expand_as)
+def broadcast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """A pointwise op that has another operand of the full shape broadcasts by itself."""
+
+    def broadcasts(user: Node) -> bool:
+        others = [
+            other for other in operands_of(user) if other is not node and not is_op(other, aten.expand, aten.expand_as)
+        ]
+        return is_pointwise(user) and any(shape(other) == shape(node) for other in others)
+
+    source = first_input(node)
+    return source if rank(source) and node not in frozen and all(map(broadcasts, node.users)) else None
+
+
 @respells(aten.type_as)
 def cast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     source = first_input(node)
@@ -140,7 +154,7 @@ def unflattened_linear(node: Node, new: Builder, frozen: Container[Node]) -> Nod
         or dtype(x) != dtype(folded)
     ):
         return None
-    if dtype(node) != dtype(linear):
+    if dtype(node) != dtype(linear) or any(rank(bias) > 1 for bias in linear.all_input_nodes[2:]):
         return None
     return Builder(linear).call(linear.target, x, *linear.args[1:], traced=value(node), **linear.kwargs)
 
@@ -179,8 +193,10 @@ def einsum_as_matmul(node: Node, new: Builder, frozen: Container[Node]) -> Node 
     """Two factors, one summed axis, and one axis that only the right factor has."""
     named = arguments(node)
     terms, arrow, result = named["equation"].replace(" ", "").partition("->")
-    if len(named["tensors"]) != 2 or not arrow:
+    if len(named["tensors"]) != 2:
         return None
+    if not arrow:
+        result = "..." * ("..." in terms) + "".join(sorted(a for a in terms if a.isalpha() and terms.count(a) == 1))
     (x, y), (left, right) = named["tensors"], terms.split(",")
     left, right, result = (_without_ellipsis(*pair) for pair in ((left, x), (right, y), (result, node)))
     if any(len(set(term)) != len(term) for term in (left, right, result)):
@@ -197,9 +213,12 @@ def einsum_as_matmul(node: Node, new: Builder, frozen: Container[Node]) -> Node 
     shared = [axis for axis in result if axis in left and axis in right]
     if not own:
         return None
-    axes = [*own[:-1], *shared, own[-1]]
+    axes = [*(axis for axis in result if axis in left and axis != own[-1]), own[-1]]
     x = new.permute(x, [left.index(axis) for axis in (*axes, *summed)])
     y = new.permute(y, [right.index(axis) for axis in (*shared, *summed, *columns)])
+    for place, axis in enumerate(axes[axes.index(shared[0]) : -1] if shared else []):
+        if axis not in shared:  # as the heads are, when all of them read one key
+            y = new.call(aten.unsqueeze.default, y, place)
     axes += columns
     with faking(value(node)):
         traced = value(node).new_empty([value(node).shape[result.index(axis)] for axis in axes])

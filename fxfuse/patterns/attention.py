@@ -23,7 +23,6 @@ from fxfuse.patterns.nodes import (
     is_tensor,
     only_user,
     rank,
-    shape,
     sizes,
     why_unsupported,
 )
@@ -34,7 +33,7 @@ _MAX_SCORE_NODES = 48
 _DROPOUT = "dropout is active on the probabilities"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # by identity: symbolic sizes have no hash
 class Attention:
     root: Node
     q: Factor
@@ -112,7 +111,9 @@ def _written_out(product: Node, softmax: Softmax, position: Mapping[Node, int]) 
     if any(dtype(node) not in (torch.float32, dtype(user)) for node in rounded):
         return miss(softmax.root, "the probabilities are rounded to another dtype than the values have")
 
-    q, k = [*arguments(product).values()][1:3] if is_op(product, aten.baddbmm) else arguments(product).values()
+    q, k = map(
+        arguments(product).__getitem__, ("batch1", "batch2") if is_op(product, aten.baddbmm) else ("self", "other")
+    )
     factors = Factor(q), Factor(k, transposed=True), Factor(arguments(user)["other"])
     inner.update(probabilities)
     found = Attention(user, *factors, dtype(product), product=product, scores=softmax.x, inner=frozenset(inner))
@@ -150,12 +151,13 @@ def _unfolded(found: Attention) -> Attention | Miss:
         {s for node in nodes for s in node.all_input_nodes} - found.inner for nodes in (three, four)
     )
     batch = sizes(four[0])[:2]
+    both = [math.prod(batch)]
     consistent = all(agree(sizes(node)[:2], batch) for node in four) and all(
-        agree(sizes(node)[:1], [math.prod(batch)]) for node in three
+        agree(sizes(node)[:1], both) for node in three
     )
     if not consistent or any(rank(node) == 3 for node in read_folded & read_unfolded):
         return _declined(found.root, "its steps split the batch and the heads in different ways")
-    folded = frozenset(node for node in read_folded if rank(node) == 3 and shape(node)[0] != 1)
+    folded = frozenset(node for node in read_folded if rank(node) == 3 and agree(sizes(node)[:1], both))
     q, k, v = (replace(f, unfolded=batch) if f.source in folded else f for f in (found.q, found.k, found.v))
     return _traced_back(replace(found, q=q, k=k, v=v, folded=folded, folded_heads=int(batch[1])))
 

@@ -153,6 +153,7 @@ REDUCTIONS: dict[Any, Callable[..., Expr | None]] = {
     aten.var: lambda self, **named: _variance(self, _correction(**named)),
     aten.std: lambda self, **named: sqrt(_variance(self, _correction(**named))),
     aten.linalg_vector_norm: lambda self, ord, **_: sqrt(row_sum(self * self)) if ord == 2 else None,
+    aten.linalg_norm: lambda self, ord, **_: sqrt(row_sum(self * self)) if ord in (2, None) else None,
     aten.norm: lambda self, p=2, **_: sqrt(row_sum(self * self)) if p in (2, None) else None,
 }
 NORMS: dict[Any, Callable[..., Expr]] = {aten.layer_norm: _layer_norm, aten.rms_norm: _rms_norm}

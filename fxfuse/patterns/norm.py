@@ -71,7 +71,8 @@ def _written_out(moment: Node, root: Node, position: Mapping[Node, int]) -> Norm
     for node in sorted(nodes, key=position.__getitem__):
         if written_by(node):
             return Miss(node, "norm", "a write in place comes between its steps", "declined")
-        if not (is_pointwise(node) or is_row_reduction(node)) or shape(node) not in (shape(x), (*shape(x)[:-1], 1)):
+        sums_row = is_row_reduction(node) and shape(first_input(node)) == shape(x)
+        if not (is_pointwise(node) or sums_row) or shape(node) not in (shape(x), (*shape(x)[:-1], 1)):
             return Miss(node, "norm", f"{node.target} is not a step that a row kernel can take")
     centred = any(is_op(node, aten.sub) and shape(node) == shape(x) for node in nodes)
     return _within_limits(Norm(root, x, frozenset(nodes), centred))
@@ -118,12 +119,13 @@ def _row_of(moment: Node) -> Node:
 
 
 def _scaled_row(moment: Node) -> Node | None:
-    """Follows the statistic to the product or quotient that is as large as its input again."""
+    """Follows the statistic to where it multiplies or divides a tensor as large as its input."""
     full, frontier = _traced_shape(first_input(moment)), [moment]
     for _ in range(_MAX_STEPS):
         users = [user for node in frontier for user in node.users]
         for user in users:
-            if is_op(user, aten.mul, aten.div) and _traced_shape(user) == full and len(operands_of(user)) == 2:
+            rows = [side for side in operands_of(user) if side not in frontier and _traced_shape(side) == full]
+            if is_op(user, aten.mul, aten.div) and _traced_shape(user) == full and rows:
                 return user
         frontier = list(dict.fromkeys(u for u in users if is_op(u, aten.unsqueeze, aten.expand) or _is_step(u)))
     return None

@@ -100,10 +100,12 @@ def _formula(node: Node, read: Callable[[Node], Expr]) -> Expr | None:
     packet = node.target.overloadpacket  # type: ignore[union-attr]
 
     def convert(argument: Any) -> Any:
-        if isinstance(argument, Node):
-            fill = constant(argument)
-            return read(argument) if fill is None else number(fill)
-        return _held_by(argument, dtype(node)) if packet in _SELECTIONS else argument
+        fill = constant(argument)
+        if fill is None:
+            return read(argument) if isinstance(argument, Node) else argument
+        if packet in _SELECTIONS:
+            return number(_held_by(fill, dtype(node)))
+        return number(fill) if isinstance(argument, Node) else argument
 
     if is_cast(node):
         return number(convert(node.args[0]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from fxfuse.patterns.nodes import Miss, arguments, aten, is_op, rank, shape, why_unsupported
+from fxfuse.patterns.nodes import Miss, arguments, aten, first_input, is_op, rank, shape, why_unsupported
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,22 @@ def find_linears(graph: Graph, taken: Container[Node]) -> Iterator[Linear | Miss
             named = arguments(node)
             yield _checked(Linear(node, named["input"], named["weight"], named["bias"]))
         elif is_op(node, aten.matmul) and node not in taken:
-            x, weight = arguments(node).values()
-            # Kernels are compiled for a weight's sizes, so a factor that grows with the batch is not a weight.
-            if rank(weight) == 2 and all(isinstance(size, int) for size in shape(weight)):
-                yield _checked(Linear(node, x, weight, transposed=True))
+            named = arguments(node)
+            if _is_weight(named["other"]):
+                yield _checked(Linear(node, named["self"], named["other"], transposed=True))
+            elif rank(named["self"]) == 2 and _is_stored(named["self"]):
+                yield Miss(node, "projection", "the weight is the left factor")
+        elif is_op(node, aten.addmm):
+            yield Miss(node, "projection", "addmm scales its terms, or adds more than one number for each output")
+
+
+def _is_stored(node: Node) -> bool:
+    return (first_input(node) if is_op(node, aten.permute) else node).op in ("placeholder", "get_attr")
+
+
+def _is_weight(node: Node) -> bool:
+    """Kernels are compiled for a weight's sizes, so a computed factor that grows with the batch is not one."""
+    return rank(node) == 2 and (_is_stored(node) or all(isinstance(size, int) for size in shape(node)))
 
 
 def _checked(linear: Linear) -> Linear | Miss:

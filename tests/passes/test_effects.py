@@ -78,6 +78,13 @@ def other_write_between_siblings(m, x, y):
     return own, F.linear(x, m.b)
 
 
+def written_through_data(m, x, y):
+    out = F.linear(x, m.a.data)
+    out.data.add_(y)
+    x.data.mul_(2)
+    return out, F.linear(x, m.b)
+
+
 def siblings_that_wait_for_each_other(m, x, y):
     first, second = F.linear(x, m.a), F.linear(y, m.a)
     return F.linear(x, m.b) + second.flip(0), F.linear(y, m.b) + first.flip(0)
@@ -96,6 +103,7 @@ def siblings_that_wait_for_each_other(m, x, y):
         (transposed_in_place, 1),
         (folded_copy_written, 1),
         (other_write_between_siblings, 1),
+        (written_through_data, 2),
         (siblings_that_wait_for_each_other, 3),
     ],
 )

@@ -56,7 +56,32 @@ def softmax_by_hand(m, q, k, v, mask):
     return weights / weights.sum(-1, keepdim=True) @ v
 
 
+def folded_from_the_start(m, q, k, v, mask):
+    batch, heads, length, _ = q.shape
+    q, k, v = (t.flatten(0, 1) + 1 for t in (q, k, v))
+    scores = torch.bmm(q, k.mT).view(batch, heads, length, length).tanh()
+    return torch.bmm(scores.view(batch * heads, length, length).softmax(-1), v)
+
+
 SPELLINGS = {
+    "folded from the start": folded_from_the_start,
+    "folded, with one head in all": lambda m, q, k, v, mask: folded_from_the_start(
+        m, q[:1, :1], k[:1, :1], v[:1, :1], mask
+    ),
+    "shifted before the softmax": lambda m, q, k, v, mask: (
+        ((s := q @ k.mT) - s.amax(-1, True).detach()).softmax(-1) @ v
+    ),
+    "einsum, one key head": lambda m, q, k, v, mask: torch.einsum(
+        "bhij,bjd->bhid", torch.einsum("bhid,bjd->bhij", q, k[:, 0]).softmax(-1), v[:, 0]
+    ),
+    "the minimum as it prints": lambda m, q, k, v, mask: (
+        (q @ k.mT + (1 - mask.float()) * -3.4028235e38).softmax(-1) @ v
+    ),
+    "an expanded mask": lambda m, q, k, v, mask: (s := q @ k.mT).masked_fill(mask.expand_as(s), -9.0).softmax(-1) @ v,
+    "values without heads": lambda m, q, k, v, mask: (q @ k[:1, :1].mT).softmax(-1) @ v[0, 0],
+    "a fill that fp16 does not hold": lambda m, q, k, v, mask: (
+        torch.where(mask, q @ k.mT, torch.tensor(-1e9)).softmax(-1) @ v
+    ),
     "batch and heads folded": folded,
     "baddbmm": folded_bias,
     "baddbmm, addend unread": lambda m, q, k, v, mask: (
@@ -123,7 +148,9 @@ def test_half_precision_and_fully_masked_rows(name, dtype):
     torch.testing.assert_close(ran.output[1, :, 2], untouched[1, :, 2], atol=2e-2, rtol=2e-2, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["sdpa, causal", "sdpa, grouped", "sdpa, bias", "infinite fill", "repeated heads"])
+@pytest.mark.parametrize(
+    "name", ["sdpa, causal", "sdpa, grouped", "sdpa, bias", "infinite fill", "repeated heads", "values without heads"]
+)
 def test_the_reference_means_the_same(name):
     ran = check(Block(SPELLINGS[name], bias=(N, N, N)), *inputs(), options={"kernels": "torch"})
     assert not ran.kernels
@@ -133,6 +160,24 @@ def test_the_reference_means_the_same(name):
 @pytest.mark.parametrize("name", ["repeated heads", "interleaved heads"])
 def test_grouped_heads_are_not_copied(name):
     assert check(Block(SPELLINGS[name], bias=(N, N, N)), *inputs()).work == {}
+
+
+def test_a_constant_tensor_is_rounded_as_torch_rounds_it():
+    model, given = Block(SPELLINGS["a fill that fp16 does not hold"]), inputs(torch.float16)
+    assert check(model, *given, half=True).output[1, :, 2].isnan().all()
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("kernels", ["triton", "torch"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_an_fp32_mask_on_half_precision_is_rounded_only_under_autocast(kernels, autocast):
+    q, k, v, mask = inputs(torch.bfloat16)
+    bias = additive(mask, q.float(), torch.finfo(torch.float32).min) + 500 + torch.randn(N, N)
+    model = Block(lambda m, *given: sdpa(*given))
+    with torch.autocast("cpu", enabled=autocast):
+        ran = check(model, q, k, v, bias, half=True, options={"kernels": kernels})
+    assert [remark.kind for remark in ran.remarks] == ["fused"]
+    assert bool(ran.output[1, :, 2].any()) != autocast
 
 
 def probabilities_returned(m, q, k, v):
@@ -153,6 +198,7 @@ def keys_written(m, q, k, v):
 
 
 NEAR_MISSES = {
+    "writes into an existing": lambda m, q, k, v: torch.matmul((q @ k.mT).softmax(-1), v, out=q).mul_(2),
     "does not subtract": lambda m, q, k, v: (e := (q @ k.mT).exp()) / e.sum(-1, keepdim=True) @ v,
     "in different ways": lambda m, q, k, v: (
         (q @ k.mT).view(-1, N, N).view(2, 8, N, N).tanh().view(-1, N, N).softmax(-1) @ v.flatten(0, 1)

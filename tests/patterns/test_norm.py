@@ -36,6 +36,9 @@ NORMS = {
     "length": lambda m, x: x / x.norm(dim=-1, keepdim=True).clamp(min=1e-2) * m.w,
     "moments": lambda m, x: (x - mean(x)) * torch.rsqrt(mean(x * x) - mean(x) ** 2 + 1e-2),
     "in place": in_place,
+    "normalize": lambda m, x: F.normalize(x, dim=-1) * 3 * m.w,
+    "linalg.norm": lambda m, x: x / torch.linalg.norm(x, dim=-1, keepdim=True),
+    "weight first": lambda m, x: m.w / x.std(-1, keepdim=True) * (x - mean(x)),
 }
 
 
@@ -100,6 +103,7 @@ NEAR_MISSES = {
     "over 2 axes": lambda m, x, y: F.layer_norm(x, (N, N)),
     "float64": lambda m, x, y: F.layer_norm(x.double(), (N,)),
     "a write": written_between,
+    "aten.sum": lambda m, x, y: x * ((s := mean(x * x)) + s.sum(-1, keepdim=True)).rsqrt(),
 }
 
 

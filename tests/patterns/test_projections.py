@@ -40,6 +40,8 @@ LAUNCHES = {
     "parallel block": (2, parallel),
     "layer scale": (1, lambda m, x: x + m.bias * F.linear(x, m.a)),
     "in place": (1, in_place),
+    "squared in place": (1, lambda m, x: F.linear(x, m.a).relu().pow_(2)),
+    "implicit einsum": (1, lambda m, x: torch.einsum("...i,oi", x, m.a)),
 }
 
 
@@ -101,11 +103,14 @@ def test_an_empty_batch():
     ("reason", "function"),
     [
         ("float64", lambda m, x: F.linear(x.double(), m.a.double())),
+        ("writes into an existing", lambda m, x: torch.matmul(x + 1, m.a, out=x).mul_(2)),
+        ("left factor", lambda m, x: m.a @ x[None]),
+        ("addmm scales", lambda m, x: torch.addmm(m.bias, x, m.a, alpha=2)),
         ("weight is a vector", lambda m, x: F.linear(x, m.bias)),
         ("bias is not one number", lambda m, x: F.linear(x, m.a, m.b)),
     ],
 )
-def test_what_no_kernel_takes_is_declined(reason, function):
+def test_what_no_kernel_takes_stays_and_says_why(reason, function):
     ran = check(Block(function, **WEIGHTS), torch.randn(N, N))
     assert not ran.kernels
-    assert reason in ran.reasons("declined")
+    assert reason in ran.reasons("missed", "declined")
