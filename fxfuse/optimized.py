@@ -22,7 +22,7 @@ def _fxfuse_forward(model: torch.nn.Module, replaced: Callable[..., Any] | None,
 
 
 def own_entry() -> types.FunctionType:
-    """`_fxfuse_forward` with a code object of its own. Dynamo keeps graphs, and counts recompiles, for each code object."""
+    """`_fxfuse_forward` with its own code object, for which Dynamo keeps graphs and counts recompiles."""
     return types.FunctionType(_fxfuse_forward.__code__.replace(), _fxfuse_forward.__globals__, _fxfuse_forward.__name__)
 
 

@@ -11,6 +11,9 @@ RULES = ("norm", "projection", "rotary", "attention", "cache", "mlp")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "kernels": ("auto", "triton", "torch"),
     "compiler": ("inductor", "eager"),
+    "cuda_graphs": (True, False),
+    "tune": (True, False),
+    "pack_weights": (False, True),
     "strict": (False, True),
 }
 
@@ -19,6 +22,9 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 class Options:
     kernels: Literal["auto", "triton", "torch"] = "auto"
     compiler: Literal["inductor", "eager"] = "inductor"
+    cuda_graphs: bool = True
+    tune: bool = True
+    pack_weights: bool = False
     disable: frozenset[str] = frozenset()
     strict: bool = False
 
