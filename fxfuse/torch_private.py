@@ -172,8 +172,8 @@ class _Replay(torch.fx.Interpreter):
         self.regions: list[Any] = []
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch._C._autograd._get_data_attr:  # `x.data`, which the tracer would take for a constant
-            target = torch.Tensor.detach
+        if target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
+            target = torch.Tensor.detach  # it is `x.data`, which the tracer would take for a constant
         result = super().call_function(target, args, kwargs)
         # The tracer records an autocast region without entering it, which would leave wrong dtypes inside.
         with torch._C.DisableTorchFunction():

@@ -65,7 +65,8 @@ def permutation(node: Node, new: Builder, frozen: Container[Node]) -> Node | Non
 
 @respells(aten.max, aten.min)
 def extremum(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    target = {aten.max.other: aten.maximum.default, aten.min.other: aten.minimum.default}.get(node.target)
+    targets: dict[Any, Any] = {aten.max.other: aten.maximum.default, aten.min.other: aten.minimum.default}
+    target = targets.get(node.target)
     return target and new.call(target, *node.args, traced=value(node))
 
 
