@@ -36,7 +36,7 @@ class Compiler:
                 compiled, outcome.remarks, outcome.uses = gm.forward, [failure], []
         # Only now, because Dynamo may have restarted on this graph.
         self.journal.add_graph(outcome.remarks, outcome.uses)
-        return compiled
+        return self.journal.watched(compiled)
 
 
 def backend(

@@ -6,12 +6,14 @@ import logging
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from fxfuse.remarks import Remark, Report, UnfusedWarning
+from fxfuse.runtime.chooser import Decision, recording
 from fxfuse.runtime.ops import Op
 
 log = logging.getLogger("fxfuse")
@@ -33,6 +35,7 @@ class Journal:
         self._remarks: Counter[Remark] = Counter()
         self._quiet = quiet
         self._warned: set[str] = set()
+        self._decisions: dict[Decision, None] = {}
         self.uses: list[Use] = []
         self.graphs = 0
 
@@ -44,6 +47,15 @@ class Journal:
         self.graphs += 1
         self.uses.extend(uses)
         self.note(remarks)
+
+    def watched(self, graph: Callable[..., Any]) -> Callable[..., Any]:
+        """A compiled graph whose choices of schedule go into this report."""
+
+        def run(*args: Any) -> Any:
+            with recording(self._decisions):
+                return graph(*args)
+
+        return run
 
     def note(self, remarks: Iterable[Remark]) -> None:
         """What an earlier graph of the model has said is not repeated."""
@@ -67,4 +79,6 @@ class Journal:
             for use in self.uses
             for kind, reason in use.op.setbacks
         }
-        return Report([*self._remarks.elements(), *at_run_time], self.graphs)
+        decisions = sorted(self._decisions, key=lambda decision: (decision.kernel, decision.bucket))
+        choices = [decision.choice() for decision in decisions]
+        return Report([*self._remarks.elements(), *at_run_time], self.graphs, choices)

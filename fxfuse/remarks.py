@@ -8,11 +8,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
 Kind = Literal["fused", "missed", "declined", "failed"]
+Origin = Literal["measured", "stored", "default"]
 _STYLES = {"fused": "green", "missed": "yellow", "declined": "yellow", "failed": "red"}
 
 
@@ -36,15 +37,55 @@ class Remark:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """The `schedule` that a `kernel` runs with in one `bucket` of sizes.
+
+    `origin` is `measured` (by this process), `stored` (read from disk) or `default` (not timed). `milliseconds` has
+    the time of each candidate that passed, the fastest first.
+    """
+
+    kernel: str
+    bucket: str
+    schedule: str
+    origin: Origin
+    milliseconds: dict[str, float]
+
+    @property
+    def times(self) -> str:
+        return ", ".join(f"{name}: {1e3 * time:.1f}" for name, time in self.milliseconds.items())
+
+    def __str__(self) -> str:
+        detail = f"{self.origin}; microseconds for {self.times}" if self.milliseconds else self.origin
+        return f"{self.kernel} at {self.bucket} runs with {self.schedule} ({detail})"
+
+
+@dataclass(frozen=True)
 class Report:
-    """`remarks`, and the number of `graphs` that were captured. Prints as a table with like layers folded."""
+    """`remarks`, the number of `graphs` that were captured, and the `choices` for the sizes that have run.
+
+    Prints as tables, with like layers folded.
+    """
 
     remarks: list[Remark] = field(default_factory=list)
     graphs: int = 0
+    choices: list[Choice] = field(default_factory=list)
 
-    def __rich__(self) -> Table | Text:
+    def __rich__(self) -> Group | Table | Text:
         if not self.remarks:
             return Text("Nothing to fuse was found." if self.graphs else "Nothing has been compiled yet.")
+        return Group(self._remark_table(), "", self._choice_table()) if self.choices else self._remark_table()
+
+    def _choice_table(self) -> Table:
+        timed = any(choice.milliseconds for choice in self.choices)
+        table = Table(box=None, pad_edge=False)
+        for title in ("kernel", "bucket", "schedule", "origin", *["microseconds"] * timed):
+            table.add_column(title, overflow="fold")
+        for choice in self.choices:
+            cells = (choice.kernel, choice.bucket, choice.schedule, choice.origin, *[choice.times] * timed)
+            table.add_row(*map(printable, cells))
+        return table
+
+    def _remark_table(self) -> Table:
         folded: dict[tuple[str, str, str, str], list[Remark]] = defaultdict(list)
         for remark in self.remarks:
             folded[remark.kind, remark.rule, re.sub(r"(?<![^.])\d+(?![^.])", "*", remark.module), remark.reason].append(

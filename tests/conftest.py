@@ -11,3 +11,11 @@ def isolated():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache_folder(tmp_path_factory):
+    """On a GPU, tests would otherwise read and write the user's tuning cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FXFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -33,7 +33,7 @@ def on_the_cpu(monkeypatch):
 
 
 def test_every_example_has_a_test():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {"demo", "compile_backend", "own_block"}
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {"demo", "compile_backend", "own_block", "warm_up"}
 
 
 def test_the_demo_generates_the_untouched_tokens_on_generated_kernels(capsys):

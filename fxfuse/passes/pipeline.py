@@ -48,7 +48,8 @@ def fuse(gm: GraphModule, options: Options, journal: Journal, *, differentiable:
                 for match in part.matches
             )
             lowered = lower(each, position)
-            op = op_for(lowered.spec, Policy(_kernels(options, value(root).device), options.strict, differentiable))
+            policy = Policy(_kernels(options, value(root).device), options.strict, differentiable, options.tune)
+            op = op_for(lowered.spec, policy)
             call = hand_over(lowered, op, each.nodes, current)
             outcome.uses.append(Use(op, said, tuple(_example(value(node)) for node in call.args[0])))  # type: ignore[arg-type, union-attr]
         except Exception as error:

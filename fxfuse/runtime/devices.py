@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import statistics
 from collections.abc import Callable
 from typing import Protocol
 
@@ -15,12 +16,19 @@ from fxfuse.codegen.tiles import Sizes, Tile, gpu_tiles, interpreter_tile
 from fxfuse.ir.specs import Spec
 from fxfuse.runtime.loader import TRITON_LOCK, load
 
+# A timed graph repeats a run until it takes about this long, and is replayed for a median.
+_GRAPH_MILLISECONDS, _MAX_REPEATS, _REPLAYS = 1.0, 16, 7
+_MIN_L2_BYTES = 32 << 20  # some drivers report only a part of the last cache
+
 
 class Device(Protocol):
     def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
         """The candidates, the default first."""
 
     def launch(self, source: Source, call: Call, tile: Tile) -> None: ...
+
+    def identity(self) -> str | None:
+        """The same for all devices, on any machine, that can share timings. None if timings mean nothing."""
 
     def can_time(self) -> bool: ...
 
@@ -41,6 +49,9 @@ class Interpreter:
 
         with TRITON_LOCK:
             triton_private.interpret(load(source), call.programs(tile), call.keywords(tile), watcher)
+
+    def identity(self) -> str | None:
+        return None
 
     def can_time(self) -> bool:
         return False
@@ -63,17 +74,57 @@ class Gpu:
         with TRITON_LOCK, torch.cuda.device(self.device):
             load(source)[(call.programs(tile),)](**call.keywords(tile))
 
+    def identity(self) -> str | None:
+        gpu = torch.cuda.get_device_properties(self.device)
+        # A slice of a GPU has fewer multiprocessors than the whole.
+        return f"{gpu.name}, capability {gpu.major}.{gpu.minor}, {gpu.multi_processor_count} multiprocessors"
+
     def can_time(self) -> bool:
         """Timing synchronises, which a CUDA graph capture forbids."""
         with torch.cuda.device(self.device):
             return not torch.cuda.is_current_stream_capturing()
 
     def time(self, run: Callable[[], object]) -> float:
-        from triton.testing import do_bench
+        """In a CUDA graph, so that Python's launch cost does not decide, and with L2 emptied before each run.
 
-        # do_bench clears L2 before each run, as the other layers' weights would.
+        Reading a large tensor empties it as the other layers' weights would. Writing one, as Triton's `do_bench` does,
+        would leave dirty lines for the run to write back. A graph of those reads alone gives the time to subtract.
+        """
+        l2_bytes = max(torch.cuda.get_device_properties(self.device).L2_cache_size, _MIN_L2_BYTES)
         with torch.cuda.device(self.device):
-            return float(do_bench(run, warmup=5, rep=25, return_mode="median"))
+            torch.cuda.synchronize()  # the run's tensors were filled on the caller's stream
+            try:
+                with torch.cuda.stream(self._stream):
+                    ballast = torch.zeros(2 * l2_bytes // 4096, 1024, dtype=torch.float32, device=self.device)
+                    evict = functools.partial(ballast.sum, 1)
+                    evict(), run()  # a first use on a stream sets up what a capture cannot, such as a workspace
+                    repeats = min(int(_GRAPH_MILLISECONDS / max(_elapsed(run), 1e-3)) + 1, _MAX_REPEATS)
+                    whole, rest = self._capture([evict, run] * repeats), self._capture([evict] * repeats)
+                    times = [_elapsed(whole.replay) - _elapsed(rest.replay) for _ in range(_REPLAYS)]
+            finally:
+                torch.cuda.synchronize()
+        return max(statistics.median(times) / repeats, 0.0)
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """The default stream cannot be captured, and cuBLAS keeps a workspace for each stream that it has seen."""
+        return torch.cuda.Stream(self.device)
+
+    def _capture(self, steps: list[Callable[[], object]]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            for step in steps:
+                step()
+        return graph
+
+
+def _elapsed(run: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
 
 
 @functools.cache

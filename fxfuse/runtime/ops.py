@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import threading
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,17 +13,14 @@ import torch
 from torch import Tensor
 
 from fxfuse import __version__
-from fxfuse.codegen.launch import Call, bind
+from fxfuse.codegen.launch import bind
 from fxfuse.codegen.source import generate
 from fxfuse.ir.reference import reference
 from fxfuse.ir.specs import Spec
 from fxfuse.remarks import Kind, UnfusedWarning, summary
 from fxfuse.runtime import devices
-from fxfuse.runtime.schedules import Schedule, candidates
-from fxfuse.runtime.tuner import Choice, bucket, tune
+from fxfuse.runtime.chooser import Chooser
 from fxfuse.torch_private import below_autograd
-
-log = logging.getLogger("fxfuse")
 
 
 @dataclass(frozen=True)
@@ -33,13 +29,14 @@ class Policy:
     strict: bool
     # Whether the op itself must notice a call that needs gradients. Under Dynamo a guard does, at no cost per op.
     differentiable: bool = False
+    tune: bool = True
 
 
 class Op:
     def __init__(self, spec: Spec, policy: Policy) -> None:
         self.spec, self.policy, self.source = spec, policy, generate(spec)
-        self.choices: dict[Hashable, Choice] = {}
-        self.setbacks: dict[tuple[Kind, str], None] = {}
+        self.chooser = Chooser(vendor=policy.kernels == "auto", tune=policy.tune, strict=policy.strict)
+        self.failures: dict[str, None] = {}
         # Inductor's caches know an op by name alone, so the name covers all that decides its behaviour.
         content = repr((__version__, spec, policy, self.source.text))
         self.name = f"{spec.skeleton}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
@@ -55,44 +52,25 @@ class Op:
         if policy.differentiable:
             _library.impl(self.name, self._run_for_autograd, "Autograd")
 
+    @property
+    def setbacks(self) -> list[tuple[Kind, str]]:
+        declined: list[tuple[Kind, str]] = [("declined", reason) for reason in self.chooser.setbacks()]
+        return declined + [("failed", reason) for reason in list(self.failures)]
+
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if not all(tensor.numel() for tensor in tensors):
             return reference(self.spec, tensors)
         call = bind(self.spec, tensors, self.source)
         device = devices.device_for(tensors[0].device)
-        key = (tensors[0].device, bucket(call))
         try:
-            schedule = self._schedule(key, device, call)
-            if schedule is not None:
-                return schedule.run(device, call)
+            return self.chooser.run(device, call)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             if self.policy.strict:
                 raise
-            self.choices[key] = Choice(None)
             self._fell_back(summary(error))
         return reference(self.spec, tensors)
-
-    def _schedule(self, key: Hashable, device: devices.Device, call: Call) -> Schedule | None:
-        if (choice := self.choices.get(key)) is not None:
-            return choice.schedule
-        offered = candidates(device, call, vendor=self.policy.kernels == "auto")
-        if not device.can_time():
-            return offered[0]
-        try:
-            choice = tune(device, call, offered)
-        except torch.OutOfMemoryError:  # the reference stores what the kernel does not
-            choice = Choice(offered[0])
-            self.setbacks["declined", "there was no memory to tune in, so the default tile runs"] = None
-        for schedule, reason in choice.dropped.items():
-            self.setbacks["declined", f"{schedule} was dropped: {reason}"] = None
-        if choice.schedule is None:
-            raise RuntimeError(f"every schedule was dropped, the default because {choice.dropped[offered[0]]}")
-        times = ", ".join(f"{schedule}: {time:.4f} ms" for schedule, time in choice.milliseconds.items())
-        log.info("%s at %s runs with %s (%s)", self.source.name, call.sizes, choice.schedule, times)
-        self.choices[key] = choice
-        return choice.schedule
 
     def _run_for_autograd(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -102,7 +80,7 @@ class Op:
 
     def _fell_back(self, cause: str) -> None:
         reason = f"kernel {self.source.name} did not run: {cause}"
-        self.setbacks["failed", reason] = None
+        self.failures[reason] = None
         if cause not in _warned:  # one cause, such as a missing C compiler, tends to break every kernel
             _warned.add(cause)
             warnings.warn(f"fxfuse falls back to PyTorch's ops: {reason}", UnfusedWarning, stacklevel=2)

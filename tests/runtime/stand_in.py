@@ -13,17 +13,22 @@ class StandIn:
 
     def __init__(self):
         self.costs = {DEFAULT: 3.0, SECOND: 1.0, THIRD: 2.0, None: 9.0}
+        self.name = "Stand-in"
+        self.offered = list(TILES)
         self.faults = {}
         self.capturing = False
         self.launched = []
         self.timed = []
 
     def tiles(self, spec, sizes):
-        return Interpreter().tiles(spec, sizes) if spec.skeleton == "row" else list(TILES)
+        return Interpreter().tiles(spec, sizes) if spec.skeleton == "row" else self.offered
 
     def launch(self, source, call, tile):
         self.launched.append(tile)
         self.faults.get(tile, Interpreter().launch)(source, call, tile)
+
+    def identity(self):
+        return self.name
 
     def can_time(self):
         return not self.capturing

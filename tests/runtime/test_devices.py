@@ -8,7 +8,6 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-import triton.testing
 from triton.runtime import interpreter
 
 from fxfuse.codegen.launch import bind
@@ -19,6 +18,7 @@ from fxfuse.runtime import devices
 from fxfuse.runtime.devices import Gpu, Interpreter, device_for
 from fxfuse.runtime.offline import SHARED_BYTES
 from tests.codegen import specs
+from tests.runtime.simulated_cuda import SimulatedCuda
 
 pytestmark = pytest.mark.oldest
 
@@ -107,13 +107,22 @@ class TestGpu:
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
         assert second_gpu[0].can_time() is not capturing
 
-    def test_timing_goes_through_tritons_own_benchmark(self, second_gpu, monkeypatch):
-        (gpu, current), seen = second_gpu, []
-        event = SimpleNamespace(record=lambda: None, elapsed_time=lambda end: 2.5)
-        cuda = SimpleNamespace(Event=lambda enable_timing: event, synchronize=lambda: None)
-        driver = SimpleNamespace(
-            get_device_interface=lambda: cuda, get_empty_cache_for_benchmark=lambda: None, clear_cache=lambda _: None
-        )
-        monkeypatch.setattr(triton.testing, "runtime", SimpleNamespace(driver=SimpleNamespace(active=driver)))
-        assert gpu.time(lambda: seen.extend(current)) == 2.5
-        assert set(seen) == {gpu.device}
+    def test_gpus_of_one_kind_have_one_identity(self, monkeypatch):
+        def properties(device):
+            return SimpleNamespace(name="H100", major=9, minor=0, multi_processor_count=(132, 132, 60)[device.index])
+
+        monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+        first, second, sliced = (Gpu(torch.device("cuda", index)).identity() for index in range(3))
+        assert first == second == "H100, capability 9.0, 132 multiprocessors" != sliced
+
+    @pytest.mark.parametrize(("milliseconds", "repeats"), [(0.004, 16), (5.0, 1)])
+    def test_timing_leaves_out_pythons_cost_and_the_emptying_of_l2(self, monkeypatch, milliseconds, repeats):
+        cuda = SimulatedCuda(monkeypatch)
+        gpu = Gpu(torch.device("cuda", 1))
+        assert gpu.time(lambda: cuda.launch("run", milliseconds)) == pytest.approx(milliseconds)
+        assert [[name for name, _ in graph.kernels] for graph in cuda.graphs] == [
+            ["read 100 MiB", "run"] * repeats,
+            ["read 100 MiB"] * repeats,
+        ]
+        assert cuda.places == {(gpu.device, gpu._stream)}
+        assert cuda.device is cuda.stream is None

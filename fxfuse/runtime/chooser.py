@@ -1,0 +1,146 @@
+"""Decides which schedule runs a call: the one that is stored, else the fastest, else the default."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fxfuse.codegen.launch import Call
+from fxfuse.remarks import Choice, Origin, summary
+from fxfuse.runtime import store, tuner
+from fxfuse.runtime.buckets import Bucket, bucket
+from fxfuse.runtime.devices import Device
+from fxfuse.runtime.progress import Progress
+from fxfuse.runtime.schedules import Schedule, candidates
+from fxfuse.runtime.store import Measurements
+
+log = logging.getLogger("fxfuse")
+
+_tuning = threading.RLock()  # two tunings at once would spoil each other's times
+_progress = Progress()
+
+
+@dataclass(eq=False)
+class Decision:
+    """One kernel in one bucket on one device. The first of `ranking` runs, and the others stand by."""
+
+    kernel: str
+    bucket: Bucket
+    ranking: list[Schedule] = field(default_factory=list)
+    origin: Origin = "default"
+    milliseconds: dict[str, float] = field(default_factory=dict)
+    dropped: dict[str, str] = field(default_factory=dict)
+    awaits_tuning: bool = False
+
+    def adopt(self, offered: Sequence[Schedule], known: Measurements, origin: Origin) -> None:
+        """Only what is `offered` counts, so a name from disk can pick among those and do nothing else."""
+        named = {str(schedule): schedule for schedule in offered}
+        self.dropped = {name: known.dropped[name] for name in named if name in known.dropped}
+        timed = sorted((name for name in named if name in known.milliseconds), key=known.milliseconds.__getitem__)
+        untimed = [name for name in named if name not in timed and name not in self.dropped]
+        self.milliseconds, self.origin = {name: known.milliseconds[name] for name in timed}, origin
+        self.ranking = [named[name] for name in (*timed, *untimed)]
+
+    def drop(self, schedule: Schedule, reason: str) -> None:
+        self.dropped = self.dropped | {str(schedule): reason}
+        self.ranking = [other for other in self.ranking if other != schedule]
+
+    def choice(self) -> Choice:
+        name = str(self.ranking[0]) if self.ranking else "PyTorch's ops"
+        origin = self.origin if name in self.milliseconds else "default"
+        return Choice(self.kernel, str(self.bucket), name, origin, dict(self.milliseconds))
+
+
+_used: ContextVar[dict[Decision, None] | None] = ContextVar("fxfuse_decisions", default=None)
+
+
+@contextlib.contextmanager
+def recording(used: dict[Decision, None]) -> Iterator[None]:
+    """Adds the decisions that this thread runs on meanwhile. Models share ops, so an op cannot say whose they are."""
+    token = _used.set(used)
+    try:
+        yield
+    finally:
+        _used.reset(token)
+
+
+class Chooser:
+    """The decisions of one op. With `vendor`, the vendor's library is a candidate. Without `tune`, nothing is timed."""
+
+    def __init__(self, *, vendor: bool, tune: bool, strict: bool) -> None:
+        self._vendor, self._tune, self._strict = vendor, tune, strict
+        self._decisions: dict[tuple[Device, Bucket], Decision] = {}
+        self._untuned: dict[str, None] = {}
+
+    def run(self, device: Device, call: Call) -> list[Tensor]:
+        decision = self._decide(device, call)
+        if (used := _used.get()) is not None:
+            used[decision] = None
+        for schedule in decision.ranking:
+            try:
+                return schedule.run(device, call)
+            except torch.OutOfMemoryError:  # which says nothing against the schedule
+                raise
+            except Exception as error:
+                decision.drop(schedule, summary(error))
+        raise RuntimeError(f"every schedule was dropped, the first because {next(iter(decision.dropped.values()))}")
+
+    def setbacks(self) -> list[str]:
+        dropped = [item for decision in list(self._decisions.values()) for item in decision.dropped.items()]
+        return [*(f"{name} was dropped: {reason}" for name, reason in dict.fromkeys(dropped)), *self._untuned]
+
+    def _decide(self, device: Device, call: Call) -> Decision:
+        key = (device, bucket(call))
+        if (decision := self._decisions.get(key)) is None:
+            decision = self._decisions.setdefault(key, self._recall(device, call, key[1]))
+        if decision.awaits_tuning and device.can_time():
+            with _tuning:
+                if decision.awaits_tuning:  # unless another thread got here first
+                    self._measure(decision, device, call)
+                    decision.awaits_tuning = False
+        return decision
+
+    def _recall(self, device: Device, call: Call, sizes: Bucket) -> Decision:
+        decision, offered = Decision(call.source.name, sizes), candidates(device, call, vendor=self._vendor)
+        names = {str(schedule) for schedule in offered}
+        gpu = device.identity()
+        stored = Measurements() if gpu is None else store.load(store.key_for(gpu, _kernel(call), sizes))
+        if names.isdisjoint(stored.milliseconds):
+            stored = Measurements()
+        decision.adopt(offered, stored, "stored")
+        # Times are comparable only within one tuning, so a candidate that is missing means timing all of them again.
+        decision.awaits_tuning = self._tune and not names <= {*stored.milliseconds, *stored.dropped}
+        return decision
+
+    def _measure(self, decision: Decision, device: Device, call: Call) -> None:
+        offered = candidates(device, call, vendor=self._vendor)
+        try:
+            with _progress.over(offered, f"{decision.kernel} at {decision.bucket}") as schedules:
+                measured = tuner.measure(device, call, schedules)
+        except torch.OutOfMemoryError:  # the reference stores what the kernel does not
+            self._untuned["there was no memory to tune in, so the default tile runs"] = None
+            return
+        except Exception as error:
+            if self._strict:
+                raise
+            self._untuned[f"tuning failed, so the default tile runs: {summary(error)}"] = None
+            return
+        decision.adopt(offered, measured, "measured")
+        log.info("%s", decision.choice())
+        # If no generated kernel runs, the fault is likely this machine's, such as a missing C compiler.
+        compiles = any(str(schedule) in measured.milliseconds for schedule in candidates(device, call, vendor=False))
+        if compiles and (gpu := device.identity()) is not None:
+            store.save(store.key_for(gpu, _kernel(call), decision.bucket), measured)
+
+
+def _kernel(call: Call) -> str:
+    """The source's name alone would not do: specs that differ in an operand's dtype can share a source."""
+    return f"{call.source.name}_{hashlib.sha256(repr(call.spec).encode()).hexdigest()[:10]}"
