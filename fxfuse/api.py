@@ -12,6 +12,7 @@ from fxfuse import torch_private
 from fxfuse.journal import Journal
 from fxfuse.optimized import OptimizedForward
 from fxfuse.options import Options
+from fxfuse.packing import unpack
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.remarks import Report
 from fxfuse.survey import survey
@@ -28,6 +29,8 @@ def optimize(model: Model, **options: Any) -> Model:
     _check_model(model)
     parsed = Options.parse(options)
     old = _optimized_forward(model)
+    if old is not None and old.options.pack_weights and not parsed.pack_weights:
+        unpack(model)
     model.forward = OptimizedForward(model, parsed, vars(model).get("forward") if old is None else old.replaced)
     return model
 
@@ -36,6 +39,8 @@ def restore(model: Model) -> Model:
     """Undoes `optimize`, and returns the model. One that is not optimised stays as it is."""
     _check_model(model)
     if (forward := _optimized_forward(model)) is not None:
+        if forward.options.pack_weights:
+            unpack(model)
         del model.forward
         if forward.replaced is not None:
             model.forward = forward.replaced

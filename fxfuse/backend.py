@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from fxfuse import torch_private
 from fxfuse.journal import Journal
 from fxfuse.options import Options
+from fxfuse.packing import pack
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.remarks import Remark, summary
 
@@ -34,6 +35,8 @@ class Compiler:
                     raise
                 failure = Remark("failed", "graph", "", "", f"Inductor raised {summary(error)}")
                 compiled, outcome.remarks, outcome.uses = gm.forward, [failure], []
+        if self.options.pack_weights and outcome.uses:
+            outcome.remarks += pack(fused, example_inputs, outcome.uses, self.journal.model, strict=self.options.strict)
         # Only now, because Dynamo may have restarted on this graph.
         self.journal.add_graph(outcome.remarks, outcome.uses)
         return self.journal.watched(compiled)

@@ -39,8 +39,12 @@ class Journal:
         self.uses: list[Use] = []
         self.graphs = 0
 
+    @property
+    def model(self) -> torch.nn.Module | None:
+        return None if self._model is None else self._model()
+
     def module_paths(self) -> dict[int, str]:
-        model = None if self._model is None else self._model()
+        model = self.model
         return {} if model is None else {id(module): path for path, module in model.named_modules()}
 
     def add_graph(self, remarks: Iterable[Remark], uses: Iterable[Use]) -> None:

@@ -141,6 +141,12 @@ def is_dynamo_signal(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
 
 
+def is_under_fsdp(placeholder: Node) -> bool:
+    """FSDP frees and refills such a parameter's storage around each call."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return source is not None and bool(source.guard_source.is_fsdp_module())
+
+
 def is_compiled_wrapper(model: torch.nn.Module) -> bool:
     return isinstance(model, torch._dynamo.OptimizedModule)
 

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfuse.ir.expr import IN_ROW, WIDTH, evaluate, number, operand, where
-from fxfuse.ir.specs import AttentionSpec, MatmulSpec, RowSpec, Spec
+from fxfuse.ir.specs import AttentionSpec, BranchTensors, MatmulSpec, RowSpec, Spec
 
 Epilogue = Callable[[RowSpec, Sequence[Tensor]], list[Tensor]]
+Products = Callable[[MatmulSpec, Sequence[Tensor]], list[list[Tensor]]]
 
 
 def reference(spec: Spec, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
@@ -42,18 +43,26 @@ def row(spec: RowSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def matmul(
-    spec: MatmulSpec, tensors: Sequence[Tensor], *, exact: bool = False, epilogue: Epilogue = row
+    spec: MatmulSpec,
+    tensors: Sequence[Tensor],
+    *,
+    exact: bool = False,
+    epilogue: Epilogue = row,
+    multiply: Products | None = None,
 ) -> list[Tensor]:
     def factor(tensor: Tensor) -> Tensor:
         return tensor.to(spec.dtype).float() if exact else tensor.to(spec.dtype)
 
-    outputs = []
-    for branch, part in zip(spec.branches, spec.split(tensors), strict=True):
-        with _own_dtypes(tensors[0]):
-            products = [
-                F.linear(factor(x), factor(weight), None if bias is None else factor(bias))
-                for x, weight, bias in zip(part.inputs, part.weights, part.biases, strict=True)
-            ]
+    def linears(part: BranchTensors) -> list[Tensor]:
+        return [
+            F.linear(factor(x), factor(weight), None if bias is None else factor(bias))
+            for x, weight, bias in zip(part.inputs, part.weights, part.biases, strict=True)
+        ]
+
+    parts, outputs = spec.split(tensors), []
+    with _own_dtypes(tensors[0]):
+        by_branch = multiply(spec, tensors) if multiply else [linears(part) for part in parts]
+    for branch, part, products in zip(spec.branches, parts, by_branch, strict=True):
         if branch.epilogue.is_identity:
             outputs.append(products[0].to(spec.dtype).contiguous())
         else:

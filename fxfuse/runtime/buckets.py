@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fxfuse.codegen.launch import Call
 from fxfuse.codegen.tiles import power_of_two
 from fxfuse.ir.specs import AttentionSpec
+from fxfuse.runtime.packed import adjacency
 
 
 class Bucket(NamedTuple):
@@ -19,12 +20,13 @@ class Bucket(NamedTuple):
     unit_strides: tuple[bool, ...]  # for each tensor, along its last axis
     element_bytes: int
     precision: str | None
+    packed: tuple[int, ...]
 
     def __str__(self) -> str:
         """Such as `16 x 2048+512+512 x 2048`: any batches, then rows, columns and depth."""
         batches = (self.batches,) if self.batches > 1 else ()
         axes = (batches, (self.rows,), self.columns, self.depth)
-        return " x ".join("+".join(map(str, sizes)) for sizes in axes if sizes)
+        return " x ".join("+".join(map(str, sizes)) for sizes in axes if sizes) + (", packed" if self.packed else "")
 
 
 def bucket(call: Call) -> Bucket:
@@ -38,4 +40,5 @@ def bucket(call: Call) -> Bucket:
         tuple(tensor.stride()[-1:] == (1,) for tensor in call.tensors),
         sizes.element_bytes,
         call.arguments.get("PRECISION"),
+        adjacency(call.spec, call.tensors),
     )

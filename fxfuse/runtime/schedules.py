@@ -13,6 +13,7 @@ from fxfuse.codegen.tiles import Tile
 from fxfuse.ir import reference
 from fxfuse.ir.specs import MatmulSpec, RowSpec, Spec
 from fxfuse.runtime.devices import Device
+from fxfuse.runtime.packed import adjacency, products
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,10 @@ class Fused:
 class Split:
     """The vendor's matmul or attention. A matmul's epilogue follows as a generated row kernel."""
 
+    packed: bool = False  # one product for adjacent weights
+
     def __str__(self) -> str:
-        return "vendor library"
+        return "vendor library, packed" if self.packed else "vendor library"
 
     def run(self, device: Device, call: Call) -> list[Tensor]:
         def epilogue(spec: RowSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -65,7 +68,9 @@ class Split:
             return Fused(device.tiles(spec, row.sizes)[0]).run(device, row)
 
         if isinstance(call.spec, MatmulSpec):
-            return reference.matmul(call.spec, call.tensors, epilogue=epilogue)
+            return reference.matmul(
+                call.spec, call.tensors, epilogue=epilogue, multiply=products if self.packed else None
+            )
         return reference.reference(call.spec, call.tensors)
 
 
@@ -75,4 +80,5 @@ Schedule = Fused | Split
 def candidates(device: Device, call: Call, *, vendor: bool) -> list[Schedule]:
     """The default comes first."""
     fused: list[Schedule] = [Fused(tile) for tile in device.tiles(call.spec, call.sizes)]
-    return [*fused, Split()] if vendor and not isinstance(call.spec, RowSpec) else fused
+    splits = [Split(packed=True), Split()] if adjacency(call.spec, call.tensors) else [Split()]
+    return [*fused, *splits] if vendor and not isinstance(call.spec, RowSpec) else fused
