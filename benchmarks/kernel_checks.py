@@ -21,7 +21,7 @@ from fxfuse.codegen.launch import bind
 from fxfuse.codegen.tiles import Sizes, Tile, gpu_tiles
 from fxfuse.ir.expr import apply, operand
 from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import AttentionSpec, Branch, MatmulSpec, Operand, Output, Product, RowSpec, Spec
+from fxfuse.ir.specs import AttentionSpec, Branch, KernelSpec, MatmulSpec, Operand, Output, Product, RowSpec, Spec
 from fxfuse.options import Options
 from fxfuse.remarks import summary
 from fxfuse.runtime import tuner
@@ -42,7 +42,7 @@ class Layout:
 
 
 class _InterpretedH100(Interpreter):
-    def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
+    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
         return gpu_tiles(spec, sizes, SHARED_BYTES["sm_90"])
 
 

@@ -1,4 +1,4 @@
-"""The five reference models, built from configs with random weights, so that nothing is downloaded."""
+"""The reference models, built from configs with random weights, so that nothing is downloaded."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 import transformers
 
 NAMES = ("gpt2", "gptj", "clip", "bert", "llama")
+DECODERS = ("gpt2", "gptj", "llama", "qwen3", "neox")  # the last two add a norm for each head, and partial rotary
 
 _CLASSES = {
     "gpt2": ("GPT2Config", "GPT2LMHeadModel"),
@@ -15,6 +16,8 @@ _CLASSES = {
     "clip": ("CLIPConfig", "CLIPModel"),
     "bert": ("BertConfig", "BertForMaskedLM"),
     "llama": ("LlamaConfig", "LlamaForCausalLM"),
+    "qwen3": ("Qwen3Config", "Qwen3ForCausalLM"),
+    "neox": ("GPTNeoXConfig", "GPTNeoXForCausalLM"),
 }
 _TOKENS = {"vocab_size": 99, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
 _TOWER = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 96}
@@ -28,8 +31,11 @@ _TINY: dict[str, dict[str, Any]] = {
     },
     "bert": _TOWER | _TOKENS,
     "llama": _TOWER | _TOKENS | {"num_key_value_heads": 2},
+    "qwen3": _TOWER | _TOKENS | {"num_key_value_heads": 2, "head_dim": 32},
+    "neox": _TOWER | _TOKENS,
 }
-# The configs' defaults are GPT-2 small, GPT-J-6B, CLIP ViT-B/32 and BERT-base. This is the shape of Llama-3.2-1B.
+# The configs' defaults are GPT-2 small, GPT-J-6B, CLIP ViT-B/32 and BERT-base.
+# These are the widths of Llama-3.2-1B, Qwen3-0.6B and Pythia-1.4B.
 _REAL: dict[str, dict[str, Any]] = {
     "clip": {"text_config": {}, "vision_config": {}},
     "llama": {
@@ -42,6 +48,8 @@ _REAL: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
     },
+    "qwen3": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8},
+    "neox": {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16},
 }
 
 

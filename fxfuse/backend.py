@@ -12,7 +12,7 @@ from fxfuse import torch_private
 from fxfuse.journal import Journal
 from fxfuse.options import Options
 from fxfuse.packing import pack
-from fxfuse.passes.capture import rewrite_graph
+from fxfuse.passes.capture import rewrite_graph, while_apart
 from fxfuse.remarks import Remark, summary
 
 
@@ -37,6 +37,7 @@ class Compiler:
                 compiled, outcome.remarks, outcome.uses = gm.forward, [failure], []
         if self.options.pack_weights and outcome.uses:
             outcome.remarks += pack(fused, example_inputs, outcome.uses, self.journal.model, strict=self.options.strict)
+        compiled = while_apart(compiled, gm.forward, outcome.kept_apart, self.journal)
         # Only now, because Dynamo may have restarted on this graph.
         self.journal.add_graph(outcome.remarks, outcome.uses)
         return self.journal.watched(compiled)

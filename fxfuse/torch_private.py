@@ -94,7 +94,9 @@ def dynamo_settings() -> contextlib.ExitStack:
     """For the length of one call of an optimised model."""
     stack = contextlib.ExitStack()
     # Without hook guards, a hook added after the first call would be ignored.
-    stack.enter_context(torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT, skip_nnmodule_hook_guards=False))
+    # Kernels hold floats such as eps as literals. As inputs, each would be made into a tensor in every call.
+    settings = {"recompile_limit": RECOMPILE_LIMIT, "skip_nnmodule_hook_guards": False, "specialize_float": True}
+    stack.enter_context(torch._dynamo.config.patch(settings))
     # Sizes that are equal by chance in the first call must not be tied together.
     stack.enter_context(shapes_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
     return stack

@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from fxfuse.runtime import devices
+from tests.watched import Watched
+
 pytest.register_assert_rewrite("tests.support")
 
 
@@ -19,3 +22,10 @@ def own_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FXFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    device = Watched()
+    monkeypatch.setattr(devices, "device_for", lambda _: device)
+    return device

@@ -53,6 +53,7 @@ class Ran:
     kernels: Counter  # launches of generated kernels, by skeleton
     torch_ops: Counter  # ATen calls outside them
     remarks: list
+    summaries: int  # of masks
 
     @property
     def heavy(self):
@@ -77,7 +78,8 @@ def observe(function, *args, **kwargs):
     ops = Counter(
         e.name.removeprefix("aten::") for e in trace.events() if e.name.startswith("aten::") and is_outermost(e)
     )
-    return Ran(output, Counter(launch.spec.skeleton for launch in launched), ops, [])
+    summaries = sum(event.name.startswith("fxfuse::spans") for event in trace.events())
+    return Ran(output, Counter(launch.spec.skeleton for launch in launched), ops, [], summaries)
 
 
 def assert_same(actual, untouched, exact=None):

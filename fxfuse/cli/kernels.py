@@ -14,14 +14,14 @@ from fxfuse.cli.flags import Request, check_choice
 from fxfuse.cli.inspect import traced
 from fxfuse.cli.subject import META, load_subject
 from fxfuse.cli.terminal import Terminal, counted, table
-from fxfuse.codegen.launch import bind
-from fxfuse.codegen.tiles import Sizes
+from fxfuse.codegen.launch import Call
+from fxfuse.codegen.tiles import Sizes, Tile
 from fxfuse.integrations.errors import BadInput
-from fxfuse.ir.specs import Spec
+from fxfuse.ir.specs import KernelSpec
 from fxfuse.journal import Use
 from fxfuse.options import Options, has_triton
 from fxfuse.remarks import printable
-from fxfuse.runtime.offline import SHARED_BYTES, Compiled, compile_offline
+from fxfuse.runtime.offline import SHARED_BYTES, Absent, Compiled, compile_launch
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,16 @@ def show_kernels(
 
 
 def _compile(terminal: Terminal, uses: Iterable[Use], target: str) -> list[Kernel]:
-    alike: dict[tuple[Spec, Sizes], list[Use]] = defaultdict(list)
+    alike: dict[tuple[KernelSpec, Sizes], tuple[Call, Tile, list[Use]]] = {}
+    gpu = Absent(target)
     for use in uses:
         if all(tensor.numel() for tensor in use.tensors):  # an empty call launches nothing
-            alike[use.op.spec, bind(use.op.spec, use.tensors).sizes].append(use)
+            for call, tile in gpu.launches(use.op.spec, use.tensors):
+                alike.setdefault((call.spec, call.sizes), (call, tile, []))[2].append(use)
     kernels = []
-    for number, ((spec, sizes), served) in enumerate(alike.items(), 1):
+    for number, (call, tile, served) in enumerate(alike.values(), 1):
         with terminal.progress(f"Compiling kernel {number} of {len(alike)} for {target}"):
-            kernels.append(Kernel(compile_offline(spec, served[0].tensors, target), sizes, served))
+            kernels.append(Kernel(compile_launch(call, tile, target), call.sizes, served))
     return kernels
 
 

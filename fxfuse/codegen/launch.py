@@ -6,20 +6,20 @@ Kernels take any strides. Grids have one axis, the only one on which CUDA allows
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxfuse.codegen.source import Source, generate
-from fxfuse.codegen.tiles import Sizes, Tile, dot_size
-from fxfuse.ir.specs import AttentionSpec, MatmulSpec, RowSpec, Spec
+from fxfuse.codegen.tiles import Sizes, Tile, dot_size, power_of_two
+from fxfuse.ir.specs import AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, MergeSpec, RowSpec
 
 
 @dataclass(frozen=True)
 class Call:
-    spec: Spec
+    spec: KernelSpec
     source: Source
     tensors: Sequence[Tensor]
     arguments: dict[str, Any]
@@ -27,21 +27,35 @@ class Call:
     sizes: Sizes
 
     def programs(self, tile: Tile) -> int:
-        across = 1 if isinstance(self.spec, AttentionSpec) else sum(-(-n // tile.n) for n in self.sizes.columns)
+        if isinstance(self.spec, MergeSpec):
+            return self.sizes.batches
+        across = (
+            tile.splits if isinstance(self.spec, AttentionSpec) else sum(-(-n // tile.n) for n in self.sizes.columns)
+        )
         return self.sizes.batches * -(-self.sizes.rows // tile.m) * across
 
     def keywords(self, tile: Tile) -> dict[str, Any]:
         """Everything that a launch with this tile passes, options included."""
-        blocks = {"BLOCK_M": tile.m, "BLOCK_N": tile.n} | ({"BLOCK_K": tile.k} if tile.k else {})
+        blocks: dict[str, Any] = {"BLOCK_M": tile.m, "BLOCK_N": tile.n} | ({"BLOCK_K": tile.k} if tile.k else {})
         options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+        if isinstance(self.spec, AttentionSpec):
+            blocks["SPLITS"] = tile.splits
+        elif isinstance(self.spec, MatmulSpec):
+            blocks["STAGES"] = tile.stages if tile.m == 1 else None  # a loop with no dot is pipelined only on request
+            if self.spec.prologue:  # 16 terms for each thread
+                blocks["BLOCK_SUM"] = min(power_of_two(self.sizes.depth[0]), max(512 * tile.warps // tile.m, tile.k))
+        if "positions" in self.arguments:  # which turns on `device_assert`, and nothing else
+            options.update(debug=True, sanitize_overflow=False)
         if tile.registers and not torch.version.hip:  # ROCm's backend refuses the option
             options["maxnreg"] = tile.registers
         return self.arguments | blocks | options
 
 
-def bind(spec: Spec, tensors: Sequence[Tensor], source: Source | None = None) -> Call:
-    """Allocates the outputs. No tensor may be empty. A caller that holds the spec's `source` saves looking it up."""
-    outputs = spec.allocate(tensors)
+def bind(
+    spec: KernelSpec, tensors: Sequence[Tensor], source: Source | None = None, outputs: list[Tensor] | None = None
+) -> Call:
+    """No tensor may be empty. A caller that holds the spec's `source` saves looking it up."""
+    outputs = outputs or spec.allocate(tensors)
     arguments: dict[str, Any] = {}
     if isinstance(spec, RowSpec):
         _bind_formulas(arguments, "", 0, tensors, outputs)
@@ -50,9 +64,24 @@ def bind(spec: Spec, tensors: Sequence[Tensor], source: Source | None = None) ->
         arguments.update(M=sizes.rows, N=width)
     elif isinstance(spec, MatmulSpec):
         sizes = _bind_matmul(arguments, spec, tensors, outputs)
+    elif isinstance(spec, HeadsSpec):
+        sizes = _bind_heads(arguments, spec, tensors, outputs[0])
+    elif isinstance(spec, MergeSpec):
+        sizes = _bind_merge(arguments, *tensors)
     else:
-        sizes = _bind_attention(arguments, tensors, outputs[0])
+        sizes = _bind_attention(arguments, spec, tensors, outputs[0])
     return Call(spec, source or generate(spec), tensors, arguments, outputs, sizes)
+
+
+def bind_splits(call: Call, splits: int) -> tuple[Call, Call]:
+    """An attention that leaves a partial result for each split of its keys, and the merge of those."""
+    assert isinstance(call.spec, AttentionSpec)
+    (out,) = call.outputs
+    partials, statistics = (
+        out.new_empty((*out.shape[:-1], splits, n), dtype=torch.float32) for n in (out.shape[-1], 2)
+    )
+    split = replace(call, arguments=call.arguments | {"partials": partials, "statistics": statistics})
+    return split, bind(MergeSpec(call.spec.zero_if_all_masked), [partials, statistics, out])
 
 
 def dot_precision() -> str:
@@ -71,13 +100,18 @@ def _bind_matrix(arguments: dict[str, Any], name: str, tensor: Tensor) -> None:
 def _bind_formulas(
     arguments: dict[str, Any], prefix: str, first: int, operands: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> None:
-    rows = outputs[0].shape[:-1]
+    _bind_operands(arguments, prefix, first, operands, outputs[0].shape[:-1])
+    for index, tensor in enumerate(outputs):
+        arguments[f"{prefix}out{index}"] = tensor
+
+
+def _bind_operands(
+    arguments: dict[str, Any], prefix: str, first: int, operands: Sequence[Tensor], rows: torch.Size
+) -> None:
     for index, tensor in enumerate(operands, first):
         if tensor.dim() > 1 and tensor.numel() not in (tensor.shape[-1], tensor.shape[-1] * rows.numel()):
             tensor = tensor.expand(*rows, -1)  # it varies along some leading axes only
         _bind_matrix(arguments, f"{prefix}t{index}", tensor)
-    for index, tensor in enumerate(outputs):
-        arguments[f"{prefix}out{index}"] = tensor
 
 
 def _bind_matmul(
@@ -85,7 +119,10 @@ def _bind_matmul(
 ) -> Sizes:
     inputs, parts = tensors[: spec.inputs], spec.split(tensors)
     for index, x in enumerate(inputs):
-        _bind_matrix(arguments, f"x{index}", x)
+        if spec.prologue is None:
+            _bind_matrix(arguments, f"x{index}", x)
+        else:
+            _bind_operands(arguments, "p_", 0, spec.prologue_tensors(tensors), x.shape[:-1])
         arguments[f"K{index}"] = x.shape[-1]
     # Branches choose among their weights' pointers, which must be of one type. Only autocast lets the dtypes differ.
     mixed = len(parts) > 1 and len({weight.dtype for part in parts for weight in part.weights}) > 1
@@ -105,21 +142,63 @@ def _bind_matmul(
         columns=tuple(part.weights[0].shape[0] for part in parts),
         depth=tuple(x.shape[-1] for x in inputs),
         element_bytes=max(t.element_size() for part in parts for t in (*part.inputs, *part.weights)),
+        transposed=parts[0].weights[0].stride(1) != 1,
     )
 
 
-def _bind_attention(arguments: dict[str, Any], tensors: Sequence[Tensor], out: Tensor) -> Sizes:
-    q, k, v, *operands = tensors
-    named = {"q": q, "k": k, "v": v, "out": out} | {f"t{index}": t for index, t in enumerate(operands, 1)}
-    for name, tensor in named.items():
-        arguments[name] = tensor
-        strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-        for axis, stride in zip(("batch", "head", "row", "column"), (0, 0, 0, 0, *strides)[-4:], strict=True):
-            arguments[f"{name}_{axis}"] = stride
-    batch, heads, queries, head = (1, 1, *q.shape)[-4:]
+def _bind_strided(arguments: dict[str, Any], name: str, tensor: Tensor) -> None:
+    """As [batch, heads, rows, columns], broadcast along the axes that it lacks."""
+    arguments[name] = tensor
+    strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    for axis, stride in zip(("batch", "head", "row", "column"), (0, 0, 0, 0, *strides)[-4:], strict=True):
+        arguments[f"{name}_{axis}"] = stride
+
+
+def _bind_numbered(arguments: dict[str, Any], prefix: str, tensors: Sequence[Tensor], first: int = 0) -> None:
+    for index, tensor in enumerate(tensors, first):
+        _bind_strided(arguments, f"{prefix}t{index}", tensor)
+
+
+def _bind_heads(arguments: dict[str, Any], spec: HeadsSpec, tensors: Sequence[Tensor], out: Tensor) -> Sizes:
+    _bind_numbered(arguments, "", tensors[: len(spec.formula.tensors)])
+    _bind_strided(arguments, "out", out)
+    if spec.scatters:
+        arguments.update(positions=tensors[-2], positions_row=tensors[-2].stride(0), KEYS=out.shape[-2])
+    batch, heads, tokens, _ = (1, 1, *tensors[0].shape)[-4:]
+    arguments.update(ROWS=batch * heads * tokens, TOKENS=tokens, HEADS=heads)
+    return Sizes(batch * heads * tokens, (spec.formula.width,))
+
+
+def _bind_merge(arguments: dict[str, Any], partials: Tensor, statistics: Tensor, out: Tensor) -> Sizes:
+    _bind_strided(arguments, "out", out)
+    batch, heads, queries, value = (1, 1, *out.shape)[-4:]
+    splits = partials.shape[-2]
+    arguments.update(partials=partials, statistics=statistics, QUERIES=queries, HEADS=heads, VALUE=value, SPLITS=splits)
+    return Sizes(splits, (value,), batches=batch * heads * queries)
+
+
+def _bind_attention(arguments: dict[str, Any], spec: AttentionSpec, tensors: Sequence[Tensor], out: Tensor) -> Sizes:
+    parts = spec.split(tensors)
+    q, k, v = tensors[:3]
+    batch, heads, queries, _ = (1, 1, *q.shape)[-4:]
     key_heads, keys, value = (1, *v.shape)[-3:]
-    group = heads // key_heads
+    head, group = k.shape[-1], heads // key_heads
+    named = {"q": q, "k": k, "v": v, "out": out, "spans": parts.spans}
+    if spec.query is not None:
+        _bind_numbered(arguments, "q_", parts.query)
+        in_slices = spec.key_dtype.itemsize == 4
+        named["q"] = q.new_empty((*q.shape[:-1], head), dtype=spec.query.dtype) if in_slices else None
+    for name, tensor in named.items():
+        if tensor is not None:
+            _bind_strided(arguments, name, tensor)
+    _bind_numbered(arguments, "", parts.operands, first=1)
+    if parts.positions is not None:
+        _bind_numbered(arguments, "new_k_", parts.new_key)
+        _bind_numbered(arguments, "new_v_", parts.new_value)
+        arguments.update(positions=parts.positions, positions_row=parts.positions.stride(0))
+        arguments.update(BLOCK_NEW=power_of_two(queries))
     arguments.update(QUERIES=queries, KEYS=keys, KEY_HEADS=key_heads, GROUP=group, HEAD=head, VALUE=value)
-    arguments.update(BLOCK_VALUE=dot_size(value), PRECISION=dot_precision())
+    arguments.update(BLOCK_HEAD=dot_size(head), BLOCK_VALUE=dot_size(value), PRECISION=dot_precision())
+    arguments.update(partials=None, statistics=None)
     element_bytes = max(t.element_size() for t in (q, k, v))
     return Sizes(queries * group, (keys,), (head, value), batch * key_heads, element_bytes)

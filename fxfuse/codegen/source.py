@@ -11,11 +11,24 @@ from dataclasses import dataclass
 
 import jinja2
 
-from fxfuse.ir.expr import FLOAT32, IN_ROW, PRIMITIVES, WIDTH, Expr, dtype_name, walk
-from fxfuse.ir.specs import AttentionSpec, MatmulSpec, RowSpec, Spec
+from fxfuse.ir.expr import (
+    COLUMN,
+    FLOAT32,
+    IN_ROW,
+    IN_SPAN,
+    PRIMITIVES,
+    WIDTH,
+    Expr,
+    dtype_name,
+    operands_in,
+    substitute,
+    walk,
+)
+from fxfuse.ir.specs import AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, MergeSpec, RowSpec, Span
 
 # Where Triton takes a bare Python number as well as a block.
 _TAKES_LITERALS = {"add", "sub", "mul", "div", "maximum", "minimum", "where", "lt", "le", "eq"}
+_SHARED = (IN_ROW, WIDTH, COLUMN, IN_SPAN)
 _UNNAMED = "KERNEL_NAME"
 
 
@@ -34,7 +47,7 @@ class Statements:
 
 
 @functools.cache
-def generate(spec: Spec) -> Source:
+def generate(spec: KernelSpec) -> Source:
     helpers = {expr.op for expr in walk(_formulas(spec))}
     text = _skeletons().get_template(f"{spec.skeleton}.jinja").render(spec=spec, helpers=helpers, kernel=_UNNAMED)
     name = f"{spec.skeleton}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
@@ -42,20 +55,30 @@ def generate(spec: Spec) -> Source:
 
 
 def statements(roots: Sequence[Expr], prefix: str) -> Statements:
-    """One assignment for each distinct subexpression. `prefix` keeps the names of sibling branches apart."""
+    """One assignment for each distinct subexpression. `prefix` keeps the names of several formulas apart."""
     names: dict[Expr, str] = {}
     lines: list[str] = []
     for expr in walk(roots):
         if expr.op == "constant":
             names[expr] = f"tl.full((1, 1), {_literal(expr.value)}, tl.float32)"
         elif expr.op == "variable":
-            names[expr] = expr.name if expr in (IN_ROW, WIDTH) else prefix + expr.name
+            names[expr] = expr.name if expr in _SHARED else prefix + expr.name
         else:
             bare = expr.op in _TAKES_LITERALS and any(arg.op != "constant" for arg in expr.args)
             args = [_literal(arg.value) if bare and _reads_as_fp32(arg) else names[arg] for arg in expr.args]
             names[expr] = f"{prefix}e{len(lines)}"
             lines.append(f"{names[expr]} = {PRIMITIVES[expr.op].triton.format(*args)}")
     return Statements(lines, [names[root] for root in roots])
+
+
+def in_passes(root: Expr) -> list[Expr]:
+    """For a kernel that sees a row piece by piece: the terms of each sum along it, then `root` itself.
+
+    In these, the sums that come before are the variables `sum0`, `sum1` and so on.
+    """
+    sums = [expr for expr in walk([root]) if expr.op == "row_sum"]
+    known = {expr: Expr("variable", name=f"sum{index}") for index, expr in enumerate(sums)}
+    return [substitute(expr, known) for expr in (*(each.args[0] for each in sums), root)]
 
 
 def alike_branches(spec: MatmulSpec) -> list[list[int]]:
@@ -75,11 +98,15 @@ def _reads_as_fp32(expr: Expr) -> bool:
     return expr.op == "constant" and not 0 < abs(expr.value) < FLOAT32.tiny
 
 
-def _formulas(spec: Spec) -> list[Expr]:
+def _formulas(spec: KernelSpec) -> list[Expr]:
+    if isinstance(spec, MergeSpec):
+        return []
+    if isinstance(spec, HeadsSpec):
+        return [spec.formula.value]
     if isinstance(spec, AttentionSpec):
-        return [spec.score]
-    rows = [spec] if isinstance(spec, RowSpec) else [branch.epilogue for branch in spec.branches]
-    return [output.value for row in rows for output in row.outputs]
+        return [spec.score, *(formula.value for formula in (spec.query, *(spec.new or ())) if formula)]
+    rows = [spec] if isinstance(spec, RowSpec) else [spec.prologue, *(branch.epilogue for branch in spec.branches)]
+    return [output.value for row in rows if row for output in row.outputs]
 
 
 @functools.cache
@@ -90,7 +117,8 @@ def _skeletons() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(statements=statements, alike_branches=alike_branches)
+    environment.globals.update(statements=statements, in_passes=in_passes, alike_branches=alike_branches)
+    environment.globals.update(operands_in=operands_in, walk=walk, Span=Span)
     environment.filters["name"] = dtype_name
     environment.filters["block"] = lambda text, depth: textwrap.indent(text.strip(), " " * depth).lstrip()
     return environment

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fxfuse.ir.specs import AttentionSpec, MatmulSpec, RowSpec, Spec
+from fxfuse.ir.specs import AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, MergeSpec, RowSpec
 
 _MAX_BLOCK = 1 << 20  # Triton's limit on the elements of one block
 _BLOCK_REGISTERS, _THREAD_REGISTERS = 65_536, 255
+_WAVE = 256  # programs that keep a large GPU busy: two for each of about 128 multiprocessors
+DECODE_ROWS = 16  # of a matmul that does little but stream its weights
+DECODE_PAIRS = 32  # of a query and a head, in an attention that does little but stream K and V
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,12 @@ class Tile:
     stages: int = 1
     warps: int = 4
     registers: int = 0  # that a thread may use; with 0 the assembler decides
+    splits: int = 1  # programs that share an attention's keys, a power of two
 
     def __str__(self) -> str:
         block = "x".join(str(size) for size in (self.m, self.n, self.k) if size)
-        return "/".join(str(part) for part in (block, self.stages, self.warps, self.registers) if part)
+        text = "/".join(str(part) for part in (block, self.stages, self.warps, self.registers) if part)
+        return text if self.splits == 1 else f"{text} in {self.splits} splits"
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Sizes:
     depth: tuple[int, ...] = ()  # one for each input; in attention, the two head sizes
     batches: int = 1  # in attention, batch size times key heads
     element_bytes: int = 4  # of the widest factor as it lies in memory
+    transposed: bool = False  # a matmul's weights lie in memory as [in, out]
 
 
 def power_of_two(size: int) -> int:
@@ -47,9 +53,11 @@ def dot_size(size: int) -> int:
     return max(power_of_two(size), 16)
 
 
-def gpu_tiles(spec: Spec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+def gpu_tiles(spec: KernelSpec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
     """The candidates for a GPU that gives a block `shared_bytes` of shared memory."""
-    if isinstance(spec, RowSpec):
+    if isinstance(spec, MergeSpec):
+        return [Tile(sizes.rows, power_of_two(sizes.columns[0]))]
+    if isinstance(spec, RowSpec | HeadsSpec):
         return _row_tiles(spec, sizes)
     tiles = _matmul_tiles(spec, sizes) if isinstance(spec, MatmulSpec) else _attention_tiles(spec, sizes)
     tiles = list(dict.fromkeys(tiles))
@@ -60,14 +68,15 @@ def gpu_tiles(spec: Spec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
     return [default, first, *others] if first.warps >= 8 else [default, *others]
 
 
-def interpreter_tile(spec: Spec, sizes: Sizes) -> Tile:
+def interpreter_tile(spec: KernelSpec, sizes: Sizes) -> Tile:
     """The interpreter pays for each block and for each element of padding, so its blocks are large and snug."""
-    if isinstance(spec, RowSpec):
-        n = power_of_two(sizes.columns[0]) if spec.reduces else _snug(sizes.columns[0], 1024)
+    if isinstance(spec, RowSpec | HeadsSpec | MergeSpec):
+        n = power_of_two(sizes.columns[0]) if _needs_whole_rows(spec) else _snug(sizes.columns[0], 1024)
         return Tile(min(power_of_two(sizes.rows), _MAX_BLOCK // n), n)
     if isinstance(spec, MatmulSpec):
         return Tile(min(dot_size(sizes.rows), 256), _snug(max(sizes.columns), 1024), _snug(max(sizes.depth), 1024))
-    return Tile(min(dot_size(sizes.rows), 256), min(dot_size(sizes.columns[0]), 256), dot_size(sizes.depth[0]))
+    m, n = (min(dot_size(size), 256) for size in (sizes.rows, sizes.columns[0]))
+    return Tile(m, n, dot_size(sizes.depth[0]), splits=min(_splits(sizes, n), 2))
 
 
 def _snug(size: int, largest: int) -> int:
@@ -78,8 +87,12 @@ def _snug(size: int, largest: int) -> int:
     return block
 
 
-def _row_tiles(spec: RowSpec, sizes: Sizes) -> list[Tile]:
-    n = power_of_two(sizes.columns[0]) if spec.reduces else min(power_of_two(sizes.columns[0]), 1024)
+def _needs_whole_rows(spec: RowSpec | HeadsSpec | MergeSpec) -> bool:
+    return not isinstance(spec, RowSpec) or spec.reduces
+
+
+def _row_tiles(spec: RowSpec | HeadsSpec, sizes: Sizes) -> list[Tile]:
+    n = power_of_two(sizes.columns[0]) if _needs_whole_rows(spec) else min(power_of_two(sizes.columns[0]), 1024)
     m = min(max(1024 // n, 1), power_of_two(sizes.rows))
     warps = 32 if n >= 16_384 else 16 if n >= 8192 else 8 if n >= 2048 else 4
     return [Tile(m, n, warps=count) for count in (warps, warps // 2, warps * 2) if count <= 32]
@@ -90,8 +103,9 @@ def _matmul_tiles(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
         # Without TF32 the product runs on scalar units, and its factors take registers too.
         few = [Tile(16, 32, 32, 3), Tile(16, 64, 32, 3), Tile(16, 16, 64, 3)]
         tiles = few if sizes.rows <= 32 else [Tile(64, 64, 16, 3, 8), Tile(128, 64, 16, 3, 8), Tile(64, 64, 32, 3)]
-    elif sizes.rows <= 16:
-        tiles = [Tile(16, 32, 128, 4), Tile(16, 32, 256, 5), Tile(16, 16, 256, 4, 2), Tile(16, 64, 128, 5)]
+    elif sizes.rows <= DECODE_ROWS:
+        narrow, wide = [Tile(16, 16, 256, 4, 2)], [Tile(16, 32, 128, 4), Tile(16, 32, 256, 5), Tile(16, 64, 128, 5)]
+        tiles = [*narrow, *wide] if sum(sizes.columns) < 16 * _WAVE else [*wide, *narrow]
     elif sizes.rows <= 128:
         m = min(power_of_two(sizes.rows), 64)
         tiles = [Tile(m, 64, 64, 4), Tile(m, 64, 128, 5), Tile(m, 32, 128, 4), Tile(m, 128, 64, 3)]
@@ -99,15 +113,33 @@ def _matmul_tiles(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
         narrow = [Tile(128, 64, 64, 3, 8), Tile(64, 64, 64, 4), Tile(128, 64, 32, 3, 8)]
         wide = [Tile(128, 128, 64, 3, 8), Tile(128, 128, 64, 5, 8)]
         tiles = [*narrow, *wide] if _accumulators(spec) > 1 else [*wide, Tile(128, 256, 64, 3, 8), *narrow]
+    if sizes.rows == 1:
+        tiles = [*_one_row_tiles(spec, sizes), *tiles[:2]]
     depth = dot_size(max(sizes.depth))
     return [Tile(t.m, t.n, min(t.k, depth), t.stages, t.warps) for t in (*tiles, Tile(16, 32, 32, 2))]
+
+
+def _one_row_tiles(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
+    """Memory runs at full speed only with megabytes of loads under way, so narrow weights get more threads a column.
+
+    Each thread loads 64 bytes a step, and keeps a sum for each element of them.
+    """
+    is_narrow = sum(sizes.columns) < 16 * _WAVE
+    if sizes.transposed:  # where 16 columns fill a 32-byte sector
+        narrow, wide = [(16, 1, 16), (8, 1, 8)], [(16, 1, 8), (32, 1, 4), (16, 3, 4)]
+    else:  # each program repeats the prologue, so that wants fewer of them
+        narrow, wide = [(2, 1, 4), (4, 1, 4)], [(8, 1, 4), (16, 1, 8), (8, 3, 4)]
+        is_narrow &= spec.prologue is None
+    per_warp = 32 * 64 // sizes.element_bytes // _accumulators(spec)
+    shapes = [*narrow, *wide] if is_narrow else [*wide, *narrow]
+    return [Tile(1, n, per_warp * warps // n, stages, warps) for n, stages, warps in shapes]
 
 
 def _attention_tiles(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
     head = dot_size(max(sizes.depth))
     if 4 in (spec.dtype.itemsize, spec.key_dtype.itemsize):
         tiles = [Tile(32, 32 if head <= 64 else 16, 0, 2, 8), Tile(32, 32, 0, 2), Tile(64, 32, 0, 2, 8)]
-    elif sizes.rows <= 32:
+    elif sizes.rows <= DECODE_PAIRS:
         default = Tile(32, 64, 0, 2) if head <= 64 else Tile(32, 32, 0, 2, 8)
         tiles = [default, Tile(32, 64, 0, 2), Tile(32, 128, 0, 2), Tile(32, 32, 0, 3)]
     elif head <= 64:
@@ -120,7 +152,18 @@ def _attention_tiles(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
         tiles = [Tile(32, 32, 0, 2, 8), Tile(64, 32, 0, 3), Tile(64, 32, 0, 2, 8), Tile(128, 32, 0, 2, 8)]
     # Only a kernel with fp32 keys steps through the head. The others hold all of it.
     rows, k = dot_size(sizes.rows), 16 if spec.key_dtype.itemsize == 4 else dot_size(sizes.depth[0])
-    return [Tile(min(t.m, rows), t.n, k, t.stages, t.warps) for t in (*tiles, Tile(16, 16))]
+    tiles = [replace(t, m=min(t.m, rows), k=k, splits=_splits(sizes, t.n)) for t in tiles]
+    splits = [] if sizes.rows > DECODE_PAIRS else [1, max(tiles[0].splits // 2, 1), _splits(sizes, tiles[0].n, waves=4)]
+    smallest = Tile(rows if sizes.rows <= DECODE_PAIRS else 16, 16, k)
+    return [*tiles, *(replace(tiles[0], splits=count) for count in splits), smallest]
+
+
+def _splits(sizes: Sizes, keys_per_tile: int, waves: int = 1) -> int:
+    """Enough to fill the GPU, but none for a cache so short that the merge would cost more than it saves."""
+    keys = power_of_two(sizes.columns[0])
+    if sizes.rows > DECODE_PAIRS or keys <= 256:
+        return 1
+    return max(min(waves * _WAVE // power_of_two(sizes.batches), keys // keys_per_tile, 64), 1)
 
 
 def _accumulators(spec: MatmulSpec) -> int:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -52,7 +52,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "number": Primitive(torch.Tensor.float, "{0}.to(tl.float32)"),
     "float16": Primitive(lambda x: x.half().float(), "{0}.to(tl.float16).to(tl.float32)"),
     "bfloat16": Primitive(lambda x: x.bfloat16().float(), "{0}.to(tl.bfloat16).to(tl.float32)"),
-    # The one primitive that is not elementwise. Only the row skeleton has whole rows to sum.
+    # The one primitive that is not elementwise. It needs a kernel that sees whole rows.
     "row_sum": Primitive(
         lambda x, inside: torch.where(inside, x, 0.0).sum(-1, keepdim=True),
         "tl.sum(tl.where({1}, {0}, 0.0), 1, keep_dims=True)",
@@ -139,6 +139,8 @@ Value = Expr | float
 FLOAT32 = torch.finfo(torch.float32)
 IN_ROW = Expr("variable", name="in_row", boolean=True)
 WIDTH = Expr("variable", name="width")
+COLUMN = Expr("variable", name="column")
+IN_SPAN = Expr("variable", name="in_span", boolean=True)
 
 
 def operand(index: int, dtype: torch.dtype = torch.float32) -> Expr:
@@ -196,6 +198,20 @@ def walk(roots: Iterable[Expr]) -> list[Expr]:
     for root in roots:
         visit(root)
     return list(seen)
+
+
+def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    done = dict(replacements)
+    for expr in walk([root]):
+        if expr not in done:
+            done[expr] = replace(expr, args=tuple(done[arg] for arg in expr.args))
+    return done[root]
+
+
+def operands_in(*roots: Expr) -> list[int]:
+    """The numbers of the operands that the formulas read."""
+    names = (expr.name for expr in walk(roots))
+    return sorted({int(name[1:]) for name in names if name[:1] == "v" and name[1:].isdigit()})
 
 
 def evaluate(roots: Sequence[Expr], variables: Mapping[str, torch.Tensor], device: torch.device) -> list[torch.Tensor]:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxfuse.ir.expr import IN_ROW, WIDTH, evaluate, number, operand, where
-from fxfuse.ir.specs import AttentionSpec, BranchTensors, MatmulSpec, RowSpec, Spec
+from fxfuse.ir.expr import COLUMN, IN_ROW, IN_SPAN, WIDTH, Expr, evaluate, number, operand, operands_in
+from fxfuse.ir.specs import AttentionSpec, BranchTensors, HeadFormula, HeadsSpec, MatmulSpec, Read, RowSpec, Spec
 
 Epilogue = Callable[[RowSpec, Sequence[Tensor]], list[Tensor]]
 Products = Callable[[MatmulSpec, Sequence[Tensor]], list[list[Tensor]]]
@@ -20,6 +20,8 @@ def reference(spec: Spec, tensors: Sequence[Tensor], *, exact: bool = False) -> 
     """With `exact`, products run in fp32 whatever the spec's dtype, as a yardstick for other schedules."""
     if isinstance(spec, RowSpec):
         return row(spec, tensors)
+    if isinstance(spec, HeadsSpec):
+        return [heads(spec, tensors)]
     if isinstance(spec, MatmulSpec):
         return matmul(spec, tensors, exact=exact)
     with _own_dtypes(tensors[0]):
@@ -59,6 +61,8 @@ def matmul(
             for x, weight, bias in zip(part.inputs, part.weights, part.biases, strict=True)
         ]
 
+    if spec.prologue is not None:
+        spec, tensors = spec.after_prologue(tensors, *row(spec.prologue, spec.prologue_tensors(tensors)))
     parts, outputs = spec.split(tensors), []
     with _own_dtypes(tensors[0]):
         by_branch = multiply(spec, tensors) if multiply else [linears(part) for part in parts]
@@ -70,18 +74,32 @@ def matmul(
     return outputs
 
 
+def heads(spec: HeadsSpec, tensors: Sequence[Tensor]) -> Tensor:
+    if spec.scatters:
+        *tensors, positions, cache = tensors
+        return cache.index_copy_(-2, positions, _head_formula(spec.formula, tensors))
+    return spec.allocate(tensors)[0].copy_(_head_formula(spec.formula, tensors))
+
+
 def attention(spec: AttentionSpec, tensors: Sequence[Tensor], *, exact: bool = False) -> Tensor:
-    q, k, v, *operands = tensors
-    q, k, v = q.to(spec.key_dtype), k.to(spec.key_dtype), v.to(spec.dtype)
+    parts = spec.split(tensors)
+    q = _head_formula(spec.query, parts.query) if spec.query else parts.query[0]
+    if spec.new and parts.positions is not None:
+        for formula, sources, cache in zip(spec.new, (parts.new_key, parts.new_value), (parts.k, parts.v), strict=True):
+            heads(HeadsSpec(formula, scatters=True), [*sources, parts.positions, cache])
+    q, k, v = q.to(spec.key_dtype), parts.k.to(spec.key_dtype), parts.v.to(spec.dtype)
+    variables = _numbered(parts.operands, first=1)
+    if parts.spans is not None:
+        keys = torch.arange(k.shape[-2], device=k.device)
+        variables[IN_SPAN.name] = (parts.spans[..., :1] <= keys) & (keys < parts.spans[..., 1:2])
     grouped = min(q.dim(), k.dim(), v.dim()) > 2 and bool(k.shape[-3] != q.shape[-3])
-    scale = None if exact else _sdpa_scale(spec)
-    if scale is not None:
-        mask = operands[0] if operands else None
+    if not exact and (form := _as_sdpa(spec)):
+        scale, mask = form[0], _sdpa_mask(form[1], variables, q)
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=spec.causal, scale=scale, enable_gqa=grouped)
     else:
         if grouped:
             k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
-        (scores,) = evaluate([spec.score], _numbered([q.float() @ k.float().mT, *operands]), q.device)
+        (scores,) = evaluate([spec.score], variables | _numbered([q.float() @ k.float().mT]), q.device)
         if spec.causal:
             scores = scores.masked_fill(~q.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
         if spec.zero_if_all_masked:
@@ -93,22 +111,48 @@ def attention(spec: AttentionSpec, tensors: Sequence[Tensor], *, exact: bool = F
     return out.transpose(1, 2).contiguous().transpose(1, 2) if spec.heads_inner else out.contiguous()
 
 
-def _sdpa_scale(spec: AttentionSpec) -> float | None:
-    """The scale at which one SDPA call computes `spec`, if there is one."""
-    if not spec.zero_if_all_masked or (spec.causal and spec.operands):
+def _head_formula(formula: HeadFormula, tensors: Sequence[Tensor]) -> Tensor:
+    first = tensors[0]
+    variables = _numbered([_moved(tensors[read.tensor], read, formula.width) for read in formula.reads])
+    variables[COLUMN.name] = torch.arange(formula.width, device=first.device)
+    variables[IN_ROW.name] = first.new_ones(formula.width, dtype=torch.bool)
+    variables[WIDTH.name] = first.new_full((), formula.width, dtype=torch.float32)
+    (value,) = evaluate([formula.value], variables, first.device)
+    return value.expand(*first.shape[:-1], formula.width).to(formula.dtype)
+
+
+def _moved(tensor: Tensor, read: Read, width: int) -> Tensor:
+    """Outside the read's columns any value will do, since the formula selects another."""
+    if not read.step:
+        return tensor[..., read.offset : read.offset + 1] if tensor.dim() else tensor
+    columns = torch.arange(width, device=tensor.device).clamp(read.first, read.end - 1)
+    return tensor.index_select(-1, columns // read.repeat * read.step + read.offset)
+
+
+def _as_sdpa(spec: AttentionSpec) -> tuple[float, Expr | None] | None:
+    """The scale and the mask with which one SDPA call computes `spec`, if there are such."""
+    scaled, mask = spec.score, None
+    if scaled.op == "where" and scaled.args[2] == number(-math.inf):
+        mask, scaled = scaled.args[:2]
+    elif scaled.op == "add":
+        scaled, mask = scaled.args
+    if not spec.zero_if_all_masked or (mask is not None and (spec.causal or 0 in operands_in(mask))):
         return None
-    scaled = spec.score
-    if spec.operands:
-        mask = operand(1, spec.operands[0].dtype)
-        scaled = next((arg for arg in scaled.args if arg != mask), scaled)
-        if spec.score != (where(mask, scaled, -math.inf) if mask.boolean else scaled + mask):
-            return None
     scale = scaled.args[-1].value if scaled.args else 1.0
-    return scale if number(operand(0) * scale) == scaled else None
+    return (scale, mask) if number(operand(0) * scale) == scaled else None
 
 
-def _numbered(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    return {operand(index).name: tensor for index, tensor in enumerate(tensors)}
+def _sdpa_mask(mask: Expr | None, variables: dict[str, Tensor], q: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    if mask.op == "variable":
+        return variables[mask.name]
+    (tensor,) = evaluate([mask], variables, q.device)
+    return tensor if mask.boolean else tensor.to(q.dtype)
+
+
+def _numbered(tensors: Sequence[Tensor], first: int = 0) -> dict[str, Tensor]:
+    return {operand(index).name: tensor for index, tensor in enumerate(tensors, first)}
 
 
 def _own_dtypes(like: Tensor) -> torch.autocast:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import ClassVar
 
 import torch
@@ -88,13 +89,24 @@ class MatmulSpec:
     """Branches that share a launch. Inputs and weights are rounded to `dtype` as they are read.
 
     The tensors are the inputs, then for each branch: each product's weight [N, K] and bias, and the
-    epilogue's other operands.
+    epilogue's other operands. With a `prologue`, the products read its result in place of the one input, which is its
+    first operand. Its other operands come last.
     """
 
     skeleton: ClassVar[str] = "matmul"
     dtype: torch.dtype
     inputs: int
     branches: tuple[Branch, ...]
+    prologue: RowSpec | None = None
+
+    def prologue_tensors(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        assert self.prologue is not None
+        return [tensors[0], *tensors[len(tensors) + 1 - len(self.prologue.operands) :]]
+
+    def after_prologue(self, tensors: Sequence[Tensor], x: Tensor) -> tuple[MatmulSpec, list[Tensor]]:
+        """What is left to do once the prologue has given `x`."""
+        assert self.prologue is not None
+        return replace(self, prologue=None), [x, *tensors[1 : len(tensors) + 1 - len(self.prologue.operands)]]
 
     def split(self, tensors: Sequence[Tensor]) -> list[BranchTensors]:
         rest = iter(tensors[self.inputs :])
@@ -118,12 +130,91 @@ class MatmulSpec:
 
 
 @dataclass(frozen=True)
+class Read:
+    """Column c of a head reads column `c // repeat * step + offset` of a tensor, if `first <= c < end`."""
+
+    tensor: int
+    first: int
+    end: int
+    step: int = 1
+    offset: int = 0
+    repeat: int = 1
+
+
+@dataclass(frozen=True)
+class HeadFormula:
+    """Each head of each token as a formula of moved columns, such as a norm and a rotary embedding.
+
+    Operand i of `value` is `reads[i]`. The tensors broadcast to the leading axes of the first.
+    """
+
+    value: Expr
+    reads: tuple[Read, ...]
+    tensors: tuple[torch.dtype, ...]
+    width: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class HeadsSpec:
+    """A `HeadFormula` by itself. The result's axes lie in memory in `order`.
+
+    If it `scatters`, two more tensors follow the formula's: a position for each token, and the cache to store it in.
+    """
+
+    skeleton: ClassVar[str] = "heads"
+    formula: HeadFormula
+    order: tuple[int, ...] = ()
+    scatters: bool = False
+
+    def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if self.scatters:
+            return [tensors[-1]]
+        shape = (*tensors[0].shape[:-1], self.formula.width)
+        order = self.order or tuple(range(len(shape)))
+        return [torch.empty_permuted(shape, order, dtype=self.formula.dtype, device=tensors[0].device)]
+
+
+class Span(IntEnum):
+    """What a query's span says of its keys. A span is three int32: the first key, the end, and one of these."""
+
+    SOLID = 0  # the mask hides every key outside it, and leaves the scores of those inside as they are
+    MIXED = 1  # the mask hides every key outside it
+    UNSURE = 2  # it may hide every key behind a finite number, so that all of them count
+
+
+@dataclass(frozen=True)
+class AttentionTensors:
+    query: list[Tensor]
+    k: Tensor
+    v: Tensor
+    operands: list[Tensor]
+    spans: Tensor | None
+    positions: Tensor | None
+    new_key: list[Tensor]
+    new_value: list[Tensor]
+
+    def joined(self) -> list[Tensor]:
+        q, *tables = self.query
+        optional = [tensor for tensor in (self.spans, self.positions) if tensor is not None]
+        return [q, self.k, self.v, *self.operands, *tables, *optional, *self.new_key, *self.new_value]
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     """`softmax(score(q @ k.T, *operands)) @ v`, on tensors of shape [batch, heads, length, head size].
 
     The tensors are q, k, v and the operands; leading axes may be absent. Operand 0 of `score` is the product, and
     `operands` are numbered from 1. Their rows are heads and queries, their columns keys. Consecutive query heads
     share a key head when there are fewer of those.
+
+    Three parts are optional, and `split` says where their tensors stand.
+
+    - `query` computes q from its tensors.
+    - With `new`, k and v are caches. The two formulas give a key and a value for each query, which are first stored at
+      its position.
+    - With a `solid_score`, each query has a `Span`, and `score` may ask whether a key is `IN_SPAN`. Inside a solid
+      span the two scores are equal.
     """
 
     skeleton: ClassVar[str] = "attention"
@@ -134,6 +225,19 @@ class AttentionSpec:
     causal: bool = False  # query i sees keys 0 to i
     zero_if_all_masked: bool = False  # as in SDPA; a written-out softmax gives NaN
     heads_inner: bool = False  # the result lies in memory as [batch, length, heads, head size]
+    query: HeadFormula | None = None
+    new: tuple[HeadFormula, HeadFormula] | None = None
+    solid_score: Expr | None = None
+
+    def split(self, tensors: Sequence[Tensor]) -> AttentionTensors:
+        q, k, v, *others = tensors
+        rest = iter(others)
+        operands = [next(rest) for _ in self.operands]
+        tables = [next(rest) for _ in self.query.tensors[1:]] if self.query else []
+        spans = next(rest) if self.solid_score else None
+        positions = next(rest) if self.new else None
+        new_key = [next(rest) for _ in self.new[0].tensors] if self.new else []
+        return AttentionTensors([q, *tables], k, v, operands, spans, positions, new_key, list(rest))
 
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         q, _, v = tensors[:3]
@@ -145,4 +249,25 @@ class AttentionSpec:
         return [q.new_empty_strided((batch, heads, length, size), strides, dtype=self.dtype)]
 
 
-Spec = RowSpec | MatmulSpec | AttentionSpec
+@dataclass(frozen=True)
+class MergeSpec:
+    """Joins the results of an attention whose keys were split among programs. It is never an op of its own.
+
+    The tensors are the unnormalised sums [..., splits, head size], their peaks and totals [..., splits, 2], and the
+    attention's output.
+    """
+
+    skeleton: ClassVar[str] = "merge"
+    zero_if_all_masked: bool
+
+    def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensors[-1]]
+
+
+Spec = RowSpec | MatmulSpec | AttentionSpec | HeadsSpec
+KernelSpec = Spec | MergeSpec
+
+
+def writes_cache(spec: KernelSpec) -> bool:
+    """Whether tensors 1 and 2 are written."""
+    return isinstance(spec, AttentionSpec) and spec.new is not None

@@ -13,7 +13,20 @@ from fxfuse.passes.edit import Builder, remove_dead
 from fxfuse.passes.spellings import RESPELLINGS
 from fxfuse.patterns.effects import Storages, is_pure, written_by
 from fxfuse.patterns.formulas import POINTWISE
-from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, layout, shape, value
+from fxfuse.patterns.nodes import (
+    agree,
+    arguments,
+    aten,
+    dtype,
+    first_input,
+    is_op,
+    is_tensor,
+    layout,
+    rank,
+    shape,
+    sizes,
+    value,
+)
 from fxfuse.torch_private import OpOverload, formula, storage_of, under_autocast
 
 _VIEWS = (aten.alias, aten.view, aten.reshape, aten.slice, aten.expand, aten.permute, aten.flatten, aten.squeeze)
@@ -25,6 +38,7 @@ def canonicalise(graph: Graph) -> None:
     detach_sizes(graph)
     remove_no_ops(graph)
     make_functional(graph)
+    respell_assignments(graph)
     respell(graph)
     expose_mask_casts(graph)
     storages = Storages(graph)
@@ -76,6 +90,30 @@ def make_functional(graph: Graph) -> None:
                 node.target, node.meta["val"] = twin, value(result)
             graph.erase_node(result)
         read_until[storage] = max(read_until[storage], last_use)
+
+
+def respell_assignments(graph: Graph) -> None:
+    """`cache[:, :, positions] = new` is an `index_copy_`, and what reads the cache afterwards reads its result."""
+    storages, position = Storages(graph), {node: index for index, node in enumerate(graph.nodes)}
+    wrapped: dict[Node, tuple[Any, Node]] = {}  # for each tensor of positions: a length, and those counted from 0
+    for node in graph.find_nodes(op="call_function", target=aten.index_put_.default):
+        cache, (*whole, positions), source, accumulates = arguments(node).values()
+        if accumulates or any(whole) or positions is None or dtype(positions) not in (torch.int64, torch.int32):
+            continue
+        axis, full = len(whole), sizes(cache)
+        if rank(positions) != 1 or not agree(sizes(source), (*full[:axis], *sizes(positions), *full[axis + 1 :])):
+            continue
+        if len({value(each).device for each in (cache, positions, source)}) > 1:
+            continue
+        if positions not in wrapped or storages.is_written(positions) or not agree(wrapped[positions][0], [full[axis]]):
+            new = Builder(node)
+            index = new.call(aten.to.dtype, positions, torch.int64)
+            from_end = new.call(aten.add.Tensor, index, new.size_of(cache, axis))
+            index = new.call(aten.where.self, new.call(aten.lt.Scalar, index, 0), from_end, index)
+            wrapped[positions] = [full[axis]], index
+        node.target, node.args, node.kwargs = aten.index_copy_.default, (cache, axis, wrapped[positions][1], source), {}
+        for user in [user for user in cache.users if position.get(user, -1) > position[node]]:
+            user.replace_input_with(cache, node)
 
 
 def respell(graph: Graph) -> None:

@@ -13,11 +13,13 @@ from fxfuse.journal import Journal
 from fxfuse.options import Options
 from fxfuse.passes.pipeline import Outcome, fuse
 from fxfuse.passes.standalone import Standalone
+from fxfuse.patterns.nodes import aten, is_op
 from fxfuse.remarks import Remark, summary
 
 NEEDS_GRADIENTS = Remark(
     "declined", "graph", "", "", "it needs gradients; for inference, call the model under torch.no_grad()"
 )
+SHARES_MEMORY = Remark("declined", "graph", "", "", "its inputs share memory, which they did not when it was compiled")
 
 
 def rewrite_graph(
@@ -40,9 +42,44 @@ def rewrite_graph(
             traced, inputs, finish = standalone.traced, standalone.flat_inputs, standalone.finish
         for node, example in zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True):
             node.meta["is_parameter"] = isinstance(example, torch.nn.Parameter)
+        apart = _keep_apart(traced, inputs) if guarded else []
         outcome = fuse(traced, options, journal, differentiable=not guarded)
+        outcome.kept_apart = apart if outcome.uses else []
         return (finish() if outcome.uses else gm), outcome
     except Exception as error:
         if options.strict or torch_private.is_dynamo_signal(error):
             raise
         return gm, Outcome([Remark("failed", "graph", "", "", summary(error))])
+
+
+def while_apart(
+    fused: Callable[..., Any], original: Callable[..., Any], places: Sequence[int], journal: Journal
+) -> Callable[..., Any]:
+    """Runs `fused` in each call whose inputs at `places` share no memory, as those of the trace did not."""
+
+    def run(*inputs: Any) -> Any:
+        if _are_apart(inputs, places):
+            return fused(*inputs)
+        journal.note([SHARES_MEMORY])
+        return original(*inputs)
+
+    return run if places else fused
+
+
+def _are_apart(inputs: Sequence[Any], places: Sequence[int]) -> bool:
+    return len({torch_private.storage_of(inputs[place]) for place in places}) == len(places)
+
+
+def _keep_apart(gm: GraphModule, inputs: Sequence[Any]) -> list[int]:
+    """A write to a cache would otherwise count as a write to all inputs. The caller must check each call."""
+    nodes = gm.graph.find_nodes(op="placeholder")
+    places = [
+        i for i, node in enumerate(nodes) if isinstance(inputs[i], torch.Tensor) and not node.meta["is_parameter"]
+    ]
+    if not any(is_op(node, aten.index_copy_, aten.index_put_) for node in gm.graph.nodes) or not _are_apart(
+        inputs, places
+    ):
+        return []
+    for place in places:
+        nodes[place].meta["is_kept_apart"] = True
+    return places

@@ -9,12 +9,15 @@ from torch.fx import Node
 from fxfuse.passes.group import Group, Part
 from fxfuse.passes.recognise import Match
 from fxfuse.patterns.attention import Attention
+from fxfuse.patterns.cache import CacheWrite
+from fxfuse.patterns.mask import Mask
 from fxfuse.patterns.mlp import is_activation
 from fxfuse.patterns.nodes import agree, aten, is_op, shape
 from fxfuse.patterns.norm import Norm
 from fxfuse.patterns.origin import module_of, source_of
 from fxfuse.patterns.pointwise import operands_of
 from fxfuse.patterns.projections import Linear
+from fxfuse.patterns.rotary import Heads
 from fxfuse.remarks import Kind, Remark
 
 
@@ -22,10 +25,16 @@ def remark(kind: Kind, rule: str, node: Node, reason: str, paths: Mapping[int, s
     return Remark(kind, rule, module_of(node, paths), source_of(node), reason)
 
 
-def describe(group: Group, part: Part, match: Match) -> str:
+def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
     if isinstance(match, Attention):
-        return _attention(match)
-    joined = part.nodes.difference(*(each.nodes for each in part.matches))
+        return _attention(match, mask)
+    host = group.parts[0].matches[0]
+    hosts = {Attention: "the attention", Heads: "the rotary embedding", Linear: "the projection"}
+    inside = "" if isinstance(match, type(host)) else f", inside {hosts[type(host)]}"
+    if isinstance(match, CacheWrite | Heads):
+        return ("key and value write" if isinstance(match, CacheWrite) else "rotary embedding") + inside
+    is_own = isinstance(part.matches[0], type(match))
+    joined = part.nodes.difference(*(each.nodes for each in part.matches)) if is_own else set()
     steps = {
         "bias": isinstance(match, Linear) and match.bias is not None,
         "activation": any(is_activation(node) for node in joined),
@@ -34,8 +43,9 @@ def describe(group: Group, part: Part, match: Match) -> str:
     if isinstance(match, Norm):
         name = "LayerNorm" if match.centred else "RMSNorm"
     else:
-        name = "linear" if len(group.matches) == 1 else f"{len(group.matches)} linears in one launch"
-    return " + ".join([name, *(step for step, present in steps.items() if present)])
+        count = sum(len(each.matches) for each in group.parts)
+        name = "linear" if count == 1 else f"{count} linears in one launch"
+    return " + ".join([name, *(step for step, present in steps.items() if present)]) + inside
 
 
 def _adds_stream(node: Node, part: Part) -> bool:
@@ -44,11 +54,13 @@ def _adds_stream(node: Node, part: Part) -> bool:
     return is_op(node, aten.add) and whole and not part.nodes.issuperset(sides)
 
 
-def _attention(match: Attention) -> str:
+def _attention(match: Attention, mask: Mask | None) -> str:
     masked = match.mask is not None or any(len(operands_of(node)) > 1 for node in match.inner - {match.product})
     traits = {
-        "causal": match.causal,
-        "mask or bias": masked,
+        "causal": match.causal or (mask is not None and mask.is_causal),
+        "mask or bias": masked and mask is None,
+        "mask as a predicate": mask is not None and bool(mask.bounds) and not mask.is_causal,
+        "summarised mask": mask is not None and not mask.bounds,
         "grouped heads": not agree(match.k.heads, match.q.heads),
     }
     name = "SDPA" if match.product is None else "written-out attention"

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fxfuse.patterns.effects import is_pure
-from fxfuse.patterns.nodes import aten, layout, memory_order, rank, value
+from fxfuse.patterns.nodes import agree, aten, memory_order, rank, shape, value
 from fxfuse.torch_private import faking
 
 _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack")
@@ -32,6 +32,14 @@ class Builder:
         node.meta.update({key: self.origin.meta[key] for key in _ORIGIN if key in self.origin.meta}, val=traced)
         return node
 
+    def size_of(self, node: Node, axis: int) -> Node | int:
+        """Asks the earliest tensor that has this size, so that `node` need not be computed for it."""
+        size = shape(node)[axis]
+        if isinstance(size, int):
+            return size
+        earliest = next(other for other in node.graph.nodes if size in shape(other))
+        return self.call(aten.sym_size.int, earliest, shape(earliest).index(size))
+
     def permute(self, node: Node, order: Sequence[int]) -> Node:
         return node if list(order) == sorted(order) else self.call(aten.permute.default, node, list(order))
 
@@ -41,7 +49,9 @@ class Builder:
 
     def with_strides_of(self, node: Node, model: Node) -> Node:
         """`node`, copied if need be so that it lies in memory as `model` does."""
-        return node if layout(value(node)) == layout(value(model)) else self.copy_like(node, model)
+        axes = [axis for axis, size in enumerate(shape(model)) if size != 1]
+        same = agree(*([value(each).stride(axis) for axis in axes] for each in (node, model)))
+        return node if same else self.copy_like(node, model)
 
     def copy_like(self, node: Node, model: Node) -> Node:
         order = memory_order(value(model))

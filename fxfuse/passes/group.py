@@ -15,23 +15,29 @@ from torch.fx import Graph, Node
 
 from fxfuse.passes.recognise import Match, Recognised
 from fxfuse.patterns.attention import Attention
+from fxfuse.patterns.cache import CacheWrite
 from fxfuse.patterns.effects import dependencies
 from fxfuse.patterns.nodes import Miss, aten, dtype, is_op, is_tensor, shape
 from fxfuse.patterns.norm import Norm
 from fxfuse.patterns.pointwise import is_pointwise, operands_of
 from fxfuse.patterns.projections import Linear
+from fxfuse.patterns.rotary import Heads
 
 MAX_PRODUCTS = 2  # accumulators that one tile holds
 MAX_BRANCHES = 8  # more would hoist every layer's projections of a shared input into one launch
 MAX_NODES = 48  # keeps an epilogue's operands within the registers
+_PRECEDENCE = (Attention, CacheWrite, Heads, Norm, Linear)  # each may take in those after it
 
 
 @dataclass(eq=False)
 class Part:
-    """A norm, an attention, or linears of one shape, with the pointwise nodes that join it."""
+    """A norm, a rotary embedding, an attention, or linears of one shape, with what joins it."""
 
     matches: list[Match]
     nodes: set[Node]
+    # What an attention has taken in: its query's steps, and a cache write with its key's and its value's.
+    query: Heads | None = None
+    write: tuple[CacheWrite, Heads, Heads] | None = None
 
     @property
     def root(self) -> Node:
@@ -40,17 +46,22 @@ class Part:
 
 @dataclass(eq=False)
 class Group:
-    """One launch. Only sibling linears make more than one part."""
+    """One op. Only sibling linears make more than one part, and only they have a norm as their `prologue`."""
 
     parts: list[Part]
+    prologue: Part | None = None
     nodes: set[Node] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.nodes = {node for part in self.parts for node in part.nodes}
+        self.nodes = {node for part in self.all_parts for node in part.nodes}
+
+    @property
+    def all_parts(self) -> list[Part]:
+        return [self.prologue, *self.parts] if self.prologue else self.parts
 
     @property
     def matches(self) -> list[Match]:
-        return [match for part in self.parts for match in part.matches]
+        return [match for part in self.all_parts for match in part.matches]
 
 
 def group(graph: Graph, position: Mapping[Node, int], found: Recognised) -> list[Group]:
@@ -96,21 +107,61 @@ class _Grouper:
         self.owner: dict[Node, Part] = {}
 
     def run(self) -> list[Group]:
-        for match in list(self.found.rules):
-            if match.root in self.owner:  # a second statistic of one norm
+        for match in sorted(self.found.rules, key=lambda match: _PRECEDENCE.index(type(match))):
+            if match.root in self.owner:  # taken in by another match, or a second statistic of one norm
                 continue
             nodes = set(match.nodes).difference(self.owner.keys() & match.nodes)
-            if self.is_legal(nodes):
-                self.join(Part([match], set()), nodes)
-            else:
+            if isinstance(match, CacheWrite) or not self.is_legal(nodes):
                 _give_up(self.found, match)
+                continue
+            self.join(part := Part([match, *getattr(match, "norms", ())], set()), nodes)
+            if isinstance(match, Attention) and match not in self.alone:
+                self.add_heads(part, match)
         for node in self.position:
             if self.is_free(node):
                 self.add_to_epilogue(node)
         parts = sorted(set(self.owner.values()), key=lambda part: self.position[part.root])
         for part in parts:
-            self.add_producers(part)
-        return self.join_siblings(parts)
+            if not isinstance(part.matches[0], Heads):
+                self.add_producers(part)
+        groups = [self.with_prologue(each) for each in self.join_siblings(parts)]
+        prologues = {each.prologue for each in groups}
+        return [each for each in groups if each.parts[0] not in prologues]
+
+    def add_heads(self, part: Part, attention: Attention) -> None:
+        around = self.found.around[attention]
+
+        def is_private(heads: Heads) -> bool:
+            return len(heads.root.users) == 1 and self.owner.keys().isdisjoint(heads.nodes)
+
+        def takes(write: list[CacheWrite], *steps: Heads) -> bool:
+            matches: list[Match] = [*write, *steps, *(norm for heads in steps for norm in heads.norms)]
+            nodes = {node for match in matches for node in match.nodes}
+            if not self.owner.keys().isdisjoint(nodes) or not self.is_legal(part.nodes | nodes):
+                return False
+            part.matches += [match for match in matches if match in self.found.rules]
+            self.join(part, nodes)
+            return True
+
+        if around.write in self.found.rules and around.write is not None:
+            key, value = (heads if is_private(heads) else Heads(heads.root) for heads in (around.key, around.value))
+            if takes([around.write], key, value):
+                part.write = around.write, key, value
+        is_own = around.query.root not in (attention.k.source, attention.v.source) and not attention.q.unfolded
+        if around.query.nodes and is_own and is_private(around.query) and takes([], around.query):
+            part.query = around.query
+
+    def with_prologue(self, group: Group) -> Group:
+        """A norm joins the linears that alone read it."""
+        linears = [match for match in group.matches if isinstance(match, Linear)]
+        if len({linear.x for linear in linears}) != 1 or (norm := self.owner.get(x := linears[0].x)) is None:
+            return group
+        if not isinstance(norm.matches[0], Norm) or not self.alone.isdisjoint([*norm.matches, *linears]):
+            return group
+        is_private = all(norm.nodes.issuperset(node.users) for node in norm.nodes - {x})
+        is_input = set(x.users) == {m.root for m in linears} and all(x not in (m.weight, m.bias) for m in linears)
+        fits = is_private and is_input and shape(x) == shape(norm.root) and self.is_legal(group.nodes | norm.nodes)
+        return Group(group.parts, norm) if fits else group
 
     def is_legal(self, nodes: set[Node]) -> bool:
         earliest = min(map(self.position.__getitem__, nodes))
@@ -130,7 +181,8 @@ class _Grouper:
         return node not in self.owner and node not in self.found.reserved and is_pointwise(node)
 
     def may_grow(self, part: Part) -> bool:
-        return len(part.nodes) < MAX_NODES and self.alone.isdisjoint(part.matches)
+        taken_in = sum(len(m.nodes) for m in (part.query, *(part.write or ())) if m)
+        return len(part.nodes) - taken_in < MAX_NODES and self.alone.isdisjoint(part.matches)
 
     def join(self, part: Part, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -141,7 +193,7 @@ class _Grouper:
         """Into the latest kernel that produces one of its inputs. Two linears that meet here share their tiles."""
         producers = {self.owner[source] for source in node.all_input_nodes if source in self.owner}
         parts = [part for part in producers if shape(part.root) == shape(node) and self.may_grow(part)]
-        parts = [part for part in parts if not isinstance(part.matches[0], Attention)]
+        parts = [part for part in parts if isinstance(part.matches[0], Norm | Linear)]
         if not parts or not _reads_evenly(node, shape(node)):
             return
         parts.sort(key=lambda part: self.position[part.root])

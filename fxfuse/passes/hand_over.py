@@ -7,16 +7,16 @@ import operator
 import torch
 from torch.fx import Node
 
-from fxfuse.ir.specs import RowSpec
+from fxfuse.ir.specs import RowSpec, writes_cache
 from fxfuse.passes.edit import Builder, inverse
 from fxfuse.passes.lower import Lowered
-from fxfuse.patterns.nodes import arguments, aten, is_op, is_tensor, memory_order, rank, value
+from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, memory_order, rank, value
 from fxfuse.runtime.ops import Op
 from fxfuse.torch_private import faking
 
 
-def hand_over(lowered: Lowered, op: Op, members: set[Node], current: dict[Node, Node]) -> Node:
-    """Returns the call. The old nodes stay until nothing reads them, so a failure here leaves a graph that is right.
+def hand_over(lowered: Lowered, op: Op, members: set[Node], current: dict[Node, Node]) -> list[Node]:
+    """Returns the op's tensors. The old nodes stay until nothing reads them, so a failure leaves a graph that is right.
 
     `current` maps the results of the groups before this one to their replacements, and gains this one's.
     """
@@ -31,28 +31,39 @@ def hand_over(lowered: Lowered, op: Op, members: set[Node], current: dict[Node, 
         node = current.get(argument.node, argument.node)
         if not is_tensor(node):
             node = new.call(aten.scalar_tensor.default, node, dtype=torch.float32, device=value(new.origin).device)
-        if order is not None and rank(node) > 1:
-            while rank(node) < len(order):
+        if argument.tail > 1 and rank(node) > 1:
+            node = new.call(aten.flatten.using_ints, node, max(rank(node) - argument.tail, 0))
+        axes = list(order or argument.order or ())
+        if axes != sorted(axes) and rank(node) > 1:
+            while rank(node) < len(axes):
                 node = new.call(aten.unsqueeze.default, node, 0)
-            node = new.permute(node, order)
+            node = new.permute(node, axes)
         if argument.heads is not None:
             node = new.call(aten.unflatten.int, node, 0, [-1, argument.heads])
         tensors.append(new.swap_last_axes(node) if argument.transposed else node)
     with faking(value(new.origin)):
         traced = lowered.spec.allocate([value(node) for node in tensors])
-    call = new.call(op.overload, tensors, traced=traced)
+    if writes_cache(lowered.spec):
+        q, k, v, *others = tensors
+        outputs = [new.call(op.overload, q, k, v, others, traced=traced[0])]
+    else:
+        call = new.call(op.overload, tensors, traced=traced)
+        outputs = [new.call(operator.getitem, call, index) for index in range(len(traced))]
 
     replacements = {}
-    for index, old in enumerate(lowered.results):
-        node = new.call(operator.getitem, call, index)
+    for old, node in zip(lowered.results, outputs, strict=True):
         if lowered.folds_result:
             node = new.call(aten.flatten.using_ints, node, 0, 1)
         node = node if order is None else new.permute(node, inverse(order))
         replacements[old] = new.with_strides_of(node, old) if _layout_shows(old) else node
     for old, node in replacements.items():
         old.replace_all_uses_with(node, delete_user_cb=lambda user: user not in members)
+    for write in lowered.writes:
+        replacements[write] = first_input(write)
+        write.replace_all_uses_with(first_input(write))
+        write.graph.erase_node(write)
     current.update(replacements)
-    return call
+    return tensors
 
 
 def _row_order(lowered: Lowered) -> list[int] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -17,6 +18,7 @@ from fxfuse.passes.group import group
 from fxfuse.passes.hand_over import hand_over
 from fxfuse.passes.lower import lower
 from fxfuse.passes.recognise import recognise
+from fxfuse.passes.summarise import summarise
 from fxfuse.patterns.nodes import value
 from fxfuse.remarks import Remark, summary
 from fxfuse.runtime.ops import Policy, op_for
@@ -27,6 +29,7 @@ from fxfuse.torch_private import hint
 class Outcome:
     remarks: list[Remark] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
+    kept_apart: list[int] = field(default_factory=list)  # the inputs that the result assumes to share no memory
 
 
 def fuse(gm: GraphModule, options: Options, journal: Journal, *, differentiable: bool) -> Outcome:
@@ -39,19 +42,23 @@ def fuse(gm: GraphModule, options: Options, journal: Journal, *, differentiable:
     groups = group(graph, position, found)
 
     current: dict[Node, Node] = {}
+    summary_of = functools.cache(lambda mask: summarise(mask, current))
     for each in groups:
         root = each.parts[0].root
+        policy = Policy(_kernels(options, value(root).device), options.strict, differentiable, options.tune)
+        around = found.around.get(each.parts[0].matches[0])
+        mask = around.mask if around else None
         try:
             said = tuple(
-                remark("fused", found.rules[match], match.root, describe(each, part, match), paths)
-                for part in each.parts
+                remark("fused", found.rules[match], match.root, describe(each, part, match, mask), paths)
+                for part in each.all_parts
                 for match in part.matches
             )
-            lowered = lower(each, position)
-            policy = Policy(_kernels(options, value(root).device), options.strict, differentiable, options.tune)
+            # PyTorch's own ops cannot skip keys, so they keep the mask as it is.
+            lowered = lower(each, position, summary_of(mask) if mask and policy.kernels != "torch" else None)
             op = op_for(lowered.spec, policy)
-            call = hand_over(lowered, op, each.nodes, current)
-            outcome.uses.append(Use(op, said, tuple(_example(value(node)) for node in call.args[0])))  # type: ignore[arg-type, union-attr]
+            tensors = hand_over(lowered, op, each.nodes, current)
+            outcome.uses.append(Use(op, said, tuple(_example(value(node)) for node in tensors)))
         except Exception as error:
             if options.strict:
                 raise

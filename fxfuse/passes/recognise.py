@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
 from fxfuse.patterns.attention import Attention, find_attention
-from fxfuse.patterns.effects import written_by
+from fxfuse.patterns.cache import CacheWrite, find_cache_write, newest
+from fxfuse.patterns.effects import Storages, written_by
+from fxfuse.patterns.mask import Mask, find_mask
 from fxfuse.patterns.mlp import find_mlp_linears
 from fxfuse.patterns.nodes import Miss
 from fxfuse.patterns.norm import Norm, find_norms
 from fxfuse.patterns.projections import Linear, find_linears
+from fxfuse.patterns.rotary import Heads, find_heads
 
-Match = Attention | Norm | Linear
+Match = Attention | CacheWrite | Heads | Norm | Linear
+
+
+@dataclass(frozen=True)
+class Around:
+    """What leads up to an attention, and may join its kernel. `key` and `value` are those that this call computes."""
+
+    query: Heads
+    key: Heads
+    value: Heads
+    write: CacheWrite | None
+    mask: Mask | None
 
 
 @dataclass
@@ -22,6 +37,19 @@ class Recognised:
     rules: dict[Match, str] = field(default_factory=dict)
     misses: list[Miss] = field(default_factory=list)
     reserved: set[Node] = field(default_factory=set)  # nodes of disabled formulas, which no epilogue may take
+    around: dict[Match, Around] = field(default_factory=dict)
+
+    def add(self, match: Match | Miss, rule: str, disabled: Container[str]) -> bool:
+        if isinstance(match, Miss):
+            self.misses.append(match)
+        elif rule != "cache" and any(map(written_by, match.nodes)):
+            self.misses.append(Miss(match.root, rule, "a step writes into an existing tensor", "declined"))
+        elif rule in disabled:
+            self.misses.append(Miss(match.root, rule, f"the rule {rule!r} is disabled", "declined"))
+            self.reserved |= match.nodes.difference(*(norm.nodes for norm in getattr(match, "norms", ())))
+        else:
+            self.rules[match] = rule
+        return match in self.rules
 
 
 def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[str]) -> Recognised:
@@ -34,13 +62,26 @@ def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[st
     found = Recognised()
     for rule, matches in (("attention", attention), ("norm", norms), ("projection", linears)):
         for match in matches:
-            if isinstance(match, Miss):
-                found.misses.append(match)
-            elif any(map(written_by, match.nodes)):
-                found.misses.append(Miss(match.root, rule, "a step writes into an existing tensor", "declined"))
-            elif (name := "mlp" if match.root in in_mlps else rule) in disabled:
-                found.misses.append(Miss(match.root, name, f"the rule {name!r} is disabled", "declined"))
-                found.reserved |= match.nodes
-            else:
-                found.rules[match] = name
+            found.add(match, "mlp" if isinstance(match, Linear) and match.root in in_mlps else rule, disabled)
+
+    storages = Storages(graph)
+    norm_of = {node: match for match in found.rules if isinstance(match, Norm) for node in match.nodes}
+
+    @functools.cache
+    def heads(root: Node) -> Heads:
+        match = find_heads(root, position, norm_of, found.reserved)
+        return match if not match.rotates or found.add(match, "rotary", disabled) else Heads(root)
+
+    for match in [match for match in found.rules if isinstance(match, Attention)]:
+        write = find_cache_write(match, storages)
+        if write is not None and not found.add(write, "cache", disabled):
+            write = None
+        assert not isinstance(write, Miss)
+        roots = [match.q.source, *(write.sources if write else map(newest, (match.k.source, match.v.source)))]
+        q, k, v = (
+            Heads(r) if f.transposed else heads(r) for f, r in zip((match.q, match.k, match.v), roots, strict=True)
+        )
+        found.around[match] = Around(q, k, v, write, mask := find_mask(match))
+        if mask is not None:
+            found.reserved.add(mask.node)
     return found

@@ -59,7 +59,7 @@ class Storages:
         for node in graph.nodes:
             self._sets.union(node, *self._shared_with(node))
         self._written = {self.of(target) for node in graph.nodes for target in written_by(node)}
-        self._outside = {self._sets["inputs"], self._sets["parameters"]}
+        self._outside = {self.of(node) for node in graph.nodes if node.op in ("placeholder", "get_attr")}
 
     def of(self, node: Node) -> Hashable:
         return self._sets[node]
@@ -74,8 +74,9 @@ class Storages:
     def _shared_with(node: Node) -> Iterator[Hashable]:
         yield from (storage_of(leaf) for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor))
         if node.op in ("placeholder", "get_attr") and is_tensor(node):
-            # No guard sees whether inputs overlap in a later call. A parameter overlaps only other parameters.
-            yield "parameters" if node.meta.get("is_parameter") else "inputs"
+            # Dynamo's guards do not see whether inputs overlap in a later call. A parameter overlaps only other ones.
+            if not node.meta.get("is_kept_apart"):
+                yield "parameters" if node.meta.get("is_parameter") else "inputs"
         elif isinstance(node.target, OpOverload) and any(out.alias_info for out in schema(node.target).returns):
             # Whether `reshape` or `contiguous` copies depends on strides, so they count as views.
             converts = is_op(node, aten.to) and dtype(node) != dtype(first_input(node))

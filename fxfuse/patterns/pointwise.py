@@ -42,6 +42,10 @@ def is_pointwise(node: Node) -> bool:
     return (is_cast(node) or is_op(node, *POINTWISE, *COMPARISONS, *LOGIC)) and _is_expressible(node)
 
 
+def is_readable(node: Node) -> bool:
+    return dtype(node) in _READABLE
+
+
 def is_row_reduction(node: Node) -> bool:
     """A reduction over the last axis alone, which keeps that axis."""
     if not is_op(node, *REDUCTIONS):
@@ -85,7 +89,7 @@ def _is_expressible(node: Node) -> bool:
     if not is_tensor(node) or "out" in node.kwargs:
         return False
     tensors = [source for source in operands_of(node) if is_tensor(source)]
-    if any(dtype(source) not in _READABLE or value(source).device != value(node).device for source in tensors):
+    if any(not is_readable(source) or value(source).device != value(node).device for source in tensors):
         return False
     if is_op(node, *LOGIC):
         return dtype(node) == torch.bool and all(dtype(source) == torch.bool for source in tensors)

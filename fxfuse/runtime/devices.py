@@ -13,7 +13,7 @@ import torch
 from fxfuse.codegen.launch import Call
 from fxfuse.codegen.source import Source
 from fxfuse.codegen.tiles import Sizes, Tile, gpu_tiles, interpreter_tile
-from fxfuse.ir.specs import Spec
+from fxfuse.ir.specs import KernelSpec
 from fxfuse.runtime.loader import TRITON_LOCK, load
 
 # A timed graph repeats a run until it takes about this long, and is replayed for a median.
@@ -22,7 +22,7 @@ _MIN_L2_BYTES = 32 << 20  # some drivers report only a part of the last cache
 
 
 class Device(Protocol):
-    def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
+    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
         """The candidates, the default first."""
 
     def launch(self, source: Source, call: Call, tile: Tile) -> None: ...
@@ -39,7 +39,7 @@ class Device(Protocol):
 class Interpreter:
     """Runs the same source on CPU tensors. It proves a kernel's logic, and says nothing of its speed."""
 
-    def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
+    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
         return [interpreter_tile(spec, sizes)]
 
     def launch(
@@ -64,7 +64,7 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
+    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
         properties = torch.cuda.get_device_properties(self.device)
         # ROCm has no opt-in limit.
         shared = getattr(properties, "shared_memory_per_block_optin", None) or properties.shared_memory_per_block

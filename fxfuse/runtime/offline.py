@@ -5,16 +5,18 @@ from __future__ import annotations
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
-from fxfuse.codegen.launch import bind
-from fxfuse.codegen.tiles import Tile, gpu_tiles
-from fxfuse.ir.specs import Spec
+from fxfuse.codegen.launch import Call, bind
+from fxfuse.codegen.source import Source
+from fxfuse.codegen.tiles import Sizes, Tile, gpu_tiles
+from fxfuse.ir.specs import KernelSpec, Spec
 from fxfuse.runtime.loader import TRITON_LOCK, load
+from fxfuse.runtime.schedules import candidates
 
 # The shared memory that one block may use. A kernel that needs more still compiles, and fails only at launch.
 SHARED_BYTES = {"sm_80": 166_912, "sm_86": 101_376, "sm_89": 101_376, "sm_90": 232_448}
@@ -33,15 +35,48 @@ class Compiled:
     ptx: str
 
 
+class Absent:
+    """A GPU that is not there. Schedules run on it with meta tensors, and it notes their launches."""
+
+    def __init__(self, target: str) -> None:
+        if target not in SHARED_BYTES:
+            raise ValueError(f"unknown target {target!r}; the targets are {', '.join(SHARED_BYTES)}")
+        self.target = target
+        self._launches: list[tuple[Call, Tile]] = []
+
+    def launches(self, spec: Spec, tensors: Sequence[Tensor], *, every: bool = False) -> list[tuple[Call, Tile]]:
+        """Those of the default schedule, or of `every` candidate."""
+        call, self._launches = bind(spec, tensors), []
+        for schedule in candidates(self, call, vendor=every)[: None if every else 1]:
+            schedule.run(self, call)
+        return self._launches
+
+    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
+        return gpu_tiles(spec, sizes, SHARED_BYTES[self.target])
+
+    def launch(self, source: Source, call: Call, tile: Tile) -> None:
+        self._launches.append((call, tile))
+
+    def identity(self) -> str | None:
+        return None
+
+    def can_time(self) -> bool:
+        return False
+
+    def time(self, run: Callable[[], object]) -> float:
+        raise NotImplementedError("there is no GPU to time")
+
+
 def compile_offline(spec: Spec, tensors: Sequence[Tensor], target: str, tile: Tile | None = None) -> Compiled:
-    """`tensors` may be on the meta device. Without a `tile`, the target's default is compiled."""
-    if target not in SHARED_BYTES:
-        raise ValueError(f"unknown target {target!r}; the targets are {', '.join(SHARED_BYTES)}")
+    """The spec's own kernel. `tensors` may be on the meta device. Without a `tile`, it has the target's default."""
+    call = bind(spec, tensors)
+    return compile_launch(call, tile or Absent(target).tiles(spec, call.sizes)[0], target)
+
+
+def compile_launch(call: Call, tile: Tile, target: str) -> Compiled:
     from fxfuse.runtime import triton_private
 
-    call = bind(spec, tensors)
     source = call.source
-    tile = tile or gpu_tiles(spec, call.sizes, SHARED_BYTES[target])[0]
     with TRITON_LOCK:
         kernel = triton_private.compile_for(load(source), int(target.removeprefix("sm_")), call.keywords(tile))
     with tempfile.TemporaryDirectory() as folder:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,11 +16,14 @@ from fxfuse import __version__
 from fxfuse.codegen.launch import bind
 from fxfuse.codegen.source import generate
 from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import Spec
+from fxfuse.ir.specs import AttentionSpec, Spec, writes_cache
 from fxfuse.remarks import Kind, UnfusedWarning, summary
 from fxfuse.runtime import devices
 from fxfuse.runtime.chooser import Chooser
 from fxfuse.torch_private import below_autograd
+
+_SCHEMA = "(Tensor[] tensors) -> Tensor[]"
+_WRITING_SCHEMA = "(Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor[] others) -> Tensor"  # which cannot return a list
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,19 @@ class Op:
         content = repr((__version__, spec, policy, self.source.text))
         self.name = f"{spec.skeleton}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
 
-        _library.define(f"{self.name}(Tensor[] tensors) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
+        schema = _WRITING_SCHEMA if writes_cache(spec) else _SCHEMA
+        _library.define(self.name + schema, tags=(torch.Tag.needs_exact_strides,))
         self.overload = getattr(torch.ops.fxfuse, self.name).default
         if policy.kernels == "torch":
             # An implicit op dissolves into its parts under Inductor, which can then fuse them.
-            _library.impl(self.name, lambda tensors: reference(spec, tensors), "CompositeImplicitAutograd")
+            _library.impl(
+                self.name, self._in_schema(lambda tensors: reference(spec, tensors)), "CompositeImplicitAutograd"
+            )
             return
-        _library.impl(self.name, self.run, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.overload, lambda tensors: spec.allocate(tensors), lib=_library)
+        _library.impl(self.name, self._in_schema(self.run), "CompositeExplicitAutograd")
+        torch.library.register_fake(self.overload, self._in_schema(spec.allocate), lib=_library)
         if policy.differentiable:
-            _library.impl(self.name, self._run_for_autograd, "Autograd")
+            _library.impl(self.name, self._in_schema(self._run_for_autograd), "Autograd")
 
     @property
     def setbacks(self) -> list[tuple[Kind, str]]:
@@ -58,7 +64,7 @@ class Op:
         return declined + [("failed", reason) for reason in list(self.failures)]
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        if not all(tensor.numel() for tensor in tensors):
+        if not all(tensor.numel() for tensor in tensors) or self._writes_out_of_range(tensors):
             return reference(self.spec, tensors)
         call = bind(self.spec, tensors, self.source)
         device = devices.device_for(tensors[0].device)
@@ -76,7 +82,19 @@ class Op:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return reference(self.spec, tensors)
         with below_autograd():
-            return list(self.overload(tensors))
+            return [self.overload(*tensors[:3], tensors[3:])] if writes_cache(self.spec) else self.overload(tensors)
+
+    def _in_schema(self, run: Callable[[Sequence[Tensor]], list[Tensor]]) -> Callable[..., Any]:
+        if writes_cache(self.spec):
+            return lambda q, k, v, others: run([q, k, v, *others])[0]
+        return lambda tensors: run(tensors)
+
+    def _writes_out_of_range(self, tensors: Sequence[Tensor]) -> bool:
+        """Then the reference raises torch's own error. On a GPU, where asking would wait, the kernel asserts."""
+        positions = self.spec.split(tensors).positions if isinstance(self.spec, AttentionSpec) else None
+        if positions is None or not positions.is_cpu:
+            return False
+        return not all(0 <= position < tensors[1].shape[-2] for position in positions.tolist())
 
     def _fell_back(self, cause: str) -> None:
         reason = f"kernel {self.source.name} did not run: {cause}"

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxfuse.ir.specs import MatmulSpec, Spec
+from fxfuse.ir.specs import KernelSpec, MatmulSpec
 from fxfuse.torch_private import storage_of
 
 
@@ -24,7 +24,7 @@ class Linear(NamedTuple):
     bias: Tensor | None
 
 
-def adjacency(spec: Spec, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+def adjacency(spec: KernelSpec, tensors: Sequence[Tensor]) -> tuple[int, ...]:
     """How many weights each shared product has. Empty if nothing is packed."""
     if not isinstance(spec, MatmulSpec) or sum(len(branch.products) for branch in spec.branches) == spec.inputs:
         return ()

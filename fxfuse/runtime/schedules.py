@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from fxfuse.codegen.launch import Call, bind
-from fxfuse.codegen.tiles import Tile
+from fxfuse.codegen.launch import Call, bind, bind_splits
+from fxfuse.codegen.tiles import DECODE_PAIRS, DECODE_ROWS, Tile
 from fxfuse.ir import reference
-from fxfuse.ir.specs import MatmulSpec, RowSpec, Spec
+from fxfuse.ir.specs import AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, Spec, writes_cache
 from fxfuse.runtime.devices import Device
 from fxfuse.runtime.packed import adjacency, products
+
+_PROLOGUE_ROWS = 128  # up to which a repeated norm may still cost less than a launch
 
 
 @dataclass(frozen=True)
 class Launch:
     kernel: str
-    spec: Spec
+    spec: KernelSpec
     tile: Tile
 
 
@@ -39,7 +42,7 @@ def launches() -> Iterator[list[Launch]]:
 
 @dataclass(frozen=True)
 class Fused:
-    """One launch of the generated kernel."""
+    """One launch of the generated kernel, and a second to merge its splits if it has any."""
 
     tile: Tile
 
@@ -47,15 +50,35 @@ class Fused:
         return f"tile {self.tile}"
 
     def run(self, device: Device, call: Call) -> list[Tensor]:
-        device.launch(call.source, call, self.tile)
-        for seen in list(_observers.values()):
-            seen.append(Launch(call.source.name, call.spec, self.tile))
+        if self.tile.splits == 1:
+            _launch(device, call, self.tile)
+        else:
+            split, merge = bind_splits(call, self.tile.splits)
+            _launch(device, split, self.tile)
+            _launch(device, merge)
         return call.outputs
 
 
 @dataclass(frozen=True)
+class Staged:
+    """A norm prologue or a cache write as a launch of its own, and then the rest.
+
+    Every column tile would repeat the norm, and one tile of queries would have to wait for another's keys.
+    """
+
+    tile: Tile
+
+    def __str__(self) -> str:
+        return f"staged, tile {self.tile}"
+
+    def run(self, device: Device, call: Call) -> list[Tensor]:
+        spec, tensors = _after_first_stage(device, call)
+        return Fused(self.tile).run(device, bind(spec, tensors, outputs=call.outputs))
+
+
+@dataclass(frozen=True)
 class Split:
-    """The vendor's matmul or attention. A matmul's epilogue follows as a generated row kernel."""
+    """The vendor's matmul or attention, with generated kernels before and after it."""
 
     packed: bool = False  # one product for adjacent weights
 
@@ -63,22 +86,57 @@ class Split:
         return "vendor library, packed" if self.packed else "vendor library"
 
     def run(self, device: Device, call: Call) -> list[Tensor]:
-        def epilogue(spec: RowSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
-            row = bind(spec, tensors)
-            return Fused(device.tiles(spec, row.sizes)[0]).run(device, row)
+        spec, tensors = _after_first_stage(device, call)
+        if isinstance(spec, MatmulSpec):
+            multiply = products if self.packed else None
+            return reference.matmul(spec, tensors, epilogue=functools.partial(_run, device), multiply=multiply)
+        if spec.query is not None:
+            parts = spec.split(tensors)
+            parts = replace(parts, query=_run(device, HeadsSpec(spec.query), parts.query))
+            spec, tensors = replace(spec, query=None), parts.joined()
+        return reference.reference(spec, tensors)
 
-        if isinstance(call.spec, MatmulSpec):
-            return reference.matmul(
-                call.spec, call.tensors, epilogue=epilogue, multiply=products if self.packed else None
-            )
-        return reference.reference(call.spec, call.tensors)
 
-
-Schedule = Fused | Split
+Schedule = Fused | Staged | Split
 
 
 def candidates(device: Device, call: Call, *, vendor: bool) -> list[Schedule]:
-    """The default comes first."""
-    fused: list[Schedule] = [Fused(tile) for tile in device.tiles(call.spec, call.sizes)]
-    splits = [Split(packed=True), Split()] if adjacency(call.spec, call.tensors) else [Split()]
-    return [*fused, *splits] if vendor and not isinstance(call.spec, RowSpec) else fused
+    """The default comes first. All calls of one bucket get candidates that are right for each of them."""
+    spec, rows = call.spec, call.sizes.rows
+    tiles = device.tiles(spec, call.sizes)
+    offered: list[Schedule] = [Fused(tile) for tile in tiles]
+    if isinstance(spec, MatmulSpec) and spec.prologue is not None:
+        staged = [Staged(tile) for tile in tiles]
+        offered = [*offered, *staged[:2]] if rows <= DECODE_ROWS else [*staged, *offered[: rows <= _PROLOGUE_ROWS]]
+    elif writes_cache(spec):
+        offered = [Fused(tile) if rows <= min(tile.m, DECODE_PAIRS) else Staged(tile) for tile in tiles]
+    if vendor and isinstance(spec, MatmulSpec | AttentionSpec):
+        offered += [Split(packed=True), Split()] if adjacency(spec, call.tensors) else [Split()]
+    return offered
+
+
+def _after_first_stage(device: Device, call: Call) -> tuple[MatmulSpec | AttentionSpec, Sequence[Tensor]]:
+    spec, tensors = call.spec, call.tensors
+    assert isinstance(spec, MatmulSpec | AttentionSpec)
+    if isinstance(spec, MatmulSpec) and spec.prologue is not None:
+        return spec.after_prologue(tensors, *_run(device, spec.prologue, spec.prologue_tensors(tensors)))
+    if isinstance(spec, AttentionSpec) and spec.new is not None:
+        parts = spec.split(tensors)
+        assert parts.positions is not None
+        for formula, sources, cache in zip(spec.new, (parts.new_key, parts.new_value), (parts.k, parts.v), strict=True):
+            _run(device, HeadsSpec(formula, scatters=True), [*sources, parts.positions, cache])
+        return replace(spec, new=None), replace(parts, positions=None, new_key=[], new_value=[]).joined()
+    return spec, tensors
+
+
+def _run(device: Device, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+    call = bind(spec, tensors)
+    _launch(device, call)
+    return call.outputs
+
+
+def _launch(device: Device, call: Call, tile: Tile | None = None) -> None:
+    tile = tile or device.tiles(call.spec, call.sizes)[0]
+    device.launch(call.source, call, tile)
+    for seen in list(_observers.values()):
+        seen.append(Launch(call.source.name, call.spec, tile))

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from fxfuse.accuracy import relative_error
 from fxfuse.codegen.launch import Call, bind, dot_precision
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import RowSpec, Spec
+from fxfuse.ir.specs import AttentionSpec, MatmulSpec, MergeSpec, Spec
 from fxfuse.remarks import summary
+from fxfuse.runtime import scratch
 from fxfuse.runtime.devices import Device
 from fxfuse.runtime.schedules import Schedule
-from fxfuse.runtime.scratch import scratch
 from fxfuse.runtime.store import Measurements
 
 # These catch a broken schedule. A few roundings in the narrowest dtype that the spec touches stay well inside them.
@@ -24,17 +23,20 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def measure(device: Device, call: Call, candidates: Iterable[Schedule]) -> Measurements:
-    spec, tensors = call.spec, scratch(call.spec, call.tensors)
-    expected = reference(spec, tensors, exact=True)
+    spec = call.spec
+    assert not isinstance(spec, MergeSpec)
+    tensors = scratch.scratch(spec, call.tensors)
+    expected = scratch.expected(spec, tensors)
     milliseconds, dropped = {}, {}
     for schedule in candidates:
         trial = bind(spec, tensors, call.source)
-        for output in trial.outputs:  # they may lie where the last candidate left its right answer
-            output.fill_(math.nan if output.is_floating_point() else 1)
+        scratch.spoil(trial)
         try:
-            error = disagreement(schedule.run(device, trial), expected)
+            error = disagreement([*schedule.run(device, trial), *scratch.written(spec, tensors)], expected)
             if error <= tolerance(spec, [*tensors, *expected]):
-                milliseconds[str(schedule)] = device.time(functools.partial(schedule.run, device, trial))
+                milliseconds[str(schedule)] = device.time(
+                    functools.partial(schedule.run, device, scratch.typical(trial))
+                )
             else:
                 dropped[str(schedule)] = f"its result is off by {error:.1e}"
         except torch.OutOfMemoryError:  # which says nothing against the candidate
@@ -46,7 +48,7 @@ def measure(device: Device, call: Call, candidates: Iterable[Schedule]) -> Measu
 
 def tolerance(spec: Spec, tensors: Sequence[Tensor]) -> float:
     dtypes = {tensor.dtype for tensor in tensors}
-    if not isinstance(spec, RowSpec):
+    if isinstance(spec, MatmulSpec | AttentionSpec):
         dtypes.add(spec.dtype)
         if dot_precision() == "tf32":
             dtypes.add(torch.float16)  # which has as many digits

@@ -1,18 +1,19 @@
-"""The kernels of the five reference models at their real widths, at any number of rows."""
+"""The ops of the reference models at their real widths, with their tensors on the meta device."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
+import transformers
 
 from benchmarks import models
-from fxfuse.ir.specs import AttentionSpec, Spec
+from fxfuse.ir.specs import Spec
 from fxfuse.options import Options
 from fxfuse.survey import survey
 
-ROWS = (1, 16, 32, 64, 2048)
-# (queries, keys). Triton specialises on whether 16 divides the keys, and with them the rows of a dense mask.
-LENGTHS = ((1, 7), (1, 128), (16, 16), (7, 7), (32, 32), (23, 23), (64, 64), (50, 50), (512, 512), (77, 77), (333, 333))
+# Primes that divide no width of a model, so that they can be told in any size or stride.
+BATCH, LENGTH, SLOTS = 13, 19, 23
 
 
 @dataclass(frozen=True)
@@ -23,35 +24,45 @@ class Kernel:
     def __str__(self):
         return f"{self.spec.skeleton} on {', '.join('x'.join(map(str, tensor.shape)) for tensor in self.tensors)}"
 
-    def with_rows(self, rows):
-        leading = self.tensors[0].shape[:-1]
-        resized = [_like(t, (rows, t.shape[-1])) if t.shape[:-1] == leading else t for t in self.tensors]
-        return Kernel(self.spec, tuple(resized))
+    def resized(self, batch, length, slots=SLOTS):
+        def scaled(number):
+            for old, new in ((BATCH, batch), (LENGTH, length), (SLOTS, slots)):
+                number, power = _without(number, old)
+                yield new**power
+            yield number
 
-    def with_lengths(self, queries, keys):
-        q, k, v, *masks = self.tensors
-        factors = [_like(t, (*t.shape[:2], n, t.shape[3])) for t, n in ((q, queries), (k, keys), (v, keys))]
-        return Kernel(self.spec, (*factors, *(_like(t, (*t.shape[:2], queries, keys)) for t in masks)))
+        def like(tensor):
+            shape, strides = ([math.prod(scaled(n)) for n in numbers] for numbers in (tensor.shape, tensor.stride()))
+            return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
 
-    def in_every_size_class(self):
-        if isinstance(self.spec, AttentionSpec):
-            return [self.with_lengths(*lengths) for lengths in LENGTHS]
-        return [self.with_rows(rows) for rows in ROWS]
+        return Kernel(self.spec, tuple(map(like, self.tensors)))
 
 
 @functools.cache
-def kernels_of(name, dtype, attention, padded):
+def kernels_of(name, dtype, attention=None, padded=True, batch=BATCH, length=LENGTH, slots=None):
+    """With `slots`, the model writes a static cache. One token then gets a 4-D mask, as `generate` passes it."""
     with torch.device("meta"):
         model = models.build(name, tiny=False, layers=1, attention=attention).to(dtype)
-    inputs = models.padded_batch(model, batch=3, length=11)
+    inputs = models.padded_batch(model, batch, length)
     if not padded:
         del inputs["attention_mask"]
+    if slots:
+        config = model.config
+        heads = config.num_attention_heads
+        size = getattr(config, "head_dim", config.hidden_size // heads)
+        inputs["past_key_values"] = cache = transformers.StaticCache(config, max_cache_len=slots)
+        cache.early_initialization(batch, getattr(config, "num_key_value_heads", heads), size, dtype, "cpu")
+        inputs["logits_to_keep"] = 1
+        if length == 1:
+            held = dtype if config._attn_implementation == "eager" else torch.bool
+            inputs["attention_mask"] = torch.empty(batch, 1, 1, slots, dtype=held, device="meta")
     journal = survey(model, (), inputs, Options(kernels="triton", strict=True))
     distinct = {(use.op.spec, *((t.shape, t.stride()) for t in use.tensors)): use for use in journal.uses}
     return [Kernel(use.op.spec, use.tensors) for use in distinct.values()]
 
 
-def _like(tensor, shape):
-    """Of another shape, with the axes in the same order in memory."""
-    order = sorted(range(len(shape)), key=lambda axis: -tensor.stride(axis - len(shape)))
-    return torch.empty_permuted(shape, order, dtype=tensor.dtype, device="meta")
+def _without(number, prime):
+    power = 0
+    while number and number % prime == 0:
+        number, power = number // prime, power + 1
+    return number, power

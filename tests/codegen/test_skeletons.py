@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -15,10 +14,11 @@ from fxfuse.codegen.tiles import Tile, gpu_tiles, interpreter_tile
 from fxfuse.ir.expr import PRIMITIVES, apply, number, operand, row_sum, where
 from fxfuse.ir.reference import reference
 from fxfuse.ir.specs import FLOATS, Operand, Output, RowSpec
-from fxfuse.runtime.devices import Interpreter
 from fxfuse.runtime.offline import SHARED_BYTES
+from fxfuse.runtime.schedules import Fused
 from tests.codegen import specs
 from tests.codegen.specs import V0
+from tests.watched import Watched
 
 pytestmark = pytest.mark.oldest
 
@@ -34,28 +34,12 @@ def randn(*shape, dtype=F32):
     return torch.randn(shape).to(dtype)
 
 
-def addresses(tensor):
-    offsets = np.zeros((), np.int64)
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        offsets = offsets[..., None] + np.arange(size) * stride
-    return (tensor.data_ptr() + offsets.ravel() * tensor.element_size()).astype(np.uint64)
-
-
 def launch(spec, tensors, tile):
-    """Fails on an access to anything but an element of an argument, so the gaps of a strided view count too."""
-    call = bind(spec, tensors)
-    allowed = np.unique(np.concatenate([addresses(t) for t in call.arguments.values() if torch.is_tensor(t)]))
-    accesses = []
-
-    def watcher(touched):
-        accesses.append(touched.size)
-        nearest = allowed[np.minimum(np.searchsorted(allowed, touched), allowed.size - 1)]
-        assert (nearest == touched).all(), "out of bounds"
-
+    call, device = bind(spec, tensors), Watched()
     for output in call.outputs:
         output.fill_(12345.0)
-    Interpreter().launch(call.source, call, tile, watcher)
-    assert sum(accesses) > sum(output.numel() for output in call.outputs)
+    Fused(tile).run(device, call)
+    assert sum(touched.size for *_, touched in device.launched) > sum(output.numel() for output in call.outputs)
     return call.outputs
 
 
@@ -63,7 +47,7 @@ def check(spec, tensors, tiles=slice(1)):
     """With a slice of the H100's candidates, the default alone if none is given, or with a list of tiles."""
     if isinstance(tiles, slice):
         offered = gpu_tiles(spec, bind(spec, tensors).sizes, SHARED_BYTES["sm_90"])[tiles]
-        tiles = {(tile.m, tile.n, tile.k): tile for tile in offered}.values()  # the interpreter ignores the rest
+        tiles = {(t.m, t.n, t.k, t.splits): t for t in offered}.values()  # the interpreter ignores the rest
     expected = reference(spec, tensors, exact=True)
     for tile in tiles:
         outputs = launch(spec, tensors, tile)
@@ -157,6 +141,15 @@ class TestMatmul:
     def test_two_inputs_summed_with_a_residual(self, dtype):
         shapes = ((35, 24), (35, 70), (50, 24), (50, 70), (50,), (35, 50))
         check(specs.matmul(dtype, specs.summed(dtype)), [randn(*shape, dtype=dtype) for shape in shapes])
+
+    @pytest.mark.parametrize(("rows", "depth"), [(1, 2100), (5, 300)])
+    def test_a_prologue_over_several_steps_in_depth(self, rows, depth):
+        norm = specs.add_and_layer_norm(BF16)
+        spec = replace(specs.matmul(BF16, specs.gated(BF16)), prologue=replace(norm, outputs=norm.outputs[:1]))
+        shapes = ((rows, depth), (17, depth), (17, depth), (rows, depth), (depth,), (depth,))
+        x, gate, *rest = (randn(*shape, dtype=BF16) for shape in shapes)
+        for weight in (gate, gate.T.contiguous().T):
+            check(spec, [x + 30.0, weight, *rest], EVERY_TILE)
 
     def test_strided_inputs(self):
         tensors = [randn(66, 9).T[:, ::2], randn(33, 45)[:, 3:23].T, randn(40)[::2]]

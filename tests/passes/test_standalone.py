@@ -10,7 +10,7 @@ from fxfuse.runtime.schedules import launches
 from tests.support import Block, assert_same, observe
 
 OPTIONS = {"kernels": "triton", "strict": True}
-KERNELS = {"row": 1, "matmul": 2, "attention": 1}
+KERNELS = {"matmul": 2, "attention": 1}
 pytestmark = pytest.mark.oldest
 
 
@@ -105,7 +105,7 @@ def test_an_exported_transformer_with_keyword_inputs():
     gm = torch.export.export(model, (), inputs).module()
     ran = observe(fxfuse.rewrite(gm, list(inputs.values()), **OPTIONS), **inputs)
     assert_same(ran.output, observe(model, **inputs).output)
-    assert ran.kernels == {"row": 3, "matmul": 5, "attention": 1}
+    assert ran.kernels == {"row": 3, "matmul": 5, "heads": 1, "attention": 1}
 
 
 @pytest.mark.parametrize("enabled", [False, True])

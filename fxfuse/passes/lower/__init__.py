@@ -1,0 +1,30 @@
+"""Reads a group as a spec, with the tensors that the kernel takes and the nodes that it replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch.fx import Node
+
+from fxfuse.passes.group import Group
+from fxfuse.passes.lower.attention import lower_attention
+from fxfuse.passes.lower.heads import lower_heads
+from fxfuse.passes.lower.reader import Lowered
+from fxfuse.passes.lower.rows import lower_matmul, lower_row
+from fxfuse.passes.summarise import Summary
+from fxfuse.patterns.attention import Attention
+from fxfuse.patterns.projections import Linear
+from fxfuse.patterns.rotary import Heads
+
+__all__ = ["Lowered", "lower"]
+
+
+def lower(group: Group, position: Mapping[Node, int], summary: Summary | None) -> Lowered:
+    """`summary` is of an attention's mask."""
+    part = group.parts[0]
+    match = part.matches[0]
+    if isinstance(match, Attention):
+        return lower_attention(match, part, summary)
+    if isinstance(match, Heads):
+        return lower_heads(match)
+    return lower_matmul(group, position) if isinstance(match, Linear) else lower_row(part, position)

@@ -1,0 +1,114 @@
+"""An attention, with its mask, its query's steps and its cache write."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch.fx import Node
+
+from fxfuse.ir.expr import IN_SPAN, Expr, operand, rounded, where
+from fxfuse.ir.specs import AttentionSpec
+from fxfuse.passes.group import Part
+from fxfuse.passes.lower.heads import head_formula
+from fxfuse.passes.lower.reader import Argument, Lowered, Reader, as_operand
+from fxfuse.passes.summarise import Summary
+from fxfuse.patterns.attention import Attention
+from fxfuse.patterns.factors import is_refolding
+from fxfuse.patterns.mask import last_step
+from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, memory_order, rank, value
+from fxfuse.patterns.pointwise import operands_of
+
+
+def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lowered:
+    operands: list[Node] = [match.product or match.root]
+    causal = summary is not None and summary.spans is None
+    score = _score(match, part, operands, summary, unmasked=causal)
+    solid_score = _score(match, part, operands, summary, unmasked=True) if summary and not causal else None
+    del operands[0]
+
+    tensors = [
+        Argument(f.source, f.transposed, match.folded_heads if f.unfolded else None)
+        for f in (match.q, match.k, match.v)
+    ]
+    tensors += [Argument(node, heads=match.folded_heads if node in match.folded else None) for node in operands]
+    query = new = None
+    if part.query is not None:
+        query, (tensors[0], *tables) = head_formula(part.query)
+        tensors += tables
+    if summary is not None and summary.spans is not None:
+        tensors.append(Argument(summary.spans))
+    writes: tuple[Node, ...] = ()
+    if part.write is not None:
+        write, *steps = part.write
+        (key, key_tensors), (new_value, value_tensors) = map(head_formula, steps)
+        tensors[1:3] = map(Argument, write.caches)
+        tensors += [Argument(write.positions), *key_tensors, *value_tensors]
+        new, writes = (key, new_value), (write.root, write.other)
+
+    spec = AttentionSpec(
+        score,
+        tuple(as_operand(node, slice(-3, -1)) for node in operands),
+        key_dtype=match.key_dtype,
+        dtype=dtype(match.root),
+        causal=match.causal or causal,
+        zero_if_all_masked=match.product is None,
+        heads_inner=_wants_heads_inner(match.root),
+        query=query,
+        new=new,
+        solid_score=solid_score,
+    )
+    return Lowered(spec, tensors, [match.root], match.folded_heads is not None and rank(match.root) == 3, writes)
+
+
+def _score(match: Attention, part: Part, operands: list[Node], summary: Summary | None, *, unmasked: bool) -> Expr:
+    """Adds what it reads to `operands`."""
+    product = operand(0) * (match.scale * match.q.scale * match.k.scale)
+    peeled = match.q.nodes | match.k.nodes | match.v.nodes
+    reader = _ScoreReader(part.nodes - peeled, dtype(operands[0]), operands)
+    if summary is not None and summary.mask.is_boolean_at_heart and not unmasked:
+        mask, seen = summary.mask, IN_SPAN if summary.seen is None else IN_SPAN & reader(summary.seen)
+        as_boolean = seen if mask.clear else ~seen
+        reader.known[mask.node] = as_boolean if dtype(mask.node) == torch.bool else where(seen, 0.0, mask.hidden)
+
+    if match.product is None or match.scores is None:
+        if match.mask is None or unmasked:
+            return product
+        added = reader(match.mask)
+        return where(added, product, -math.inf) if added.boolean else product + added
+
+    if is_op(match.product, aten.baddbmm):
+        named = arguments(match.product)
+        alpha, beta = (reader(n) if isinstance(n, Node) else n for n in (named["alpha"], named["beta"]))
+        product *= alpha
+        if beta != 0:  # at 0 the addend is not read, and may hold NaN
+            product = rounded(product + reader(named["self"]) * beta, reader.base)
+    reader.known[match.product] = product
+    if unmasked:
+        step = last_step(match.scores)
+        reader.known[step] = reader(next(source for source in step.all_input_nodes if source in match.inner))
+    score = reader(match.scores)
+    for softmax in (node for node in match.scores.users if is_op(node, aten.softmax)):
+        score = rounded(score, arguments(softmax)["dtype"] or torch.float32)
+    return score
+
+
+class _ScoreReader(Reader):
+    def __call__(self, node: Node) -> Expr:
+        """Keeps the rounding after a mask is added. In fp16 that is what makes a fully masked row uniform."""
+        if node in self.known:
+            return self.known[node]
+        if node in self.nodes and is_refolding(node):
+            return self(first_input(node))
+        expr = super().__call__(node)
+        adds_mask = node in self.nodes and is_op(node, aten.add, aten.sub) and len(operands_of(node)) == 2
+        self.known[node] = rounded(expr, dtype(node)) if adds_mask else expr
+        return self.known[node]
+
+
+def _wants_heads_inner(root: Node) -> bool:
+    """Whether [batch, length, heads, head size] is how the result lay, or how its readers will lay it."""
+    if rank(root) != 4:
+        return False
+    merged = all(is_op(user, aten.permute) and arguments(user)["dims"] == [0, 2, 1, 3] for user in root.users)
+    return merged or memory_order(value(root)) == [0, 2, 1, 3]

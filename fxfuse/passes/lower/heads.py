@@ -1,0 +1,148 @@
+"""A head's steps as one formula, in which each move of columns has been pushed down to the reads."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from fxfuse.ir.expr import COLUMN, Expr, apply, operand, operands_in, substitute, walk, where
+from fxfuse.ir.specs import HeadFormula, HeadsSpec, Read
+from fxfuse.passes.lower.reader import Argument, Lowered, operand_dtype
+from fxfuse.patterns.columns import broadcast, moved_from, origins, width
+from fxfuse.patterns.nodes import arguments, dtype, first_input, memory_order, rank, value
+from fxfuse.patterns.pointwise import is_pointwise, operands_of, translate
+from fxfuse.patterns.rotary import Heads, keeps_head_axis
+
+
+def lower_heads(heads: Heads) -> Lowered:
+    formula, tensors = head_formula(heads)
+    return Lowered(HeadsSpec(formula, tuple(memory_order(value(heads.root)))), tensors, [heads.root])
+
+
+def head_formula(heads: Heads) -> tuple[HeadFormula, list[Argument]]:
+    root, reader = heads.root, _HeadReader(heads)
+    formula = reader.read(_View(root, _unmoved(root), tuple(range(rank(root)))))
+    used = {index: reader.reads[index] for index in operands_in(formula)}
+    whole = next(tensor for tensor, _ in reader.reads if tensor.node is (heads.source or root))
+    tensors = list(dict.fromkeys([whole, *(tensor for tensor, _ in used.values())]))
+    reads: list[Read] = []
+    renumbered = {}
+    for index, (tensor, read) in used.items():
+        held = operand_dtype(tensor.node)
+        renumbered[operand(index, held)] = operand(len(reads), held)
+        reads.append(replace(read, tensor=tensors.index(tensor)))
+    dtypes = tuple(operand_dtype(tensor.node) for tensor in tensors)
+    return HeadFormula(substitute(formula, renumbered), tuple(reads), dtypes, width(root, 1), dtype(root)), tensors
+
+
+def _unmoved(root: Node) -> tuple[tuple[int, int], ...]:
+    return tuple((column, column) for column in range(width(root, 1)))
+
+
+@dataclass(frozen=True)
+class _View:
+    """How a node lies under the head. `columns` pairs each of the head's that need it with the node's own."""
+
+    node: Node
+    columns: tuple[tuple[int, int], ...]
+    order: tuple[int, ...]
+    tail: int = 1
+
+
+class _HeadReader:
+    def __init__(self, heads: Heads) -> None:
+        self.heads = heads
+        self.reads: list[tuple[Argument, Read]] = []
+        self.read = functools.cache(self._read)
+
+    def _read(self, view: _View) -> Expr:
+        node = view.node
+        if node not in self.heads.nodes:
+            return self._load(view)
+        if moved := moved_from(node, view.tail):
+            places = origins(node, view.tail)
+            pieces: dict[Node, dict[int, int]] = defaultdict(dict)
+            for column, own in view.columns:
+                pieces[places[own][0]][column] = places[own][1]
+            return _joined([(c, self.read(_View(s, (*c.items(),), view.order, moved[1]))) for s, c in pieces.items()])
+        if keeps_head_axis(node, view.tail):
+            axes = arguments(node)["dims"]
+            return self.read(replace(view, node=first_input(node), order=tuple(axes[axis] for axis in view.order)))
+        if is_pointwise(node):
+            return translate(node, lambda source: self.read(_broadcast(view, source)), dtype(self.heads.root))
+        return self._over_whole_head(view)
+
+    def _over_whole_head(self, view: _View) -> Expr:
+        """A norm's sums take every column in its own place, wherever the columns of its result are wanted."""
+        inputs = {source: Expr("variable", name=source.name) for source in operands_of(view.node)}
+        formula = translate(view.node, inputs.__getitem__, dtype(self.heads.root))
+
+        def seen_from(place: _View) -> dict[Expr, Expr]:
+            return {variable: self.read(_broadcast(place, source)) for source, variable in inputs.items()}
+
+        in_place = seen_from(replace(view, columns=_unmoved(self.heads.root)))
+        sums = {expr: substitute(expr, in_place) for expr in walk([formula]) if expr.op == "row_sum"}
+        return substitute(formula, sums | seen_from(view))
+
+    def _load(self, view: _View) -> Expr:
+        tensor, loads = Argument(view.node, tail=view.tail, order=view.order), []
+        for columns, read in _as_reads(dict(view.columns)):
+            if (tensor, read) not in self.reads:
+                self.reads.append((tensor, read))
+            loads.append((columns, operand(self.reads.index((tensor, read)), operand_dtype(view.node))))
+        return _joined(loads)
+
+
+def _broadcast(view: _View, source: Node) -> _View:
+    theirs = broadcast(source, view.node, view.tail)
+    return replace(view, node=source, columns=tuple((column, theirs[own]) for column, own in view.columns))
+
+
+def _as_reads(columns: Mapping[int, int]) -> Iterator[tuple[Mapping[int, int], Read]]:
+    """One read for all the columns if a formula fits them. Otherwise for the even and the odd, or for each run."""
+    if read := _fitted(columns):
+        yield columns, read
+        return
+    halves = [{c: own for c, own in columns.items() if c % 2 == parity} for parity in (0, 1)]
+    if not all(half and _fitted(half) for half in halves):
+        pairs = list(columns.items())
+        run = next(count for count in range(len(pairs), 0, -1) if _fitted(dict(pairs[:count])))
+        halves = [dict(pairs[:run]), dict(pairs[run:])]
+    for half in halves:
+        yield from _as_reads(half)
+
+
+def _fitted(columns: Mapping[int, int]) -> Read | None:
+    first, last = min(columns), max(columns)
+    for repeat in (1, 2):
+        apart = last // repeat - first // repeat
+        step = (columns[last] - columns[first]) // apart if apart else 0
+        offset = columns[first] - first // repeat * step
+        if all(column // repeat * step + offset == own for column, own in columns.items()):
+            return Read(0, first, last + 1, step, offset, repeat)
+    return None
+
+
+def _joined(pieces: list[tuple[Mapping[int, int], Expr]]) -> Expr:
+    """Each piece's value in its own columns."""
+    (columns, expr), *others = sorted(pieces, key=lambda piece: min(piece[0]))
+    if not others:
+        return expr
+    return where(_test(set(columns), {column for theirs, _ in others for column in theirs}), expr, _joined(others))
+
+
+def _test(inside: set[int], outside: set[int]) -> Expr:
+    """A condition that holds for the columns `inside` and for none `outside`."""
+    parity = min(inside) % 2
+    if max(inside) < min(outside):
+        return max(inside) >= COLUMN
+    if all(column % 2 == parity for column in inside) and all(column % 2 != parity for column in outside):
+        return apply("eq", COLUMN - apply("floor", COLUMN * 0.5) * 2.0, parity)
+    first = min(inside)
+    end = min((column for column in outside if column > first), default=max(inside) + 1)
+    run, rest = (first <= COLUMN) & (end > COLUMN), {column for column in inside if column > end}
+    return run | _test(rest, outside) if rest else run

@@ -1,0 +1,56 @@
+"""Norms and linears, whose formulas run along the last axis."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from torch.fx import Node
+
+from fxfuse.ir.specs import Branch, MatmulSpec, Operand, Output, Product, RowSpec
+from fxfuse.passes.group import Group, Part
+from fxfuse.passes.lower.reader import Argument, Lowered, Reader, as_operand
+from fxfuse.patterns.nodes import dtype, shape
+from fxfuse.patterns.projections import Linear
+
+
+def lower_row(part: Part, position: Mapping[Node, int]) -> Lowered:
+    full = shape(part.root)
+    ordered = sorted(part.nodes, key=position.__getitem__)
+    row = next(s for node in ordered for s in node.all_input_nodes if s not in part.nodes and shape(s) == full)
+    reader = Reader(part.nodes, dtype(row), [row])
+    spec, results = _formulas(reader, ordered, full)
+    return Lowered(spec, [Argument(node) for node in reader.operands], results)
+
+
+def _formulas(reader: Reader, ordered: Sequence[Node], full: tuple[object, ...]) -> tuple[RowSpec, list[Node]]:
+    results = [node for node in ordered if not reader.nodes.issuperset(node.users)]
+    outputs = tuple(Output(reader(node), dtype(node), columns=shape(node) == full) for node in results)
+    # A single row counts as varying, so that one token and many share a kernel.
+    operands = tuple(
+        Operand(dtype(node)) if shape(node) == full else as_operand(node, slice(-1)) for node in reader.operands
+    )
+    return RowSpec(operands, outputs), results
+
+
+def lower_matmul(group: Group, position: Mapping[Node, int]) -> Lowered:
+    inputs = list(dict.fromkeys(match.x for match in group.matches if isinstance(match, Linear)))
+    tensors, results, branches = [Argument(x) for x in inputs], [], []
+    base = dtype(group.parts[0].root)
+    for part in group.parts:
+        linears = [match for match in part.matches if isinstance(match, Linear)]
+        reader = Reader(part.nodes, base, [linear.root for linear in linears])
+        epilogue, stored = _formulas(reader, sorted(part.nodes, key=position.__getitem__), shape(part.root))
+        for linear in linears:
+            tensors.append(Argument(linear.weight, linear.transposed))
+            if linear.bias is not None:
+                tensors.append(Argument(linear.bias))
+        tensors.extend(Argument(node) for node in reader.operands[len(linears) :])
+        products = tuple(Product(inputs.index(linear.x), linear.bias is not None) for linear in linears)
+        branches.append(Branch(products, epilogue))
+        results.extend(stored)
+    if group.prologue is None:
+        return Lowered(MatmulSpec(base, len(inputs), tuple(branches)), tensors, results)
+    norm = lower_row(group.prologue, position)
+    assert isinstance(norm.spec, RowSpec)
+    tensors = [norm.arguments[0], *tensors[1:], *norm.arguments[1:]]
+    return Lowered(MatmulSpec(base, 1, tuple(branches), norm.spec), tensors, results)

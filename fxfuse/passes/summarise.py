@@ -1,0 +1,69 @@
+"""Adds to the graph one summary of each mask, which all the layers that read the mask share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from fxfuse.passes.edit import Builder
+from fxfuse.patterns.mask import Bound, Mask
+from fxfuse.patterns.nodes import aten, is_op, is_tensor, shape, value
+from fxfuse.runtime.spans import SPANS
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A causal mask needs no `spans`. `seen` is what is left of a boolean mask once its bounds are taken out."""
+
+    mask: Mask
+    spans: Node | None = None
+    seen: Node | None = None
+
+
+def summarise(mask: Mask, current: Mapping[Node, Node]) -> Summary:
+    """Reads only what the mask was built from, so that a mask which nothing else reads is never built."""
+    if mask.is_causal:
+        return Summary(mask)
+    new = Builder(mask.node.next, origin=mask.node)
+    while new.place.op == "placeholder":
+        new.place = new.place.next
+    firsts, ends = [], []
+    for bound in mask.bounds:
+        at_zero = _at_first_key(bound, mask, new, current)
+        if bound.slope < 0:
+            firsts.append(at_zero)
+        else:
+            ends.append(new.call(aten.rsub.Scalar, at_zero, 1))
+    rows: list[Node] = []
+    keys: list[Node] = []
+    for term in mask.terms:
+        node = current.get(term.node, term.node)
+        node = node if term.seen else new.call(aten.logical_not.default, node)
+        (rows if shape(node)[-1:] in ((), (1,)) else keys).append(node)
+    seen = functools.reduce(functools.partial(new.call, aten.logical_and.default), keys) if keys else None
+    tensor = seen if mask.is_boolean_at_heart else mask.node
+    length, device = new.size_of(mask.node, -1), value(mask.node).device
+    return Summary(mask, new.call(SPANS, tensor, firsts, ends, rows, length, mask.is_finite, device), seen)
+
+
+def _at_first_key(bound: Bound, mask: Mask, new: Builder, current: Mapping[Node, Node]) -> Node:
+    """The bound's difference at key 0, for each query."""
+
+    def first(side: Any) -> Any:
+        if not is_tensor(side) or shape(side)[-1:] in ((), (1,)):
+            return current.get(side, side)
+        if is_op(side, aten.add, aten.sub):  # whose result may be as large as the mask
+            return new.call(side.target, *map(first, side.args))
+        return new.call(aten.slice.Tensor, side, -1, 0, 1)
+
+    if bound.triangle is not None:
+        queries = new.call(aten.arange.default, new.size_of(bound.triangle, -2), device=value(mask.node).device)
+        column = new.call(aten.unsqueeze.default, new.call(aten.add.Tensor, queries, bound.right), -1)
+        difference = new.call(aten.neg.default, column)
+    else:
+        difference = new.call(aten.sub.Tensor, first(bound.left), first(bound.right))
+    return new.call(aten.add.Tensor, new.call(aten.mul.Tensor, difference, bound.sign), bound.margin)

@@ -1,0 +1,112 @@
+"""What is done to each head between its projection and the attention: a rotary embedding, a norm, or both.
+
+No spelling of a rotary embedding is listed here. Any run of pointwise ops and moves of columns goes into the kernel as
+it stands, so half-split and interleaved, whole and partial are all one case.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from fxfuse.ir.specs import MAX_HEAD_SIZE
+from fxfuse.patterns.columns import is_shuffle, is_split, moved_from
+from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, rank, shape, value, why_unsupported
+from fxfuse.patterns.norm import Norm
+from fxfuse.patterns.pointwise import is_pointwise, is_readable, operands_of
+from fxfuse.torch_private import hint
+
+_MAX_NODES = 48
+
+
+@dataclass(frozen=True)
+class Heads:
+    """`nodes` compute `root`, and only `root` may be read by others. Without nodes, `root` is taken as it is."""
+
+    root: Node
+    nodes: frozenset[Node] = frozenset()
+    norms: tuple[Norm, ...] = ()
+    source: Node | None = None  # an input with all of the root's leading axes
+
+    @property
+    def rotates(self) -> bool:
+        return any(map(is_shuffle, self.nodes))
+
+
+def find_heads(
+    root: Node, position: Mapping[Node, int], norms: Mapping[Node, Norm], reserved: Container[Node]
+) -> Heads:
+    """`norms` gives the norm that a node is a part of. Such a norm is taken whole or not at all."""
+    if not 2 <= rank(root) <= 4 or why_unsupported(root) or hint(value(root).shape[-1]) > MAX_HEAD_SIZE:
+        return Heads(root)
+    barred: set[Node] = set()
+    while True:
+        nodes, tails = _steps(root, position, norms, (reserved, barred))
+        touched = dict.fromkeys(norms[node] for node in sorted(nodes, key=position.__getitem__) if node in norms)
+        partial = [n for n in touched if not n.nodes <= nodes or shape(n.root)[-1:] != shape(root)[-1:]]
+        if not partial:
+            break
+        barred.update(*(norm.nodes for norm in partial))
+    leading = Counter(shape(root)[:-1])
+    whole = (node for node in tails if node not in nodes and Counter(shape(node)[: -min(tails[node])]) == leading)
+    found = Heads(root, frozenset(nodes), tuple(touched), next(whole, None))
+    return found if found.source and (found.rotates or found.norms) else Heads(root)
+
+
+def keeps_head_axis(node: Node, tail: int) -> bool:
+    """A transpose of the leading axes."""
+    return tail == 1 and is_op(node, aten.permute) and arguments(node)["dims"][-1] == rank(node) - 1
+
+
+def _steps(
+    root: Node, position: Mapping[Node, int], norms: Container[Node], excluded: tuple[Container[Node], ...]
+) -> tuple[set[Node], dict[Node, set[int]]]:
+    """Goes back from the root, latest node first, so that all of a node's users are settled before it is."""
+    nodes: set[Node] = set()
+    tails: dict[Node, set[int]] = {root: {1}}
+    waiting = [(-position[root], root)]
+    while waiting and len(nodes) < _MAX_NODES:
+        _, node = heapq.heappop(waiting)
+        tail, *others = tails[node]
+        if others or any(node in each for each in excluded) or node.meta.get("is_written"):
+            continue
+        if node is not root and not _is_read_only_by(node, nodes):
+            continue
+        if moved := moved_from(node, tail):
+            sources, tail = moved
+        elif keeps_head_axis(node, tail) and rank(node) == rank(root):
+            sources = [first_input(node)]
+        elif is_pointwise(node) or (node in norms and tail == 1):
+            sources = operands_of(node)
+        else:
+            continue
+        tensors = [source for source in sources if is_tensor(source)]
+        if not all(is_readable(source) and _is_narrow(source, tail) for source in tensors):
+            continue
+        nodes.add(node)
+        for source in tensors:
+            if source not in tails:
+                heapq.heappush(waiting, (-position[source], source))
+            tails.setdefault(source, set()).add(tail)
+    return nodes | {
+        source for node in nodes for source in node.all_input_nodes if is_split(source) and _owns(nodes, source)
+    }, tails
+
+
+def _is_narrow(node: Node, tail: int) -> bool:
+    """No wider than a head's q, k and v side by side."""
+    traced = [hint(size) or 0 for size in value(node).shape[-tail:]]
+    return 0 < math.prod(traced) <= 3 * MAX_HEAD_SIZE
+
+
+def _is_read_only_by(node: Node, nodes: set[Node]) -> bool:
+    return all(user in nodes or (is_split(user) and _owns(nodes, user)) for user in node.users)
+
+
+def _owns(nodes: set[Node], split: Node) -> bool:
+    return nodes.issuperset(split.users)

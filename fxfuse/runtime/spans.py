@@ -1,0 +1,61 @@
+"""The op that reduces a mask to a `Span` for each query.
+
+It is made of PyTorch's own ops, so that Inductor fuses it with whatever builds its inputs.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fxfuse import __version__
+from fxfuse.ir.specs import Span
+
+
+def spans(
+    mask: Tensor | None,
+    firsts: Sequence[Tensor],
+    ends: Sequence[Tensor],
+    rows: Sequence[Tensor],
+    keys: int,
+    is_finite: bool,
+    device: torch.device,
+) -> Tensor:
+    """A query sees a key if it is at least all `firsts` and under all `ends`, and if all `rows` and `mask` allow it.
+
+    `mask` is boolean, or is added to the scores. All the other tensors have one element for each query.
+    """
+    zero = torch.zeros(1, dtype=torch.int64, device=device)
+    first = functools.reduce(torch.maximum, firsts, zero).clamp(max=keys)
+    end = functools.reduce(torch.minimum, [*ends, *(row * (zero + keys) for row in rows)], zero + keys).clamp(min=0)
+    solid = sure = zero == 0
+    if mask is not None:
+        lowest = 0.0 if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+        live, clear = (mask, mask) if mask.dtype == torch.bool else (~(mask <= lowest), mask == 0)
+        index = torch.arange(keys, dtype=torch.int32, device=device)
+        first_live = torch.where(live, index, keys).amin(-1, keepdim=True)
+        last_live = torch.where(live, index, -1).amax(-1, keepdim=True)
+        solid = clear.sum(-1, keepdim=True, dtype=torch.int32) == last_live + 1 - first_live
+        first, end = torch.maximum(first, first_live), torch.minimum(end, last_live + 1)
+        if mask.dtype == torch.bool:  # the bounds might have left nothing but a hole
+            sure = solid | (first == first_live) | (end == last_live + 1)
+        else:  # a key just above the minimum would not outweigh those at it
+            sure = (mask > lowest / 2).any(-1, keepdim=True)
+    kind = torch.where(solid, Span.SOLID.value, Span.MIXED.value)
+    if is_finite:
+        kind = torch.where(sure & (first < end), kind, Span.UNSURE.value)
+    return torch.cat([part.int() for part in torch.broadcast_tensors(first, end, kind)], -1)
+
+
+# Inductor's caches know an op by name alone.
+_NAME = f"spans_{__version__.replace('.', '_')}"
+_library = torch.library.Library("fxfuse", "FRAGMENT")
+_library.define(
+    f"{_NAME}(Tensor? mask, Tensor[] firsts, Tensor[] ends, Tensor[] rows, SymInt keys, bool is_finite, Device device)"
+    " -> Tensor"
+)
+_library.impl(_NAME, spans, "CompositeImplicitAutograd")
+SPANS = getattr(torch.ops.fxfuse, _NAME).default

@@ -1,0 +1,95 @@
+"""What one further layer costs: a decoder's in a step with a static cache, and an encoder's."""
+
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+import fxfuse
+from benchmarks.models import DECODERS, build, padded_batch
+from tests.support import STRICT, assert_same, check, observe
+from tests.watched import times_touched
+
+# Under 257 slots the keys are not split, and the merge falls away.
+LAUNCHES = {name: {"matmul": 4, "attention": 1, "merge": 1} for name in DECODERS} | {
+    "gptj": {"matmul": 2, "attention": 1, "merge": 1},
+    "neox": {"matmul": 3, "attention": 1, "merge": 1},
+}
+BOOKKEEPING = {"arange": 1, "add": 1, "add_": 1}  # the cache counts its own length in each layer
+LOOKUP = {"index", "gather", "repeat", "to"}  # in some releases, each of GPT-J's layers has its own rotary table
+
+
+def prefilled(model, slots, length=9):
+    """The arguments of the step after a left-padded prompt, as `generate` would pass them but for the 2-D mask."""
+    prompt, cache = padded_batch(model, length=length), transformers.StaticCache(model.config, max_cache_len=slots)
+    with torch.no_grad():
+        tokens = model(**prompt, past_key_values=cache).logits[:, -1:].argmax(-1)
+    mask = torch.nn.functional.pad(prompt["attention_mask"], (0, 1), value=1)
+    positions = mask.sum(1, keepdim=True) - 1
+    return {"input_ids": tokens, "attention_mask": mask, "position_ids": positions, "past_key_values": cache}
+
+
+def decode_step(name, layers, slots=300, attention=None, **options):
+    model = build(name, layers=layers, attention=attention)
+    theirs, first, ours = (prefilled(model, slots) for _ in range(3))
+    with torch.no_grad():
+        expected = model(**theirs).logits
+        fxfuse.optimize(model, **STRICT | options)(**first)
+    ran = observe(model, **ours)
+    assert_same(ran.output.logits, expected)
+    assert_same(*([(each.keys, each.values) for each in step["past_key_values"].layers] for step in (ours, theirs)))
+    assert {remark.kind for remark in fxfuse.report(model).remarks} == {"fused"}
+    return ran
+
+
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [
+        *(pytest.param(name, None, marks=[pytest.mark.oldest] * (name == "gptj")) for name in DECODERS),
+        pytest.param("llama", "eager", marks=pytest.mark.oldest),
+    ],
+)
+def test_a_further_decoder_layer_adds_at_most_six_launches(name, attention):
+    one, two = (decode_step(name, layers, attention=attention) for layers in (1, 2))
+    assert two.kernels - one.kernels == LAUNCHES[name]
+    added = Counter(two.work) - Counter(one.work)
+    assert {op: count for op, count in added.items() if name != "gptj" or op not in LOOKUP} == BOOKKEEPING
+    assert added.total() <= 8
+
+
+def test_a_further_bert_layer_adds_seven_launches_and_nothing_else():
+    one, two = (check(model, **padded_batch(model)) for model in (build("bert", layers=n) for n in (1, 2)))
+    assert two.kernels - one.kernels == {"matmul": 4, "attention": 1, "row": 2}
+    assert two.work == one.work
+
+
+@pytest.mark.oldest
+def test_inductor_lets_the_kernel_write_the_cache_itself(watched):
+    model = build("llama", layers=1)
+    theirs, ours = prefilled(model, 300), prefilled(model, 300)
+    with torch.no_grad():
+        assert_same(model(**theirs).logits, fxfuse.optimize(model, **STRICT | {"compiler": "inductor"})(**ours).logits)
+    layer = ours["past_key_values"].layers[0]
+    assert [t.data_ptr() for t in watched.last("attention")[0].tensors[1:3]] == [
+        layer.keys.data_ptr(),
+        layer.values.data_ptr(),
+    ]
+    assert_same(layer.keys, theirs["past_key_values"].layers[0].keys)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_step_reads_each_live_slot_once_for_a_group_of_heads_and_no_other(watched, attention):
+    model = build("llama", layers=1, attention=attention)
+    step = prefilled(model, slots=600, length=150)
+    layer = step["past_key_values"].layers[0]
+    with torch.no_grad():
+        fxfuse.optimize(model, **STRICT)(**step)
+    _, tile, touched = watched.last("attention")
+    assert tile.splits > 1
+    expected = torch.nn.functional.pad(step["attention_mask"], (0, 600 - 151))
+    expected[:, 150] += tile.splits  # each split stores the new slot
+    assert expected[2, :75].sum() == 0
+    for cache in (layer.keys, layer.values):
+        assert cache.shape[1] * 2 == model.config.num_attention_heads
+        assert torch.equal(times_touched(cache, touched), expected[:, None, :, None].expand_as(cache))
