@@ -12,6 +12,7 @@ from benchmarks.bench import ATTENTIONS, DTYPES, Bench
 from benchmarks.cases import Case, Outcome, Part
 from benchmarks.kernel_checks import SHAPES, check_nan_survives, check_no_tf32, find_kernels
 from benchmarks.model_checks import check_cuda_graphs, check_forward, check_generate
+from benchmarks.replay_checks import replay_cases
 from benchmarks.timings import OURS, RIVALS, Workload, measure, precompile
 
 ABOUT = {
@@ -19,6 +20,7 @@ ABOUT = {
     "models": "the five models on padded batches: both attentions, three dtypes, kernels=triton and auto",
     "inductor": "the five models under Inductor, and through the backend with CUDA graphs",
     "generate": "greedy generation in fp32, with a dynamic and a static cache",
+    "replay": "optimize's CUDA graphs and plain generate: kept outputs, threads, memory, a failed capture",
     "kernels-fp32": "every schedule of every fp32 kernel",
     "kernels-fp16": "every schedule of every fp16 kernel",
     "time-decode": "generation at batch 1 with Llama-3.2-1B's shape and GPT-2",
@@ -51,6 +53,7 @@ def _everything(bench: Bench) -> dict[str, list[Case]]:
             for options in (("auto", "inductor"), ("triton", "eager"))
             for cache, name in product(("dynamic", "static"), ("llama", "gpt2", "gptj"))
         ],
+        "replay": replay_cases(bench),
         "kernels-fp32": _kernels(bench, "fp32"),
         "kernels-fp16": _kernels(bench, "fp16"),
         "time-decode": _timings(bench, Workload("llama", 1, 32, 96), Workload("gpt2", 1, 32, 96)),
@@ -78,6 +81,7 @@ def _sample(bench: Bench) -> dict[str, list[Case]]:
         "models": [_case(check_forward, bench, "gptj", "eager", "fp16", "triton", "eager")],
         "inductor": [_case(check_cuda_graphs, bench, "gpt2", "fp32", "triton")],
         "generate": [_case(check_generate, bench, "gpt2", "dynamic", "triton", "eager")],
+        "replay": replay_cases(bench),
         "time-decode": [Case(f"measure/{decode}", partial(measure, bench, decode, ("eager", OURS[1])), alone=True)],
         "time-forward": [
             _case(precompile, bench, prefill, RIVALS[0]),

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxfuse import torch_private
+from fxfuse.integrations import generation
 from fxfuse.journal import Journal
 from fxfuse.optimized import OptimizedForward
 from fxfuse.options import Options
@@ -23,8 +24,8 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 def optimize(model: Model, **options: Any) -> Model:
     """Makes `model` run fused, in place, and returns it. It compiles on its first call under `torch.no_grad()`.
 
-    Options: `kernels` ("auto", "triton" or "torch"), `compiler` ("inductor" or "eager"), `disable` (rule names) and
-    `strict`. A second call replaces the options of the first.
+    Options: `kernels` ("auto", "triton" or "torch"), `compiler` ("inductor" or "eager"), `cuda_graphs`, `tune`,
+    `pack_weights`, `disable` (rule names) and `strict`. A second call replaces the options of the first.
     """
     _check_model(model)
     parsed = Options.parse(options)
@@ -32,6 +33,7 @@ def optimize(model: Model, **options: Any) -> Model:
     if old is not None and old.options.pack_weights and not parsed.pack_weights:
         unpack(model)
     model.forward = OptimizedForward(model, parsed, vars(model).get("forward") if old is None else old.replaced)
+    generation.install(model)
     return model
 
 
@@ -41,6 +43,7 @@ def restore(model: Model) -> Model:
     if (forward := _optimized_forward(model)) is not None:
         if forward.options.pack_weights:
             unpack(model)
+        generation.uninstall(model)
         del model.forward
         if forward.replaced is not None:
             model.forward = forward.replaced

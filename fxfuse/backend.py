@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import CodeType
 from typing import Any
 
 from torch.fx import GraphModule
@@ -14,6 +15,7 @@ from fxfuse.options import Options
 from fxfuse.packing import pack
 from fxfuse.passes.capture import rewrite_graph, while_apart
 from fxfuse.remarks import Remark, summary
+from fxfuse.replay.replayer import with_cuda_graphs
 
 
 @dataclass(eq=False)
@@ -23,9 +25,11 @@ class Compiler:
     options: Options
     journal: Journal
     inductor_settings: Mapping[str, Any] = field(default_factory=dict)
+    entry: CodeType | None = None  # of the function through which `optimize` calls a model
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.journal, guarded=True)
+        replayed = with_cuda_graphs(gm, fused, self.options, self.journal, self.entry)
         compiled: Callable[..., Any] = fused.forward
         if self.options.compiler == "inductor":
             try:
@@ -40,12 +44,17 @@ class Compiler:
         compiled = while_apart(compiled, gm.forward, outcome.kept_apart, self.journal)
         # Only now, because Dynamo may have restarted on this graph.
         self.journal.add_graph(outcome.remarks, outcome.uses)
-        return self.journal.watched(compiled)
+        compiled = self.journal.watched(compiled)
+        return replayed(compiled) if outcome.uses else compiled
 
 
 def backend(
     gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`options` are fxfuse's own. `mode` is one of torch.compile's, and goes to Inductor."""
-    compiler = Compiler(Options.parse(options or {}), Journal(), torch_private.inductor_settings(mode))
+    """`options` are fxfuse's own. `mode` is one of torch.compile's, and goes to Inductor with its CUDA graphs."""
+    settings = torch_private.inductor_settings(mode)
+    parsed = Options.parse({"cuda_graphs": False, **(options or {})})
+    compiler = Compiler(
+        replace(parsed, cuda_graphs=False) if settings.get("triton.cudagraphs") else parsed, Journal(), settings
+    )
     return compiler(gm, example_inputs)

@@ -37,7 +37,8 @@ class OptimizedForward:
         self.journal = Journal(model)
         self._untraceable = False
         entry = own_entry()
-        self._compiled = torch.compile(entry, backend=Compiler(options, self.journal), dynamic=True)
+        compiler = Compiler(options, self.journal, entry=entry.__code__)
+        self._compiled = torch.compile(entry, backend=compiler, dynamic=True)
         weakref.finalize(self, torch_private.forget_compiled, entry.__code__).atexit = False
 
     @property

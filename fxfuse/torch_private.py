@@ -287,5 +287,52 @@ def adopt(new: GraphModule, old: GraphModule) -> None:
     new.recompile()
 
 
+# CUDA graphs
+
+
+def has_static_address(placeholder: Node) -> bool:
+    """Dynamo marks what it reads from a module, and a user may mark more with `mark_static_address`."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def switches_mode(node: Node) -> bool:
+    return node.target in (torch._C._set_grad_enabled, _enter_autocast, _exit_autocast)
+
+
+def restores_modes(graph: torch.fx.Graph) -> bool:
+    """In a backend: whether the graph ends in the grad mode and the autocast region in which it began."""
+    targets = [node.target for node in graph.nodes]
+    switches = [node.args[0] for node in graph.nodes if node.target is torch._C._set_grad_enabled]
+    balanced = targets.count(_enter_autocast) == targets.count(_exit_autocast)
+    return balanced and switches[-1:] in ([], [torch.is_grad_enabled()])
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """After `capture_end` has raised, torch 2.11's allocator still waits for it, and gives no memory back meanwhile."""
+    with contextlib.suppress(RuntimeError):  # a later torch has seen to it
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+# Generation
+
+
+def forward_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[Callable[..., Any]]:
+    """Those that run before or after a call of one of `modules`."""
+    yield from torch.nn.modules.module._global_forward_pre_hooks.values()
+    yield from torch.nn.modules.module._global_forward_hooks.values()
+    for module in modules:
+        yield from module._forward_pre_hooks.values()
+        yield from module._forward_hooks.values()
+
+
+def zero_all(tensors: list[Tensor]) -> None:
+    """In a few launches."""
+    torch._foreach_zero_(tensors)
+
+
+def mark_sizes_static(tensor: Tensor, axes: Sequence[int]) -> None:
+    torch._dynamo.mark_static(tensor, list(axes))
+
+
 def _placeholders(gm: GraphModule) -> list[Node]:
     return list(gm.graph.find_nodes(op="placeholder"))

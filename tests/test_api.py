@@ -70,7 +70,7 @@ def test_a_disabled_rule_stays_with_torch(rule, kernels):
 @pytest.mark.parametrize(
     ("options", "error", "names"),
     [
-        ({"kernel": "triton"}, TypeError, "'kernels', 'compiler', 'disable', 'strict'"),
+        ({"kernel": "triton"}, TypeError, "'kernels', 'compiler', 'cuda_graphs', 'tune', 'pack_weights', 'disable'"),
         ({"kernels": "cuda"}, ValueError, "'auto', 'triton', 'torch'"),
         ({"compiler": None}, ValueError, "'inductor', 'eager'"),
         ({"strict": 1}, ValueError, "False, True"),

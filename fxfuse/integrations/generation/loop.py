@@ -1,0 +1,145 @@
+"""Greedy and sampled decoding on a static cache. It gives the stock loop's tokens, with less work between steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import MaxLengthCriteria, PrefixConstrainedLogitsProcessor
+
+from fxfuse.integrations.generation import is_stock
+from fxfuse.integrations.generation.caches import Slots
+from fxfuse.integrations.generation.request import Request
+from fxfuse.replay.shortcut import Shortcut
+
+
+class Download:
+    """Tensors on their way to the host. On a GPU, work that is queued later does not hold them up."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        device = tensors[0].device
+        self._tensors = [tensor.to("cpu", non_blocking=device.type == "cuda") for tensor in tensors]
+        self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def is_ready(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def wait(self) -> list[Tensor]:
+        if self._event is not None:
+            self._event.synchronize()
+        return self._tensors
+
+
+class Steps:
+    """Feeds the model. From step to step its inputs keep their shapes, so one CUDA graph serves them all."""
+
+    def __init__(self, model: Any, request: Request, slots: Slots, limit: int) -> None:
+        self.model, self.slots, self.limit = model, slots, limit
+        given, prompt = request.model_kwargs, request.input_ids
+        batch, self.filled = prompt.shape
+        # Two-dimensional, so that the causal mask is built inside the graph. It is there even with no padding, and
+        # nothing is a view, because Dynamo would compile each of those cases apart.
+        mask = prompt.new_zeros((batch, slots.length), dtype=torch.bool)
+        mask[:, : self.filled] = given.get("attention_mask", True)
+        self.inputs: dict[str, Any] = given | {
+            "input_ids": _dense(prompt),
+            "attention_mask": mask,
+            "position_ids": _dense(given["position_ids"].expand(batch, -1)),
+            request.cache_name: slots.cache,
+            "return_dict": True,
+        }
+
+        # The caller's code might steer the model between steps, which only Dynamo's guards would notice.
+        self._is_steered = any(
+            not is_stock(each) or isinstance(each, PrefixConstrainedLogitsProcessor)
+            for each in (*request.processors, *request.criteria)
+        )
+        self._step = self._new_step()
+
+    def prefill(self) -> Tensor:
+        logits = self.model(**self.inputs).logits
+        self.inputs["position_ids"] = _dense(self.inputs["position_ids"][:, -1:])
+        self.inputs["input_ids"] = torch.empty_like(self.inputs["position_ids"], dtype=torch.long)
+        return logits
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """`tokens` is a column."""
+        inputs = self.inputs
+        if self.filled == self.slots.length:
+            self._step = self._new_step()  # first, because the old one holds the old cache's memory
+            self.slots.grow(self.limit)
+            inputs["attention_mask"] = F.pad(inputs["attention_mask"], (0, self.slots.length - self.filled))
+        inputs["input_ids"].copy_(tokens)
+        inputs["position_ids"].add_(1)
+        inputs["attention_mask"].select(1, self.filled).fill_(True)
+        self.filled += 1
+        return self._step()
+
+    def _new_step(self) -> Callable[[], Tensor]:
+        model, inputs = self.model, self.inputs  # not `self`: a cycle would keep the tensors until a collection
+
+        def step() -> Tensor:
+            return model(**inputs).logits
+
+        return step if self._is_steered else Shortcut(step)
+
+
+def decode(model: Any, request: Request, slots: Slots) -> Tensor:
+    sequences, streamer, limit = request.input_ids, request.streamer, request.max_length
+    assert limit is not None
+    # The length is known on the host, so its criterion costs no launch.
+    criteria = [each for each in request.criteria if type(each) is not MaxLengthCriteria]
+    positions = getattr(model.config, "max_position_embeddings", None) or limit
+    pads = any(hasattr(each, "eos_token_id") for each in criteria)
+    # Whether a step runs ahead depends on timing, on which the ranks of a sharded model would disagree.
+    may_run_ahead = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    finished = sequences.new_zeros(len(sequences), dtype=torch.bool)
+
+    steps = Steps(model, request, slots, limit)
+    logits: Tensor | None = steps.prefill()
+    while logits is not None:
+        tokens = _choose(request, sequences, logits)
+        logits = None
+        if pads and len(tokens) > 1:  # a single row ends the loop when it finishes
+            tokens = torch.where(finished, request.config._pad_token_tensor, tokens)
+        column = tokens[:, None]
+        sequences = torch.cat([sequences, column], dim=-1)
+        length = sequences.shape[1]
+        for criterion in criteria if length <= positions else request.criteria:  # there transformers warns
+            finished = finished | criterion(sequences, None)
+
+        goes_on = length < limit
+        if streamer is not None or (criteria and goes_on):
+            download = Download(finished) if streamer is None else Download(finished, tokens)
+            # A step that turns out needless changes only our cache. But it must not index beyond a position table,
+            # nor keep the first token waiting, since that step may compile.
+            is_first = streamer is not None and length == request.input_ids.shape[1] + 1
+            if goes_on and may_run_ahead and length <= positions and not is_first and not download.is_ready():
+                logits = steps.advance(column)
+            on_host = download.wait()
+            if streamer is not None:
+                streamer.put(on_host[1])
+            goes_on = goes_on and not all(on_host[0].tolist())
+        if not goes_on:
+            break
+        if logits is None:
+            logits = steps.advance(column)
+    if streamer is not None:
+        streamer.end()
+    return sequences
+
+
+def _choose(request: Request, sequences: Tensor, logits: Tensor) -> Tensor:
+    scores = logits[:, -1]
+    if request.processors or request.config.do_sample:  # widening would not move the largest score
+        scores = request.processors(sequences, scores.to(torch.float32, copy=True))
+    if request.config.do_sample:
+        return torch.multinomial(scores.softmax(-1), num_samples=1).squeeze(1)
+    return scores.argmax(-1)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape).copy_(tensor)
