@@ -46,18 +46,20 @@ def test_optimize_is_in_place_and_restore_is_exact():
 def test_new_options_replace_the_old_and_an_instances_own_forward_comes_back():
     model, x = mlp(), torch.randn(3, 8)
     own = model.forward = lambda x: nn.Sequential.forward(model, x) * 2
-    assert check(model, x).kernels == {"row": 1, "matmul": 2}
-    assert check(model, x, options={"disable": "norm"}).kernels == {"matmul": 2}
+    assert check(model, x).heavy == {}
+    ran = check(model, x, options={"disable": "norm"})
+    assert (ran.kernels, ran.heavy) == ({"matmul": 2}, {"layer_norm": 1})
     assert fxfuse.restore(model).forward is own
 
 
 @pytest.mark.parametrize(
     ("rule", "kernels"),
     [
-        ("norm", {"matmul": 5, "attention": 1}),
-        ("projection", {"row": 3, "matmul": 2, "attention": 1}),
+        ("norm", {"matmul": 5, "heads": 1, "attention": 1}),
+        ("projection", {"row": 3, "matmul": 2, "heads": 1, "attention": 1}),
         ("attention", {"row": 3, "matmul": 5}),
-        ("mlp", {"row": 3, "matmul": 3, "attention": 1}),
+        ("mlp", {"row": 3, "matmul": 3, "heads": 1, "attention": 1}),
+        ("rotary", {"row": 3, "matmul": 5, "attention": 1}),
     ],
 )
 def test_a_disabled_rule_stays_with_torch(rule, kernels):
@@ -103,7 +105,7 @@ def test_the_users_own_error_names_its_cause_and_the_model_still_works():
     model = fxfuse.optimize(mlp(), **STRICT)
     with pytest.raises(RuntimeError, match="normalized_shape"), torch.no_grad():
         model(torch.randn(3, 5))
-    assert observe(model, torch.randn(3, 8)).kernels == {"row": 1, "matmul": 2}
+    assert observe(model, torch.randn(3, 8)).kernels == {"matmul": 2}
     assert {remark.kind for remark in fxfuse.report(model).remarks} == {"fused"}
 
 
@@ -145,7 +147,7 @@ def test_a_crash_in_dynamo_is_a_failure_but_the_users_own_error_is_not(monkeypat
     with pytest.raises(RuntimeError, match="normalized_shape") as raised, torch.no_grad():
         model(torch.randn(3, 5))
     assert (type(raised.value), fxfuse.report(model).remarks) == (RuntimeError, [])
-    assert observe(model, torch.randn(3, 8)).kernels == {"row": 1, "matmul": 2}
+    assert observe(model, torch.randn(3, 8)).kernels == {"matmul": 2}
 
     monkeypatch.setattr(torch._dynamo.output_graph.OutputGraph, "compile_subgraph", crash)
     with pytest.warns(fxfuse.UnfusedWarning, match="planted"):
@@ -186,7 +188,7 @@ def test_a_frozen_model_fuses_without_no_grad_and_under_inference_mode():
         assert_same(model(x), expected)
         with torch.inference_mode():
             assert_same(model(x.clone()), expected)
-    assert len(launched) == 6
+    assert len(launched) == 4
 
 
 @pytest.mark.parametrize(
@@ -206,7 +208,7 @@ def test_the_next_call_sees_a_change(change):
     change(model), change(untouched)
     ran = observe(model, x)
     assert_same(ran.output, observe(untouched, x).output)
-    assert ran.kernels == {"row": 1, "matmul": 2}
+    assert ran.kernels == {"matmul": 2}
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -217,7 +219,7 @@ def test_a_copy_is_optimised_and_independent(clone):
     model[1].weight.data.zero_()
     ran = observe(twin, x)
     assert_same(ran.output, expected)
-    assert ran.kernels == {"row": 1, "matmul": 2}
+    assert ran.kernels == {"matmul": 2}
 
 
 def test_a_deleted_model_is_freed():
@@ -235,7 +237,7 @@ def test_torch_compile_around_an_optimised_model():
     expected = check(model, x).output
     ran = observe(torch.compile(model, backend="eager"), x)
     assert_same(ran.output, expected)
-    assert ran.kernels == {"row": 1, "matmul": 2}
+    assert ran.kernels == {"matmul": 2}
 
 
 def test_many_models_do_not_share_a_recompile_limit():
@@ -257,7 +259,7 @@ class Breaks(nn.Module):
 
 def test_a_graph_break_costs_no_fusion_on_either_side():
     ran = check(Breaks(), torch.randn(3, 8))
-    assert ran.kernels == {"row": 2, "matmul": 4}
+    assert ran.kernels == {"matmul": 4}
     assert [remark.module for remark in ran.remarks] == [
         f"{side}.{i}" for side in ("first", "second") for i in (0, 1, 3)
     ]
