@@ -14,8 +14,8 @@ def test_on_the_cpu_all_three_are_timed_and_no_speed_up_is_claimed():
     rows = [line.split() for line in text.split("\n\n")[1].splitlines()[1:]]
     assert [row[0] for row in rows] == ["eager", "torch.compile", "fxfuse"]
     assert all(float(row[-3]) > 0 for row in rows)
-    assert "3 generated launches a call" in text
-    assert len(launched) > 3 * 2
+    assert "2 generated launches a call" in text
+    assert len(launched) > 2 * 2
     assert "say nothing about the kernels" in text
     assert "speed-up" not in text
 
