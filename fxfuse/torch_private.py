@@ -122,6 +122,18 @@ def is_whole_frame(gm: GraphModule, code: types.CodeType) -> bool:
     return InstructionTranslator.current_tx().f_code is code and not reason.graph_break
 
 
+@contextlib.contextmanager
+def graph_breaks() -> Iterator[list[tuple[str, Sequence[Any]]]]:
+    """Afterwards, the list holds Dynamo's reason for each graph break inside, with the frames that led to it."""
+    found: list[tuple[str, Sequence[Any]]] = []
+    recorded = torch._dynamo.utils.graph_break_reasons
+    start = len(recorded)
+    try:
+        yield found
+    finally:
+        found.extend((each.reason, each.user_stack) for each in recorded[start:])
+
+
 def needs_gradients(gm: GraphModule) -> bool:
     enables = any(node.target is torch._C._set_grad_enabled and node.args[0] for node in gm.graph.nodes)
     values = tree_leaves([node.meta.get("example_value") for node in gm.graph.nodes if node.op != "placeholder"])
