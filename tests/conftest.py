@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 
@@ -5,6 +7,10 @@ from fxfuse.runtime import devices
 from tests.watched import Watched
 
 pytest.register_assert_rewrite("tests.support")
+
+# pytest gives each logger that does not propagate a handler, and torch then prints every graph and guard for this one.
+logging.getLogger("torch.__trace").handlers.clear()
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)

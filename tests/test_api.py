@@ -123,7 +123,7 @@ def break_function(monkeypatch, name, when=lambda *args: True):
 @pytest.mark.parametrize(
     ("name", "when", "kernels", "rules"),
     [
-        ("op_for", lambda spec, policy: spec.skeleton == "matmul", {"row": 1}, ["mlp", "mlp"]),
+        ("op_for", lambda spec, policy: spec.skeleton == "matmul", {}, ["norm", "mlp", "mlp"]),
         ("canonicalise", lambda graph: True, {}, ["graph"]),
     ],
 )

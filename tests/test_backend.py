@@ -13,8 +13,11 @@ from tests.support import assert_same, observe
 OPTIONS = {"kernels": "triton", "strict": True}
 
 
-@pytest.mark.parametrize("name", [pytest.param("gpt2", marks=pytest.mark.oldest), "bert", "llama"])
-def test_under_inductor_a_second_shape_does_not_recompile(name):
+@pytest.mark.parametrize(
+    ("name", "others"),
+    [pytest.param("gpt2", {}, marks=pytest.mark.oldest), ("bert", {"row": 4, "matmul": 6}), ("llama", {"heads": 1})],
+)
+def test_under_inductor_a_second_shape_does_not_recompile(name, others):
     model = build(name, layers=1)
     compiled = torch.compile(model, backend="fxfuse", dynamic=True, options=OPTIONS)
     for stance, shape in (("default", (3, 9)), ("fail_on_recompile", (5, 14))):
@@ -22,7 +25,7 @@ def test_under_inductor_a_second_shape_does_not_recompile(name):
         with torch.compiler.set_stance(stance):
             ran = observe(compiled, **inputs)
         assert_same(ran.output, observe(model, **inputs).output)
-        assert ran.kernels == {"row": 3 + (name == "bert"), "matmul": 5 + (name == "bert"), "attention": 1}
+        assert ran.kernels == {"row": 3, "matmul": 5, "attention": 1} | others
 
 
 @pytest.mark.oldest

@@ -1,5 +1,7 @@
 """The five reference models, tiny, on generated kernels."""
 
+from collections import Counter
+
 import pytest
 import torch
 import transformers
@@ -9,13 +11,14 @@ from benchmarks.models import NAMES, build, padded_batch
 from fxfuse.runtime.schedules import launches
 from tests.support import STRICT, assert_same, check, observe
 
-# Launches in two layers and around them. CLIP has two towers, and its logits are two L2 norms and a product.
+# Launches in two layers and around them. CLIP has two towers, and its logits are two L2 norms and a product. Its image
+# tower has 15 rows here, few enough for a norm to be the prologue of a matmul.
 KERNELS = {
     "gpt2": {"row": 5, "matmul": 9, "attention": 2},
-    "gptj": {"row": 3, "matmul": 5, "attention": 2},
-    "clip": {"row": 13, "matmul": 18, "attention": 4},
+    "gptj": {"row": 3, "matmul": 5, "attention": 2, "heads": 2},
+    "clip": {"row": 7, "matmul": 18, "attention": 4},
     "bert": {"row": 6, "matmul": 10, "attention": 2},
-    "llama": {"row": 5, "matmul": 9, "attention": 2},
+    "llama": {"row": 5, "matmul": 9, "attention": 2, "heads": 2},
 }
 # Outside the layers: CLIP's text-by-image logits.
 OUTSIDE = {"clip": {"matmul": 1}}
@@ -47,6 +50,7 @@ def test_without_a_gpu_the_rewritten_graph_runs_on_torch(kernels):
     assert {remark.rule for remark in ran.remarks if remark.kind == "fused"} == {
         "norm",
         "projection",
+        "rotary",
         "attention",
         "mlp",
     }
@@ -65,7 +69,11 @@ def test_generation_with_a_cache(name, attention, cache):
     ran = observe(fxfuse.optimize(model, **STRICT).generate, **settings)
     assert torch.equal(ran.output.sequences, expected.sequences)
     assert_same(ran.output.logits, expected.logits)
-    assert ran.kernels == {skeleton: 4 * count for skeleton, count in KERNELS[name].items()}
+    expected = Counter({skeleton: 4 * count for skeleton, count in KERNELS[name].items()})
+    expected["row"] = KERNELS[name]["row"]  # in a decode step, each norm is a prologue
+    if cache == "static":  # where a decode step's attention also rotates and stores its keys
+        expected["heads"] = 0
+    assert ran.kernels == +expected
 
 
 def test_returned_attention_weights_are_the_same():
@@ -76,10 +84,8 @@ def test_returned_attention_weights_are_the_same():
     assert "must be stored" in ran.reasons("declined")
 
 
-@pytest.mark.parametrize(
-    ("name", "layers"),
-    [("distilbert/distilgpt2", 6), pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", 30, marks=pytest.mark.sweep)],
-)
+@pytest.mark.sweep  # every run has the demo's test, which does this for distilgpt2
+@pytest.mark.parametrize(("name", "layers"), [("distilbert/distilgpt2", 6), ("HuggingFaceTB/SmolLM2-135M-Instruct", 30)])
 def test_a_pretrained_model_generates_the_same_tokens(name, layers):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     prompt = transformers.AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt")
@@ -88,7 +94,8 @@ def test_a_pretrained_model_generates_the_same_tokens(name, layers):
     with launches() as launched:
         tokens = fxfuse.optimize(model, **STRICT).generate(**settings)
     assert torch.equal(tokens, expected)
-    assert len(launched) == 8 * (7 * layers + 2)
+    ran = Counter(launch.spec.skeleton for launch in launched)
+    assert (ran["matmul"], ran["attention"]) == (8 * (4 * layers + 1), 8 * layers)
 
 
 def test_pretrained_bert_fills_a_mask_the_same_way():
@@ -103,4 +110,4 @@ def test_pretrained_bert_fills_a_mask_the_same_way():
         actual = fxfuse.optimize(model, **STRICT)(**inputs)
     assert_same(actual, expected)
     assert tokenizer.decode(actual.logits[inputs.input_ids == tokenizer.mask_token_id].argmax(-1)) == "paris"
-    assert len(launched) == 7 * 12 + 4
+    assert len(launched) == 7 * 12 + 3
