@@ -16,7 +16,7 @@ from tests.support import STRICT, assert_same, check, observe
 KERNELS = {
     "gpt2": {"row": 5, "matmul": 9, "attention": 2},
     "gptj": {"row": 3, "matmul": 5, "attention": 2, "heads": 2},
-    "clip": {"row": 7, "matmul": 18, "attention": 4},
+    "clip": {"row": 8, "matmul": 18, "attention": 4},
     "bert": {"row": 6, "matmul": 10, "attention": 2},
     "llama": {"row": 5, "matmul": 9, "attention": 2, "heads": 2},
 }
@@ -70,7 +70,8 @@ def test_generation_with_a_cache(name, attention, cache):
     assert torch.equal(ran.output.sequences, expected.sequences)
     assert_same(ran.output.logits, expected.logits)
     expected = Counter({skeleton: 4 * count for skeleton, count in KERNELS[name].items()})
-    expected["row"] = KERNELS[name]["row"]  # in a decode step, each norm is a prologue
+    # In a decode step each norm is a prologue, but for GPT-2's first, which also stores the sum of the embeddings.
+    expected["row"] = KERNELS[name]["row"] + 3 * (name == "gpt2")
     if cache == "static":  # where a decode step's attention also rotates and stores its keys
         expected["heads"] = 0
     assert ran.kernels == +expected
@@ -110,4 +111,4 @@ def test_pretrained_bert_fills_a_mask_the_same_way():
         actual = fxfuse.optimize(model, **STRICT)(**inputs)
     assert_same(actual, expected)
     assert tokenizer.decode(actual.logits[inputs.input_ids == tokenizer.mask_token_id].argmax(-1)) == "paris"
-    assert len(launched) == 7 * 12 + 3
+    assert len(launched) == 7 * 12 + 2
