@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,9 @@ from benchmarks import models
 from benchmarks.cases import require
 from fxfuse.accuracy import compare
 from fxfuse.backend import backend
+from fxfuse.codegen.tiles import Sizes, Tile, gpu_tiles
+from fxfuse.runtime.devices import Device, Interpreter, device_for
+from fxfuse.runtime.offline import SHARED_BYTES
 from fxfuse.runtime.schedules import Launch
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp16": torch.float16}
@@ -31,6 +36,7 @@ class Bench:
     """A GPU with models at their real widths, or the interpreter with tiny ones."""
 
     gpu: bool
+    caches: Path = Path("gpu-check/caches")  # of the timed contenders
 
     @property
     def device(self) -> torch.device:
@@ -41,14 +47,32 @@ class Bench:
         """Inductor takes a minute for each graph on a CPU."""
         return "inductor" if self.gpu else "eager"
 
+    def synchronize(self) -> None:
+        torch.get_device_module(self.device).synchronize(self.device)
+
+    @property
+    def runner(self) -> Device:
+        """Either way, it offers a GPU's tiles."""
+        return device_for(self.device) if self.gpu else InterpretedH100()
+
     def build(self, name: str, dtype: str, attention: str | None = None, layers: int | None = None) -> Any:
         """Made in `dtype` from the start, as `from_pretrained` does: GPT-J would take 24 GB in fp32."""
-        torch.set_default_dtype(DTYPES[dtype])
-        try:
-            with self.device:
-                return models.build(name, tiny=not self.gpu, layers=layers if self.gpu else 1, attention=attention)
-        finally:
-            torch.set_default_dtype(torch.float32)
+        with default_dtype(DTYPES[dtype]), self.device:
+            return models.build(name, tiny=not self.gpu, layers=layers if self.gpu else 1, attention=attention)
+
+
+class InterpretedH100(Interpreter):
+    def tiles(self, spec: Any, sizes: Sizes) -> list[Tile]:
+        return gpu_tiles(spec, sizes, SHARED_BYTES["sm_90"])
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def backend_with(**options: Any) -> Callable[..., Any]:

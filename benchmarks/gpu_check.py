@@ -1,4 +1,4 @@
-"""Checks fxfuse on a GPU: every kernel, then five models, then timings. See docs/performance.md."""
+"""Checks fxfuse on a GPU: every kernel, then whole models, then timings. See docs/performance.md."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ if not __package__:  # run as a script, which puts this folder on the path in pl
 
 import torch
 
+from benchmarks import report
 from benchmarks.bench import Bench
 from benchmarks.cases import Part
 from benchmarks.parts import ABOUT, parts
@@ -26,18 +27,21 @@ _BYTES_PER_WORKER = 6 << 30
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="the parts to run (default: all)")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help="parts, or a target for all of its parts (default: all)"
+    )
     parser.add_argument("--list", action="store_true", help="list the parts")
     parser.add_argument("--cpu", action="store_true", help="a sample of tiny cases on the interpreter; no timings")
     parser.add_argument("--output", type=Path, default=Path("gpu-check"), metavar="DIR", help="default: %(default)s")
     parser.add_argument("--budget", type=_positive, default=450, metavar="S", help="seconds a part (%(default)s)")
-    parser.add_argument("--timeout", type=_positive, default=300, metavar="S", help="seconds a case (%(default)s)")
+    parser.add_argument("--timeout", type=_positive, default=420, metavar="S", help="seconds a case (%(default)s)")
     parser.add_argument("--workers", type=_positive, metavar="N", help="default: as cores and GPU memory allow")
     args = parser.parse_args(argv)
     if args.list:
-        print("\n".join(f"{name:14}{about}" for name, about in ABOUT.items()))
+        print("\n".join(f"{name:24}{about}" for name, about in ABOUT.items()))
         return 0
-    if unknown := [name for name in args.parts if name not in ABOUT]:
+    named = {word: [name for name in ABOUT if word in (name, name.partition(".")[0])] for word in args.parts}
+    if unknown := [word for word, names in named.items() if not names]:
         parser.error(f"unknown part {unknown[0]!r}; the parts are {', '.join(ABOUT)}")
     if not args.cpu and not torch.cuda.is_available():
         parser.error("torch sees no GPU; --cpu runs a tiny sample of the check on Triton's interpreter")
@@ -46,13 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         parser.error(f"cannot write to {args.output}: {error}")
 
-    bench = Bench(gpu=not args.cpu)
-    chosen = [part for part in parts(bench) if part.name in args.parts or (not args.parts and part.cases)]
+    bench, wanted = Bench(not args.cpu, args.output / "caches"), {name for names in named.values() for name in names}
+    chosen = [part for part in parts(bench) if part.name in wanted or (not wanted and part.cases)]
     if empty := [part.name for part in chosen if not part.cases]:
         parser.error(f"--cpu has no sample of {empty[0]}, which repeats another part's code")
-    # The workers already fill the cores; each would otherwise start a thread and a compiler for every core.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     where = environment(bench)
     print(", ".join(f"{key} {value}" for key, value in where.items()), flush=True)
     pool = Pool(args.workers or _workers(bench), args.output / "workers.log", args.timeout)
@@ -64,12 +65,14 @@ def check(chosen: Sequence[Part], pool: Pool, results: Results, budget_s: float)
     with contextlib.closing(pool):
         for part in chosen:
             passed = [record["case"] for record in results.of([part.name], "passed")]
-            for result in pool.run(part.cases, budget_s, passed):
+            served = {record["case"] for record in results.of(status="passed")}
+            due = [case for case in part.cases if case.prepares not in served]
+            for result in pool.run(due, budget_s, passed):
                 results.add(part.name, result)
                 if result.seconds:
                     print(f"{result.status:8}{result.seconds:6.1f} s  {part.name}: {result.case}", flush=True)
     names = [part.name for part in chosen]
-    print("", *results.table(names), sep="\n")
+    print("", *report.brief(results.of(names, "passed")), *results.table(names), sep="\n")
     return FAILED if results.of(names, "failed") else INCOMPLETE if results.of(names, "not run") else 0
 
 

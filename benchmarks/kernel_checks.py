@@ -18,15 +18,12 @@ from benchmarks.bench import Bench
 from benchmarks.cases import Case, Outcome, require
 from fxfuse.accuracy import relative_error
 from fxfuse.codegen.launch import bind
-from fxfuse.codegen.tiles import Sizes, Tile, gpu_tiles
 from fxfuse.ir.expr import apply, operand
 from fxfuse.ir.reference import reference
 from fxfuse.ir.specs import AttentionSpec, Branch, KernelSpec, MatmulSpec, Operand, Output, Product, RowSpec, Spec
 from fxfuse.options import Options
 from fxfuse.remarks import summary
 from fxfuse.runtime import tuner
-from fxfuse.runtime.devices import Interpreter, device_for
-from fxfuse.runtime.offline import SHARED_BYTES
 from fxfuse.runtime.schedules import Fused, candidates
 from fxfuse.survey import survey
 
@@ -39,11 +36,6 @@ class Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-
-
-class _InterpretedH100(Interpreter):
-    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
-        return gpu_tiles(spec, sizes, SHARED_BYTES["sm_90"])
 
 
 def find_kernels(bench: Bench, name: str, attention: str, dtype: str, shape: str) -> Outcome:
@@ -106,7 +98,7 @@ def _as_mask(tensor: Tensor) -> Tensor:
 def check_schedules(
     bench: Bench, spec: Spec, tensors: Sequence[Tensor], expected: Sequence[Tensor], allowed: float
 ) -> Outcome:
-    device = device_for(bench.device) if bench.gpu else _InterpretedH100()
+    device = bench.runner
     errors, problems = {}, []
     for schedule in candidates(device, bind(spec, tensors), vendor=True):
 

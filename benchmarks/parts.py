@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -10,10 +10,13 @@ from typing import Any
 from benchmarks import models
 from benchmarks.bench import ATTENTIONS, DTYPES, Bench
 from benchmarks.cases import Case, Outcome, Part
+from benchmarks.contenders import OURS, RIVALS
 from benchmarks.kernel_checks import SHAPES, check_nan_survives, check_no_tf32, find_kernels
 from benchmarks.model_checks import check_cuda_graphs, check_forward, check_generate
 from benchmarks.replay_checks import replay_cases
-from benchmarks.timings import OURS, RIVALS, Workload, measure, precompile
+from benchmarks.timings import measure
+from benchmarks.warm_ups import warm_up
+from benchmarks.workloads import TARGETS, Workload
 
 ABOUT = {
     "kernels": "every schedule of every bf16 kernel against its reference; NaN through maximum; no TF32",
@@ -23,10 +26,12 @@ ABOUT = {
     "replay": "optimize's CUDA graphs and plain generate: kept outputs, threads, memory, a failed capture",
     "kernels-fp32": "every schedule of every fp32 kernel",
     "kernels-fp16": "every schedule of every fp16 kernel",
-    "time-decode": "generation at batch 1 with Llama-3.2-1B's shape and GPT-2",
-    "time-forward": "BERT-base, CLIP ViT-B/32, and a prefill of 4,096 with Llama-3.2-1B's shape",
-    "time-gptj": "generation at batch 1 with GPT-J-6B",
 }
+_STAGES = {
+    "rivals": "torch.compile's three modes warm up",
+    "time": "fxfuse warms up; then all are checked and timed",
+}
+ABOUT |= {f"{t.name}.{stage}": f"{t.workload}: {about}" for t in TARGETS for stage, about in _STAGES.items()}
 
 
 def parts(bench: Bench) -> list[Part]:
@@ -56,21 +61,12 @@ def _everything(bench: Bench) -> dict[str, list[Case]]:
         "replay": replay_cases(bench),
         "kernels-fp32": _kernels(bench, "fp32"),
         "kernels-fp16": _kernels(bench, "fp16"),
-        "time-decode": _timings(bench, Workload("llama", 1, 32, 96), Workload("gpt2", 1, 32, 96)),
-        "time-forward": _timings(
-            bench,
-            Workload("bert", 1, 128),
-            Workload("bert", 32, 512, half_padding=True),
-            Workload("clip", 8, 77),
-            Workload("llama", 1, 4096),
-        ),
-        "time-gptj": _timings(bench, Workload("gptj", 1, 32, 96)),
+        **{part: cases for t in TARGETS for part, cases in _timings(bench, t.name, t.workload).items()},
     }
 
 
 def _sample(bench: Bench) -> dict[str, list[Case]]:
     """Few cases that run every line. The parts that are left out repeat these with other arguments."""
-    decode, prefill = Workload("gpt2", 1, 5, 2), Workload("llama", 1, 5)
     sources = [
         ("gpt2", "eager", "bf16", "step"),
         ("bert", "sdpa", "fp16", "step"),
@@ -82,15 +78,8 @@ def _sample(bench: Bench) -> dict[str, list[Case]]:
         "inductor": [_case(check_cuda_graphs, bench, "gpt2", "fp32", "triton")],
         "generate": [_case(check_generate, bench, "gpt2", "dynamic", "triton", "eager")],
         "replay": replay_cases(bench),
-        "time-decode": [Case(f"measure/{decode}", partial(measure, bench, decode, ("eager", OURS[1])), alone=True)],
-        "time-forward": [
-            _case(precompile, bench, prefill, RIVALS[0]),
-            Case(
-                "measure/bert-2x5",
-                partial(measure, bench, Workload("bert", 2, 5, half_padding=True), ("eager", OURS[0])),
-                alone=True,
-            ),
-        ],
+        **_timings(bench, "gpt2-decode", Workload("gpt2", 2, 5, 3, shortest=2), RIVALS[1:2]),
+        **_timings(bench, "bert-padded", Workload("bert", 2, 5, shortest=2), RIVALS[2:]),
     }
 
 
@@ -102,11 +91,13 @@ def _kernels(bench: Bench, dtype: str) -> list[Case]:
     return [_case(find_kernels, bench, *model, dtype, s, finds_cases=True) for s, model in product(SHAPES, ATTENTIONS)]
 
 
-def _timings(bench: Bench, *workloads: Workload) -> list[Case]:
-    compiles = [_case(precompile, bench, workload, variant) for variant, workload in product(OURS + RIVALS, workloads)]
-    return compiles + [_case(measure, bench, workload, alone=True) for workload in workloads]
+def _timings(bench: Bench, target: str, workload: Workload, rivals: Sequence[str] = RIVALS) -> dict[str, list[Case]]:
+    """Tuning beside another process would choose badly, on either side. With no GPU, nothing is tuned or timed."""
+    timed = Case(f"measure/{workload}", partial(measure, bench, workload, rivals), alone=bench.gpu)
+    *theirs, ours = (_case(warm_up, bench, workload, n, prepares=timed.name, alone=bench.gpu) for n in (*rivals, OURS))
+    return {f"{target}.rivals": theirs, f"{target}.time": [ours, timed]}
 
 
-def _case(check: Callable[..., Outcome], bench: Bench, *args: Any, **traits: bool) -> Case:
+def _case(check: Callable[..., Outcome], bench: Bench, *args: Any, **traits: Any) -> Case:
     name = "/".join([check.__name__.removeprefix("check_"), *map(str, args)])
     return Case(name, partial(check, bench, *args), **traits)

@@ -15,38 +15,45 @@ from typing import Any
 import torch
 
 from benchmarks.bench import Bench
-from benchmarks.timings import OURS, RIVALS
 from benchmarks.workers import Result
 
-FORMAT = 1
+FORMAT = 2
 _ROOT = Path(__file__).resolve().parents[1]
 _STATUSES = ("passed", "failed", "not run")
 
 
 def environment(bench: Bench) -> dict[str, str]:
     """A result counts only where all of this is the same, so an edit to the code makes every case due again."""
-    files = sorted([*_ROOT.glob("benchmarks/*.py"), *_ROOT.glob("fxfuse/**/*.py"), *_ROOT.glob("fxfuse/**/*.jinja")])
     return {
         "device": torch.cuda.get_device_name(bench.device) if bench.gpu else "cpu (interpreter)",
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in ("torch", "triton", "transformers")},
-        "source": hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12],
+        "source": fingerprint("benchmarks/*.py", "fxfuse/**/*.py", "fxfuse/**/*.jinja"),
     }
+
+
+def fingerprint(*patterns: str) -> str:
+    files = sorted(file for pattern in patterns for file in _ROOT.glob(pattern))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+def read(path: Path) -> Iterator[dict[str, Any]]:
+    """The records of this format, in any environment."""
+    for line in path.read_text(errors="replace").splitlines():
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError:  # a run was killed as it wrote
+            continue
+        if isinstance(record, dict) and record.get("format") == FORMAT:
+            yield record
 
 
 class Results:
     def __init__(self, path: Path, environment: dict[str, str]) -> None:
         self._path, self._stamp = path, {"format": FORMAT, "environment": environment}
-        self._latest: dict[tuple[str, str], dict[str, Any]] = {}
-        text = path.read_text(errors="replace") if path.exists() else ""
-        for line in text.splitlines():
-            try:
-                record = json.loads(line)
-            except json.JSONDecodeError:  # a run was killed as it wrote
-                continue
-            if isinstance(record, dict) and all(record.get(key) == value for key, value in self._stamp.items()):
-                self._latest[record["part"], record["case"]] = record
-        if text and not text.endswith("\n"):
+        path.touch()
+        self._latest = {(r["part"], r["case"]): r for r in read(path) if r.get("environment") == environment}
+        if path.read_bytes()[-1:] not in b"\n":
             self._append("")
 
     def add(self, part: str, result: Result) -> None:
@@ -57,18 +64,14 @@ class Results:
         with self._path.open("a") as file:
             file.write(line + "\n")
 
-    def of(self, parts: Sequence[str], status: str | None = None) -> list[dict[str, Any]]:
-        return [r for r in self._latest.values() if r["part"] in parts and status in (None, r["status"])]
+    def of(self, parts: Sequence[str] | None = None, status: str | None = None) -> list[dict[str, Any]]:
+        records = (r for r in self._latest.values() if parts is None or r["part"] in parts)
+        return [record for record in records if status in (None, record["status"])]
 
     def table(self, parts: Sequence[str]) -> Iterator[str]:
         for record in self.of(parts, "failed")[:20]:
             yield f"FAILED {record['case']}: {' '.join(record['reason'].split())[:240]}"
-        for record in self.of(parts, "passed"):
-            if times := record["details"].get("median_ms"):
-                ratio = min(times[name] for name in RIVALS) / min(times[name] for name in OURS)
-                listed = ", ".join(f"{name} {ms:.3f}" for name, ms in times.items())
-                yield f"{record['case']} (ms): {listed}; {ratio:.2f}x the faster torch.compile"
-        yield f"{'part':14}" + "".join(f"{status:>9}" for status in _STATUSES)
+        yield f"{'part':24}" + "".join(f"{status:>9}" for status in _STATUSES)
         for part in parts:
             counts = Counter(record["status"] for record in self.of([part]))
-            yield f"{part:14}" + "".join(f"{counts[status]:9}" for status in _STATUSES)
+            yield f"{part:24}" + "".join(f"{counts[status]:9}" for status in _STATUSES)

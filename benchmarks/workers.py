@@ -13,10 +13,13 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 from benchmarks.cases import Case, Outcome
 
 Status = Literal["passed", "failed", "not run"]
+# Workers that run side by side fill the cores; each would otherwise start a thread and a compiler for every core.
+_ONE_CORE = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,12 @@ def _serve(pipe: Connection, log: Path, run: Callable[[Case], Outcome]) -> None:
 
 
 class _Worker:
-    def __init__(self, log: Path, run: Callable[[Case], Outcome]) -> None:
+    def __init__(self, log: Path, run: Callable[[Case], Outcome], *, alone: bool) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, log, run))
-        self.process.start()
+        with mock.patch.dict(os.environ, {} if alone else _ONE_CORE | dict(os.environ)):
+            self.process.start()
         theirs.close()
 
     def answer(self) -> Outcome | tuple[str, str]:
@@ -106,7 +110,7 @@ class Pool:
 
         def enqueue(news: Iterable[Case]) -> None:
             for case in news:
-                if case.name not in known and (case.finds_cases or case.name not in done):
+                if case.name not in known and (case.finds_cases or case.prepares or case.name not in done):
                     known.add(case.name)
                     queue.append(case)
 
@@ -126,7 +130,10 @@ class Pool:
                     continue
                 del self._busy[worker]
                 if isinstance(answer, Outcome):
-                    self._idle.append(worker)
+                    if case.alone:
+                        worker.stop(grace_s=5)
+                    else:
+                        self._idle.append(worker)
                     enqueue(answer.cases)
                     yield Result(case.name, "passed", seconds, details=answer.details)
                 else:
@@ -144,8 +151,10 @@ class Pool:
         return len(self._busy) < (1 if exclusive else self._size)
 
     def _start(self, case: Case) -> None:
+        if case.alone:
+            self.close()
         while self._idle and not self._idle[-1].process.is_alive():
             self._idle.pop().stop()
-        worker = self._idle.pop() if self._idle else _Worker(self._log, self._run)
+        worker = self._idle.pop() if self._idle else _Worker(self._log, self._run, alone=case.alone)
         self._busy[worker] = case, time.monotonic()
         worker.pipe.send(case)

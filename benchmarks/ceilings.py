@@ -1,0 +1,91 @@
+"""The least time that a job can take: its work, counted from shapes, at the rates that the device is seen to reach."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from benchmarks.bench import Bench
+from benchmarks.workloads import Workload
+from fxfuse.timing import time_interleaved
+
+_REPEATS = 10  # in one timed call, so that the launch and the wait do not count
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: float = 0.0
+    bytes: float = 0.0
+
+    def __add__(self, other: Work) -> Work:
+        return Work(self.flops + other.flops, self.bytes + other.bytes)
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    flops_per_s: float
+    bytes_per_s: float
+
+    def floor(self, work: Work) -> dict[str, Any]:
+        ms = {"memory": 1e3 * work.bytes / self.bytes_per_s, "compute": 1e3 * work.flops / self.flops_per_s}
+        bound = max(ms, key=ms.__getitem__)
+        return {"floor_ms": ms[bound], "bound": bound}
+
+
+def measure_ceilings(bench: Bench) -> Ceilings:
+    """A large bf16 product of random numbers, and a copy far larger than L2, counting bytes read and written."""
+    side = 8192 if bench.gpu else 32
+    a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=bench.device)
+    source, copy = torch.randn(2, 8, side, side, dtype=torch.bfloat16, device=bench.device)
+    runs = {
+        "product": lambda: [a @ b for _ in range(_REPEATS)],
+        "copy": lambda: [copy.copy_(source) for _ in range(_REPEATS)],
+    }
+    product_s, copy_s = (t.median_ms / 1e3 / _REPEATS for t in time_interleaved(runs, bench.device, rounds=5).values())
+    return Ceilings(2 * side**3 / product_s, 2 * source.nbytes / copy_s)
+
+
+def model_work(model: Any, workload: Workload, inputs: dict[str, Any]) -> Work:
+    """Of one forward pass, or of the average decode step: the products, and attention to the keys that count.
+
+    The bytes are the weights and the live cache alone, since activations need not leave the chip.
+    """
+    if workload.new_tokens:
+        inputs = {"input_ids": inputs["input_ids"][:, -1:], "use_cache": False}
+    products: list[Work] = []
+
+    def count(module: Any, _: Any, output: Tensor) -> None:
+        columns = output.shape[1 if isinstance(module, nn.Conv2d) else -1]
+        products.append(Work(2 * output.numel() / columns * module.weight.numel(), module.weight.nbytes))
+
+    hooks = [m.register_forward_hook(count) for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d | Conv1D)]
+    try:
+        model(**inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return sum([*products, *_attention(model, workload)], Work())
+
+
+def _attention(model: Any, workload: Workload) -> Iterator[Work]:
+    vision, lengths = getattr(model.config, "vision_config", None), workload.lengths
+    if workload.new_tokens:
+        pairs = sum(length + workload.new_tokens / 2 for length in lengths)
+    elif model.can_generate() or vision:
+        pairs = sum(length * (length + 1) / 2 for length in lengths)
+    else:  # the padding's outputs are returned too
+        pairs = workload.length * sum(lengths)
+    text = model.config.get_text_config()
+    cached = (
+        text.hidden_size * getattr(text, "num_key_value_heads", text.num_attention_heads) / text.num_attention_heads
+    )
+    cache_bytes = 2 * pairs * cached * model.dtype.itemsize if workload.new_tokens else 0
+    yield Work(4 * pairs * text.hidden_size * text.num_hidden_layers, cache_bytes * text.num_hidden_layers)
+    if vision:
+        patches = (vision.image_size // vision.patch_size) ** 2 + 1
+        yield Work(4 * workload.batch * patches**2 * vision.hidden_size * vision.num_hidden_layers)

@@ -1,0 +1,125 @@
+"""Counts a layer's launches on an H100, with fxfuse and with stock Inductor, from generated code. It needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+if not __package__:  # run as a script, which puts this folder on the path in place of the checkout
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+import torch
+import transformers
+
+import fxfuse
+from benchmarks import models
+from benchmarks.bench import InterpretedH100, default_dtype
+from benchmarks.cases import require
+from benchmarks.inductor_private import on_fake_h100, with_cudnn_attention, wrapper_code
+from benchmarks.workloads import step_inputs
+from fxfuse import backend
+from fxfuse.codegen.launch import bind
+from fxfuse.journal import Use
+from fxfuse.runtime.schedules import candidates, launches
+
+TITLES = {
+    "gpt2": "GPT-2",
+    "gptj": "GPT-J",
+    "llama": "Llama",
+    "qwen3": "Qwen3",
+    "neox": "GPT-NeoX",
+    "bert": "BERT",
+    "clip": "CLIP, mean of both towers",
+}
+PHASES = ("prefill", "decode")
+_DEPTHS = (2, 4)  # the first and the last layer fuse with what lies around them
+_BATCH, _LENGTH, _SLOTS = 4, 64, 1024
+_LIBRARY = re.compile(r"(extern_kernels|(torch\.ops\.)?aten)\.(?!(reshape|view|set_)\b).+|\w+\.copy_")
+
+
+class _IdleH100(InterpretedH100):
+    def launch(self, *_: Any, **__: Any) -> None:
+        pass
+
+
+def per_layer(name: str, phase: str, *, fused: bool, depths: tuple[int, int] = _DEPTHS) -> dict[str, float]:
+    """Launches by origin: fxfuse's "generated" kernels, "Inductor"'s own, and calls into a "library" such as cuBLAS."""
+    shallow, deep = (count(name, phase, layers, fused=fused) for layers in depths)
+    layers = (depths[1] - depths[0]) * (2 if name == "clip" else 1)
+    return {kind: (deep[kind] - shallow[kind]) / layers for kind in ("generated", "library", "Inductor")}
+
+
+def count(name: str, phase: str, layers: int, *, fused: bool) -> Counter[str]:
+    with default_dtype(torch.bfloat16), torch.device("meta"):
+        empty = models.build(name, tiny=False, layers=layers)
+    uses: list[Use] = []
+
+    def rewrite(*args: Any, real: Any = backend.rewrite_graph, **kwargs: Any) -> Any:
+        graph, outcome = real(*args, **kwargs)
+        uses.extend(outcome.uses)
+        return graph, outcome
+
+    with on_fake_h100(empty) as model, mock.patch.object(backend, "rewrite_graph", rewrite):
+        inputs = _inputs(model, phase)
+        if fused:
+            fxfuse.optimize(model, kernels="triton", cuda_graphs=False, strict=True)
+        else:
+            model = torch.compile(model, backend=with_cudnn_attention, fullgraph=True, dynamic=False)
+        counts = Counter(calls_in(wrapper_code(lambda: model(**inputs))))
+    require(counts.pop("fxfuse", 0) == len(uses), "Inductor's code does not call each fused op once")
+    with launches() as seen:
+        for use in uses:
+            call, device = bind(use.op.spec, use.tensors), _IdleH100()
+            candidates(device, call, vendor=False)[0].run(device, call)
+    return counts + Counter(generated=len(seen))
+
+
+def _inputs(model: Any, phase: str) -> dict[str, Any]:
+    if phase == "decode":
+        return step_inputs(model, torch.ones(1, _LENGTH, dtype=torch.long, device=model.device), _SLOTS)
+    return models.padded_batch(model, _BATCH, _LENGTH) | ({"use_cache": False} if model.can_generate() else {})
+
+
+def calls_in(code: str) -> Iterator[str]:
+    """The origin of each call in Inductor's wrapper that gives the GPU work. A library's call counts as one launch."""
+    for node in ast.walk(ast.parse(code)):
+        callee = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+        if callee.startswith("torch.ops.fxfuse."):
+            yield "fxfuse"
+        elif callee.startswith("triton_") and callee.endswith(".run"):
+            yield "Inductor"
+        elif _LIBRARY.fullmatch(callee):
+            yield "library"
+
+
+def table_row(name: str, phase: str, depths: tuple[int, int] = _DEPTHS) -> str:
+    ours, stock = (per_layer(name, phase, fused=fused, depths=depths) for fused in (True, False))
+    cells = (
+        f"**{sum(counts.values()):g}** ({' + '.join(f'{n:g} {kind}' for kind, n in counts.items() if n)})"
+        for counts in (ours, stock)
+    )
+    return f"| {TITLES[name]} | {phase} | {' | '.join(cells)} |"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.launch_counts", description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(TITLES)} (default: all)")
+    names = parser.parse_args(argv).models or list(TITLES)
+    if unknown := [name for name in names if name not in TITLES]:
+        parser.error(f"unknown model {unknown[0]!r}; the models are {', '.join(TITLES)}")
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
+    print("| Model | Phase | fxfuse | Stock Inductor |\n|---|---|---|---|")
+    for name in names:
+        for phase in PHASES if name in models.DECODERS else PHASES[:1]:
+            print(table_row(name, phase), flush=True)
+
+
+if __name__ == "__main__":
+    main()

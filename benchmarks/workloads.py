@@ -1,0 +1,112 @@
+"""What is timed: a model and its inputs, and the targets that the times are held against."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from benchmarks import models
+from benchmarks.bench import Bench
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One forward pass, or with `new_tokens` one call of `generate`. Rows are from `shortest` to `length` long."""
+
+    model: str
+    batch: int
+    length: int
+    new_tokens: int = 0
+    shortest: int | None = None
+
+    def __str__(self) -> str:
+        lengths = str(self.length) if self.shortest is None else f"{self.shortest}to{self.length}"
+        return f"{self.model}-{self.batch}x{lengths}" + (f"+{self.new_tokens}" if self.new_tokens else "")
+
+    @property
+    def lengths(self) -> list[int]:
+        return (
+            torch.linspace(self.length, self.shortest or self.length, self.batch, device="cpu").round().int().tolist()
+        )
+
+
+@dataclass(frozen=True)
+class Target:
+    """On an H100 in bf16, over the fastest mode of torch.compile."""
+
+    name: str
+    title: str
+    workload: Workload
+    ratio: float
+    max_ms: float | None = None
+
+
+_OTHER = 0.97
+TARGETS = (
+    Target("llama-decode", "Llama-3.2-1B shape, decode, batch 1", Workload("llama", 1, 32, 128), 1.5, max_ms=1.15),
+    Target(
+        "llama-ragged",
+        "Llama-3.2-1B shape, decode, batch 16, in a cache of 4,096 with rows from 256 to 4,096 long",
+        Workload("llama", 16, 4096 - 128, 128, shortest=256 - 128),
+        2.0,
+    ),
+    Target("gpt2-decode", "GPT-2, decode, batch 1", Workload("gpt2", 1, 32, 128), 1.5),
+    Target("gptj-decode", "GPT-J-6B, decode, batch 1", Workload("gptj", 1, 32, 128), 1.15),
+    Target("bert-small", "BERT-base, 1 x 128", Workload("bert", 1, 128), 1.3),
+    Target("bert-padded", "BERT-base, 32 x 512, half of it padding", Workload("bert", 32, 512, shortest=1), 1.2),
+    Target("clip", "CLIP ViT-B/32, batch 8", Workload("clip", 8, 77), 1.2),
+    Target("llama-prefill", "Llama-3.2-1B shape, prefill of 4,096", Workload("llama", 1, 4096), 1.05),
+    # Sizes that no tile divides, between the few rows where Triton should win and the many where cuBLAS should.
+    Target(
+        "other-decode",
+        "Other size: GPT-2, decode, batch 40, prompts from 100 to 700 long",
+        Workload("gpt2", 40, 700, 64, shortest=100),
+        _OTHER,
+    ),
+    Target("other-prefill", "Other size: Llama-3.2-1B shape, prefill of 3 x 333", Workload("llama", 3, 333), _OTHER),
+    Target("other-batch", "Other size: BERT-base, 200 x 90, no padding", Workload("bert", 200, 90), _OTHER),
+)
+
+
+def prepare(bench: Bench, workload: Workload, layers: int | None = None) -> tuple[Any, dict[str, Any]]:
+    """The model in bf16, with SDPA if it has that, and the arguments of its `forward` or its `generate`."""
+    model = bench.build(workload.model, "bf16", layers=layers)
+    inputs: dict[str, Any] = models.padded_batch(model, workload.batch, workload.length)
+    inputs["attention_mask"] = padding_mask(model, workload)
+    if not workload.new_tokens:
+        if workload.shortest is None:  # a mask of ones would only keep the rival from its fastest attention
+            del inputs["attention_mask"]
+        if model.can_generate():
+            inputs |= {"use_cache": False, "logits_to_keep": 1}
+    return model.bert if workload.model == "bert" else model, inputs
+
+
+def padding_mask(model: Any, workload: Workload) -> Tensor:
+    """Padded on the left if the model generates, else on the right."""
+    mask = (torch.arange(workload.length) < torch.tensor(workload.lengths)[:, None]).long()
+    return (mask.flip(1) if model.can_generate() else mask).to(model.device)
+
+
+def step_inputs(model: Any, seen: Tensor, slots: int) -> dict[str, Any]:
+    """One decode step on a static cache of `slots`, after tokens with the attention mask `seen`.
+
+    The cache holds random keys and values, in its empty slots too, so that reading a wrong slot shows.
+    """
+    config, (batch, filled) = model.config, seen.shape
+    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    cache = transformers.StaticCache(config, max_cache_len=slots)
+    cache.early_initialization(batch, heads, size, model.dtype, model.device)
+    for layer in cache.layers:
+        layer.keys.normal_(), layer.values.normal_(), layer.cumulative_length.fill_(filled)
+    mask = torch.cat([seen, seen.new_ones(batch, 1), seen.new_zeros(batch, slots - filled - 1)], 1)
+    return {
+        "input_ids": torch.randint(2, config.vocab_size, (batch, 1), device=model.device),
+        "attention_mask": mask.bool(),
+        "position_ids": seen.sum(1, keepdim=True),
+        "past_key_values": cache,
+    }
