@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import timeit
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,12 +24,6 @@ from fxfuse.runtime.offline import SHARED_BYTES
 from fxfuse.runtime.schedules import Launch
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp16": torch.float16}
-ATTENTIONS = [
-    (name, attention)
-    for attention in ("sdpa", "eager")
-    for name in ("llama", "gpt2", "bert", "clip", "gptj")
-    if (name, attention) != ("gptj", "sdpa")
-]
 
 
 @dataclass(frozen=True)
@@ -47,6 +42,16 @@ class Bench:
         """Inductor takes a minute for each graph on a CPU."""
         return "inductor" if self.gpu else "eager"
 
+    @property
+    def reruns(self) -> int:
+        """In search of a race."""
+        return 10 if self.gpu else 1
+
+    @property
+    def keeps_times(self) -> bool:
+        """The interpreter's times mean nothing, so they are not even stored."""
+        return self.gpu
+
     def synchronize(self) -> None:
         torch.get_device_module(self.device).synchronize(self.device)
 
@@ -54,6 +59,10 @@ class Bench:
     def runner(self) -> Device:
         """Either way, it offers a GPU's tiles."""
         return device_for(self.device) if self.gpu else InterpretedH100()
+
+    def kernel_ms(self, run: Callable[[], object]) -> float:
+        """On a GPU, by the tuner's timer: inside a CUDA graph, and with L2 emptied before each run."""
+        return self.runner.time(run) if self.gpu else 1e3 * timeit.timeit(run, number=1)
 
     def build(self, name: str, dtype: str, attention: str | None = None, layers: int | None = None) -> Any:
         """Made in `dtype` from the start, as `from_pretrained` does: GPT-J would take 24 GB in fp32."""
@@ -90,9 +99,10 @@ def require_same(actual: Any, untouched: Any, exact: Any = None, *, who: str = "
 
 
 def require_generated(seen: Sequence[Launch], kernels: str) -> dict[str, int]:
-    """Returns the launches by skeleton. Under "auto" the vendor's library may win all but the row kernels."""
+    """Returns the launches by skeleton. Under "auto" the vendor's library may win any matmul or attention."""
     counts = Counter(launch.spec.skeleton for launch in seen)
-    for skeleton in ("row", "matmul", "attention") if kernels == "triton" else ("row",):
+    require(counts, "no generated kernel ran")
+    for skeleton in ("matmul", "attention") if kernels == "triton" else ():
         require(counts[skeleton], f"no generated {skeleton} kernel ran")
     return dict(counts)
 

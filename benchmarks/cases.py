@@ -43,3 +43,7 @@ class Part:
     name: str
     about: str
     cases: list[Case]
+
+    @property
+    def group(self) -> str:
+        return self.name.partition(".")[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from benchmarks.bench import Bench
+from benchmarks.calls import extent
 from benchmarks.workloads import Workload
+from fxfuse.ir.specs import AttentionSpec, MatmulSpec, Spec
 from fxfuse.timing import time_interleaved
 
 _REPEATS = 10  # in one timed call, so that the launch and the wait do not count
@@ -89,3 +91,32 @@ def _attention(model: Any, workload: Workload) -> Iterator[Work]:
     if vision:
         patches = (vision.image_size // vision.patch_size) ** 2 + 1
         yield Work(4 * workload.batch * patches**2 * vision.hidden_size * vision.num_hidden_layers)
+
+
+def kernel_work(spec: Spec, tensors: Sequence[Tensor]) -> Work:
+    """Of one op: each tensor moved once, and the products. An attention counts only the keys inside its spans."""
+    work = Work(bytes=sum(map(_bytes, spec.allocate(tensors))))
+    if isinstance(spec, MatmulSpec):
+        weights = sum(weight.numel() for part in spec.split(tensors) for weight in part.weights)
+        work += Work(flops=2 * tensors[0].shape[:-1].numel() * weights)
+    if not isinstance(spec, AttentionSpec):
+        return work + Work(bytes=sum(map(_bytes, tensors)))
+    parts, (*_, queries, _) = spec.split(tensors), tensors[0].shape
+    keys = parts.k.shape[-2]
+    seen = parts.k.new_ones((queries, keys), dtype=torch.bool)
+    seen = seen.tril() if spec.causal else seen
+    seen = seen if parts.spans is None else seen & spanned_keys(parts.spans, keys)
+    pairs = tensors[0].shape[:-1].numel() * keys * seen.float().mean().item()
+    cache = (_bytes(parts.k) + _bytes(parts.v)) * seen.any(-2).float().mean().item()
+    others = sum(map(_bytes, [*parts.query, *parts.new_key, *parts.new_value]))
+    return work + Work(2 * pairs * (parts.k.shape[-1] + parts.v.shape[-1]), cache + others)
+
+
+def spanned_keys(spans: Tensor, keys: int) -> Tensor:
+    index = torch.arange(keys, device=spans.device)
+    return (spans[..., :1] <= index) & (index < spans[..., 1:2])
+
+
+def _bytes(tensor: Tensor) -> int:
+    """A broadcast tensor has fewer than it shows, and a slice fewer than it spans."""
+    return min(tensor.numel(), extent(tensor.shape, tensor.stride())) * tensor.element_size()

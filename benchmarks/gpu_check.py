@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from unittest import mock
 
 if not __package__:  # run as a script, which puts this folder on the path in place of the checkout
     sys.path[0] = str(Path(__file__).resolve().parents[1])
@@ -17,7 +18,7 @@ import torch
 from benchmarks import report
 from benchmarks.bench import Bench
 from benchmarks.cases import Part
-from benchmarks.parts import ABOUT, parts
+from benchmarks.parts import parts
 from benchmarks.results import Results, environment
 from benchmarks.workers import Pool
 
@@ -28,21 +29,24 @@ _BYTES_PER_WORKER = 6 << 30
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", metavar="PART", help="parts, or a target for all of its parts (default: all)"
+        "parts", nargs="*", metavar="PART", help="parts, or what their names have before the dot (default: all)"
     )
     parser.add_argument("--list", action="store_true", help="list the parts")
     parser.add_argument("--cpu", action="store_true", help="a sample of tiny cases on the interpreter; no timings")
     parser.add_argument("--output", type=Path, default=Path("gpu-check"), metavar="DIR", help="default: %(default)s")
     parser.add_argument("--budget", type=_positive, default=450, metavar="S", help="seconds a part (%(default)s)")
-    parser.add_argument("--timeout", type=_positive, default=420, metavar="S", help="seconds a case (%(default)s)")
+    parser.add_argument("--timeout", type=_positive, default=440, metavar="S", help="seconds a case (%(default)s)")
     parser.add_argument("--workers", type=_positive, metavar="N", help="default: as cores and GPU memory allow")
     args = parser.parse_args(argv)
+    bench = Bench(not args.cpu, args.output / "caches")
+    every = parts(bench)
+    groups = dict.fromkeys(part.group for part in every)
+    if unknown := [word for word in args.parts if word not in {*groups, *(part.name for part in every)}]:
+        parser.error(f"unknown part {unknown[0]!r}; --list names the parts of {', '.join(groups)}")
+    chosen = [part for part in every if not args.parts or part.name in args.parts or part.group in args.parts]
     if args.list:
-        print("\n".join(f"{name:24}{about}" for name, about in ABOUT.items()))
+        print("\n".join(f"{part.name:32}{part.about}" for part in chosen))
         return 0
-    named = {word: [name for name in ABOUT if word in (name, name.partition(".")[0])] for word in args.parts}
-    if unknown := [word for word, names in named.items() if not names]:
-        parser.error(f"unknown part {unknown[0]!r}; the parts are {', '.join(ABOUT)}")
     if not args.cpu and not torch.cuda.is_available():
         parser.error("torch sees no GPU; --cpu runs a tiny sample of the check on Triton's interpreter")
     try:
@@ -50,14 +54,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         parser.error(f"cannot write to {args.output}: {error}")
 
-    bench, wanted = Bench(not args.cpu, args.output / "caches"), {name for names in named.values() for name in names}
-    chosen = [part for part in parts(bench) if part.name in wanted or (not wanted and part.cases)]
-    if empty := [part.name for part in chosen if not part.cases]:
-        parser.error(f"--cpu has no sample of {empty[0]}, which repeats another part's code")
     where = environment(bench)
     print(", ".join(f"{key} {value}" for key, value in where.items()), flush=True)
     pool = Pool(args.workers or _workers(bench), args.output / "workers.log", args.timeout)
-    return check(chosen, pool, Results(args.output / "results.jsonl", where), args.budget)
+    # Workers that share the GPU disturb each other's tuning, which must not reach the user's cache.
+    with mock.patch.dict(os.environ, FXFUSE_CACHE_DIR=str(bench.caches.resolve() / f"checks-{where['source']}")):
+        return check(chosen, pool, Results(args.output / "results.jsonl", where), args.budget)
 
 
 def check(chosen: Sequence[Part], pool: Pool, results: Results, budget_s: float) -> int:

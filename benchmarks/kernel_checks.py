@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -15,120 +14,152 @@ from torch import Tensor
 
 from benchmarks import models
 from benchmarks.bench import Bench
+from benchmarks.calls import Sample, samples
 from benchmarks.cases import Case, Outcome, require
+from benchmarks.workloads import static_cache, step_inputs
 from fxfuse.accuracy import relative_error
 from fxfuse.codegen.launch import bind
 from fxfuse.ir.expr import apply, operand
 from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import AttentionSpec, Branch, KernelSpec, MatmulSpec, Operand, Output, Product, RowSpec, Spec
-from fxfuse.options import Options
+from fxfuse.ir.specs import AttentionSpec, Branch, MatmulSpec, Operand, Output, Product, RowSpec, Span, Spec
 from fxfuse.remarks import summary
-from fxfuse.runtime import tuner
-from fxfuse.runtime.schedules import Fused, candidates
-from fxfuse.survey import survey
-
-# Batch and length. No tile divides them, and each is offered its own family of tiles.
-SHAPES = {"padded": (3, 37), "step": (3, 149), "long": (2, 301), "unmasked": (1, 23)}
+from fxfuse.runtime import scratch, tuner
+from fxfuse.runtime.schedules import Schedule, Split, candidates, launches
+from fxfuse.runtime.spans import SPANS
 
 
 @dataclass(frozen=True)
-class Layout:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
+class Shape:
+    """A forward pass over `length` tokens, or with `step` the decode step after them. `slots` make the cache static."""
+
+    batch: int
+    length: int
+    mask: Literal["padding", "holes", "none"] = "padding"
+    step: bool = False
+    slots: int = 0
+
+    def suits(self, model: str) -> bool:
+        return model in models.DECODERS or not (self.step or self.slots)
+
+
+# No tile divides these sizes, and each is offered its own family of schedules. Over 256 keys, a step splits them.
+SHAPES = {
+    "padded": Shape(3, 37),
+    "long": Shape(2, 301, "holes"),
+    "unmasked": Shape(1, 23, "none"),
+    "short": Shape(1, 7),
+    "prompt": Shape(3, 37, slots=83),
+    "static-step": Shape(3, 333, "holes", step=True, slots=601),
+    "single-step": Shape(1, 149, step=True, slots=176),
+    "dynamic-step": Shape(3, 301, step=True),
+}
 
 
 def find_kernels(bench: Bench, name: str, attention: str, dtype: str, shape: str) -> Outcome:
-    """A case for each kernel of the model. It is named by content, so that models which share it check it once."""
+    """A case for each kernel of the model."""
     model = bench.build(name, dtype, attention, layers=1)
-    journal = survey(model, (), _inputs(model, shape), Options(kernels="triton", strict=True))
-    require(journal.uses, "nothing was fused")
-    cases = {}
-    for use in journal.uses:
-        layouts = [Layout(tuple(t.shape), t.stride(), t.dtype) for t in use.tensors]
-        sizes = "x".join(map(str, layouts[0].shape))
-        label = f"{use.op.source.name}/{dtype}/{sizes}/{hashlib.sha256(repr(layouts).encode()).hexdigest()[:6]}"
-        cases[label] = Case(label, partial(check_kernel, bench, use.op.spec, layouts))
-    return Outcome({"kernels": list(cases)}, tuple(cases.values()))
+    found = samples(model, _inputs(model, SHAPES[shape]))
+    cases = tuple(Case(f"{sample}/{dtype}", partial(check_kernel, bench, sample)) for sample in found)
+    return Outcome({"kernels": [case.name for case in cases]}, cases)
 
 
-def _inputs(model: Any, shape: str) -> dict[str, Any]:
-    if shape == "step" and not model.can_generate():
-        return models.padded_batch(model, 1, 7)  # as few rows as a decoder's step has
-    batch, length = SHAPES[shape]
-    inputs = models.padded_batch(model, batch, min(length, model.config.get_text_config().max_position_embeddings))
-    if shape == "unmasked":
+def _inputs(model: Any, shape: Shape) -> dict[str, Any]:
+    length = min(shape.length, model.config.get_text_config().max_position_embeddings)
+    inputs: dict[str, Any] = models.padded_batch(model, shape.batch, length)
+    mask = inputs["attention_mask"]
+    if shape.mask == "holes":  # the first row stays solid
+        mask[1:, 2::7] = 0
+    elif shape.mask == "none":
         del inputs["attention_mask"]
-    if shape != "step":
+    if shape.slots and shape.step:
+        return step_inputs(model, mask, shape.slots)
+    if shape.slots:
+        return inputs | {"past_key_values": static_cache(model, shape.batch, shape.slots)}
+    if not shape.step:
         return inputs
     return {
         "input_ids": inputs["input_ids"][:, -1:].clone(),
-        "attention_mask": F.pad(inputs["attention_mask"], (0, 1), value=1),
+        "attention_mask": F.pad(mask, (0, 1), value=1),
         "past_key_values": model(**inputs).past_key_values,
     }
 
 
-def check_kernel(bench: Bench, spec: Spec, layouts: Sequence[Layout]) -> Outcome:
-    tensors = [_random(layout, bench.device) for layout in layouts]
-    if isinstance(spec, MatmulSpec):
-        for weight in (weight for part in spec.split(tensors) for weight in part.weights):
-            weight.mul_(weight.shape[1] ** -0.5)  # or every activation would saturate
-    elif isinstance(spec, AttentionSpec):
-        tensors[3:] = [_as_mask(t) if t.dim() and t.shape[-1] > 1 else t.abs() for t in tensors[3:]]
-    expected = reference(spec, tensors, exact=True)
+def check_kernel(bench: Bench, sample: Sample) -> Outcome:
+    spec, tensors = sample.spec, sample.tensors(bench.device)
+    expected = scratch.expected(spec, tensors)
     return check_schedules(bench, spec, tensors, expected, tuner.tolerance(spec, [*tensors, *expected]))
-
-
-def _random(layout: Layout, device: torch.device) -> Tensor:
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
-    values = torch.randn(extent, device=device)
-    values = values if layout.dtype.is_floating_point else values > 0
-    return values.to(layout.dtype).as_strided(layout.shape, layout.strides)
-
-
-def _as_mask(tensor: Tensor) -> Tensor:
-    """Random holes, after left padding: whole tiles of keys are masked before the first one counts."""
-    tensor[..., : tensor.shape[-1] // 2].fill_(0)
-    tensor[..., -1].fill_(1)
-    if not tensor.is_floating_point():
-        return tensor
-    return torch.zeros_like(tensor).masked_fill(tensor <= 0, torch.finfo(tensor.dtype).min)
 
 
 def check_schedules(
     bench: Bench, spec: Spec, tensors: Sequence[Tensor], expected: Sequence[Tensor], allowed: float
 ) -> Outcome:
-    device = bench.runner
-    errors, problems = {}, []
-    for schedule in candidates(device, bind(spec, tensors), vendor=True):
+    """`expected` holds the outputs, and then the cache slots that the call stores into."""
+    device, errors, problems = bench.runner, {}, []
 
-        def run(schedule: Any = schedule) -> list[Tensor]:
-            call = bind(spec, tensors)
-            for output in call.outputs:
-                output.fill_(math.nan)
-            return list(schedule.run(device, call))
+    def run(schedule: Schedule) -> list[Tensor]:
+        call = bind(spec, tensors)
+        scratch.spoil(call)
+        return [*schedule.run(device, call), *scratch.written(spec, tensors)]
 
-        try:
-            first = run()
-            errors[str(schedule)] = error = _error(first, expected)
-            require(error <= allowed, f"off by {error:.2e}, where {allowed:.2e} is allowed")
-            # A generated kernel has no atomics, so any bit that moves is a race.
-            for _ in range((10 if bench.gpu else 1) if isinstance(schedule, Fused) else 0):
-                same = (torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(run(), first, strict=True))
-                require(all(same), "the result changes from run to run")
-        except Exception as failure:
-            problems.append(f"{schedule}: {summary(failure)}")
+    with launches() as seen:
+        for schedule in candidates(device, bind(spec, tensors), vendor=True):
+            try:
+                before, first = _other_slots(spec, tensors), run(schedule)
+                require(_identical(_other_slots(spec, tensors), before), "it wrote to another slot of the cache")
+                errors[str(schedule)] = error = worst_error(first, expected)
+                require(error <= allowed, f"off by {error:.2e}, where {allowed:.2e} is allowed")
+                # A generated kernel has no atomics, so any bit that moves is a race.
+                for _ in range(0 if isinstance(schedule, Split) else bench.reruns):
+                    require(_identical(run(schedule), first), "the result changes from run to run")
+            except Exception as failure:
+                problems.append(f"{schedule}: {summary(failure)}")
     require(not problems, "; ".join(problems))
-    return Outcome({"errors": errors, "allowed": allowed})
+    return Outcome({"errors": errors, "allowed": allowed, "skeletons": sorted({each.spec.skeleton for each in seen})})
 
 
-def _error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+def _other_slots(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+    positions = spec.split(tensors).positions if isinstance(spec, AttentionSpec) else None
+    return [] if positions is None else [cache.index_fill(-2, positions, 0) for cache in tensors[1:3]]
+
+
+def _identical(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
+    return all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(these, those, strict=True))
+
+
+def worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """In the 2-norm or the maximum norm, whichever is worse: the first would hide one wrong element in millions."""
     worst = tuner.disagreement(actual, expected)
     for got, want in zip(actual, expected, strict=True):
         got, want = (t.float().nan_to_num(0.0, 0.0, 0.0) for t in (got, want))
         worst = max(worst, ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item())
     return worst
+
+
+def check_spans(bench: Bench, kind: str) -> Outcome:
+    """A "boolean" or an "additive" mask's summary as it is compiled, against a walk along each row.
+
+    An attention's reference reads the same spans as its kernel, so a wrong one would not show there.
+    """
+    rows, keys = 40, 301
+    index, bounds = torch.arange(keys), torch.randint(keys + 1, (rows, 2)).sort().values
+    seen = (bounds[:, :1] <= index) & (index < bounds[:, 1:])
+    seen[::3] &= torch.rand(keys) < 0.8
+    seen[1], seen[2] = False, True
+    is_finite = kind == "additive"
+    mask = torch.where(seen, 0.0, torch.finfo(torch.bfloat16).min).bfloat16() if is_finite else seen
+    summarise = torch.compile(
+        lambda mask: SPANS(mask, [], [], [], mask.shape[-1], is_finite, mask.device),
+        backend=bench.compiler,
+        dynamic=True,
+        fullgraph=True,
+    )
+    for row, span in zip(seen, summarise(mask.to(bench.device)).tolist(), strict=True):
+        if live := index[row].tolist():
+            wanted = [live[0], live[-1] + 1, Span.SOLID if len(live) == live[-1] + 1 - live[0] else Span.MIXED]
+            require(span == wanted, f"a span is {span}, and not {wanted}")
+        else:
+            require(span[0] >= span[1] and (span[2] == Span.UNSURE) == is_finite, f"a row with no key has {span}")
+    return Outcome()
 
 
 def check_nan_survives(bench: Bench) -> Outcome:

@@ -43,9 +43,23 @@ def check_forward(bench: Bench, name: str, attention: str, dtype: str, kernels: 
         graphs.append(fxfuse.report(model).graphs)
     require(graphs[0] == graphs[1], "a second batch size and length compiled again")
     with launches() as seen:  # only now, because the tuner launches kernels too
-        model(**batches[0])
+        errors.append(_error(model(**batches[0]), batches[0], *yardsticks[0]))
     require_no_setback(fxfuse.report(model))
     return Outcome({"error": max(errors), "launches": require_generated(seen, kernels)})
+
+
+def check_packed(bench: Bench, name: str) -> Outcome:
+    """The tuner checks the vendor's one product for adjacent weights, and reports it if it is wrong."""
+    model = bench.build(name, "bf16", layers=2)
+    inputs = models.padded_batch(model, 3, 37)
+    yardsticks = _yardsticks(model, inputs)
+    kernels = "auto" if bench.gpu else "triton"
+    fxfuse.optimize(model, kernels=kernels, compiler=bench.compiler, pack_weights=True, strict=True)
+    error = max(_error(model(**inputs), inputs, *yardsticks) for _ in range(3 if bench.gpu else 1))
+    report = fxfuse.report(model)
+    require_no_setback(report)
+    require(any("packed" in choice.bucket for choice in report.choices), "no op saw adjacent weights")
+    return Outcome({"error": error})
 
 
 def check_cuda_graphs(bench: Bench, name: str, dtype: str, kernels: str) -> Outcome:

@@ -1,101 +1,117 @@
-"""Which cases the GPU check runs, and in which order."""
+"""Which cases the GPU check runs, and in which order. With no GPU, each part keeps a tiny sample."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from typing import Any
 
 from benchmarks import models
-from benchmarks.bench import ATTENTIONS, DTYPES, Bench
+from benchmarks.bench import Bench
 from benchmarks.cases import Case, Outcome, Part
 from benchmarks.contenders import OURS, RIVALS
-from benchmarks.kernel_checks import SHAPES, check_nan_survives, check_no_tf32, find_kernels
-from benchmarks.model_checks import check_cuda_graphs, check_forward, check_generate
+from benchmarks.kernel_checks import SHAPES, check_nan_survives, check_no_tf32, check_spans, find_kernels
+from benchmarks.kernel_timings import list_kernels
+from benchmarks.model_checks import check_cuda_graphs, check_forward, check_generate, check_packed
 from benchmarks.replay_checks import replay_cases
 from benchmarks.timings import measure
 from benchmarks.warm_ups import warm_up
-from benchmarks.workloads import TARGETS, Workload
+from benchmarks.workloads import TARGETS, Target
 
-ABOUT = {
-    "kernels": "every schedule of every bf16 kernel against its reference; NaN through maximum; no TF32",
-    "models": "the five models on padded batches: both attentions, three dtypes, kernels=triton and auto",
-    "inductor": "the five models under Inductor, and through the backend with CUDA graphs",
-    "generate": "greedy generation in fp32, with a dynamic and a static cache",
-    "replay": "optimize's CUDA graphs and plain generate: kept outputs, threads, memory, a failed capture",
-    "kernels-fp32": "every schedule of every fp32 kernel",
-    "kernels-fp16": "every schedule of every fp16 kernel",
+_MODELS = [
+    (name, attention)
+    for attention in ("sdpa", "eager")
+    for name in ("llama", "gpt2", "bert", "clip", "gptj", "qwen3", "neox")
+    if (name, attention) != ("gptj", "sdpa")
+]
+_KERNEL_SAMPLES = {
+    ("bf16", "forward"): ("llama", "sdpa", "prompt"),
+    ("bf16", "decode"): ("qwen3", "sdpa", "static-step"),
+    ("fp32", "forward"): ("gptj", "eager", "unmasked"),
+    ("fp32", "decode"): ("neox", "sdpa", "dynamic-step"),
+    ("fp16", "forward"): ("bert", "sdpa", "short"),
+    ("fp16", "decode"): ("gpt2", "eager", "single-step"),
 }
-_STAGES = {
-    "rivals": "torch.compile's three modes warm up",
-    "time": "fxfuse warms up; then all are checked and timed",
-}
-ABOUT |= {f"{t.name}.{stage}": f"{t.workload}: {about}" for t in TARGETS for stage, about in _STAGES.items()}
+_MODEL_SAMPLES = {"bf16": ("bert", "sdpa"), "fp32": ("clip", "eager"), "fp16": ("gptj", "eager")}
 
 
 def parts(bench: Bench) -> list[Part]:
-    cases = _everything(bench) if bench.gpu else _sample(bench)
-    return [Part(name, about, cases.get(name, [])) for name, about in ABOUT.items()]
-
-
-def _everything(bench: Bench) -> dict[str, list[Case]]:
-    usual = [(name, "eager" if name == "gptj" else "sdpa") for name in models.NAMES]
-    return {
-        "kernels": _numerics(bench) + _kernels(bench, "bf16"),
-        "models": [
-            _case(check_forward, bench, *model, dtype, kernels, "eager")
-            for dtype, kernels, model in product(DTYPES, ("triton", "auto"), ATTENTIONS)
-        ],
-        "inductor": [
-            *(_case(check_forward, bench, *model, "bf16", "auto", "inductor") for model in usual),
-            *(_case(check_cuda_graphs, bench, name, "bf16", "auto") for name in models.NAMES),
-            *(_case(check_forward, bench, *model, "fp32", "triton", "inductor") for model in usual),
-            *(_case(check_cuda_graphs, bench, name, "fp16", "triton") for name in models.NAMES),
-        ],
-        "generate": [
-            _case(check_generate, bench, name, cache, *options)
-            for options in (("auto", "inductor"), ("triton", "eager"))
-            for cache, name in product(("dynamic", "static"), ("llama", "gpt2", "gptj"))
-        ],
-        "replay": replay_cases(bench),
-        "kernels-fp32": _kernels(bench, "fp32"),
-        "kernels-fp16": _kernels(bench, "fp16"),
-        **{part: cases for t in TARGETS for part, cases in _timings(bench, t.name, t.workload).items()},
-    }
-
-
-def _sample(bench: Bench) -> dict[str, list[Case]]:
-    """Few cases that run every line. The parts that are left out repeat these with other arguments."""
-    sources = [
-        ("gpt2", "eager", "bf16", "step"),
-        ("bert", "sdpa", "fp16", "step"),
-        ("gptj", "eager", "fp32", "unmasked"),
+    """Correctness comes first, and of that, what the timings rest on."""
+    return [
+        *_by_dtype(bench, "bf16"),
+        Part("inductor", "models under Inductor, with packed weights, and through the backend", _inductor(bench)),
+        Part("generate", "greedy generation in fp32, with a dynamic and a static cache", _generate(bench)),
+        Part("replay", "optimize's CUDA graphs and plain generate: kept outputs, threads, memory", replay_cases(bench)),
+        *_by_dtype(bench, "fp32"),
+        *_by_dtype(bench, "fp16"),
+        *(part for target in TARGETS for part in _timings(bench, target)),
     ]
-    return {
-        "kernels": _numerics(bench) + [_case(find_kernels, bench, *source, finds_cases=True) for source in sources],
-        "models": [_case(check_forward, bench, "gptj", "eager", "fp16", "triton", "eager")],
-        "inductor": [_case(check_cuda_graphs, bench, "gpt2", "fp32", "triton")],
-        "generate": [_case(check_generate, bench, "gpt2", "dynamic", "triton", "eager")],
-        "replay": replay_cases(bench),
-        **_timings(bench, "gpt2-decode", Workload("gpt2", 2, 5, 3, shortest=2), RIVALS[1:2]),
-        **_timings(bench, "bert-padded", Workload("bert", 2, 5, shortest=2), RIVALS[2:]),
-    }
+
+
+def _by_dtype(bench: Bench, dtype: str) -> Iterator[Part]:
+    for phase in ("forward", "decode"):
+        about = f"every schedule of every {dtype} kernel of a {phase} pass, against its reference"
+        numerics = _numerics(bench) if (dtype, phase) == ("bf16", "forward") else []
+        yield Part(f"kernels.{dtype}-{phase}", about, numerics + _kernels(bench, dtype, phase))
+    runs = product(("triton", "auto"), _MODELS) if bench.gpu else [("triton", _MODEL_SAMPLES[dtype])]
+    cases = [_case(check_forward, bench, *model, dtype, kernels, "eager") for kernels, model in runs]
+    yield Part(f"models.{dtype}", "whole models on padded batches: both attentions, kernels=triton and auto", cases)
 
 
 def _numerics(bench: Bench) -> list[Case]:
-    return [_case(check_nan_survives, bench), *(_case(check_no_tf32, bench, kind) for kind in ("matmul", "attention"))]
+    return [
+        _case(check_nan_survives, bench),
+        *(_case(check_no_tf32, bench, skeleton) for skeleton in ("matmul", "attention")),
+        *(_case(check_spans, bench, kind) for kind in ("boolean", "additive")),
+    ]
 
 
-def _kernels(bench: Bench, dtype: str) -> list[Case]:
-    return [_case(find_kernels, bench, *model, dtype, s, finds_cases=True) for s, model in product(SHAPES, ATTENTIONS)]
+def _kernels(bench: Bench, dtype: str, phase: str) -> list[Case]:
+    sources = [
+        (name, attention, label)
+        for (label, shape), (name, attention) in product(SHAPES.items(), _MODELS)
+        if shape.step == (phase == "decode") and shape.suits(name)
+    ]
+    return [
+        _case(find_kernels, bench, name, attention, dtype, shape, finds_cases=True)
+        for name, attention, shape in (sources if bench.gpu else [_KERNEL_SAMPLES[dtype, phase]])
+    ]
 
 
-def _timings(bench: Bench, target: str, workload: Workload, rivals: Sequence[str] = RIVALS) -> dict[str, list[Case]]:
-    """Tuning beside another process would choose badly, on either side. With no GPU, nothing is tuned or timed."""
-    timed = Case(f"measure/{workload}", partial(measure, bench, workload, rivals), alone=bench.gpu)
-    *theirs, ours = (_case(warm_up, bench, workload, n, prepares=timed.name, alone=bench.gpu) for n in (*rivals, OURS))
-    return {f"{target}.rivals": theirs, f"{target}.time": [ours, timed]}
+def _inductor(bench: Bench) -> list[Case]:
+    if not bench.gpu:
+        return [_case(check_cuda_graphs, bench, "gpt2", "fp32", "triton"), _case(check_packed, bench, "llama")]
+    usual = [(name, "eager" if name == "gptj" else "sdpa") for name in models.NAMES]
+    return [
+        *(_case(check_forward, bench, *model, "bf16", "auto", "inductor") for model in usual),
+        *(_case(check_cuda_graphs, bench, name, "bf16", "auto") for name in models.NAMES),
+        *(_case(check_packed, bench, name) for name in ("llama", "bert")),
+        *(_case(check_forward, bench, *model, "fp32", "triton", "inductor") for model in usual),
+        *(_case(check_cuda_graphs, bench, name, "fp16", "triton") for name in models.NAMES),
+    ]
+
+
+def _generate(bench: Bench) -> list[Case]:
+    if not bench.gpu:
+        return [_case(check_generate, bench, "gpt2", "dynamic", "triton", "eager")]
+    return [
+        _case(check_generate, bench, name, cache, *options)
+        for options in (("auto", "inductor"), ("triton", "eager"))
+        for cache, name in product(("dynamic", "static"), ("llama", "gpt2", "gptj"))
+    ]
+
+
+def _timings(bench: Bench, target: Target) -> Iterator[Part]:
+    """Each warm-up may take minutes, so it is a part. Tuning beside another process would choose badly."""
+    workload = target.workload if bench.gpu else target.workload.tiny()
+    timed = Case(f"measure/{target.name}", partial(measure, bench, workload), alone=bench.gpu)
+    for name in (*RIVALS, OURS):
+        case = _case(warm_up, bench, workload, name, prepares=timed.name, alone=bench.gpu)
+        yield Part(f"{target.name}.{name}", f"{name} warms up on {workload}", [case])
+    yield Part(f"{target.name}.time", "all contenders are checked, and then timed in turns", [timed])
+    listed = _case(list_kernels, bench, workload, finds_cases=True)
+    yield Part(f"{target.name}.kernels", "each kernel beside cuBLAS or SDPA, and Inductor's own", [listed])
 
 
 def _case(check: Callable[..., Outcome], bench: Bench, *args: Any, **traits: Any) -> Case:

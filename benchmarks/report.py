@@ -14,6 +14,7 @@ if not __package__:  # run as a script, which puts this folder on the path in pl
 
 from benchmarks import results
 from benchmarks.contenders import OURS, RIVALS
+from benchmarks.kernel_timings import BARE, GENERATED, INDUCTOR, VENDOR
 from benchmarks.workloads import TARGETS, Target
 
 MAX_MEMORY = 1.05  # over the rival's
@@ -68,7 +69,7 @@ def latest(path: Path) -> list[Record]:
 
 def rows(records: Iterable[Record]) -> list[Row]:
     timed = {record["case"]: record for record in records if "floor_ms" in record["details"]}
-    found = ((target, timed.get(f"measure/{target.workload}")) for target in TARGETS)
+    found = ((target, timed.get(f"measure/{target.name}")) for target in TARGETS)
     return [Row(target, record["environment"]["device"], record["details"]) for target, record in found if record]
 
 
@@ -79,11 +80,14 @@ def brief(records: Sequence[Record]) -> Iterator[str]:
 
 
 def markdown(records: Sequence[Record]) -> Iterator[str]:
-    if measured := rows(records):
+    measured, kernels = rows(records), [record for record in records if "schedule" in record["details"]]
+    if measured or kernels:
         yield ", ".join(f"{key} {value}" for key, value in records[-1]["environment"].items()) + ".\n"
     yield from _targets(measured)
     if measured:
         yield from ("", *_contenders(measured))
+    if kernels:
+        yield from ("", *_kernels(kernels))
 
 
 def _targets(measured: Sequence[Row]) -> Iterator[str]:
@@ -120,6 +124,27 @@ def _contenders(measured: Sequence[Row]) -> Iterator[str]:
     ]
     head = ["Name", "Contender", "Median (ms)", "Spread (ms)", "Ceiling", "Peak (MiB)", "Warm-up", "Second warm-up"]
     return _table(head, lines)
+
+
+def _kernels(records: Sequence[Record]) -> Iterator[str]:
+    lines = []
+    for record in records:
+        details, times = record["details"], record["details"]["contenders"]
+        ours = times[GENERATED]["median_ms"]
+        lines.append(
+            [
+                f"`{record['part'].partition('.')[0]}`",
+                *(details[key] for key in ("kernel", "bucket", "schedule")),
+                f"{details['floor_ms'] / ours:.0%} of {details['bound']}" if ours else "",
+                *(_microseconds(times.get(name)) for name in (GENERATED, VENDOR, BARE, INDUCTOR)),
+            ]
+        )
+    contenders = ["Generated", "Vendor schedule", "Bare cuBLAS or SDPA", "Inductor"]
+    return _table(["Name", "Kernel", "Bucket", "Schedule", "Ceiling", *(f"{c} (µs)" for c in contenders)], lines)
+
+
+def _microseconds(figures: dict[str, float] | None) -> str:
+    return f"{1e3 * figures['median_ms']:.1f} ± {1e3 * figures['spread_ms'] / 2:.1f}" if figures else ""
 
 
 def _goal(target: Target) -> str:

@@ -71,7 +71,7 @@ class Results:
     def table(self, parts: Sequence[str]) -> Iterator[str]:
         for record in self.of(parts, "failed")[:20]:
             yield f"FAILED {record['case']}: {' '.join(record['reason'].split())[:240]}"
-        yield f"{'part':24}" + "".join(f"{status:>9}" for status in _STATUSES)
+        yield f"{'part':32}" + "".join(f"{status:>9}" for status in _STATUSES)
         for part in parts:
             counts = Counter(record["status"] for record in self.of([part]))
-            yield f"{part:24}" + "".join(f"{counts[status]:9}" for status in _STATUSES)
+            yield f"{part:32}" + "".join(f"{counts[status]:9}" for status in _STATUSES)

@@ -7,7 +7,7 @@ import dataclasses
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,20 +26,21 @@ from fxfuse.runtime.schedules import launches
 from fxfuse.timing import time_interleaved
 
 
-def measure(bench: Bench, workload: Workload, rivals: Sequence[str] = RIVALS) -> Outcome:
+def measure(bench: Bench, workload: Workload) -> Outcome:
     """For each compiled contender this is the second process, so it starts from the caches of its first."""
     figures: dict[str, dict[str, Any]] = {EAGER: {}}
-    for name in (*rivals, OURS):
+    for name in (*RIVALS, OURS):
         first = warm_ups.figures(bench, workload, name)
-        require(first is not None, f"{name} has not been warmed up here; the .rivals part comes before the .time part")
+        require(first is not None, f"{name} has not been warmed up here; the part .{name} comes before the part .time")
         figures[name] = dict(first or {})
     model, inputs = prepare(bench, workload)
     contenders = {name: Contender(bench, workload, model, inputs, name) for name in figures}
     restarts = {}
-    for name in (*rivals, OURS):
+    for name in (*RIVALS, OURS):
         with warm_ups.own_caches(bench, workload, name), launches() as seen:
             start = time.perf_counter()
             contenders[name].warm_up()
+            bench.synchronize()
             restarts[name] = time.perf_counter() - start
             contenders[name].prompt()
     require_generated(seen, "auto")
@@ -56,14 +57,14 @@ def measure(bench: Bench, workload: Workload, rivals: Sequence[str] = RIVALS) ->
 
     for name, found in figures.items():
         found["error"] = errors[name]
-        if bench.gpu:  # the interpreter's times mean nothing, so they are not even stored
+        if bench.keeps_times:
             found |= times[name] | {"second_warm_up_s": restarts.get(name)}
     details = {
         "contenders": figures,
         "origins": dict(Counter(choice.origin for choice in report.choices)),
         "declined": sorted({remark.reason for remark in report.remarks if remark.kind == "declined"}),
     }
-    return Outcome(details | (floor | dataclasses.asdict(ceilings) if bench.gpu else {}))
+    return Outcome(details | (floor | dataclasses.asdict(ceilings) if bench.keeps_times else {}))
 
 
 def _check(bench: Bench, contenders: dict[str, Contender], inputs: dict[str, Any]) -> dict[str, float]:

@@ -48,7 +48,7 @@ def warm_up(bench: Bench, workload: Workload, name: str) -> Outcome:
         found: dict[str, Any] = {"cuda_graph_skips": cuda_graph_skips() - skips}
         peak = _peak_bytes(bench, contender)
         contender.prompt()  # the timing runs this too, and its process must find nothing left to tune
-    if bench.gpu:
+    if bench.keeps_times:
         found |= {"warm_up_s": seconds if is_cold else None, "peak_bytes": peak}
     (folder / _FIGURES).write_text(json.dumps(found))
     return Outcome(found)

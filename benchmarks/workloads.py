@@ -33,6 +33,10 @@ class Workload:
             torch.linspace(self.length, self.shortest or self.length, self.batch, device="cpu").round().int().tolist()
         )
 
+    def tiny(self) -> Workload:
+        """The same kind of work, for the interpreter."""
+        return Workload(self.model, min(self.batch, 2), 5, min(self.new_tokens, 3), self.shortest and 2)
+
 
 @dataclass(frozen=True)
 class Target:
@@ -91,22 +95,25 @@ def padding_mask(model: Any, workload: Workload) -> Tensor:
     return (mask.flip(1) if model.can_generate() else mask).to(model.device)
 
 
-def step_inputs(model: Any, seen: Tensor, slots: int) -> dict[str, Any]:
-    """One decode step on a static cache of `slots`, after tokens with the attention mask `seen`.
-
-    The cache holds random keys and values, in its empty slots too, so that reading a wrong slot shows.
-    """
-    config, (batch, filled) = model.config, seen.shape
+def static_cache(model: Any, batch: int, slots: int, filled: int = 0) -> Any:
+    """It holds random keys and values, in its empty slots too, so that reading a wrong slot shows."""
+    config = model.config
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     cache = transformers.StaticCache(config, max_cache_len=slots)
     cache.early_initialization(batch, heads, size, model.dtype, model.device)
     for layer in cache.layers:
         layer.keys.normal_(), layer.values.normal_(), layer.cumulative_length.fill_(filled)
+    return cache
+
+
+def step_inputs(model: Any, seen: Tensor, slots: int) -> dict[str, Any]:
+    """One decode step on a static cache of `slots`, after tokens with the attention mask `seen`."""
+    batch, filled = seen.shape
     mask = torch.cat([seen, seen.new_ones(batch, 1), seen.new_zeros(batch, slots - filled - 1)], 1)
     return {
-        "input_ids": torch.randint(2, config.vocab_size, (batch, 1), device=model.device),
+        "input_ids": torch.randint(2, model.config.vocab_size, (batch, 1), device=model.device),
         "attention_mask": mask.bool(),
         "position_ids": seen.sum(1, keepdim=True),
-        "past_key_values": cache,
+        "past_key_values": static_cache(model, batch, slots, filled),
     }

@@ -1,0 +1,93 @@
+"""The calls of fused ops that a model makes, in a form from which another process can make them again."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+import fxfuse
+from benchmarks.cases import require
+from fxfuse.codegen.launch import Call
+from fxfuse.ir.reference import reference
+from fxfuse.ir.specs import AttentionSpec, MatmulSpec, MergeSpec, Spec
+from fxfuse.runtime.chooser import Chooser
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor with the bytes of `content`, or else with random values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    content: bytes | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, tensor: Tensor, *, keep: bool) -> Layout:
+        memory = tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,))
+        content = memory.cpu().view(torch.uint8).numpy().tobytes() if keep else None
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, content)
+
+    def tensor(self, device: torch.device) -> Tensor:
+        if self.content is None:
+            memory = torch.randn(extent(self.shape, self.strides), device=device)
+        else:
+            memory = torch.frombuffer(bytearray(self.content), dtype=self.dtype).to(device)
+        return memory.to(self.dtype).as_strided(self.shape, self.strides)
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One call. Activations, weights and caches are drawn anew. A mask, its spans, the positions and the rotary tables
+    must agree with each other, so they keep the values that the model gave them.
+    """
+
+    kernel: str
+    spec: Spec
+    layouts: tuple[Layout, ...]
+
+    @classmethod
+    def of(cls, call: Call) -> Sample:
+        assert not isinstance(call.spec, MergeSpec)
+        drawn = 3 if isinstance(call.spec, AttentionSpec) else len(call.tensors)
+        layouts = (Layout.of(t, keep=i >= drawn or not t.is_floating_point()) for i, t in enumerate(call.tensors))
+        return cls(call.source.name, call.spec, tuple(layouts))
+
+    def __str__(self) -> str:
+        """By content, so that layers and models which share a call share its name."""
+        digest = hashlib.sha256(repr((self.spec, self.layouts)).encode()).hexdigest()[:6]
+        return f"{self.kernel}/{'x'.join(map(str, self.layouts[0].shape))}/{digest}"
+
+    def tensors(self, device: torch.device) -> list[Tensor]:
+        tensors = [layout.tensor(device) for layout in self.layouts]
+        if isinstance(self.spec, MatmulSpec):
+            for weight in (weight for part in self.spec.split(tensors) for weight in part.weights):
+                weight.mul_(weight.shape[1] ** -0.5)  # or every activation would saturate
+        return tensors
+
+
+def samples(model: Any, inputs: dict[str, Any]) -> list[Sample]:
+    """The distinct calls of one forward pass. References run in place of the kernels, which are not yet trusted."""
+    found: dict[str, Sample] = {}
+
+    def record(_chooser: Chooser, _device: object, call: Call) -> list[Tensor]:
+        sample = Sample.of(call)
+        found.setdefault(str(sample), sample)
+        return reference(sample.spec, call.tensors)
+
+    fxfuse.optimize(model, kernels="triton", compiler="eager", cuda_graphs=False, strict=True)
+    with mock.patch.object(Chooser, "run", record):
+        model(**inputs)
+    fxfuse.restore(model)
+    require(found, "nothing was fused")
+    return list(found.values())
