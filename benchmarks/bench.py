@@ -44,8 +44,8 @@ class Bench:
 
     @property
     def reruns(self) -> int:
-        """In search of a race."""
-        return 10 if self.gpu else 1
+        """In search of a race, which the interpreter cannot have."""
+        return 10 if self.gpu else 0
 
     @property
     def keeps_times(self) -> bool:

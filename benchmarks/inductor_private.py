@@ -75,6 +75,8 @@ def on_fake_h100(model: nn.Module) -> Iterator[Any]:
         for name, answer in answers.items():
             stack.enter_context(mock.patch(name, lambda *_, answer=answer: answer))
         stack.enter_context(mock.patch.object(CudaInterface, "get_device_properties", staticmethod(lambda *_: _H100)))
+        # The tracer would really make a scalar constant on the device.
+        stack.enter_context(mock.patch("torch.fx.experimental.proxy_tensor.CONSTANT_NUMEL_LIMIT", 0))
         stack.enter_context(torch._inductor.config.patch(_SETTINGS))
         stack.enter_context(torch.no_grad())
         stack.enter_context(mode)

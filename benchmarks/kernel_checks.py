@@ -51,6 +51,7 @@ SHAPES = {
     "prompt": Shape(3, 37, slots=83),
     "static-step": Shape(3, 333, "holes", step=True, slots=601),
     "single-step": Shape(1, 149, step=True, slots=176),
+    "split-step": Shape(1, 77, step=True, slots=272),
     "dynamic-step": Shape(3, 301, step=True),
 }
 

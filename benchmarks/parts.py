@@ -27,7 +27,7 @@ _MODELS = [
 ]
 _KERNEL_SAMPLES = {
     ("bf16", "forward"): ("llama", "sdpa", "prompt"),
-    ("bf16", "decode"): ("qwen3", "sdpa", "static-step"),
+    ("bf16", "decode"): ("qwen3", "sdpa", "split-step"),
     ("fp32", "forward"): ("gptj", "eager", "unmasked"),
     ("fp32", "decode"): ("neox", "sdpa", "dynamic-step"),
     ("fp16", "forward"): ("bert", "sdpa", "short"),

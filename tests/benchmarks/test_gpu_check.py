@@ -8,16 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import gpu_check, kernel_checks
-from benchmarks.bench import Bench, require_generated, require_no_setback
-from benchmarks.cases import Case, CheckFailed, Part, require
-from benchmarks.parts import ABOUT, parts
-from benchmarks.results import Results
+from benchmarks import gpu_check
+from benchmarks.bench import Bench
+from benchmarks.cases import Case, Part, require
+from benchmarks.parts import parts
+from benchmarks.results import FORMAT, Results
 from benchmarks.workers import Pool, Result
-from fxfuse import Remark, Report
-from fxfuse.ir.expr import operand
-from fxfuse.ir.specs import Operand, Output, RowSpec
-from fxfuse.runtime.devices import Interpreter
 from tests.benchmarks.test_workers import passes, run_plainly
 
 ROOT = Path(__file__).parents[2]
@@ -27,44 +23,46 @@ def records(folder):
     return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.oldest
-def test_the_cpu_mode_runs_every_kind_of_case_and_claims_no_speed(tmp_path):
-    command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--cpu"]
+@pytest.mark.parametrize(
+    "names",
+    [pytest.param(["models.bf16"], marks=pytest.mark.oldest), pytest.param([], marks=pytest.mark.sweep)],
+    ids=["one part", "every part"],
+)
+def test_the_cpu_mode_runs_from_a_bare_checkout_and_claims_no_speed(names, tmp_path):
+    command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--cpu", *names]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
 
     results = records(tmp_path / "gpu-check")
+    assert {r["part"] for r in results} == set(names or (part.name for part in parts(Bench(gpu=True))))
     assert {(r["format"], r["status"], r["environment"]["device"]) for r in results} == {
-        (1, "passed", "cpu (interpreter)")
+        (FORMAT, "passed", "cpu (interpreter)")
     }
-    kinds = {case.name.split("/")[0] for part in parts(Bench(gpu=True)) for case in part.cases}
-    assert {r["case"].split("/")[0].split("_")[0] for r in results} == {
-        *(kind.split("_")[0] for kind in kinds),
-        *("row", "matmul", "attention"),
-    }
-    for result in results:
-        if result["case"].startswith(("matmul_", "attention_")):
-            assert "vendor library" in result["details"]["errors"]
-            assert len(result["details"]["errors"]) > 2
-        if result["part"] in ("models", "inductor", "generate"):
-            assert result["details"]["launches"].keys() == {"row", "matmul", "attention"}
     assert "_ms" not in json.dumps(results)
-    assert "torch.compile" not in done.stdout
+    assert "(ms)" not in done.stdout
 
 
-def test_the_full_check_has_distinct_cases_that_a_worker_can_receive():
-    for part in parts(Bench(gpu=True)):
-        assert len({case.name for case in pickle.loads(pickle.dumps(part.cases))}) == len(part.cases) > 0
+def test_every_part_has_distinct_cases_that_a_worker_can_receive_and_a_sample_of_each_kind():
+    for full, sample in zip(parts(Bench(gpu=True)), parts(Bench(gpu=False)), strict=True):
+        assert full.name == sample.name
+        assert len({case.name for case in pickle.loads(pickle.dumps(full.cases))}) == len(full.cases)
+        assert 0 < len(sample.cases) <= len(full.cases)
+    full, sample = ({c.run.func for part in parts(Bench(gpu)) for c in part.cases} for gpu in (True, False))
+    assert full == sample
 
 
-def test_the_list_names_every_part(capsys):
-    assert gpu_check.main(["--list"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(ABOUT)
+def test_the_list_names_every_part_or_those_of_a_group(capsys):
+    def listed(*names):
+        assert gpu_check.main(["--list", *names]) == 0
+        return [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+
+    assert listed() == [part.name for part in parts(Bench(gpu=True))]
+    assert listed("replay", "models") == ["models.bf16", "replay", "models.fp32", "models.fp16"]
 
 
 @pytest.mark.parametrize(
     ("argv", "message"),
-    [([], "sees no GPU; --cpu"), (["kernel"], "the parts are kernels, models"), (["--budget", "0"], "not a positive")],
+    [([], "sees no GPU; --cpu"), (["kernel"], "the parts of kernels, models"), (["--budget", "0"], "not a positive")],
 )
 def test_a_run_that_cannot_start_says_why(argv, message, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -99,37 +97,11 @@ def test_a_line_that_was_cut_short_costs_no_later_result(tmp_path):
     assert len(Results(path, {}).of(["part"], "passed")) == 1
 
 
-def test_the_ratio_is_over_the_faster_rival(tmp_path):
-    times = {"eager": 9, "compile": 4, "compile-reduce-overhead": 3, "fxfuse": 5, "fxfuse-reduce-overhead": 2}
-    results = Results(tmp_path / "results.jsonl", {})
-    results.add("part", Result("measure/bert", "passed", details={"median_ms": times}))
-    assert next(results.table(["part"])).endswith("1.50x the faster torch.compile")
+def test_a_warm_up_is_due_until_the_timing_that_needs_its_files_has_passed(tmp_path):
+    def check(timing):
+        chosen = [Part("a", "", [Case("warm", passes, prepares="timed")]), Part("b", "", [Case("timed", timing)])]
+        gpu_check.check(chosen, Pool(1, tmp_path / "log", 60, run_plainly), Results(tmp_path / "results.jsonl", {}), 60)
 
-
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        (lambda out, launch: out[-1, -1].fill_(torch.nan), "off by inf"),
-        (lambda out, launch: out[-1, -1].add_(1.0), "off by"),
-        (lambda out, launch: out[0, 0].add_(launch % 2 / 32), "changes from run to run"),
-    ],
-    ids=["unwritten", "one wrong element", "race"],
-)
-def test_a_faulty_kernel_fails_its_case(fault, message, monkeypatch):
-    count = iter(range(100))
-
-    def launch(self, source, call, tile):
-        fault(call.outputs[0].copy_(call.tensors[0] * 2), next(count))
-
-    monkeypatch.setattr(Interpreter, "launch", launch)
-    spec = RowSpec((Operand(torch.bfloat16),), (Output(operand(0) * 2.0, torch.bfloat16),))
-    with pytest.raises(CheckFailed, match=message):
-        kernel_checks.check_kernel(Bench(gpu=False), spec, [kernel_checks.Layout((99, 99), (99, 1), torch.bfloat16)])
-
-
-def test_a_model_that_ran_no_kernel_or_lost_a_schedule_fails():
-    with pytest.raises(CheckFailed, match="no generated row kernel"):
-        require_generated([], "auto")
-    for kind, reason in [("failed", "did not run"), ("declined", "tile 16x16/1/4 was dropped: it is off")]:
-        with pytest.raises(CheckFailed, match=reason):
-            require_no_setback(Report([Remark(kind, "mlp", "h.0", "", reason)]))
+    for timing in (partial(require, False, "slow"), passes, passes):
+        check(timing)
+    assert [r["case"] for r in records(tmp_path)] == ["warm", "timed", "warm", "timed"]

@@ -1,0 +1,73 @@
+"""All figures here are made up."""
+
+import pytest
+
+from benchmarks import report
+from benchmarks.results import Results
+from benchmarks.workers import Result
+from benchmarks.workloads import TARGETS
+
+
+def write(path, *, device="NVIDIA H100", source="new", origins=None, **ours):
+    def figures(ms, **changes):
+        return {"median_ms": ms, "call_ms": ms, "spread_ms": 0.1, "peak_bytes": 100, "warm_up_s": 60} | changes
+
+    times = {"eager": 0.5, "default": 4.0, "reduce-overhead": 2.0, "max-autotune": 3.0}
+    contenders = {name: figures(ms) for name, ms in times.items()} | {"fxfuse": figures(1.0, **ours)}
+    details = {
+        "contenders": {name: each | {"second_warm_up_s": 9} for name, each in contenders.items()},
+        "origins": origins or {"stored": 5},
+        "floor_ms": 0.8,
+        "bound": "memory",
+    }
+    result = Result("measure/llama-decode", "passed", details=details)
+    Results(path, {"device": device, "source": source}).add("llama-decode.time", result)
+    return path
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "results.jsonl"
+
+
+def test_the_ratio_is_over_the_fastest_compiled_rival_and_the_other_targets_are_unmeasured(path, capsys):
+    report.main([str(write(path))])
+    page = capsys.readouterr().out
+    assert "| met: 2.00x over reduce-overhead" in page
+    assert "| fxfuse | 1.000 | 0.100 | 80% of memory |" in page
+    assert page.count("| unmeasured " * 4) == len(TARGETS) - 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdicts"),
+    [
+        ({}, [True, True, True, True]),
+        ({"median_ms": 1.2}, [False, True, True, True]),  # 1.67x, but over 1.15 ms
+        ({"peak_bytes": 106}, [True, False, True, True]),
+        ({"warm_up_s": 61}, [True, True, False, True]),
+        ({"warm_up_s": None}, [True, True, None, True]),
+        ({"origins": {"stored": 4, "measured": 1}}, [True, True, True, False]),
+        ({"device": "NVIDIA A100"}, [None] * 4),
+    ],
+)
+def test_each_target_is_met_missed_or_unmeasured(path, changes, verdicts):
+    (row,) = report.rows(report.latest(write(path, **changes)))
+    assert row.verdicts() == verdicts
+
+
+def test_no_figure_comes_from_older_code(path):
+    Results(write(path, source="old"), {"source": "new"}).add("replay", Result("replay/threads", "passed"))
+    assert report.rows(report.latest(path)) == []
+
+
+def test_the_plot_shows_each_contender_and_the_target(path, tmp_path):
+    report.main([str(write(path)), "--plot", str(tmp_path / "plot.svg")])
+    drawn = (tmp_path / "plot.svg").read_text()
+    assert all(f"<!-- {label} -->" in drawn for label in ("llama-decode", "max-autotune", "fxfuse", "2.00", "target"))
+
+
+@pytest.mark.parametrize(("argv", "message"), [(["--plot", "x.svg"], "no timing to plot"), (["absent"], "No such")])
+def test_a_report_that_cannot_be_made_says_why(argv, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        report.main(argv)
+    assert message in capsys.readouterr().err
