@@ -86,7 +86,9 @@ def test_returned_attention_weights_are_the_same():
 
 
 @pytest.mark.sweep  # every run has the demo's test, which does this for distilgpt2
-@pytest.mark.parametrize(("name", "layers"), [("distilbert/distilgpt2", 6), ("HuggingFaceTB/SmolLM2-135M-Instruct", 30)])
+@pytest.mark.parametrize(
+    ("name", "layers"), [("distilbert/distilgpt2", 6), ("HuggingFaceTB/SmolLM2-135M-Instruct", 30)]
+)
 def test_a_pretrained_model_generates_the_same_tokens(name, layers):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     prompt = transformers.AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt")

@@ -1,5 +1,7 @@
 """All figures here are made up."""
 
+from pathlib import Path
+
 import pytest
 
 from benchmarks import report
@@ -71,3 +73,10 @@ def test_a_report_that_cannot_be_made_says_why(argv, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         report.main(argv)
     assert message in capsys.readouterr().err
+
+
+def test_the_docs_list_every_target():
+    page = (Path(__file__).parents[2] / "docs/performance.md").read_text()
+    assert [
+        target.name for target in TARGETS if f"| `{target.name}` | {target.title} | {target.ratio:g}x" not in page
+    ] == []
