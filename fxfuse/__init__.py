@@ -1,6 +1,7 @@
 """Fuses a transformer's projections, attention, MLPs and norms into generated Triton kernels."""
 
 import importlib
+import random
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,7 +16,12 @@ def __getattr__(name: str) -> Any:
     """Importing torch takes seconds, which `fxfuse --help` should not wait for."""
     if name not in __all__:
         raise AttributeError(f"module 'fxfuse' has no attribute {name!r}")
-    return getattr(importlib.import_module("fxfuse.remarks" if name[0].isupper() else "fxfuse.api"), name)
+    state = random.getstate()  # rich draws from it on import, which would shift a seeded program's numbers
+    try:
+        found = getattr(importlib.import_module("fxfuse.remarks" if name[0].isupper() else "fxfuse.api"), name)
+    finally:
+        random.setstate(state)
+    return globals().setdefault(name, found)
 
 
 def __dir__() -> list[str]:

@@ -9,9 +9,9 @@ import torch
 from torch.fx import GraphModule
 
 from fxfuse import torch_private
-from fxfuse.integrations import generation
+from fxfuse.integrations import generation, parts
 from fxfuse.journal import Journal
-from fxfuse.optimized import OptimizedForward
+from fxfuse.optimized import Optimization, attach, detach, optimization_of, unfused
 from fxfuse.options import Options
 from fxfuse.packing import unpack
 from fxfuse.passes.capture import rewrite_graph
@@ -28,39 +28,34 @@ def optimize(model: Model, **options: Any) -> Model:
     `pack_weights`, `disable` (rule names) and `strict`. A second call replaces the options of the first.
     """
     _check_model(model)
-    parsed = Options.parse(options)
-    old = _optimized_forward(model)
-    if old is not None and old.options.pack_weights and not parsed.pack_weights:
-        unpack(model)
-    model.forward = OptimizedForward(model, parsed, vars(model).get("forward") if old is None else old.replaced)
-    generation.install(model)
+    optimization = Optimization(Options.parse(options))
+    entries = {module: ["forward"] for module in model.modules() if module is model or optimization_of(module)}
+    entries |= parts.called_directly(model)
+    _detach_all(model, keeps_packed=optimization.options.pack_weights)
+    for module, methods in entries.items():
+        attach(module, optimization, methods)
+        generation.install(module)
     return model
 
 
 def restore(model: Model) -> Model:
-    """Undoes `optimize`, and returns the model. One that is not optimised stays as it is."""
+    """Undoes `optimize`, on the submodules too, and returns the model. One that is not optimised stays as it is."""
     _check_model(model)
-    if (forward := _optimized_forward(model)) is not None:
-        if forward.options.pack_weights:
-            unpack(model)
-        generation.uninstall(model)
-        del model.forward
-        if forward.replaced is not None:
-            model.forward = forward.replaced
+    _detach_all(model, keeps_packed=False)
     return model
 
 
 def is_optimized(model: torch.nn.Module) -> bool:
     _check_module(model)
-    return _optimized_forward(model) is not None
+    return optimization_of(model) is not None
 
 
 def report(model: torch.nn.Module) -> Report:
     """What has been compiled for an optimised model so far."""
     _check_module(model)
-    if (forward := _optimized_forward(model)) is None:
+    if (optimization := optimization_of(model)) is None:
         raise ValueError("the model is not optimised; call fxfuse.optimize(model) first, or use fxfuse.explain")
-    return forward.journal.report()
+    return optimization.journal_of(model).report()
 
 
 def explain(
@@ -70,7 +65,8 @@ def explain(
     _check_model(model)
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a mapping of the model's keyword inputs, not {type(kwargs).__name__}")
-    return survey(model, _inputs("args", args), dict(kwargs or {}), Options.parse(options, to_run=False)).report()
+    with unfused():
+        return survey(model, _inputs("args", args), dict(kwargs or {}), Options.parse(options, to_run=False)).report()
 
 
 def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> GraphModule:
@@ -95,9 +91,13 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
     return fused
 
 
-def _optimized_forward(model: torch.nn.Module) -> OptimizedForward | None:
-    forward = vars(model).get("forward")
-    return forward if isinstance(forward, OptimizedForward) else None
+def _detach_all(model: torch.nn.Module, *, keeps_packed: bool) -> None:
+    optimized = {module: found for module in model.modules() if (found := optimization_of(module))}
+    for module, optimization in optimized.items():  # first, because this may run out of memory
+        if optimization.options.pack_weights and not keeps_packed:
+            unpack(module)
+    for module in optimized:
+        detach(module)
 
 
 def _check_module(model: object) -> None:

@@ -1,76 +1,189 @@
-"""What `optimize` puts in the place of a model's `forward`."""
+"""What `optimize` sets on a module. They are attributes of the instance, so its class and `state_dict` stay."""
 
 from __future__ import annotations
 
+import contextlib
 import types
+import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.nn import Module
 
-from fxfuse import torch_private
 from fxfuse.backend import Compiler
+from fxfuse.dispatch import Dispatcher, call, whole_call
+from fxfuse.dispatch import own_entry as own_entry
 from fxfuse.journal import Journal
 from fxfuse.options import Options
-from fxfuse.passes.capture import NEEDS_GRADIENTS
-from fxfuse.remarks import Remark, summary
+from fxfuse.torch_private import frames
+
+_MARK = "_fxfuse"
+_unfused = ContextVar("fxfuse_unfused", default=False)
+_by_key: weakref.WeakValueDictionary[str, Optimization] = weakref.WeakValueDictionary()
 
 
-def _fxfuse_forward(model: torch.nn.Module, replaced: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
-    return type(model).forward(model, *args, **kwargs) if replaced is None else replaced(*args, **kwargs)
+class Optimization:
+    """One call of `optimize`, which a model shares with those of its submodules that are also called directly."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.key = options, uuid.uuid4().hex
+        self.restless: set[int] = set()
+        self.journal: Journal | None = None
+        _by_key[self.key] = self
+
+    def journal_of(self, model: Module) -> Journal:
+        """Remarks name submodules from the first `model` that asks, which is the outermost."""
+        self.journal = self.journal or Journal(model)
+        return self.journal
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A deep copy or a pickle compiles for itself."""
+        return type(self), (self.options,)
 
 
-def own_entry() -> types.FunctionType:
-    """`_fxfuse_forward` with its own code object, for which Dynamo keeps graphs and counts recompiles."""
-    return types.FunctionType(_fxfuse_forward.__code__.replace(), _fxfuse_forward.__globals__, _fxfuse_forward.__name__)
+def optimization_of(module: Module) -> Optimization | None:
+    return module.__dict__.get(_MARK)
 
 
-class OptimizedForward:
-    """An attribute of the one instance, so the class, the submodules and `state_dict` stay as they were.
+def attach(module: Module, optimization: Optimization, methods: Iterable[str]) -> None:
+    own = vars(module)
+    optimization.journal_of(module)
+    own[_MARK] = optimization
+    own.update({name: OptimizedForward(module, name, own.get(name)) for name in methods})
+    for name, kind in (("__reduce_ex__", _Copier), ("_replicate_for_data_parallel", _Replicator)):
+        own.setdefault(name, kind(module, name))
 
-    `replaced` is the `forward` that the instance itself had before, if it had one.
-    """
 
-    def __init__(self, model: torch.nn.Module, options: Options, replaced: Callable[..., Any] | None) -> None:
-        self.model, self.options, self.replaced = model, options, replaced
-        self.journal = Journal(model)
-        self._untraceable = False
-        entry = own_entry()
-        compiler = Compiler(options, self.journal, entry=entry.__code__)
-        self._compiled = torch.compile(entry, backend=compiler, dynamic=True)
-        weakref.finalize(self, torch_private.forget_compiled, entry.__code__).atexit = False
+def detach(module: Module) -> None:
+    """An attribute that someone has wrapped since cannot be taken out. Without the mark, it only passes calls on."""
+    own = vars(module)
+    own.pop(_MARK, None)
+    for name, attribute in list(own.items()):
+        if isinstance(attribute, Attribute) and attribute.name == name:
+            if attribute.replaced is None:
+                del own[name]
+            else:
+                own[name] = attribute.replaced
+
+
+@contextlib.contextmanager
+def unfused() -> Iterator[None]:
+    """Inside, this thread runs and traces optimised models as they were."""
+    token = _unfused.set(True)
+    try:
+        yield
+    finally:
+        _unfused.reset(token)
+
+
+class Attribute:
+    """Stands in for the method `name` of one module. `replaced` is what the instance itself had there, if anything."""
+
+    def __init__(self, model: Any, name: str, replaced: Callable[..., Any] | None = None) -> None:
+        self.model, self.name, self.replaced = model, name, replaced
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """`inspect.signature` follows this, and `generate` reads the signature."""
-        return self.replaced or types.MethodType(type(self.model).forward, self.model)
+        if self.replaced is not None:
+            return self.replaced
+        method = getattr(type(self.model), self.name)
+        return types.MethodType(method, self.model) if hasattr(method, "__get__") else method
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__code__"):
+        if name in ("__name__", "__qualname__", "__code__", "__self__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle of the model is optimised too, and compiles for itself."""
-        return type(self), (self.model, self.options, self.replaced)
+        return type(self), (self.model, self.name, self.replaced)
 
-    @torch.compiler.disable  # an outer torch.compile must call this, not trace through it
+
+class OptimizedForward(Attribute):
+    """`forward`, or another method that is compiled in the same way."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._dispatchers: dict[Optimization, Dispatcher] = {}
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.model.parameters()):
-            self.journal.note([NEEDS_GRADIENTS])
-            return self.__wrapped__(*args, **kwargs)
-        if self._untraceable:
-            return self.__wrapped__(*args, **kwargs)
-        try:
-            with torch_private.dynamo_settings():
-                return self._compiled(self.model, self.replaced, args, kwargs)
-        except Exception as error:
-            # After a graph break, a part of the call has had its effects, and must not run twice.
-            if self.options.strict or not torch_private.failed_to_trace(error, _fxfuse_forward.__code__):
-                raise
-            failure = Remark("failed", "graph", "", "", f"Dynamo could not trace the model: {summary(error)}")
-        output = self.__wrapped__(*args, **kwargs)  # if the fault is the caller's, this raises their own error
-        self._untraceable = True
-        self.journal.note([failure])
-        return output
+        optimization = optimization_of(self.model)
+        if optimization is None or (torch.compiler.is_dynamo_compiling() and _is_inlined(optimization.key)):
+            if self.replaced is None:
+                return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
+            return self.replaced(*args, **kwargs)
+        return self._run(optimization, args, kwargs)
+
+    @torch.compiler.disable  # any other trace must call this, and not go through it
+    def _run(self, optimization: Optimization, args: Any, kwargs: Any) -> Any:
+        model, method = self.model, self.replaced if self.name == "forward" else self.__wrapped__
+        if _unfused.get():
+            return call(model, method, args, kwargs)
+        if frames.is_switched_off():
+            reason = "torch.jit is tracing it, or the compiler's stance is force_eager"
+            optimization.journal_of(model).note([whole_call("declined", reason)])
+            return call(model, method, args, kwargs)
+        if (dispatcher := self._dispatchers.get(optimization)) is None:
+            with frames.compile_lock:
+                journal = optimization.journal_of(model)
+                fresh = Dispatcher(model, optimization.options, journal, optimization.restless)
+                dispatcher = self._dispatchers.get(optimization, fresh)
+                self._dispatchers = {optimization: dispatcher}
+        return dispatcher(model, method, args, kwargs)
+
+
+# Dynamo may trace through these, but must not compile them as frames, which all models would share.
+frames.skip_code(OptimizedForward.__call__.__code__)
+frames.skip_code(optimization_of.__code__)
+
+
+@torch.compiler.assume_constant_result
+def _is_inlined(key: str) -> bool:
+    """Whether the trace under way takes in a module of this optimisation, rather than break its graph there."""
+    optimization, backend = _by_key[key], frames.tracing_backend()
+    if _unfused.get() or (isinstance(backend, Compiler) and backend.options == optimization.options):
+        return True
+    if (is_whole := frames.forbids_graph_breaks()) and optimization.journal is not None:
+        optimization.journal.note(
+            [whole_call("declined", "fullgraph=True or torch.export takes it into its own graph")]
+        )
+    return is_whole
+
+
+class _Copier(Attribute):
+    """`copy.copy` would hand on the attributes, and with them calls to the first model. Here each copy gets its own."""
+
+    def __call__(self, protocol: int) -> Any:
+        reduced = self.__wrapped__(protocol)
+        if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced
+        make, args, state, *rest = reduced
+        kinds = {
+            name: type(value)
+            for name, value in state.items()
+            if isinstance(value, Attribute) and value.name == name and value.replaced is None
+        }
+        state = {name: value for name, value in state.items() if name not in kinds}
+        return _remake, (make, args, state.get(_MARK), kinds), state, *rest
+
+
+def _remake(make: Any, args: Any, optimization: Optimization | None, kinds: dict[str, type[Attribute]]) -> Module:
+    """Pickles name this function."""
+    model = make(*args)
+    vars(model).update({name: kind(model, name) for name, kind in kinds.items()})
+    if optimization is not None:
+        optimization.journal_of(model)
+    return model
+
+
+class _Replicator(Attribute):
+    def __call__(self) -> Module:
+        replica = self.__wrapped__()
+        if (optimization := optimization_of(self.model)) is not None:
+            reason = "DataParallel makes new replicas for each call; DistributedDataParallel does not"
+            optimization.journal_of(self.model).note([whole_call("declined", reason)])
+        detach(replica)
+        return replica

@@ -16,6 +16,7 @@ from fxfuse.optimized import OptimizedForward, own_entry
 from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.remarks import Remark, summary
+from fxfuse.torch_private import frames
 
 
 class _Finished(BaseException):
@@ -43,10 +44,9 @@ def survey(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any
         with (
             torch.no_grad(),
             torch.random.fork_rng(gpus),
-            torch_private.dynamo_settings(),
             mode or contextlib.nullcontext(),
         ):
-            torch.compile(entry, backend=record, dynamic=True)(model, replaced, tuple(args), dict(kwargs))
+            frames.run_once(record, entry, model, replaced, tuple(args), dict(kwargs))
     except _Finished:
         pass
     except Exception as error:
@@ -54,8 +54,6 @@ def survey(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any
             raise
         reason = f"the report ends at a graph break that cannot be passed without weights ({summary(error)})"
         journal.note([Remark("declined", "graph", "", "", reason)])
-    finally:
-        torch_private.forget_compiled(entry.__code__)
     return journal
 
 

@@ -19,8 +19,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import fxfuse
 from benchmarks import host_time
 from benchmarks.models import build, padded_batch, randomise
+from fxfuse import dispatch
 from fxfuse.integrations.generation import caches, loop
-from fxfuse.optimized import OptimizedForward
+from fxfuse.optimized import unfused
 from tests.replay.stand_in import StandIn
 from tests.support import STRICT, assert_same, observe
 
@@ -34,11 +35,12 @@ def calls(monkeypatch):
     """The cache of each call of an optimised model, which runs uncompiled."""
     seen = []
 
-    def uncompiled(self, **kwargs):
+    def uncompiled(self, model, method, args, kwargs):
         seen.append(kwargs.get("cache", kwargs.get("past_key_values")))
-        return self.__wrapped__(**kwargs)
+        with unfused():
+            return dispatch.call(model, method, args, kwargs)
 
-    monkeypatch.setattr(OptimizedForward, "__call__", uncompiled)
+    monkeypatch.setattr(dispatch.Dispatcher, "__call__", uncompiled)
     return seen
 
 
@@ -332,8 +334,8 @@ def test_concurrent_calls_never_share_a_cache(calls):
 @pytest.mark.oldest
 def test_varied_prompts_take_two_graphs_and_captured_steps_outlive_a_call(monkeypatch):
     monkeypatch.setattr(loop.Download, "is_ready", lambda self: False)
-    gpu, guarded, call = StandIn.install(monkeypatch), [], OptimizedForward.__call__
-    monkeypatch.setattr(OptimizedForward, "__call__", lambda self, **k: guarded.append(1) or call(self, **k))
+    gpu, guarded, call = StandIn.install(monkeypatch), [], dispatch.Dispatcher.__call__
+    monkeypatch.setattr(dispatch.Dispatcher, "__call__", lambda *args: guarded.append(1) or call(*args))
     monkeypatch.setattr(caches, "HEADROOM", 20)
     model, untouched = pair(build("llama", layers=1))
 

@@ -14,6 +14,7 @@ from transformers.cache_utils import StaticLayer
 
 from fxfuse import torch_private
 from fxfuse.integrations.generation.request import Request
+from fxfuse.optimized import unfused
 
 # Room for this many new tokens at a time, however large max_length is.
 HEADROOM = 1024
@@ -123,7 +124,8 @@ def _probe(model: Any, request: Request) -> list[tuple[Tensor, Tensor]] | None:
     mask = torch.arange(2, device=token.device)[None] == 0
     inputs = {"attention_mask": mask, "position_ids": torch.zeros_like(token), request.cache_name: cache}
     try:
-        type(model).forward(model, input_ids=token, use_cache=True, **inputs)
+        with unfused():
+            type(model).forward(model, input_ids=token, use_cache=True, **inputs)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # the stock loop may well work, or else raises the error that the caller should see

@@ -13,8 +13,9 @@ from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from fxfuse import torch_private
-from fxfuse.integrations.generation import is_stock
 from fxfuse.integrations.generation.request import Request
+from fxfuse.integrations.parts import is_stock
+from fxfuse.optimized import OptimizedForward
 
 _SETTINGS = (
     *("cache_implementation", "prefill_chunk_size", "compile_config", "is_assistant"),
@@ -62,7 +63,7 @@ def obstacles_in_model(model: Any, request: Request) -> Iterator[str]:
         yield "the model does not declare that it supports a static cache"
     if model.config._attn_implementation not in ("sdpa", "eager"):
         yield f"the attention is {model.config._attn_implementation}"
-    is_wrapped = model.forward.replaced is not None or type(model).__call__ is not torch.nn.Module.__call__
+    is_wrapped = _own_forward(model) is not None or type(model).__call__ is not torch.nn.Module.__call__
     if is_wrapped or not is_stock(type(model).forward):
         yield "forward is not transformers' own"
     for name in _STEPS:
@@ -77,10 +78,16 @@ def obstacles_in_model(model: Any, request: Request) -> Iterator[str]:
         attributes = vars(module)
         if attributes["training"]:
             yield "the model is in training mode"
-        if module is not model and ("forward" in attributes or not module.forward.__module__.startswith(_LIBRARIES)):
+        if module is not model and (_own_forward(module) or not type(module).forward.__module__.startswith(_LIBRARIES)):
             yield f"a {type(module).__name__} has its own forward, which could see the cache or count the steps"
         # It keeps the longest position that it has seen, and the loop makes calls that the stock one does not.
         if "dynamic" in str(attributes.get("rope_type", "")):
             yield "the rotary embedding is dynamic"
     if any(parameter.device != request.input_ids.device for parameter in model.parameters()):
         yield "the model is not wholly on the device of input_ids"
+
+
+def _own_forward(module: torch.nn.Module) -> Any:
+    """What someone other than fxfuse has set on the instance."""
+    forward = vars(module).get("forward")
+    return forward.replaced if isinstance(forward, OptimizedForward) else forward

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ from fxfuse.integrations.generation.caches import Caches, Slots
 from fxfuse.integrations.generation.eligibility import obstacles_in_call, obstacles_in_model
 from fxfuse.integrations.generation.loop import decode
 from fxfuse.integrations.generation.request import Request
-from fxfuse.optimized import OptimizedForward
+from fxfuse.optimized import Attribute, Optimization, optimization_of
 from fxfuse.remarks import Kind, Remark, summary
 
 log = logging.getLogger("fxfuse")
@@ -23,40 +21,26 @@ log = logging.getLogger("fxfuse")
 _STOCK = "generate runs its stock loop: "
 
 
-class AlreadyCompiled:
+class AlreadyCompiled(Attribute):
     """In the place of `get_compiled_call`, through which transformers compiles the steps on a static cache."""
-
-    def __init__(self, model: Any) -> None:
-        self.model = model
 
     def __call__(self, compile_config: Any = None) -> Any:
         return self.model.__call__
 
 
-class OptimizedGenerate:
-    def __init__(self, model: Any) -> None:
-        self.model, self.caches = model, Caches()
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return types.MethodType(type(self.model).generate, self.model)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__self__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has no idle cache."""
-        return type(self), (self.model,)
+class OptimizedGenerate(Attribute):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.caches = Caches()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Code from the user or the Hub must be given the model itself. `custom_generate` is the eleventh argument.
         is_custom = len(args) > 10 or kwargs.get("custom_generate") or kwargs.get("trust_remote_code")
         is_custom = is_custom or type(self.model).generate is not GenerationMixin.generate
-        if is_custom or not isinstance(forward := self.model.forward, OptimizedForward):
+        optimization = optimization_of(self.model)
+        if is_custom or optimization is None:
             return self.__wrapped__(*args, **kwargs)
-        return GenerationMixin.generate(_Steered(self.model, forward, self.caches), *args, **kwargs)
+        return GenerationMixin.generate(_Steered(self.model, optimization, self.caches), *args, **kwargs)
 
 
 class _StockLoops(type):
@@ -76,8 +60,8 @@ class _Steered(metaclass=_StockLoops):
     Passing the loop as `custom_generate` would lose the streamer and the tokenizer, and hide the mode.
     """
 
-    def __init__(self, model: Any, forward: OptimizedForward, caches: Caches) -> None:
-        self._model, self._forward, self._caches = model, forward, caches
+    def __init__(self, model: Any, optimization: Optimization, caches: Caches) -> None:
+        self._model, self._optimization, self._caches = model, optimization, caches
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -94,7 +78,7 @@ class _Steered(metaclass=_StockLoops):
         except torch.OutOfMemoryError:  # a dynamic cache takes its memory only as it fills
             self._note("declined", "there was no memory for a static cache")
         except Exception as error:
-            if self._forward.options.strict:
+            if self._optimization.options.strict:
                 raise
             self._note("failed", summary(error))
         if slots is None:
@@ -115,4 +99,4 @@ class _Steered(metaclass=_StockLoops):
         return slots
 
     def _note(self, kind: Kind, reason: str) -> None:
-        self._forward.journal.note([Remark(kind, "generate", "", "", _STOCK + reason)])
+        self._optimization.journal_of(self._model).note([Remark(kind, "generate", "", "", _STOCK + reason)])

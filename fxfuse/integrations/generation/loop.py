@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import MaxLengthCriteria, PrefixConstrainedLogitsProcessor
 
-from fxfuse.integrations.generation import is_stock
 from fxfuse.integrations.generation.caches import Slots
 from fxfuse.integrations.generation.request import Request
+from fxfuse.integrations.parts import is_stock
 from fxfuse.replay.shortcut import Shortcut
 
 

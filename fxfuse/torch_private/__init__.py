@@ -1,4 +1,4 @@
-"""Every call into torch's internals."""
+"""Every call into torch's internals. Those that drive Dynamo are in `frames`."""
 
 from __future__ import annotations
 
@@ -15,14 +15,12 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import GraphModule, Node
-from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_float
 
 tree_flatten, tree_leaves, tree_unflatten = pytree.tree_flatten, pytree.tree_leaves, pytree.tree_unflatten
 OpOverload = torch._ops.OpOverload
 
-RECOMPILE_LIMIT = 64
 _EXPORT_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _UNTRACEABLE_MODULES = (
     "torch._functorch",
@@ -88,30 +86,6 @@ def is_from_dynamo(gm: GraphModule) -> bool:
     return any("grapharg" in node.meta or hasattr(node, "_dynamo_source") for node in _placeholders(gm)) and all(
         "example_value" in node.meta for node in _placeholders(gm)
     )
-
-
-def dynamo_settings() -> contextlib.ExitStack:
-    """For the length of one call of an optimised model."""
-    stack = contextlib.ExitStack()
-    # Without hook guards, a hook added after the first call would be ignored.
-    # Kernels hold floats such as eps as literals. As inputs, each would be made into a tensor in every call.
-    settings = {"recompile_limit": RECOMPILE_LIMIT, "skip_nnmodule_hook_guards": False, "specialize_float": True}
-    stack.enter_context(torch._dynamo.config.patch(settings))
-    # Sizes that are equal by chance in the first call must not be tied together.
-    stack.enter_context(shapes_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
-    return stack
-
-
-def failed_to_trace(error: Exception, code: types.CodeType) -> bool:
-    """Whether Dynamo raised `error` while it traced this very function, so that none of the call has run yet."""
-    records = torch._dynamo.utils.get_compilation_metrics()
-    if not records or records[-1].co_name != code.co_name:
-        return False
-    return records[-1].fail_type is not None and isinstance(error, torch._dynamo.exc.TorchDynamoException)
-
-
-def forget_compiled(code: types.CodeType) -> None:
-    torch._dynamo.eval_frame.remove_from_cache(code)
 
 
 def is_whole_frame(gm: GraphModule, code: types.CodeType) -> bool:
@@ -190,6 +164,15 @@ class _Replay(torch.fx.Interpreter):
         super().__init__(gm)
         self.extra_traceback = False
         self.regions: list[Any] = []
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().run(*args, **kwargs)
+        except BaseException:
+            with torch._C.DisableTorchFunction():
+                while self.regions:
+                    _exit_autocast(self.regions.pop())
+            raise
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]

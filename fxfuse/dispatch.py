@@ -1,0 +1,189 @@
+"""Runs each call of one method on its graphs, and decides what happens where there is none yet."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+
+from fxfuse import torch_private
+from fxfuse.backend import Compiler
+from fxfuse.hooks import HookPlaces
+from fxfuse.journal import Journal
+from fxfuse.options import Options
+from fxfuse.passes.capture import NEEDS_GRADIENTS
+from fxfuse.remarks import Kind, Remark, summary
+from fxfuse.torch_private import frames
+from fxfuse.torch_private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
+
+RECOMPILE_LIMIT = 64  # for each function of each model
+# Dynamo guards the length of a list that a hook appends to. So many calls in a row that compile give that away.
+RESTLESS_CALLS = 4
+# Random numbers must be eager's, for a seed to mean what it meant.
+_INDUCTOR_SETTINGS = {"fallback_random": True}
+
+
+def call(model: torch.nn.Module, method: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
+    return type(model).forward(model, *args, **kwargs) if method is None else method(*args, **kwargs)
+
+
+def own_entry() -> types.FunctionType:
+    """`call` with its own code object, on which Dynamo keeps graphs."""
+    return types.FunctionType(call.__code__.replace(), call.__globals__, call.__name__)
+
+
+def whole_call(kind: Kind, reason: str) -> Remark:
+    return Remark(kind, "graph", "", "", reason)
+
+
+class _LookAgain(Exception):
+    """Another thread was compiling, perhaps the very graph that this call needs."""
+
+
+@dataclass
+class _Lessons:
+    """What one call has added. It is kept only if the call succeeds, or one bad input would slow all later ones."""
+
+    graphs_before: int
+    has_compiled: bool = False
+    pieces: list[tuple[types.CodeType, Any]] = field(default_factory=list)  # the guards of graphs around a break
+    skipped: list[types.CodeType] = field(default_factory=list)
+    failed: dict[types.CodeType, Exception] = field(default_factory=dict)
+
+
+class Dispatcher:
+    """`restless` holds the ids of the modules around hooks that no graph can hold. A model's methods share it."""
+
+    def __init__(self, model: torch.nn.Module, options: Options, journal: Journal, restless: set[int]) -> None:
+        self._model, self._journal, self._restless = weakref.ref(model), journal, restless
+        self._strict, self._entry = options.strict, own_entry()
+        self._compiler = Compiler(options, journal, _INDUCTOR_SETTINGS, self._entry.__code__)
+        self._converters: dict[Hashable, frames.Converter] = {}
+        self._current = self._watch(model)
+        self._compiled: Counter[types.CodeType] = Counter()
+        self._verdicts: dict[types.CodeType, Verdict] = {}
+        self._lessons: dict[int, _Lessons] = {}  # by thread
+        self._streak = 0  # of calls that compiled something, with these hooks
+        self._guards: list[Any] = []
+        weakref.finalize(self, frames.forget, self._entry.__code__, self._guards).atexit = False
+
+    def __call__(self, model: torch.nn.Module, method: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
+        hooks, converter = self._current
+        if not hooks.hold():
+            hooks, converter = self._current = self._watch(model)
+            self._streak = 0
+        try:
+            output = converter.run(self._entry, model, method, args, kwargs)
+        except _LookAgain:
+            pass
+        except BaseException:
+            if lessons := self._lessons.pop(threading.get_ident(), None):
+                self._unlearn(lessons)
+            raise
+        else:
+            if self._lessons and (lessons := self._lessons.pop(threading.get_ident(), None)):
+                self._learn(lessons, model)
+            else:
+                self._streak = 0
+            return output
+        return self(model, method, args, kwargs)
+
+    def _watch(self, model: torch.nn.Module) -> tuple[HookPlaces, frames.Converter]:
+        """Each arrangement of hooks has its own graphs, so hooks that come and go compile only once."""
+        hooks = HookPlaces(model)
+        if hooks.places not in self._converters:
+            # Dynamo's caches keep the converter, which must not keep this object.
+            steer = functools.partial(Dispatcher._steer, cast(Dispatcher, weakref.proxy(self)))
+            self._converters.setdefault(hooks.places, frames.Converter(self._compiler, steer))
+        return hooks, self._converters[hooks.places]
+
+    def _steer(self, frame: Frame) -> Verdict:
+        code, is_entry = frame.code, frame.code is self._entry.__code__
+        if _needs_gradients(self._model(), frame):
+            self._journal.note([NEEDS_GRADIENTS])
+            return SKIP_WITH_CALLEES
+        if (verdict := self._verdicts.get(code)) is not None:
+            return verdict
+        if (lessons := self._lessons.get(threading.get_ident())) and code in (*lessons.skipped, *lessons.failed):
+            return SKIP_WITH_CALLEES if code in lessons.failed else SKIP_FRAME
+        if self._meets_restless_hook(frame):
+            return SKIP_FRAME
+        if not frames.compile_lock.acquire(blocking=not is_entry):
+            with frames.compile_lock:
+                raise _LookAgain
+        try:
+            return self._compile(frame, is_entry)
+        finally:
+            frames.compile_lock.release()
+
+    def _meets_restless_hook(self, frame: Frame) -> bool:
+        affected = self._current[0].affected
+        if affected and self._streak >= RESTLESS_CALLS:
+            self._restless |= affected
+            reason = "a hook makes every call compile anew, so only the submodules that are free of hooks are fused"
+            self._journal.note([whole_call("declined", reason)])
+        if affected.isdisjoint(self._restless):
+            return False
+        modules = {id(each) for each in frame.arguments if isinstance(each, torch.nn.Module)}
+        return not modules or not affected.isdisjoint(modules)  # a frame with no module may be the hook's
+
+    def _compile(self, frame: Frame, is_entry: bool) -> Verdict:
+        code = frame.code
+        if (reason := frames.why_not_now()) is None and self._compiled[code] >= RECOMPILE_LIMIT:
+            where = "the model" if is_entry else code.co_qualname
+            reason = f"{where} has reached its recompile limit of {RECOMPILE_LIMIT}; TORCH_LOGS=recompiles shows how"
+        if reason:
+            self._journal.note([whole_call("declined", reason)])
+            return SKIP_WITH_CALLEES
+        lessons = self._lessons.setdefault(threading.get_ident(), _Lessons(self._journal.graphs))
+        try:
+            # A piece after a graph break keeps its guards, because the call itself may have added a hook by then.
+            graph = frame.compile(self._current[0].empty if is_entry else ())
+        except Exception as error:
+            if self._strict and frames.is_backend_failure(error):
+                raise
+            lessons.failed[code] = error  # if the fault is the caller's, the frame now raises their own error
+            return SKIP_WITH_CALLEES
+        if graph is None:
+            lessons.skipped.append(code)
+            return SKIP_WITH_CALLEES if is_entry else SKIP_FRAME  # the entry is skipped only if it raises, or is empty
+        self._compiled[code] += 1
+        lessons.has_compiled = True
+        self._guards.append(graph.guards)
+        if graph.breaks or not is_entry:
+            lessons.pieces.append((code, graph.guards))
+        return graph.verdict
+
+    def _learn(self, lessons: _Lessons, model: torch.nn.Module) -> None:
+        self._streak = self._streak + 1 if lessons.has_compiled else 0
+        self._verdicts |= dict.fromkeys(lessons.skipped, SKIP_FRAME)
+        for code, error in lessons.failed.items():
+            if self._strict:
+                raise error
+            self._verdicts[code] = SKIP_WITH_CALLEES
+            self._journal.note([whole_call("failed", f"Dynamo could not trace {code.co_qualname}: {summary(error)}")])
+        is_bare = self._journal.graphs == lessons.graphs_before and not lessons.failed
+        if lessons.skipped and is_bare and next(model.parameters(), None) is not None:
+            self._journal.note([whole_call("declined", "Dynamo captured none of it; fxfuse.explain shows why")])
+
+    def _unlearn(self, lessons: _Lessons) -> None:
+        self._streak = 0
+        for code, guards in lessons.pieces:
+            frames.evict(guards)
+            self._compiled[code] -= 1
+
+
+def _needs_gradients(model: torch.nn.Module | None, frame: Frame) -> bool:
+    """A graph's guards hold only while none of its inputs needs them, so no other call has to ask."""
+    if model is None or not torch.is_grad_enabled():
+        return False
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        return True
+    return any(isinstance(t, torch.Tensor) and t.requires_grad for t in torch_private.tree_leaves(frame.arguments))

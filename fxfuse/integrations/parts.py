@@ -1,0 +1,35 @@
+"""Where transformers and its users enter a model other than through its `forward`. It does not import transformers."""
+
+from __future__ import annotations
+
+import inspect
+import re
+
+import torch
+
+_FEATURES = re.compile(r"get_\w+_features")
+
+
+def called_directly(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]:
+    """Each of transformers' models inside `model`, with the methods to compile.
+
+    `generate` calls an encoder by itself, and a wrapper such as PEFT's leaves `generate` to the model inside it.
+    """
+    return {
+        module: ["forward", *(name for name in dir(type(module)) if _gets_features(type(module), name))]
+        for module in model.modules()
+        if derives_from(module, "PreTrainedModel")
+    }
+
+
+def derives_from(thing: object, name: str) -> bool:
+    return any(kind.__name__ == name and is_stock(kind) for kind in type(thing).__mro__)
+
+
+def is_stock(thing: object) -> bool:
+    """Whether a class or a function, or an object's class, is transformers' own."""
+    return str(getattr(thing, "__module__", "")).startswith("transformers.")
+
+
+def _gets_features(kind: type, name: str) -> bool:
+    return bool(_FEATURES.fullmatch(name)) and inspect.isfunction(inspect.getattr_static(kind, name))
