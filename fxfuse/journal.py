@@ -29,6 +29,8 @@ class Use:
 
 
 class Journal:
+    keeps_history = False  # whether the pipeline is to record a `History` of each graph
+
     def __init__(self, model: torch.nn.Module | None = None, *, quiet: bool = False) -> None:
         # Dynamo's caches keep the backend, and so this journal, alive. They must not keep the model.
         self._model = None if model is None else weakref.ref(model)

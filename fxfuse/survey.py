@@ -4,76 +4,164 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
+import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from fxfuse import torch_private
+from fxfuse.accuracy import tensors_in
+from fxfuse.dispatch import own_entry
+from fxfuse.history import History
 from fxfuse.journal import Journal
-from fxfuse.optimized import OptimizedForward, own_entry
+from fxfuse.optimized import OptimizedForward
 from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.remarks import Remark, summary
 from fxfuse.torch_private import frames
+
+_UNCAPTURED = "no captured graph holds it: it runs between graph breaks, or not at all"
+_BREAK_REASONS = {
+    "generic_jump": "Python branches on the value of a tensor",
+    "step_unsupported": "Dynamo cannot trace this statement",
+}
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    source: str
+    reason: str
+
+
+class Survey(Journal):
+    def __init__(self, model: torch.nn.Module, *, keeps_history: bool) -> None:
+        super().__init__(model, quiet=True)
+        self.keeps_history = keeps_history
+        self.histories: list[History] = []
+        self.breaks: list[GraphBreak] = []
+        self.runs: Counter[int] = Counter()  # of each graph, by its number
 
 
 class _Finished(BaseException):
     """Leaves the model's call. Not an `Exception`, so that no handler in the model takes it."""
 
 
-def survey(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> Journal:
+def survey(
+    model: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    *,
+    dynamic: bool = True,
+    keeps_history: bool = False,
+    runner: Callable[[History], Callable[..., Any]] | None = None,
+) -> Survey:
     """A model that traces as one graph is not run at all. After a graph break, Python needs values to go on with, so
     the pieces run on PyTorch's ops. Either way the model, the inputs and the random state stay as they were.
 
     A model on the meta device has no values, so its report ends at the first graph break that needs one, and says so.
+    With a `runner`, each graph that the passes saw does run, as what that makes of its history.
     """
-    model, args, kwargs, mode = _stand_ins(model, args, kwargs)
-    journal, entry = Journal(model, quiet=True), own_entry()
+    model, args, kwargs, mode = stand_ins(model, args, kwargs)
+    found, entry = Survey(model, keeps_history=keeps_history or runner is not None), own_entry()
+    named = [*tensors_in(args, "input"), *tensors_in(kwargs), *model.named_buffers(), *model.named_parameters()]
+    names = {id(tensor): name for name, tensor in named}
+    captured: set[int] = set()
 
     def record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        _, outcome = rewrite_graph(gm, example_inputs, options, journal, guarded=True)
-        journal.add_graph(outcome.remarks, outcome.uses)
-        return _finish if torch_private.is_whole_frame(gm, entry.__code__) else gm.forward
+        _, outcome = rewrite_graph(gm, example_inputs, options, found, guarded=True)
+        found.add_graph(outcome.remarks, outcome.uses)
+        graph = gm.forward
+        if (history := outcome.history) is not None:
+            ours, theirs = (each.graph.find_nodes(op="placeholder") for each in (history.gm, gm))
+            for node, original, example in zip(ours, theirs, example_inputs, strict=True):
+                history.inputs[node.name] = names.get(id(example)) or original.name.removeprefix("l_").strip("_")
+            found.histories.append(history)
+            graph = runner(history) if runner else graph
+        if runner is None and torch_private.is_whole_frame(gm, entry.__code__):
+            return _finish
+
+        number = found.graphs
+
+        def run(*inputs: Any) -> Any:
+            found.runs[number] += 1
+            captured.update(map(id, inputs))
+            return graph(*inputs)
+
+        return run
 
     forward = vars(model).get("forward")
     replaced = forward.replaced if isinstance(forward, OptimizedForward) else forward
     gpus = {p.device for p in model.parameters() if p.is_cuda and mode is None}
     try:
         with (
+            torch_private.graph_breaks() as breaks,
             torch.no_grad(),
             torch.random.fork_rng(gpus),
             mode or contextlib.nullcontext(),
         ):
-            frames.run_once(record, entry, model, replaced, tuple(args), dict(kwargs))
+            frames.run_once(record, entry, model, replaced, tuple(args), dict(kwargs), dynamic=dynamic)
+        found.note(_uncaptured(model, captured) if breaks else ())
     except _Finished:
         pass
     except Exception as error:
-        if mode is None or not journal.graphs:
+        if mode is None or not (found.graphs or breaks):
             raise
         reason = f"the report ends at a graph break that cannot be passed without weights ({summary(error)})"
-        journal.note([Remark("declined", "graph", "", "", reason)])
-    return journal
+        found.note([Remark("declined", "graph", "", "", reason)])
+    found.breaks = list({each.source: each for each in (_graph_break(*pair) for pair in breaks)}.values())
+    return found
 
 
 def _finish(*_: Any) -> None:
     raise _Finished
 
 
-def _stand_ins(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, Any, Any]:
-    """Copies that share the parameters. Tensors on the meta device become fake ones, which Dynamo can trace."""
+def _graph_break(reason: str, stack: Sequence[Any]) -> GraphBreak:
+    in_torch = os.path.join(os.path.dirname(torch.__file__), "")
+    own = [f"{frame.filename}:{frame.lineno}" for frame in stack if not frame.filename.startswith(in_torch)]
+    headline = re.split(r"\s*\n", reason.strip())[0]
+    return GraphBreak(own[-1] if own else "", _BREAK_REASONS.get(headline.partition(" ")[0], headline))
+
+
+def _uncaptured(model: torch.nn.Module, captured: set[int]) -> list[Remark]:
+    """Code that Dynamo skips reaches no pattern, and would otherwise go unfused without a word."""
+    rules = {"projection": (torch.nn.Linear,), "norm": (torch.nn.LayerNorm, torch.nn.RMSNorm)}
+    return [
+        Remark("declined", rule, path, "", _UNCAPTURED)
+        for path, module in model.named_modules()
+        for rule, classes in rules.items()
+        if isinstance(module, classes) and (own := set(map(id, module.parameters()))) and own.isdisjoint(captured)
+    ]
+
+
+def stand_ins(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, Any, Any]:
+    """Copies that share the parameters. If any tensor has no values, all become fake ones, which Dynamo can trace.
+
+    Also returns the mode in which those run, or None.
+    """
     given = [leaf for leaf in torch_private.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    held = [tensor for _, tensor in tensors_in((args, kwargs))]  # by a cache, for one
     attributes = torch_private.tree_leaves([vars(module) for module in model.modules()])
-    unregistered = [leaf for leaf in attributes if isinstance(leaf, torch.Tensor) and leaf.is_meta]
-    tensors = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers(), *unregistered, *given)}.values()
+    unregistered = [leaf for leaf in attributes if isinstance(leaf, torch.Tensor) and _has_no_values(leaf)]
+    tensors = {id(t): t for t in (*model.parameters(), *model.buffers(), *unregistered, *given, *held)}.values()
     memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
-    memo.update((id(tensor), tensor.detach().clone()) for tensor in given)
     mode = None
-    if any(tensor.is_meta for tensor in tensors):
+    if any(map(_has_no_values, tensors)):
         with (mode := torch_private.new_fake_mode()):
             for tensor in tensors:
                 fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
                 memo[id(tensor)] = torch.nn.Parameter(fake, requires_grad=False) if is_parameter else fake
+    else:
+        memo.update((id(tensor), tensor.detach().clone()) for tensor in given)
     return (*copy.deepcopy((model, args, kwargs), memo), mode)
+
+
+def _has_no_values(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, torch_private.FakeTensor)

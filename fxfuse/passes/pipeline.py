@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch.fx import GraphModule, Node
 
+from fxfuse.history import History
 from fxfuse.journal import Journal, Use
 from fxfuse.options import Options, has_triton
 from fxfuse.passes.canonicalise import canonicalise
@@ -30,16 +31,22 @@ class Outcome:
     remarks: list[Remark] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
     kept_apart: list[int] = field(default_factory=list)  # the inputs that the result assumes to share no memory
+    history: History | None = None
 
 
 def fuse(gm: GraphModule, options: Options, journal: Journal, *, differentiable: bool) -> Outcome:
     """Rewrites an ATen graph in place."""
-    graph, paths, outcome = gm.graph, journal.module_paths(), Outcome()
+    graph, paths = gm.graph, journal.module_paths()
+    history = History(gm, paths, wanted=journal.keeps_history)
+    outcome = Outcome(history=history if history.wanted else None)
 
+    history.after("capture")
     canonicalise(graph)
+    history.after("canonicalise")
     position = {node: index for index, node in enumerate(graph.nodes)}
     found = recognise(graph, position, options.disable)
     groups = group(graph, position, found)
+    history.after("group")
 
     current: dict[Node, Node] = {}
     summary_of = functools.cache(lambda mask: summarise(mask, current))
@@ -59,14 +66,18 @@ def fuse(gm: GraphModule, options: Options, journal: Journal, *, differentiable:
             op = op_for(lowered.spec, policy)
             tensors = hand_over(lowered, op, each.nodes, current)
             outcome.uses.append(Use(op, said, tuple(_example(value(node)) for node in tensors)))
+            history.rewrote(outcome.uses[-1], each, current)
         except Exception as error:
             if options.strict:
                 raise
             said = tuple(remark("failed", found.rules[m], m.root, summary(error), paths) for m in each.matches)
         outcome.remarks.extend(said)
     outcome.remarks.extend(remark(miss.kind, miss.rule, miss.node, miss.reason, paths) for miss in found.misses)
+    history.said([*(m.root for each in groups for m in each.matches), *(m.node for m in found.misses)], outcome.remarks)
+    history.after("hand-over")
 
     remove_dead(graph)
+    history.after("clean-up")
     graph.lint()
     gm.recompile()
     return outcome
