@@ -23,21 +23,31 @@ class Timing:
 
 
 def time_interleaved(
-    runs: Mapping[str, Callable[[], object]], device: torch.device, *, rounds: int = 20
+    runs: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    *,
+    rounds: int = 20,
+    before: Callable[[str], None] = lambda name: None,
 ) -> dict[str, Timing]:
     """Wall-clock time of one call of each run, with `device` synchronised before and after it.
 
     Every round calls each run once and starts with another one, so that drifting clocks favour none of them.
+    `before` gets the name of the run ahead of each call, and is not timed.
     """
     if rounds < 1:
         raise ValueError(f"rounds must be at least 1, not {rounds}")
-    warm_up = {name: sum(_seconds(run, device) for _ in range(_WARM_UP_CALLS)) for name, run in runs.items()}
+
+    def seconds(name: str) -> float:
+        before(name)
+        return _seconds(runs[name], device)
+
+    warm_up = {name: sum(seconds(name) for _ in range(_WARM_UP_CALLS)) for name in runs}
     names = list(runs)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         for place in range(len(names)):
             name = names[(turn + place) % len(names)]
-            samples[name].append(1e3 * _seconds(runs[name], device))
+            samples[name].append(1e3 * seconds(name))
     return {name: Timing(statistics.median(ms), _spread(ms), warm_up[name]) for name, ms in samples.items()}
 
 

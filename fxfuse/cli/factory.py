@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,17 +21,18 @@ _FORMS = "Return (model, args), (model, kwargs), (model, args, kwargs), or a tra
 
 
 def names_factory(text: str) -> bool:
-    return (text.endswith(".py") or text.rpartition(":")[0].endswith(".py")) and not Path(text).is_dir()
+    return (text.endswith(".py") or text.rpartition(":")[0].endswith(".py")) and not os.path.isdir(text)
 
 
 def call_factory(text: str) -> tuple[torch.nn.Module, Inputs | None]:
     """The inputs are None where the factory returns a model alone."""
     file, _, name = (f"{text}:" if text.endswith(".py") else text).rpartition(":")
-    if not Path(file).is_file():
+    path = Path(os.path.expanduser(file))
+    if not os.path.isfile(path):
         raise BadInput(f"there is no file {file}", "Check the path.")
     if not name:
         raise BadInput(f"{file} is given without a factory", f"Name the function that builds the model: {file}:build.")
-    module = _import(Path(file))
+    module = _import(path)
     factory = getattr(module, name, None)
     if not callable(factory) or isinstance(factory, torch.nn.Module):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]

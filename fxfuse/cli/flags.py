@@ -11,17 +11,24 @@ from typer import Argument, Option
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import RULES, Options
 
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 DTYPES = ("float32", "float16", "bfloat16")
 _SHORT_DTYPES = dict(zip(("fp32", "fp16", "bf16"), DTYPES, strict=True))
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id, a local folder, or file.py:factory.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id, a folder, a config.json, or file.py:factory.")]
 Batch = Annotated[int | None, Option(help="Rows of the made-up inputs.  [default: 2]")]
 Length = Annotated[int | None, Option(help="Tokens in each row.  [default: 16]")]
 Dtype = Annotated[str | None, Option(metavar="|".join(DTYPES), help="[default: the model's own]")]
 Attention = Annotated[str | None, Option(metavar="eager|sdpa", help="How transformers writes attention.")]
+Decode = Annotated[
+    bool, Option("--decode/--prefill", help="One step on a cache of earlier tokens, or the whole length at once.")
+]
+Dynamic = Annotated[
+    bool, Option("--dynamic/--static", help="Trace with symbolic sizes as optimize does, or fixed ones.")
+]
 Disable = Annotated[list[str] | None, Option(metavar="RULE", help=f"Leave unfused: {', '.join(RULES)}. Repeatable.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
-Debug = Annotated[bool, Option("--debug", help="Print tracebacks, and the libraries' own warnings.")]
+Debug = Annotated[bool, Option("--debug", help="Print tracebacks, the log, and the libraries' own warnings.")]
 Format = Annotated[str, Option("--format", metavar="text|json", help="JSON is for programs to read.")]
 Kernels = Annotated[str, Option(metavar="auto|triton|torch", help="What runs the fused ops.")]
 Compiler = Annotated[str, Option(metavar="inductor|eager", help="What runs the rest of the graph.")]
@@ -37,7 +44,9 @@ class Request:
     length: int | None
     dtype: str | None
     attention: str | None
+    decode: bool
     trust_remote_code: bool
+    dynamic: bool = True
 
     def __post_init__(self) -> None:
         check_positive("--batch", self.batch)
@@ -52,13 +61,17 @@ class Request:
 
 
 def checked_options(disable: list[str] | None, *, to_run: bool = True, **given: Any) -> Options:
-    rules = [rule.strip() for listed in disable or () for rule in listed.split(",")]
     try:
-        return Options.parse({"disable": rules, **given}, to_run=to_run)
+        return Options.parse({"disable": listed(disable), **given}, to_run=to_run)
     except ValueError as error:
         raise BadInput(str(error)) from error
     except ImportError as error:
         raise BadInput("Triton is not installed", "Install it (Linux only), or pass --kernels torch.") from error
+
+
+def listed(values: list[str] | None) -> list[str]:
+    """Of a flag that may be repeated, or hold several values with commas between them."""
+    return [value.strip() for each in values or () for value in each.split(",")]
 
 
 def check_choice(flag: str, value: str | None, choices: Collection[str]) -> None:

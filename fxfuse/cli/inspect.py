@@ -1,42 +1,103 @@
-"""`fxfuse inspect`: what is fused where."""
+"""`fxfuse inspect`: what is fused where, what is not, and why."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
+from rich.table import Table
+from rich.text import Text
+
 from fxfuse.cli.flags import Request
-from fxfuse.cli.subject import META, Subject, load_subject
-from fxfuse.cli.terminal import Terminal, counted
-from fxfuse.integrations.errors import as_bad_input
-from fxfuse.journal import Journal
-from fxfuse.options import Options
-from fxfuse.survey import survey
+from fxfuse.cli.subject import META, load_subject, traced
+from fxfuse.cli.terminal import CheckFailed, Terminal, table
+from fxfuse.inspection.coverage import coverage, is_under, selected
+from fxfuse.inspection.launches import Launches, by_layer
+from fxfuse.integrations.errors import BadInput
+from fxfuse.options import RULES, Options
+from fxfuse.remarks import Remark, Report, at_source, counted, escaped, folded_paths, printable
 
 
-def show_fusions(terminal: Terminal, request: Request, options: Options, *, as_json: bool) -> None:
+def show_fusions(
+    terminal: Terminal,
+    request: Request,
+    options: Options,
+    *,
+    modules: Sequence[str],
+    rules: Sequence[str],
+    min_coverage: float | None,
+    as_json: bool,
+) -> None:
     subject = load_subject(terminal, request, META)
-    journal = traced(terminal, subject, options)
-    report = journal.report()
+    paths = [path for path, _ in subject.model.named_modules() if path]
+    for pattern in modules:
+        if not any(is_under(path, [pattern]) for path in paths):
+            example = min(subject.layers, default=paths[0] if paths else "*")
+            raise BadInput(f"--module {pattern!r} names no module", f"Pass a path or a glob, such as {example!r}.")
+    found = traced(terminal, subject, options, dynamic=request.dynamic)
+    remarks = selected(found.report().remarks, modules, rules)
+    share, launches = coverage(remarks), by_layer(found.histories, subject.layers)
     if as_json:
-        remarks = [asdict(remark) for remark in report.remarks]
-        terminal.json(model=request.model, graphs=report.graphs, fused_ops=len(journal.uses), remarks=remarks)
-        return
-    others = Counter(remark.kind for remark in report.remarks if remark.kind != "fused")
-    totals = f"{counted(len(journal.uses), 'fused op')} in {counted(report.graphs, 'graph')}"
-    terminal.result(str(subject))
-    terminal.result()
-    if report.remarks:
-        terminal.result(report)
-        terminal.result()
-    terminal.result(", ".join([totals, *(f"{count} {kind}" for kind, count in others.items())]) + ".")
+        terminal.json(
+            model=request.model,
+            graphs=found.graphs,
+            fused_ops=len(found.uses),
+            coverage=share,
+            remarks=[asdict(remark) for remark in remarks],
+            launches=[{"layers": layers, **asdict(counts)} for layers, counts in launches],
+            graph_breaks=[asdict(each) for each in found.breaks],
+        )
+    else:
+        terminal.paragraphs(
+            str(subject),
+            Report(remarks, found.graphs) if remarks or not (modules or rules) else "No remark passes the filters.",
+            *(at_source(_graph_break(each.reason), each.source) for each in found.breaks),
+            *([_launch_table(launches)] if launches else []),
+            [
+                *_totals(remarks, share),
+                f"{counted(len(found.uses), 'fused op')} in {counted(found.graphs, 'graph')}, "
+                f"with {counted(len(found.breaks), 'graph break')}.",
+                *_reruns(found.runs.values()),
+            ],
+        )
+    if min_coverage is not None and share is None:
+        cause = "a part of the model was not examined" if remarks else "nothing to fuse was found"
+        raise CheckFailed(f"there is no coverage to hold against --min-coverage: {cause}")
+    if min_coverage is not None and share is not None and share < min_coverage:
+        raise CheckFailed(f"coverage is {_percent(share)}, under the {min_coverage * 100:g}% of --min-coverage")
 
 
-def traced(terminal: Terminal, subject: Subject, options: Options) -> Journal:
-    """A failure of the pass itself is a remark, so what is raised here comes from the model."""
-    name = type(subject.model).__name__
-    with (
-        terminal.progress(f"Tracing {name}"),
-        as_bad_input(f"{name} fails on its inputs", "Return inputs that suit it from a file.py:factory."),
-    ):
-        return survey(subject.model, subject.args, subject.kwargs, options)
+def _graph_break(reason: str) -> Text:
+    return Text.assemble(("graph break", "yellow"), f": {escaped(reason)}")
+
+
+def _reruns(runs: Iterable[int]) -> list[str]:
+    """After a break inside a layer, all like layers share the graphs of the first."""
+    again = [count for count in runs if count > 1]
+    return [f"{counted(len(again), 'graph')} ran up to {max(again)} times, and each is counted once."] if again else []
+
+
+def _launch_table(launches: Sequence[tuple[list[str], Launches]]) -> Table:
+    numbers = ("layers", "before", "after", "generated", "left to torch")
+    made = table("launches (counts, not times)", *numbers, numbers=numbers)
+    for layers, each in launches:
+        name = f"{'each of ' * (len(layers) > 1)}{folded_paths(layers)}" if layers else "outside the layers"
+        counts = (len(layers) or "", each.before, each.generated + each.left, each.generated, each.left)
+        made.add_row(printable(name if layers or len(launches) > 1 else "the model"), *map(str, counts))
+    return made
+
+
+def _totals(remarks: Sequence[Remark], share: float | None) -> list[str]:
+    by_rule = Counter(remark.rule for remark in remarks if remark.kind == "fused")
+    others = Counter(remark.kind for remark in remarks if remark.kind != "fused")
+    fused = ", ".join(f"{by_rule[rule]:,} {rule}" for rule in sorted(by_rule, key=[*RULES, *by_rule].index))
+    kinds = ", ".join([f"{by_rule.total():,} fused", *(f"{count:,} {kind}" for kind, count in others.items())])
+    lines = [f"Fused: {fused or 'nothing'}.", f"Coverage: {'unknown' if share is None else _percent(share)} ({kinds})."]
+    return lines if remarks else []
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{math.floor(round(share * 1000, 6)) / 10:g}%"

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rich.table import Table
 
+from fxfuse.cli.files import write
 from fxfuse.cli.flags import Request, check_choice
-from fxfuse.cli.inspect import traced
-from fxfuse.cli.subject import META, load_subject
-from fxfuse.cli.terminal import Terminal, counted, table
+from fxfuse.cli.subject import META, load_subject, traced
+from fxfuse.cli.terminal import Terminal, table
 from fxfuse.codegen.launch import Call
 from fxfuse.codegen.tiles import Sizes, Tile
+from fxfuse.inspection.launches import launches_of
+from fxfuse.inspection.standalone import as_script
 from fxfuse.integrations.errors import BadInput
 from fxfuse.ir.specs import KernelSpec
 from fxfuse.journal import Use
 from fxfuse.options import Options, has_triton
-from fxfuse.remarks import printable
-from fxfuse.runtime.offline import SHARED_BYTES, Absent, Compiled, compile_launch
+from fxfuse.remarks import counted, folded_paths, printable
+from fxfuse.runtime.offline import SHARED_BYTES, Compiled, compile_launch
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Kernel:
     """One spec at one set of sizes, with the calls that it serves."""
 
     compiled: Compiled
-    sizes: Sizes
+    call: Call
     uses: list[Use]
 
     @property
@@ -38,7 +40,14 @@ class Kernel:
 
 
 def show_kernels(
-    terminal: Terminal, request: Request, options: Options, target: str, *, as_json: bool, with_source: bool
+    terminal: Terminal,
+    request: Request,
+    options: Options,
+    target: str,
+    folder: Path | None,
+    *,
+    as_json: bool,
+    with_source: bool,
 ) -> None:
     check_choice("--target", target, SHARED_BYTES)
     if not has_triton():
@@ -47,48 +56,42 @@ def show_kernels(
             "Install it (Linux only). `fxfuse inspect` works without it.",
         )
     subject = load_subject(terminal, request, META)
-    journal = traced(terminal, subject, options)
-    for remark in journal.report().remarks:
-        if remark.kind == "failed" or remark.rule == "graph":
-            terminal.notice(f"A part of the model has no kernels here: {remark.reason}")
-    kernels = _compile(terminal, journal.uses, target)
+    found = traced(terminal, subject, options, dynamic=request.dynamic)
+    terminal.unseen(found.report().remarks)
+    kernels = _compile(terminal, found.uses, target)
+    by_name: dict[str, list[Kernel]] = defaultdict(list)
+    for kernel in kernels:
+        by_name[kernel.compiled.name].append(kernel)
+    if folder is not None:
+        for name, same in by_name.items():
+            write(folder / f"{name}.py", as_script([(each.call, each.compiled.tile) for each in same], _served(same)))
+        terminal.notice(f"Wrote {counted(len(by_name), 'file')} to {folder}")
     if as_json:
         terminal.json(model=request.model, target=target, kernels=[_record(kernel) for kernel in kernels])
         return
-    if with_source:
-        for source in dict.fromkeys(kernel.compiled.source for kernel in kernels):
-            served = [module for kernel in kernels if kernel.compiled.source == source for module in kernel.modules]
-            terminal.result(f"# Serves {_folded(served)}")
-            terminal.source(source)
-    terminal.result(str(subject))
-    terminal.result()
-    if not kernels:
-        terminal.result("Nothing is fused, so there are no kernels.")
-        return
-    terminal.result(_table(kernels))
-    terminal.result()
-    terminal.result(
+    for same in by_name.values() if with_source else ():
+        terminal.result(f"# Serves {_served(same)}")
+        terminal.source(same[0].compiled.source)
+    ending = (
         f"{counted(len(kernels), 'kernel')} for {target}, with default tiles. Spills and shared memory are in bytes; "
         f"a block may use {SHARED_BYTES[target]:,}."
+    )
+    terminal.paragraphs(
+        str(subject), *([_table(kernels), ending] if kernels else ["Nothing is fused, so there are no kernels."])
     )
 
 
 def _compile(terminal: Terminal, uses: Iterable[Use], target: str) -> list[Kernel]:
     alike: dict[tuple[KernelSpec, Sizes], tuple[Call, Tile, list[Use]]] = {}
-    gpu = Absent(target)
     for use in uses:
-        if all(tensor.numel() for tensor in use.tensors):  # an empty call launches nothing
-            for call, tile in gpu.launches(use.op.spec, use.tensors):
-                alike.setdefault((call.spec, call.sizes), (call, tile, []))[2].append(use)
-    kernels = []
-    for number, (call, tile, served) in enumerate(alike.values(), 1):
-        with terminal.progress(f"Compiling kernel {number} of {len(alike)} for {target}"):
-            kernels.append(Kernel(compile_launch(call, tile, target), call.sizes, served))
-    return kernels
+        for call, tile in launches_of(use, target):
+            alike.setdefault((call.spec, call.sizes), (call, tile, []))[2].append(use)
+    with terminal.progress(f"Compiling {counted(len(alike), 'kernel')} for {target}"):
+        return [Kernel(compile_launch(call, tile, target), call, served) for call, tile, served in alike.values()]
 
 
 def _record(kernel: Kernel) -> dict[str, Any]:
-    compiled, sizes = kernel.compiled, kernel.sizes
+    compiled, sizes = kernel.compiled, kernel.call.sizes
     return {
         "name": compiled.name,
         "modules": kernel.modules,
@@ -111,11 +114,11 @@ def _table(kernels: Iterable[Kernel]) -> Table:
         counts = (len(kernel.uses), compiled.registers, compiled.spill_bytes, compiled.shared_bytes)
         made.add_row(
             compiled.name,
-            _extent(kernel.sizes),
+            _extent(kernel.call.sizes),
             str(compiled.tile),
             *(f"{count:,}" for count in counts),
             "yes" if compiled.tensor_cores else "no",
-            printable(_folded(kernel.modules)),
+            printable(_served([kernel])),
         )
     return made
 
@@ -124,9 +127,5 @@ def _extent(sizes: Sizes) -> str:
     return "x".join(",".join(map(str, axis)) for axis in ((sizes.rows,), sizes.columns, sizes.depth) if axis)
 
 
-def _folded(modules: Iterable[str]) -> str:
-    """Like layers as one path with a `*`."""
-    alike: dict[str, set[str]] = defaultdict(set)
-    for module in modules:
-        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", module)].add(module)
-    return ", ".join(pattern if len(paths) > 1 else paths.pop() or "the model" for pattern, paths in alike.items())
+def _served(kernels: Iterable[Kernel]) -> str:
+    return folded_paths(module or "the model" for kernel in kernels for module in kernel.modules)

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from fxfuse import torch_private
 from fxfuse.api import restore
 from fxfuse.cli.factory import Inputs, call_factory, names_factory
 from fxfuse.cli.flags import Request
-from fxfuse.cli.terminal import Terminal, counted
+from fxfuse.cli.terminal import Terminal
+from fxfuse.inspection.layers import find_layers
 from fxfuse.integrations.checkpoints import open_checkpoint
 from fxfuse.integrations.errors import BadInput, as_bad_input
-from fxfuse.integrations.inputs import made_up_inputs
+from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
 from fxfuse.integrations.library import is_transformers_model, no_bars_in_a_pipe
 from fxfuse.ir.expr import dtype_name
+from fxfuse.options import Options
+from fxfuse.remarks import counted
+from fxfuse.survey import Survey, stand_ins, survey
 
 META = torch.device("meta")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -30,17 +36,25 @@ class Subject:
     model: torch.nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    is_step: bool = False
 
     @property
     def dtypes(self) -> set[torch.dtype]:
         return {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}
 
-    def __str__(self) -> str:
+    @property
+    def layers(self) -> set[str]:
+        return set(find_layers(self.model))
+
+    @property
+    def facts(self) -> str:
         named = [*(("input", value) for value in self.args), *self.kwargs.items()]
         inputs = [f"{name} {list(value.shape)}" for name, value in named if isinstance(value, torch.Tensor)]
         parameters = counted(sum(parameter.numel() for parameter in self.model.parameters()), "parameter")
-        facts = [parameters, *sorted(map(dtype_name, self.dtypes)), *inputs]
-        return f"{type(self.model).__name__}: {', '.join(facts)}"
+        return ", ".join([parameters, *sorted(map(dtype_name, self.dtypes)), *["decode"] * self.is_step, *inputs])
+
+    def __str__(self) -> str:
+        return f"{type(self.model).__name__}: {self.facts}"
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -65,13 +79,36 @@ def load_subject(terminal: Terminal, request: Request, device: torch.device) -> 
                 inputs = (), made_up_inputs(model, request.batch, request.length)
         target = None if device == META else device
         with as_bad_input(f"cannot move the model to {device}", "Pick another --device, or a narrower --dtype."):
-            return Subject(model if target is None else model.to(target), *_moved(inputs, target, dtype))
+            subject = Subject(model if target is None else model.to(target), *_moved(inputs, target, dtype))
+    return _after_prefill(terminal, subject) if request.decode else subject
+
+
+def traced(terminal: Terminal, subject: Subject, options: Options, *, dynamic: bool) -> Survey:
+    """A failure of the pass itself is a remark, so what is raised here comes from the model."""
+    name = type(subject.model).__name__
+    with (
+        terminal.progress(f"Tracing {name}"),
+        as_bad_input(f"{name} fails on its inputs", "Return inputs that suit it from a file.py:factory."),
+    ):
+        return survey(subject.model, subject.args, subject.kwargs, options, dynamic=dynamic, keeps_history=True)
+
+
+def _after_prefill(terminal: Terminal, subject: Subject) -> Subject:
+    """No config gives the shape of every model's cache, so the model fills one, if need be with fake tensors."""
+    model, _, prompt, mode = stand_ins(subject.model, (), subject.kwargs)
+    with (
+        terminal.progress("Filling the cache"),
+        as_bad_input(f"cannot fill a cache for {type(model).__name__}", "Leave out --decode."),
+        mode or contextlib.nullcontext(),
+    ):
+        return Subject(subject.model, (), decode_inputs(model, prompt), is_step=True)
 
 
 def _from_checkpoint(terminal: Terminal, request: Request, device: torch.device, dtype: torch.dtype | None) -> Any:
     checkpoint = open_checkpoint(_folder_or_id(request.model), trust_remote_code=request.trust_remote_code)
     if device == META:
         return checkpoint.build(META, dtype, request.attention)
+    _check_memory(checkpoint.build(META, dtype, request.attention))
     if not checkpoint.has_weights:
         model = checkpoint.build(device, dtype, request.attention)
         terminal.notice(f"{checkpoint.name} holds no weights, so they are random, from a fixed seed.")
@@ -82,6 +119,16 @@ def _from_checkpoint(terminal: Terminal, request: Request, device: torch.device,
     return model
 
 
+def _check_memory(shell: torch.nn.Module) -> None:
+    """Or else the system would kill the process minutes later, without a word."""
+    needed, present = sum(parameter.nbytes for parameter in shell.parameters()), psutil.virtual_memory().total
+    if needed > present:
+        raise BadInput(
+            f"the weights take {needed / 1e9:,.0f} GB, and this machine has {present / 1e9:,.0f} GB of memory",
+            "Lower the number of layers in a copy of config.json. `fxfuse inspect` needs no weights.",
+        )
+
+
 def _folder_or_id(text: str) -> str:
     path = Path(os.path.expanduser(text))
     if text and os.path.isdir(path):
@@ -89,9 +136,13 @@ def _folder_or_id(text: str) -> str:
     if os.path.isfile(path):
         if path.name == "config.json":
             return str(path.parent)
+        if path.suffix == ".json":
+            return str(path)
         raise BadInput(f"{text} is a file", "Name the folder that holds config.json, a Hub id, or file.py:factory.")
-    if not _HUB_ID.fullmatch(text):
-        raise BadInput(f"there is no folder {text!r}", "MODEL is a local folder, a Hub id, or file.py:factory.")
+    if not _HUB_ID.fullmatch(text) or path.suffix == ".json":
+        raise BadInput(
+            f"there is no folder or file {text!r}", "MODEL is a folder, a config.json, a Hub id, or file.py:factory."
+        )
     return text
 
 
@@ -103,8 +154,8 @@ def _from_factory(request: Request, device: torch.device, dtype: torch.dtype | N
         raise BadInput(f"{request.model} returned a compiled model", "Return it as it was before compiling.")
     if inputs is None and not is_transformers_model(model):
         raise BadInput(f"{request.model} returned a {kind} without inputs", "Return (model, args) or (model, kwargs).")
-    if inputs is not None and (request.batch or request.length):
-        raise BadInput(f"{request.model} returns its own inputs", "Leave out --batch and --length.")
+    if inputs is not None and (request.batch or request.length or request.decode):
+        raise BadInput(f"{request.model} returns its own inputs", "Leave out --batch, --length and --decode.")
     if device != META and any(parameter.is_meta for parameter in model.parameters()):
         raise BadInput(f"{request.model} returned a model on the meta device", "Running it takes real weights.")
     if request.attention is not None:

@@ -6,9 +6,10 @@ import contextlib
 import json
 import logging
 import sys
+import threading
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 import typer
@@ -16,9 +17,10 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 
 from fxfuse.integrations.errors import BadInput
-from fxfuse.remarks import printable, summary
+from fxfuse.remarks import Remark, as_text, printable, summary
 
 CHECK_FAILED, BAD_INPUT, INTERNAL_ERROR = 1, 2, 3
+QUIET_SECONDS = 10.0  # after which a log gets a line for the step that is under way
 _PIPE_WIDTH = 160
 
 
@@ -36,26 +38,56 @@ class Terminal:
         if isinstance(item, str):
             self._out.print(printable(item), soft_wrap=True)
         elif self._out.is_terminal:
-            self._out.print(item)
+            self._out.print(item, crop=False)
         else:
-            for line in self._out.render_lines(item, pad=False):
-                self._out.print("".join(segment.text for segment in line).rstrip(), soft_wrap=True)
+            self.verbatim(as_text(item, _PIPE_WIDTH) + "\n")
+
+    def paragraphs(self, *items: RenderableType | list[str]) -> None:
+        """A list holds the lines of one."""
+        for index, item in enumerate(items):
+            for part in [*[""] * (index > 0), *(item if isinstance(item, list) else [item])]:
+                self.result(part)
 
     def source(self, text: str) -> None:
         """Never wrapped or cropped, so that it can be copied."""
         from rich.syntax import Syntax
 
-        self._out.print(Syntax("", "python", theme="ansi_dark").highlight(text), soft_wrap=True)
+        if self._out.is_terminal:
+            self._out.print(Syntax("", "python", theme="ansi_dark").highlight(text), soft_wrap=True)
+        else:
+            self.verbatim(text + "\n")
 
     def json(self, **fields: Any) -> None:
-        self._out.file.write(json.dumps({"version": 1, **fields}, indent=2) + "\n")
+        self.verbatim(json.dumps({"version": 1, **fields}, indent=2) + "\n")
+
+    def verbatim(self, text: str) -> None:
+        self._out.file.write(text)
+        self._out.file.flush()
 
     def notice(self, text: str) -> None:
         self._err.print(printable(text), soft_wrap=True)
 
-    def progress(self, text: str) -> contextlib.AbstractContextManager[Any]:
-        """Shown on a terminal only, and gone afterwards."""
-        return self._err.status(printable(text)) if self._err.is_terminal else contextlib.nullcontext()
+    def unseen(self, remarks: Iterable[Remark]) -> None:
+        """For the commands that do not list remarks."""
+        for reason in dict.fromkeys(each.reason for each in remarks if each.kind == "failed" or each.rule == "graph"):
+            self.notice(f"A part of the model is left out: {reason}")
+
+    def starting(self) -> contextlib.AbstractContextManager[Any]:
+        return self.progress("Importing torch") if self._err.is_terminal else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def progress(self, text: str) -> Iterator[None]:
+        """A spinner on a terminal, which is gone afterwards. Elsewhere one line, if the step takes long."""
+        if self._err.is_terminal:
+            with self._err.status(printable(text)):
+                yield
+            return
+        timer = threading.Timer(QUIET_SECONDS, self.notice, [f"{text} ..."])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 def table(*titles: str, numbers: tuple[str, ...] = ()) -> Table:
@@ -66,17 +98,13 @@ def table(*titles: str, numbers: tuple[str, ...] = ()) -> Table:
     return made
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
 @contextlib.contextmanager
 def command(*, debug: bool) -> Iterator[Terminal]:
     """Turns every failure into a short message and an exit code."""
     terminal = Terminal()
     try:
         # What a model or a factory prints must not land in the JSON.
-        with contextlib.redirect_stdout(sys.stderr), contextlib.nullcontext() if debug else _quiet():
+        with contextlib.redirect_stdout(sys.stderr), _logging() if debug else _quiet():
             yield terminal
     except BrokenPipeError:
         raise  # typer ends quietly when a reader such as `head` has left
@@ -100,6 +128,19 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+@contextlib.contextmanager
+def _logging() -> Iterator[None]:
+    log, handler = logging.getLogger("fxfuse"), logging.StreamHandler(sys.stderr)
+    before = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(before)
 
 
 def _verdict(error: Exception) -> tuple[int, str, str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from rich.table import Table
+from rich.text import Text
 
 from fxfuse.accuracy import Comparison, compare, in_fp32
 from fxfuse.api import optimize
@@ -16,7 +17,7 @@ from fxfuse.cli.subject import Subject
 from fxfuse.cli.terminal import Terminal, table
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.options import Options
-from fxfuse.remarks import printable
+from fxfuse.remarks import escaped, printable
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,10 @@ def optimised_twin(model: torch.nn.Module, options: Options) -> torch.nn.Module:
 def errors_table(comparisons: Iterable[Comparison]) -> Table:
     made = table("output", "error", "allowed", "verdict", numbers=("error", "allowed"))
     for one in comparisons:
-        verdict = "ok" if one.passed else f"MISMATCH: {one.mismatch}" if one.mismatch else "MISMATCH"
-        made.add_row(printable(one.name), f"{one.error:.1e}", f"{one.allowed:.1e}", printable(verdict))
+        made.add_row(printable(one.name), *verdict_cells(one))
     return made
+
+
+def verdict_cells(one: Comparison) -> tuple[str, str, Text]:
+    verdict = "ok" if one.passed else f"MISMATCH: {one.mismatch}" if one.mismatch else "MISMATCH"
+    return f"{one.error:.1e}", f"{one.allowed:.1e}", Text(escaped(verdict), "green" if one.passed else "red")

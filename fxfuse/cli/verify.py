@@ -1,46 +1,107 @@
-"""`fxfuse verify`: the optimised model against the untouched one."""
+"""`fxfuse verify`: each rewrite against the subgraph that it replaced, and then the whole model."""
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 
 import torch
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
 
 from fxfuse.accuracy import Comparison
 from fxfuse.api import report
 from fxfuse.cli.flags import Request
-from fxfuse.cli.subject import load_subject, pick_device
-from fxfuse.cli.terminal import CheckFailed, Terminal, counted
-from fxfuse.cli.trial import baseline_of, call, errors_table, optimised_twin
+from fxfuse.cli.subject import Subject, load_subject, pick_device
+from fxfuse.cli.terminal import CheckFailed, Terminal, table
+from fxfuse.cli.trial import baseline_of, call, errors_table, optimised_twin, verdict_cells
+from fxfuse.history import Rewrite
+from fxfuse.inspection.audit import Audit, Finding, KernelRaised
 from fxfuse.options import Options
+from fxfuse.remarks import at_source, counted, escaped, folded_paths, printable, unnumbered
 from fxfuse.runtime.schedules import Launch, launches
+from fxfuse.survey import survey
 
 
-def check_outputs(terminal: Terminal, request: Request, options: Options, device_name: str | None) -> None:
+def check_model(terminal: Terminal, request: Request, options: Options, device_name: str | None) -> None:
     device = pick_device(device_name)
     subject = load_subject(terminal, request, device)
     baseline = baseline_of(terminal, subject)
-    model = optimised_twin(subject.model, options)
-    with terminal.progress("Compiling and running the optimised model"):
-        if device.type == "cuda":
-            call(optimised_twin(subject.model, options), subject)  # so that the tuner's launches are not counted
-        with launches() as launched:
-            comparisons = baseline.compare(call(model, subject))
+    findings = _audited(terminal, subject, options)
+    terminal.paragraphs(str(subject), *([_rewrites_table(findings)] if findings else []))
+    if diverged := [finding for finding in findings if not finding.worst.passed]:
+        first = diverged[0].rewrite
+        terminal.paragraphs([], _divergence(diverged[0]))
+        raise CheckFailed(
+            f"mismatch in {len(diverged)} of {counted(len(findings), 'rewrite')}, first in {_title(first)}; "
+            f"--disable {','.join(_rules(first, options))} isolates it"
+        )
 
-    terminal.result(str(subject))
-    terminal.result()
-    terminal.result(errors_table(_telling(comparisons)))
-    terminal.result()
-    terminal.result(_what_ran(launched, device))
+    model = optimised_twin(subject.model, options)
+    with terminal.progress("Compiling and running the optimised model"), launches() as launched:
+        comparisons = baseline.compare(call(model, subject))
+    terminal.paragraphs([], errors_table(_telling(comparisons)), _what_ran(launched, device))
     if failed := [one for one in comparisons if not one.passed]:
-        isolators = "--disable RULE or --compiler eager" if options.compiler == "inductor" else "--disable RULE"
-        raise CheckFailed(f"mismatch in {len(failed)} of {len(comparisons)} outputs; {isolators} may isolate the cause")
-    if not any(remark.kind == "fused" for remark in report(model).remarks):
+        isolators = "--compiler eager or --disable RULE" if options.compiler == "inductor" else "--disable RULE"
+        raise CheckFailed(
+            f"mismatch in {len(failed)} of {counted(len(comparisons), 'output')}, though no single rewrite diverges; "
+            f"{isolators} may isolate the cause"
+        )
+    remarks = report(model).remarks
+    terminal.unseen(remarks)
+    if not any(remark.kind == "fused" for remark in remarks):
         raise CheckFailed("nothing was fused, so nothing was verified; `fxfuse inspect` lists what was declined")
     if options.kernels == "triton" and not launched:
         raise CheckFailed("no generated kernel ran, so none was verified")
-    terminal.result(f"Passed: {counted(len(comparisons), 'output')} within tolerance of the untouched model.")
+    terminal.result(
+        f"Passed: {counted(len(findings), 'rewrite')} and {counted(len(comparisons), 'output')} are within tolerance."
+    )
+
+
+def _audited(terminal: Terminal, subject: Subject, options: Options) -> list[Finding]:
+    """On a GPU this also tunes, so that the whole model's run launches only the schedules that were chosen."""
+    findings: list[Finding] = []
+    with terminal.progress("Checking each rewrite"), contextlib.suppress(KernelRaised):
+        survey(subject.model, subject.args, subject.kwargs, options, runner=lambda each: Audit(each, findings).run)
+    for _, reason in dict.fromkeys(each for finding in findings for each in finding.rewrite.use.op.setbacks):
+        terminal.notice(f"note: {reason}")
+    return findings
+
+
+def _rewrites_table(findings: Sequence[Finding]) -> Table:
+    """Like layers share a row, which gives the worst of their errors."""
+    alike: dict[tuple[str, str, bool], list[Finding]] = {}
+    for finding in findings:
+        host = finding.rewrite.remark
+        alike.setdefault((host.rule, unnumbered(host.module), finding.worst.passed), []).append(finding)
+    made = table("rewrite", "module", "count", "error", "allowed", "verdict", numbers=("count", "error", "allowed"))
+    for (rule, _, _), same in alike.items():
+        modules = folded_paths(finding.rewrite.remark.module for finding in same)
+        worst = max((finding.worst for finding in same), key=lambda one: one.error)
+        made.add_row(rule, printable(modules), str(len(same)), *verdict_cells(worst))
+    return made
+
+
+def _divergence(finding: Finding) -> Group:
+    rewrite, worst = finding.rewrite, finding.worst
+    how = worst.mismatch or f"its error is {worst.error:.1e}, where {worst.allowed:.1e} is allowed"
+    headline = Text.assemble(("first to diverge", "red"), escaped(f": {_title(rewrite)}: {how}"))
+    parts = [f"  {each.rule} in {each.module or 'the model'}: {each.reason}" for each in rewrite.use.remarks]
+    kernel = f"Its kernel is {rewrite.use.op.source.name}, which computes:"
+    return Group(at_source(headline, rewrite.remark.source), "", kernel, *map(printable, parts))
+
+
+def _title(rewrite: Rewrite) -> str:
+    return f"the {rewrite.remark.rule} of {rewrite.remark.module or 'the model'}"
+
+
+def _rules(rewrite: Rewrite, options: Options) -> list[str]:
+    """Those that take the kernel away. What joined it, such as a norm, then gets one of its own."""
+    linears = {"projection", "mlp"}
+    hosts = {each.rule for each in rewrite.use.remarks} & linears if rewrite.remark.rule in linears else set()
+    return sorted({rewrite.remark.rule, *hosts, *options.disable})
 
 
 def _telling(comparisons: Sequence[Comparison]) -> list[Comparison]:

@@ -1,17 +1,24 @@
-"""Builds a transformers model from a Hub id or a local folder, with or without its weights."""
+"""Builds a transformers model from a Hub id, a local folder or a config file, with or without its weights."""
 
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import hf_hub_download
 
 from fxfuse.integrations.errors import BadInput, as_bad_input
+from fxfuse.remarks import summary
 
+MAX_LAYERS = 512
+_LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depths?")
 _WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin", "pytorch_model*.bin.index.json")
 _USE_FACTORY = "Pass a model of your own as file.py:factory."
 
@@ -27,9 +34,9 @@ class Checkpoint:
 
     @property
     def has_weights(self) -> bool:
-        """A Hub repository is taken to have them."""
+        """A Hub repository is taken to have them, and a config file by itself has none."""
         folder = Path(self.name)
-        return not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
+        return not folder.exists() or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
 
     def build(self, device: torch.device, dtype: torch.dtype | None, attention: str | None) -> Any:
         """With freshly initialised weights, or none on the meta device."""
@@ -59,6 +66,7 @@ class Checkpoint:
 def open_checkpoint(name: str, *, trust_remote_code: bool = False) -> Checkpoint:
     """Reads the config alone."""
     fields = _config_fields(name)
+    _check_depth(name, fields)
     model_type, own_code = fields.get("model_type"), fields.get("auto_map") or {}
     if not (isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING):
         if "AutoConfig" not in own_code:
@@ -75,24 +83,58 @@ def open_checkpoint(name: str, *, trust_remote_code: bool = False) -> Checkpoint
 
 
 def _config_fields(name: str) -> dict[str, Any]:
-    if Path(name).is_dir():
-        path = Path(name, transformers.CONFIG_NAME)
+    path = Path(name)
+    if path.is_dir():
+        path /= transformers.CONFIG_NAME
         if not path.is_file():
             raise BadInput(f"the folder {name} holds no config.json", "Name a folder that save_pretrained wrote.")
-    else:
-        try:
-            path = Path(transformers.utils.cached_file(name, transformers.CONFIG_NAME))
-        except Exception as error:
-            # The Hub client's own messages run to a paragraph, and cannot tell these causes apart either.
-            raise BadInput(
-                f"{name} is not a local folder, and the Hub gave no config.json for that id",
-                "Check the spelling and the network. A private or gated model needs `hf auth login`.",
-            ) from error
+    elif not path.is_file():
+        path = _download_config(name)
     with as_bad_input(f"cannot read {path} as JSON", "Correct the file, and save it as plain UTF-8."):
         fields = json.loads(path.read_text(encoding="utf-8"))
     if not isinstance(fields, dict):
         raise BadInput(f"{path} holds no JSON object", "Use a config.json that save_pretrained wrote.")
     return fields
+
+
+def _download_config(name: str) -> Path:
+    """The Hub client's own messages run to a paragraph."""
+    try:
+        return Path(hf_hub_download(name, transformers.CONFIG_NAME))
+    except hub_errors.GatedRepoError as error:
+        raise BadInput(f"{name} is gated", "Accept its terms on the Hub, then run `hf auth login`.") from error
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+        raise BadInput(
+            f"{name} is neither a local folder nor a model on the Hub",
+            "Check the spelling. A private model needs `hf auth login`.",
+        ) from error
+    except hub_errors.RemoteEntryNotFoundError as error:
+        raise BadInput(f"{name} has no config.json on the Hub", _USE_FACTORY) from error
+    except Exception as error:
+        cause = error.__cause__ or error
+        if (response := getattr(cause, "response", None)) is not None:
+            raise BadInput(
+                f"{name} is not a local folder, and the Hub answers {response.status_code} for it",
+                "Check the spelling and your access, or try again later.",
+            ) from error
+        raise BadInput(
+            f"{name} is not a local folder, and the Hub cannot be reached ({summary(cause)})",
+            "Check the network and HF_HUB_OFFLINE, or name a local folder.",
+        ) from error
+
+
+def _check_depth(name: str, fields: Mapping[str, Any]) -> None:
+    """On the raw fields, because a config class builds a list with an entry for each layer."""
+    for key, value in fields.items():
+        if isinstance(value, Mapping):
+            _check_depth(name, value)
+        elif _LAYER_COUNT.fullmatch(key):
+            count = sum(n for n in (value if isinstance(value, list) else [value]) if isinstance(n, int | float))
+            if count > MAX_LAYERS or (count < 0 and key in ("num_hidden_layers", "num_layers", "n_layer", "n_layers")):
+                raise BadInput(
+                    f"the config of {name} has {key} = {value}, and the limit is 0 to {MAX_LAYERS} layers",
+                    "Correct it. Like layers fuse alike, so a few show as much as all.",
+                )
 
 
 def _model_class(config: Any, own_code: dict[str, Any]) -> Any:
@@ -108,6 +150,8 @@ def _model_class(config: Any, own_code: dict[str, Any]) -> Any:
             return found
     if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForSeq2SeqLM
+    if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+        return transformers.AutoModelForSpeechSeq2Seq
     # Encoders such as BERT have a causal head too, which is not what their checkpoints hold.
     is_encoder = config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import inspect
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from transformers import Cache, StaticCache
+from transformers.cache_utils import StaticLayer
 
 from fxfuse.integrations.errors import BadInput
 
 DEFAULT_BATCH = 2
 DEFAULT_LENGTH = 16
+MAX_ELEMENTS = 2**28  # of one input
 _DEFAULT_IMAGE_SIZE = 224
 
 
@@ -25,10 +31,11 @@ def made_up_inputs(model: Any, batch: int | None = None, length: int | None = No
     inputs: dict[str, Tensor] = {}
 
     def noise(*shape: int) -> Tensor:
-        return torch.randn(batch, *shape, generator=generator).to(model.dtype)
+        return torch.randn(_within_limit(batch, *shape), generator=generator).to(model.dtype)
 
     def tokens(text: Any) -> Tensor:
-        ids = torch.randint(text.vocab_size, (batch, _checked_length(model, text, length)), generator=generator)
+        shape = _within_limit(batch, _checked_length(model, text, length))
+        ids = torch.randint(text.vocab_size, shape, generator=generator)
         # Pooling heads look for the end token.
         end = getattr(text, "eos_token_id", None)
         if isinstance(end, int) and 0 <= end < text.vocab_size:
@@ -55,6 +62,43 @@ def made_up_inputs(model: Any, batch: int | None = None, length: int | None = No
     if config.is_encoder_decoder and "decoder_input_ids" in takes:
         inputs["decoder_input_ids"] = tokens(getattr(config, "decoder", config))
     return inputs
+
+
+@torch.no_grad()
+def decode_inputs(model: Any, prompt: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The inputs for the prompt's last token, as `generate` passes them. The model runs once, on the tokens before."""
+    takes = inspect.signature(model.forward).parameters
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    cache_name = next((each for each in ("past_key_values", "cache") if each in takes), None)
+    if not model.can_generate() or cache_name is None or name not in prompt:
+        raise BadInput(f"{type(model).__name__} does not decode on a cache of keys and values", "Leave out --decode.")
+    tokens = prompt[name]
+    if tokens.shape[1] < 2:
+        raise BadInput("--decode needs a token in the cache before the new one", "Pass --length 2 or more.")
+    earlier, last = tokens[:, :-1], tokens[:, -1:].clone(memory_format=torch.contiguous_format)
+    if model.config.is_encoder_decoder:
+        filled = model(**{**prompt, name: earlier}, use_cache=True)
+        mask = {key: value for key, value in prompt.items() if key == "attention_mask"}
+        encoded = (filled.encoder_last_hidden_state,)
+        cache = next(each for each in filled.values() if isinstance(each, Cache))
+        return {name: last, **mask, "encoder_outputs": encoded, cache_name: cache}
+
+    slots = (tokens.shape[1] // 16 + 1) * 16  # some stay empty, as they do while generating
+    cache = StaticCache(config=model.config, max_cache_len=slots)
+    cache.layers = [StaticLayer(slots) if getattr(each, "is_sliding", False) else each for each in cache.layers]
+    live = prompt.get("attention_mask", torch.ones_like(tokens))
+    model(input_ids=earlier, attention_mask=live[:, :-1], use_cache=True, **{cache_name: cache})
+    step = {name: last, "attention_mask": F.pad(live, (0, slots - tokens.shape[1])).bool(), cache_name: cache}
+    return step | ({"position_ids": live.sum(1, keepdim=True) - 1} if "position_ids" in takes else {})
+
+
+def _within_limit(*shape: int) -> tuple[int, ...]:
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise BadInput(
+            f"an input of shape {list(shape)} is past the limit of {MAX_ELEMENTS:,} elements",
+            "Pass a smaller --batch or --length.",
+        )
+    return shape
 
 
 def _checked_length(model: Any, text: Any, length: int | None) -> int:

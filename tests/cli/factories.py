@@ -34,6 +34,41 @@ class Unfaithful(Block):
         return super().forward(x) + torch.compiler.is_compiling()
 
 
+class Layer(nn.Module):
+    """Its softmax runs over the queries, so its attention is a miss."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.mlp = nn.Linear(16, 48), Block()
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        return self.mlp((q @ k.mT).softmax(-2) @ v)
+
+
+class Stack(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers, self.head = nn.ModuleList(layers), nn.Linear(16, 4)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x)
+
+
+class Skipping(Block):
+    @torch.compiler.disable
+    def hidden(self, x):
+        return self.down(x)
+
+    def forward(self, x):
+        return self.hidden(self.up(self.norm(x)))
+
+
+MARKUP = "</script><script>alert('run')</script>[bold]x[/red]\n:smile: \"q' \\N &amp; \x1b[0m"
+
+
 def rows(width=16):
     return torch.randn(2, 5, width)
 
@@ -61,8 +96,28 @@ def bare_transformer():
 
 def named_like_markup():
     model = nn.Sequential()
-    model.add_module("[bold]x[/red]\n:smile:", nn.Linear(16, 16))
+    model.add_module(MARKUP, nn.Linear(16, 16))
     return model, rows()
+
+
+def stack():
+    return Stack(Layer() for _ in range(3)), rows()
+
+
+def blocks():
+    return Stack(Block() for _ in range(2)), rows()
+
+
+def one_block_three_times():
+    return Stack([Block()] * 3), rows()
+
+
+def breaks_in_each_layer():
+    return Stack(Skipping() for _ in range(3)), rows()
+
+
+def skipping():
+    return Skipping(), rows()
 
 
 def branching():

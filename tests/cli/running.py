@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from fxfuse.cli.main import app
 
 FACTORIES = Path(__file__).with_name("factories.py")
+QUICK = ("--compiler", "eager", "--device", "cpu")
 
 
 def factory(name):
@@ -24,6 +25,12 @@ def as_json(*arguments):
     document = json.loads(fxfuse(*arguments, "--format", "json").stdout)
     assert document["version"] == 1
     return document
+
+
+def line_of(file, text):
+    """As `file:line`."""
+    (number,) = (n for n, line in enumerate(file.read_text().splitlines(), 1) if text in line)
+    return f"{file}:{number}"
 
 
 def python(*arguments):

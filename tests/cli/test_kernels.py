@@ -1,8 +1,21 @@
 import ast
+import copy
+import runpy
 
+import numpy as np
 import pytest
+import torch
 
-from tests.cli.running import as_json, factory, fxfuse
+from fxfuse.inspection.launches import launches_of
+from fxfuse.inspection.standalone import as_script
+from fxfuse.integrations.checkpoints import open_checkpoint
+from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
+from fxfuse.options import Options
+from fxfuse.remarks import escaped
+from fxfuse.runtime.triton_private import interpret
+from fxfuse.survey import survey
+from tests.cli.factories import MARKUP
+from tests.cli.running import as_json, factory, fxfuse, python
 from tests.integrations.configs import config_folder
 
 
@@ -25,10 +38,41 @@ def test_like_layers_share_kernels_that_compile_without_a_gpu(tmp_path):
 def test_the_text_holds_each_whole_source_and_a_row_for_it():
     (kernel,) = as_json("kernels", factory("named_like_markup"))["kernels"]
     text = fxfuse("kernels", factory("named_like_markup")).stdout
-    assert f"# Serves [bold]x[/red]\\n:smile:\n{kernel['source']}" in text
+    assert f"# Serves {escaped(MARKUP)}\n{kernel['source']}" in text
     (row,) = (line.split() for line in text.splitlines() if line.startswith(kernel["name"]))
     assert row[1:5] == ["10x16x16", kernel["tile"], "1", str(kernel["registers"])]
 
 
 def test_a_model_with_nothing_to_fuse_has_no_kernels():
     assert "no kernels" in fxfuse("kernels", factory("nothing_to_fuse")).stdout
+
+
+def test_a_written_kernel_runs_by_itself_and_keeps_a_modules_name_as_a_comment(tmp_path):
+    fxfuse("kernels", factory("named_like_markup"), "--output", tmp_path / "noyaux générés")
+    (script,) = (tmp_path / "noyaux générés").iterdir()
+    text = script.read_text()
+    assert [line for line in text.splitlines() if "alert" in line] == [f"# Serves {escaped(MARKUP)}"]
+    assert "import fxfuse" not in text
+    assert "from fxfuse" not in text
+    done = python("-I", script)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("b0_out0: [2, 5, 16], torch.float32, mean 0.")
+
+
+def test_the_scripts_of_a_decode_step_make_arguments_that_stay_in_bounds(tmp_path):
+    model = open_checkpoint(config_folder(tmp_path, "llama")).build(torch.device("cpu"), None, None)
+    step = decode_inputs(model, made_up_inputs(model, length=300))
+    uses = survey(model, (), step, Options(kernels="triton", strict=True), dynamic=False).uses
+    launched = {call.source.name: (call, tile) for use in uses for call, tile in launches_of(use)}
+    assert {name.partition("_")[0] for name in launched} == {"matmul", "attention", "merge"}
+    for name, launch in launched.items():
+        (script := tmp_path / f"{name}.py").write_text(as_script([launch], "a module"))
+        made = runpy.run_path(str(script))
+        (((programs,), arguments),) = made["launches"]()
+        tensors = {key: value.cpu() for key, value in arguments.items() if isinstance(value, torch.Tensor)}
+        before, touched = copy.deepcopy(tensors), []
+        interpret(made[name], programs, arguments | tensors, touched.append)
+        ranges = [(t.data_ptr(), t.data_ptr() + t.untyped_storage().nbytes()) for t in tensors.values()]
+        addresses = np.concatenate(touched)
+        assert np.any([(first <= addresses) & (addresses < end) for first, end in ranges], axis=0).all()
+        assert any(not torch.equal(tensors[key], before[key]) for key in tensors)

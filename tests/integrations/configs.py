@@ -23,6 +23,15 @@ SETTINGS = {
     "wav2vec2": _TOWER | {"conv_dim": (8, 8), "conv_kernel": (10, 3), "conv_stride": (5, 2), "vocab_size": 50},
     "audio-spectrogram-transformer": _TOWER | {"num_mel_bins": 16, "max_length": 26},
 }
+LLAMA_70B = {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "dtype": "bfloat16",
+}
 
 
 def config_folder(folder, model_type, **changes):

@@ -3,7 +3,7 @@ import torch
 
 from fxfuse.integrations.checkpoints import open_checkpoint
 from fxfuse.integrations.errors import BadInput
-from fxfuse.integrations.inputs import made_up_inputs
+from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
 from tests.integrations.configs import config_folder
 
 TEXT = {"input_ids": (3, 7), "attention_mask": (3, 7)}
@@ -52,3 +52,11 @@ def test_the_longest_length_runs_and_one_more_is_refused(tmp_path, model_type, l
 
 def test_the_default_length_shrinks_to_fit(tmp_path):
     assert made_up_inputs(model_of(tmp_path, "roberta"))["input_ids"].shape == (2, 10)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "llama", "t5", "whisper"])
+def test_a_decode_step_gives_the_logits_of_the_prompts_last_token(tmp_path, model_type):
+    model = model_of(tmp_path, model_type)
+    prompt = made_up_inputs(model, batch=1, length=7)
+    with torch.no_grad():
+        torch.testing.assert_close(model(**decode_inputs(model, prompt)).logits, model(**prompt).logits[:, -1:])

@@ -1,0 +1,162 @@
+"""What is drawn of some nodes of a graph. Like layers give equal figures, so one layout serves them all."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from fxfuse.history import PASSES, History, Rewrite
+from fxfuse.inspection.launches import launches_of, tensors_of, working
+from fxfuse.ir.expr import dtype_name
+from fxfuse.patterns.nodes import aten, first_input, is_op, shape
+from fxfuse.patterns.origin import module_of
+from fxfuse.remarks import Remark
+from fxfuse.torch_private import formula
+
+_LINE_WIDTH = 42
+_SHORT_NAMES = {"scaled_dot_product_attention": "SDPA"}
+
+
+@dataclass(frozen=True)
+class Box:
+    """`look` is `op`, `missed`, `port` or `kernel`. `group` is a place in the figure's `groups`."""
+
+    look: str
+    title: str
+    lines: tuple[str, ...] = ()
+    group: int | None = None
+
+
+@dataclass(frozen=True)
+class Figure:
+    boxes: tuple[Box, ...]
+    edges: tuple[tuple[int, int], ...]
+    groups: tuple[str, ...]  # the rule of each
+
+
+class Stage:
+    """A graph after one pass, with all that the history knows of each node."""
+
+    def __init__(self, history: History, name: str) -> None:
+        self.history = history
+        self.nodes = {node.name: node for node in history.graphs[name].nodes}
+        self.calls = {rewrite.call: rewrite for rewrite in history.rewrites}
+        # Before the grouping, a name may still stand for another spelling.
+        is_grouped = PASSES.index(name) >= PASSES.index("group") and name != PASSES[-1]
+        self.members = {member: each for each in history.rewrites for member in each.members} if is_grouped else {}
+        self.remarks: dict[str, list[Remark]] = defaultdict(list)
+        for node, remark in history.remarks:
+            self.remarks[node].append(remark)
+        # Views, sizes and mode switches would only clutter, so edges pass through them.
+        setbacks = {node for node, remark in history.remarks if remark.kind != "fused"}
+        self._drawn = working(history.graphs[name]) | setbacks | self.calls.keys()
+        self._sources: dict[Node, list[Node]] = {}
+        self.readers: dict[Node, list[Node]] = defaultdict(list)
+        for node in self.nodes.values():
+            inputs = [each for each in node.all_input_nodes if tensors_of(each)]
+            behind = ([each] if self._is_linked(each) else self._sources[each] for each in inputs)
+            self._sources[node] = list(dict.fromkeys(itertools.chain.from_iterable(behind)))
+            for source in self._sources[node] if node.name in self._drawn or node.op == "output" else ():
+                self.readers[source].append(node)
+
+    def _is_linked(self, node: Node) -> bool:
+        """Weights are listed with the node that reads them."""
+        return node.name in self._drawn or (node.op == "placeholder" and not node.meta.get("is_parameter"))
+
+    def rewrite_of(self, node: Node) -> Rewrite | None:
+        return self.calls.get(node.name) or self.members.get(node.name)
+
+    def module(self, node: Node) -> str:
+        rewrite = self.calls.get(node.name)
+        return rewrite.remark.module if rewrite else module_of(node, self.history.paths)
+
+    def figure(
+        self, names: Iterable[str], layer: str = "", shared: Mapping[str, str] | None = None
+    ) -> tuple[Figure, list[Node]]:
+        """Also gives the node of each box. Paths are cut to within `layer`, and `shared` has titles for inputs."""
+        own = dict.fromkeys(self.nodes[name] for name in names if name in self._drawn)
+        rewrites = {each.call: each for node in own if (each := self.rewrite_of(node))}
+        groups = list(rewrites)
+        boxes: list[Box] = []
+        nodes: list[Node] = []
+        places: dict[Node, int] = {}
+        edges: list[tuple[int, int]] = []
+
+        def add(node: Node, box: Box) -> int:
+            boxes.append(box)
+            nodes.append(node)
+            return len(boxes) - 1
+
+        for node in own:
+            sources = self._sources[node]
+            for source in sources:
+                if source not in places:
+                    name = self.history.inputs.get(source.name) or (shared or {}).get(source.name, "input")
+                    places[source] = add(source, Box("port", _last_name(name) if layer else name, _shapes(source)))
+            rewrite = self.rewrite_of(node)
+            places[node] = add(node, self._box(node, layer, groups.index(rewrite.call) if rewrite else None))
+            edges.extend((places[source], places[node]) for source in sources)
+        for node in own:
+            if readers := [user for user in self.readers[node] if user not in own]:
+                title = "returned" if all(user.op == "output" for user in readers) else "output"
+                edges.append((places[node], add(node, Box("port", title))))
+        return Figure(tuple(boxes), tuple(edges), tuple(rewrites[call].remark.rule for call in groups)), nodes
+
+    def _box(self, node: Node, layer: str, group: int | None) -> Box:
+        def inside(path: str) -> str:
+            return f"{path}.".removeprefix(f"{layer}.").removesuffix(".")
+
+        if (rewrite := self.calls.get(node.name)) and group is not None:
+            modules: dict[str, list[str]] = defaultdict(list)
+            for remark in rewrite.use.remarks:  # the box itself shows what shares the launch
+                what = re.sub(r"^\d+ linears in one launch", "linear", remark.reason).partition(", inside ")[0]
+                modules[what].append(inside(remark.module))
+            lines = [line for what, paths in modules.items() for line in _caption(", ".join(paths), what)]
+            count = len(launches_of(rewrite.use))
+            title = f"{group + 1} · {rewrite.remark.rule}" + (f" ({count} launches)" if count > 1 else "")
+            return Box("kernel", title, (*lines, *_shapes(node)), group)
+        remarks, name = self.remarks.get(node.name, []), _SHORT_NAMES.get(op_name(node), op_name(node))
+        if setbacks := [each for each in remarks if each.kind != "fused"]:
+            return Box("missed", name, (f"{setbacks[0].kind}: {setbacks[0].rule}",), group)
+        if remarks:
+            return Box("op", name, (*filter(None, [inside(self.module(node))]), *_shapes(node)), group)
+        reshapes = all(shape(source) != shape(node) for source in node.all_input_nodes)
+        return Box("op", name, _shapes(node) if reshapes else (), group)
+
+
+def _last_name(path: str) -> str:
+    """`keys` for `cache.layers.3.keys`, which then is the same in every layer."""
+    return next((part for part in reversed(path.split(".")) if not part.isdigit()), path)
+
+
+def _caption(modules: str, what: str) -> list[str]:
+    whole = f"{modules}: {what}" if modules else what
+    parts = [whole] if len(whole) <= _LINE_WIDTH or not modules else [f"{modules}:", what]
+    return [line for part in parts for line in textwrap.wrap(part, _LINE_WIDTH, break_long_words=False)]
+
+
+def op_name(node: Node) -> str:
+    name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", str(node.target))
+    return "mask summary" if getattr(node.target, "namespace", "") == "fxfuse" and name.startswith("spans") else name
+
+
+def types_of(node: Node) -> list[str]:
+    return [f"{dtype_name(each.dtype)} {list(map(formula, each.shape))}" for each in tensors_of(node)]
+
+
+def _shapes(node: Node) -> tuple[str, ...]:
+    """Each distinct one once. The dtype is left to the node's details, since a figure must stay narrow."""
+    return tuple(dict.fromkeys(each.partition(" ")[2] for each in types_of(node)))
+
+
+def weight_behind(node: Node) -> Node | None:
+    """The parameter that the node is, or transposes."""
+    while is_op(node, aten.permute, aten.t, aten.transpose):
+        node = first_input(node)
+    return node if node.meta.get("is_parameter") else None

@@ -1,0 +1,102 @@
+"""Counts the launches of each layer before and after the rewrite. They are counts, and say nothing of time."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Container, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from fxfuse.codegen.launch import Call
+from fxfuse.codegen.tiles import Tile
+from fxfuse.history import History
+from fxfuse.inspection.layers import Section, sections
+from fxfuse.journal import Use
+from fxfuse.patterns.effects import written_by
+from fxfuse.patterns.nodes import aten, first_input, is_op, value
+from fxfuse.runtime.offline import Absent
+from fxfuse.torch_private import OpOverload, faking, hint, schema, storage_of, tree_leaves
+
+DEFAULT_TARGET = "sm_90"
+_ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
+
+
+@dataclass(frozen=True)
+class Launches:
+    """`before` counts eager's ops. After the rewrite there are `generated` kernels, and ops `left` to torch."""
+
+    before: int
+    generated: int
+    left: int
+
+    def __add__(self, other: Launches) -> Launches:
+        return Launches(self.before + other.before, self.generated + other.generated, self.left + other.left)
+
+
+def launches_of(use: Use, target: str = DEFAULT_TARGET) -> list[tuple[Call, Tile]]:
+    """With the default schedule. An empty call launches nothing."""
+    return Absent(target).launches(use.op.spec, use.tensors) if all(t.numel() for t in use.tensors) else []
+
+
+def working(graph: Graph) -> set[str]:
+    """The nodes that compute or copy anything. A view, an allocation and arithmetic on sizes do not."""
+    values: dict[Node, Any] = {}
+    names = set()
+    for node in graph.nodes:
+        values[node] = value(node)
+        if node.target is operator.getitem:
+            values[node] = values[first_input(node)][node.args[1]]
+        if not isinstance(node.target, OpOverload) or is_op(node, *_ALLOCATIONS):
+            continue
+        read = {storage_of(tensor) for source in node.all_input_nodes for tensor in _tensors(values[source])}
+        may_be_view = not written_by(node) and any(each.alias_info for each in schema(node.target).returns)
+        if may_be_view and _is_fresh(values[node], read):
+            # It may have been traced on a tensor that a kernel has since replaced, with other memory and strides.
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            with faking(values[node]):
+                values[node] = node.target(*args, **kwargs)
+        if written_by(node) or _is_fresh(values[node], read):
+            names.add(node.name)
+    return names
+
+
+def _is_fresh(result: Any, read: Container[Hashable]) -> bool:
+    return any(storage_of(each) not in read and 0 not in map(hint, each.shape) for each in _tensors(result))
+
+
+def tensors_of(node: Node) -> list[Tensor]:
+    return _tensors(value(node))
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def by_section(history: History, layers: Container[str]) -> dict[Section, Launches]:
+    counts: dict[Section, Counter[str]] = defaultdict(Counter)
+    uses = {rewrite.call: rewrite.use for rewrite in history.rewrites}
+    for stage, field in (("capture", "before"), ("clean-up", "left")):
+        section_of, works = sections(history, stage, layers), working(history.graphs[stage])
+        for node in history.graphs[stage].nodes:
+            if node.name in uses:
+                counts[section_of[node.name]]["generated"] += len(launches_of(uses[node.name]))
+            elif node.name in works:
+                counts[section_of[node.name]][field] += 1
+    return {section: Launches(each["before"], each["generated"], each["left"]) for section, each in counts.items()}
+
+
+def by_layer(histories: Iterable[History], layers: Container[str]) -> list[tuple[list[str], Launches]]:
+    """Like layers share an entry, with the counts of one. All that lies outside the layers comes last, with no path."""
+    alike: dict[tuple[str, Launches], list[str]] = defaultdict(list)
+    rest = nothing = Launches(0, 0, 0)
+    for history in histories:
+        for section, counts in by_section(history, layers).items():
+            if section.is_layer:
+                alike[section.stack, counts].append(section.path)
+            else:
+                rest += counts
+    return [*((paths, counts) for (_, counts), paths in alike.items()), *([([], rest)] if rest != nothing else [])]
