@@ -98,7 +98,7 @@ def _after_prefill(terminal: Terminal, subject: Subject) -> Subject:
     model, _, prompt, mode = stand_ins(subject.model, (), subject.kwargs)
     with (
         terminal.progress("Filling the cache"),
-        as_bad_input(f"cannot fill a cache for {type(model).__name__}", "Leave out --decode."),
+        as_bad_input(f"cannot fill a cache for {type(model).__name__}", "Leave out --decode, or try another --dtype."),
         mode or contextlib.nullcontext(),
     ):
         return Subject(subject.model, (), decode_inputs(model, prompt), is_step=True)

@@ -11,7 +11,7 @@ import torch
 from rich.table import Table
 from rich.text import Text
 
-from fxfuse.accuracy import Comparison, compare, in_fp32
+from fxfuse.accuracy import Comparison, compare, in_fp32, tensors_in
 from fxfuse.api import optimize
 from fxfuse.cli.subject import Subject
 from fxfuse.cli.terminal import Terminal, table
@@ -39,10 +39,17 @@ def baseline_of(terminal: Terminal, subject: Subject) -> Baseline:
     ):
         untouched = call(twin(subject.model), subject)
         is_half = any(dtype.itemsize < 4 for dtype in subject.dtypes)
-        baseline = Baseline(untouched, in_fp32(subject.model, subject.args, subject.kwargs) if is_half else None)
+        baseline = Baseline(untouched, in_fp32(subject.model, *_widened(subject)) if is_half else None)
     if not baseline.compare(untouched):
         raise BadInput(f"{name} returns no tensor to compare", "Return its results from forward.")
     return baseline
+
+
+def _widened(subject: Subject) -> tuple[Any, Any]:
+    """A copy of the inputs in fp32, the tensors inside a cache included."""
+    inputs = subject.args, subject.kwargs
+    floats = (tensor for _, tensor in tensors_in(inputs) if tensor.is_floating_point())
+    return copy.deepcopy(inputs, {id(tensor): tensor.to(torch.float32, copy=True) for tensor in floats})
 
 
 def call(model: Callable[..., Any], subject: Subject) -> Any:

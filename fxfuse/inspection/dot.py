@@ -40,8 +40,10 @@ def as_dot(histories: Iterable[History], stage: str) -> str:
 
 def as_svg(figure: Figure) -> str:
     """Box number i is the node `n{i}`."""
+    graph = _graph(figure)
+    graph.add_edges_from(((f"n{tail}", f"n{head}") for tail, head in _stacking(figure)), style="invis", weight=2)
     with no_stderr():  # the wheel's fontconfig complains of a newer system's settings
-        svg = _graph(figure).draw(format="svg", prog="dot").decode()
+        svg = graph.draw(format="svg", prog="dot").decode()
     return svg[svg.index("<svg") :]
 
 
@@ -61,7 +63,6 @@ def _graph(figure: Figure) -> Any:
             members.setdefault(box.group, []).append(f"n{index}")
         graph.add_node(f"n{index}", label=_label(box), **look)
     graph.add_edges_from((f"n{tail}", f"n{head}") for tail, head in figure.edges)
-    graph.add_edges_from(((f"n{tail}", f"n{head}") for tail, head in _stacking(figure)), style="invis", weight=2)
     for group, names in members.items():
         line, fill = _colours(figure, group)
         label = f"<<b>{group + 1} · {figure.groups[group]}</b>>"

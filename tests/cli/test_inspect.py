@@ -29,7 +29,9 @@ def test_a_model_too_large_for_memory_is_inspected_from_its_config(tmp_path):
     assert {remark["kind"] for remark in document["remarks"]} == {"fused"}
     assert all(remark.keys() == {"kind", "rule", "module", "source", "reason"} for remark in document["remarks"])
     rules = fused(document)
-    assert rules["model.layers.0.self_attn"] == "attention"
+    assert [each["module"] for each in document["remarks"] if each["rule"] == "attention"] == [
+        "model.layers.0.self_attn"
+    ]
     assert rules["model.layers.0.mlp.down_proj"] == "mlp"
     assert rules["model.norm"] == "norm"
 
