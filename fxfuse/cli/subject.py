@@ -136,10 +136,10 @@ def _folder_or_id(text: str) -> str:
     if os.path.isfile(path):
         if path.name == "config.json":
             return str(path.parent)
-        if path.suffix == ".json":
+        if path.suffix.lower() == ".json":
             return str(path)
         raise BadInput(f"{text} is a file", "Name the folder that holds config.json, a Hub id, or file.py:factory.")
-    if not _HUB_ID.fullmatch(text) or path.suffix == ".json":
+    if not _HUB_ID.fullmatch(text) or path.suffix.lower() == ".json":
         raise BadInput(
             f"there is no folder or file {text!r}", "MODEL is a folder, a config.json, a Hub id, or file.py:factory."
         )
