@@ -18,5 +18,5 @@ def run_part(bench, name):
             outcome = case.run()
         details[case.name] = outcome.details
         queue.extend(outcome.cases)
-    torch.compiler.reset()
+        torch.compiler.reset()  # as a worker does
     return details
