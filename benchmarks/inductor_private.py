@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fxfuse.torch_private import new_fake_mode
 
@@ -116,7 +117,8 @@ def wrapper_code(compiled_call: Callable[[], object]) -> str:
         raise _Generated(graph.codegen()[0].value)
 
     try:
-        with mock.patch.object(GraphLowering, "compile_to_module", generate):
+        # Under a dispatch mode, fxfuse would not compile.
+        with mock.patch.object(GraphLowering, "compile_to_module", generate), unset_fake_temporarily():
             compiled_call()
     except _Generated as generated:
         return str(generated)
