@@ -51,7 +51,8 @@ def test_nan_is_followed_through_every_tile():
     assert set(kernel_checks.check_nan_survives(BENCH).details["errors"].values()) == {0}
 
 
-@pytest.mark.parametrize("part", [pytest.param("inductor", marks=pytest.mark.sweep), "generate"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("part", ["inductor", "generate"])
 def test_a_model_reports_its_error_and_its_launches(part):
     first, *_ = run_part(BENCH, part).values()
     assert first["error"] < 1e-4

@@ -6,10 +6,16 @@ from benchmarks import pass_time
 from benchmarks.pass_time import PassTime
 
 
-@pytest.mark.parametrize("phase", [pytest.param("prefill", marks=pytest.mark.sweep), "decode"])
+def test_the_passes_of_one_graph_are_timed():
+    found = pass_time.measure(1, "decode", repeats=2)
+    assert 0 < found.least_s <= found.first_s
+    assert found.nodes > found.ops >= found.kernels > 0
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("phase", pass_time.PHASES)
 def test_a_deeper_model_has_more_ops_but_no_more_kernels(phase):
     shallow, deep = (pass_time.measure(layers, phase, repeats=2) for layers in (1, 2))
-    assert 0 < shallow.least_s <= shallow.first_s
     assert deep.nodes > shallow.nodes
     assert deep.ops > shallow.ops
     assert deep.kernels == shallow.kernels
