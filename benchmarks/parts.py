@@ -16,6 +16,7 @@ from benchmarks.kernel_timings import list_kernels
 from benchmarks.model_checks import check_cuda_graphs, check_forward, check_generate, check_packed
 from benchmarks.replay_checks import replay_cases
 from benchmarks.timings import measure
+from benchmarks.usage_checks import usage_cases
 from benchmarks.warm_ups import warm_up
 from benchmarks.workloads import TARGETS, Target
 
@@ -43,6 +44,7 @@ def parts(bench: Bench) -> list[Part]:
         Part("inductor", "models under Inductor, with packed weights, and through the backend", _inductor(bench)),
         Part("generate", "greedy generation in fp32, with a dynamic and a static cache", _generate(bench)),
         Part("replay", "optimize's CUDA graphs and plain generate: kept outputs, threads, memory", replay_cases(bench)),
+        Part("usage", "changed, moved, copied and adapted models, other loops, varied requests", usage_cases(bench)),
         *_by_dtype(bench, "fp32"),
         *_by_dtype(bench, "fp16"),
         *(part for target in TARGETS for part in _timings(bench, target)),

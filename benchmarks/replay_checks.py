@@ -36,14 +36,14 @@ def replay_cases(bench: Bench) -> list[Case]:
 def forward(bench: Bench, name: str, attention: str) -> Outcome:
     """Two shapes take turns in one pool. Every output is kept, and is compared only at the end."""
     untouched = bench.build(name, "fp32", attention, layers=2)
-    model = _optimized(bench, untouched)
+    model = optimized(bench, untouched)
     batches = [models.padded_batch(model, *size) for size in ((3, 37), (2, 53))]
     actual, expected = [], []
     # A new address needs a new capture. An edit in place does not.
-    for change, replays in ((lambda p: p, 4), (lambda p: p.mul_(0.9), 6), (_move, 4)):
+    for change, count in ((lambda p: p, 4), (lambda p: p.mul_(0.9), 6), (_move, 4)):
         for parameter in (*model.parameters(), *untouched.parameters()):
             change(parameter)
-        with _replays(bench, at_least=replays):
+        with replays(bench, at_least=count):
             for inputs in batches * 3:
                 inputs["input_ids"] = inputs["input_ids"].roll(1, 1)
                 settings = {"use_cache": False, "logits_to_keep": 1} if model.can_generate() else {}
@@ -56,7 +56,7 @@ def forward(bench: Bench, name: str, attention: str) -> Outcome:
 def generate(bench: Bench, name: str, kernels: str) -> Outcome:
     """Random weights repeat their greedy token whatever the cache holds, but sampled tokens show any change."""
     untouched, count = bench.build(name, "fp32", layers=2), 24 if bench.gpu else 8
-    model = _optimized(bench, untouched, kernels=kernels)
+    model = optimized(bench, untouched, kernels=kernels)
     settings = models.padded_batch(model, 3, 37) | {"max_new_tokens": count, "pad_token_id": 0, "eos_token_id": None}
 
     def tokens(of: Any, **changes: Any) -> list[torch.Tensor]:
@@ -71,7 +71,7 @@ def generate(bench: Bench, name: str, kernels: str) -> Outcome:
     ends = [int(row[37 + index + count // 2]) for index, row in enumerate(sampled)]
     variants: list[dict[str, Any]] = [{"do_sample": True}, {"do_sample": True, "eos_token_id": ends}, {}]
     for changes in variants:
-        with _replays(bench, at_least=count):
+        with replays(bench, at_least=count):
             actual, expected = tokens(model, **changes), tokens(untouched, **changes)
         same = len(actual) == len(expected) and all(map(torch.equal, actual, expected))
         require(same, f"the tokens or the random state differ with {changes}")
@@ -86,27 +86,27 @@ def after_failure(bench: Bench) -> Outcome:
     def waiting(journal: Journal, graph: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: [output + 0 * output.sum().item() for output in graph(*args)]
 
-    untouched, x = _stack(bench), _rows(bench, 5)
-    model = _optimized(bench, untouched, strict=False)
+    untouched, x = stack(bench), rows(bench, 5)
+    model = optimized(bench, untouched, strict=False)
     with mock.patch.object(Journal, "watched", waiting), warnings.catch_warnings(action="ignore"):
         require_same([model(x) for _ in range(3)], [untouched(x)] * 3)
     failed = [remark.rule for remark in fxfuse.report(model).remarks if remark.kind == "failed"]
     require(failed == ["cuda_graphs"] * bench.gpu, f"the report has failures of {failed}")
 
-    before = _reserved()
+    before = reserved()
     torch.rand(1 << (26 if bench.gpu else 6), device=bench.device)
-    require(_reserved() <= before, "the allocator no longer gives memory back")
-    model = _optimized(bench, untouched)
-    with _replays(bench, at_least=2):
+    require(reserved() <= before, "the allocator no longer gives memory back")
+    model = optimized(bench, untouched)
+    with replays(bench, at_least=2):
         return Outcome({"error": require_same([model(x) for _ in range(3)], [untouched(x)] * 3)})
 
 
 def beside_inductor(bench: Bench) -> Outcome:
     """Inductor frees cuBLAS's workspaces when it captures, while a graph of ours still uses one."""
-    untouched, x = _stack(bench), _rows(bench, 5)
-    model = _optimized(bench, untouched, kernels="torch")
+    untouched, x = stack(bench), rows(bench, 5)
+    model = optimized(bench, untouched, kernels="torch")
     rival = torch.compile(untouched, backend=bench.compiler, mode="reduce-overhead" if bench.gpu else None)
-    with _replays(bench, at_least=3):
+    with replays(bench, at_least=3):
         for _ in range(4):
             require_same(rival(x), untouched(x), who="torch.compile")
             torch.cuda.empty_cache()
@@ -118,20 +118,20 @@ def beside_inductor(bench: Bench) -> Outcome:
 
 def threads(bench: Bench) -> Outcome:
     """Two threads share a stream and two have their own. Each draws random numbers while others capture or tune."""
-    untouched = _stack(bench)
-    model = _optimized(bench, untouched)
-    model(_rows(bench, 2))
+    untouched = stack(bench)
+    model = optimized(bench, untouched)
+    model(rows(bench, 2))
 
     @torch.no_grad()
     def serve(index: int) -> float:
         with torch.cuda.stream(torch.cuda.Stream() if bench.gpu and index >= 2 else None):
             inputs, outputs = [], []
             for step in range(24):
-                inputs.append(_rows(bench, 3 + step % 4))
+                inputs.append(rows(bench, 3 + step % 4))
                 outputs.append(model(inputs[-1]))
             return require_same(outputs, [untouched(x) for x in inputs])
 
-    with _replays(bench, at_least=4 * 20), ThreadPoolExecutor(4) as pool:
+    with replays(bench, at_least=4 * 20), ThreadPoolExecutor(4) as pool:
         error = max(pool.map(serve, range(4)))
     require_no_setback(fxfuse.report(model))
     return Outcome({"error": error})
@@ -139,25 +139,25 @@ def threads(bench: Bench) -> Outcome:
 
 def memory(bench: Bench) -> Outcome:
     """Shapes come and go, so that recordings are evicted all along."""
-    untouched, reserved = _stack(bench), []
-    model = _optimized(bench, untouched)
-    with mock.patch.multiple(replayer, MAX_RECORDINGS=4, CALLS_PER_EVICTION=2), _replays(bench, at_least=4 * 16):
+    untouched, sizes = stack(bench), []
+    model = optimized(bench, untouched)
+    with mock.patch.multiple(replayer, MAX_RECORDINGS=4, CALLS_PER_EVICTION=2), replays(bench, at_least=4 * 16):
         for _ in range(4):
-            for rows in range(17, 33):
-                x = _rows(bench, rows)
+            for count in range(17, 33):
+                x = rows(bench, count)
                 require_same([model(x) for _ in range(3)], [untouched(x)] * 3)
-            reserved.append(_reserved())
-    require(reserved[3] <= reserved[1], f"reserved memory keeps growing: {reserved}")
+            sizes.append(reserved())
+    require(sizes[3] <= sizes[1], f"reserved memory keeps growing: {sizes}")
     require_no_setback(fxfuse.report(model))
     del model
-    _reserved()  # whose collection makes Dynamo drop the graphs, which the next one frees
-    left = _reserved()
+    reserved()  # whose collection makes Dynamo drop the graphs, which the next one frees
+    left = reserved()
     require(not any(type(thing) is Recording for thing in gc.get_objects()), "a CUDA graph outlives its model")
-    return Outcome({"reserved_bytes": reserved, "reserved_bytes_without_the_model": left})
+    return Outcome({"reserved_bytes": sizes, "reserved_bytes_without_the_model": left})
 
 
 @contextlib.contextmanager
-def _replays(bench: Bench, at_least: int) -> Iterator[None]:
+def replays(bench: Bench, at_least: int) -> Iterator[None]:
     seen: list[None] = []
     replay = Recording.__call__
 
@@ -171,18 +171,18 @@ def _replays(bench: Bench, at_least: int) -> Iterator[None]:
     require(len(seen) >= expected, f"{len(seen)} CUDA graphs were replayed, and not {expected}")
 
 
-def _optimized(bench: Bench, model: Any, **options: Any) -> Any:
+def optimized(bench: Bench, model: Any, **options: Any) -> Any:
     return fxfuse.optimize(copy.deepcopy(model), **{"compiler": bench.compiler, "strict": True} | options)
 
 
-def _stack(bench: Bench) -> torch.nn.Module:
-    width = _rows(bench, 1).shape[1]
+def stack(bench: Bench) -> torch.nn.Module:
+    width = rows(bench, 1).shape[1]
     with bench.device:
         layers = [(torch.nn.LayerNorm(width), torch.nn.Linear(width, width), torch.nn.Tanh()) for _ in range(6)]
     return models.randomise(torch.nn.Sequential(*(part for layer in layers for part in layer)).eval())
 
 
-def _rows(bench: Bench, count: int) -> torch.Tensor:
+def rows(bench: Bench, count: int) -> torch.Tensor:
     return torch.randn(count, 1024 if bench.gpu else 8, device=bench.device)
 
 
@@ -190,7 +190,7 @@ def _move(parameter: torch.Tensor) -> None:
     parameter.data = parameter.data * 1.1
 
 
-def _reserved() -> int:
+def reserved() -> int:
     gc.collect()
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved()

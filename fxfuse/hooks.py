@@ -25,9 +25,11 @@ class HookPlaces:
         self._releases = [weakref.ref(module, lambda _: tree.clear()) for _, module in named]
 
         owners = {"": frames.global_hook_tables()} | {path: frames.hook_tables(module) for path, module in named[1:]}
-        tables = {(path, kind): table for path, own in owners.items() for kind, table in enumerate(own)}
+        tables = {(path, kind): table for path, own in owners.items() for kind, table in own.items()}
         self.places = frozenset(place for place, table in tables.items() if table)
-        self.empty: list[dict[Any, Any]] = [table for place, table in tables.items() if place not in self.places]
+        empty = {place: table for place, table in tables.items() if place not in self.places}
+        self.empty: list[dict[Any, Any]] = list(empty.values())
+        self._empty_without_gradients = [table for (_, kind), table in empty.items() if "forward" in kind]
         self._filled = [tables[place] for place in self.places]
 
         paths = {path for path, _ in self.places}
@@ -36,4 +38,5 @@ class HookPlaces:
         self.affected = frozenset(id(module) for path, module in named if "" in paths or path in ancestors)
 
     def hold(self) -> bool:
-        return not any(self.empty) and all(self._filled) and list(map(frames.version_of, self._tree)) == self._versions
+        empty = self.empty if torch.is_grad_enabled() else self._empty_without_gradients
+        return not any(empty) and all(self._filled) and list(map(frames.version_of, self._tree)) == self._versions

@@ -33,7 +33,8 @@ def on_the_cpu(monkeypatch):
 
 
 def test_every_example_has_a_test():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {"demo", "compile_backend", "own_block", "warm_up"}
+    elsewhere = {"warm_up", "generate_text", "embeddings", "clip_labels", "lora"}
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {"demo", "compile_backend", "own_block"} | elsewhere
 
 
 def test_the_demo_generates_the_untouched_tokens_on_generated_kernels(capsys):

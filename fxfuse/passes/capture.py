@@ -67,7 +67,7 @@ def while_apart(
 
 
 def _are_apart(inputs: Sequence[Any], places: Sequence[int]) -> bool:
-    return len({torch_private.storage_of(inputs[place]) for place in places}) == len(places)
+    return torch_private.count_storages(map(inputs.__getitem__, places)) == len(places)
 
 
 def _keep_apart(gm: GraphModule, inputs: Sequence[Any]) -> list[int]:

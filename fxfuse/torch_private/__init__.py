@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,10 @@ def schema(op: Any) -> Any:
 
 def storage_of(tensor: Tensor) -> Hashable:
     return tensor.untyped_storage()._cdata
+
+
+def count_storages(tensors: Iterable[Tensor]) -> int:
+    return len(set(map(torch._C._storage_address, tensors)))  # type: ignore[attr-defined]
 
 
 def hint(size: Any) -> Any:

@@ -121,7 +121,11 @@ class Converter:
         return self._steer(Frame(self, offer))
 
     def _kept(self, guards: Sequence[Any]) -> list[bool]:
-        return [not (g.guard_type == "EMPTY_NN_MODULE_HOOKS_DICT" and id(g.value) in self.watched) for g in guards]
+        dropped = {
+            g.name for g in guards if g.guard_type == "EMPTY_NN_MODULE_HOOKS_DICT" and id(g.value) in self.watched
+        }
+        # A table such as `_forward_hooks_with_kwargs` only says more about the hooks in another.
+        return [guard.name.removesuffix("_with_kwargs") not in dropped for guard in guards]
 
 
 def run_once(backend: Callable[..., Any], function: FunctionType, *args: Any, dynamic: bool = True) -> Any:
@@ -208,12 +212,12 @@ def forbids_graph_breaks() -> bool:
     return bool(InstructionTranslator.current_tx().one_graph)
 
 
-def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
-    return [vars(module)[name] for name in _HOOK_TABLES]
+def hook_tables(module: torch.nn.Module) -> dict[str, dict[int, Any]]:
+    return {name: vars(module)[name] for name in _HOOK_TABLES}
 
 
-def global_hook_tables() -> list[dict[int, Any]]:
-    return [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
+def global_hook_tables() -> dict[str, dict[int, Any]]:
+    return {name: getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOK_TABLES}
 
 
 def children_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -263,6 +263,16 @@ def test_every_architecture_that_builds_at_a_tiny_size_keeps_its_scores(calls, a
     assert len(static) >= 40
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("settings", [{"cache_implementation": "dynamic"}, {"num_beams": 2}])
+def test_the_stock_loop_keeps_a_mask_of_all_ones_so_that_it_needs_no_graphs_of_its_own(calls, settings):
+    (model, untouched), masks = pair(), []
+    model.register_forward_pre_hook(lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True)
+    settings = settings | padded_batch(model, 1) | {"max_new_tokens": 2, "eos_token_id": None}
+    assert torch.equal(model.generate(**settings), untouched.generate(**settings))
+    assert [mask.sum(1).tolist() for mask in masks] == [[length] * settings.get("num_beams", 1) for length in (9, 10)]
+
+
 def test_a_row_of_nothing_but_padding_keeps_its_scores(calls):
     model = build("llama", attention="eager")
     inputs = padded_batch(model)

@@ -49,9 +49,18 @@ class _StockLoops(type):
 
         @functools.wraps(getattr(GenerationMixin, name))  # `generate` reads the signature
         def loop(self: _Steered, *args: Any, **kwargs: Any) -> Any:
-            return getattr(type(self._model), name)(self._model, *args, **kwargs)
+            return _stock_loop(self._model, name, *args, **kwargs)
 
         return loop
+
+
+def _stock_loop(model: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers 5.27 drops a mask of all ones, and each graph would be compiled with and without a mask."""
+    length = getattr(kwargs.get("generation_config"), "_mask_length", None)
+    was_dropped = length and kwargs.get("attention_mask", ...) is None and not model.config.is_encoder_decoder
+    if args and was_dropped and model.config._attn_implementation in ("sdpa", "eager"):
+        kwargs["attention_mask"] = args[0].new_ones((len(args[0]), length), dtype=torch.long)
+    return getattr(type(model), name)(model, *args, **kwargs)
 
 
 class _Steered(metaclass=_StockLoops):
@@ -82,7 +91,7 @@ class _Steered(metaclass=_StockLoops):
                 raise
             self._note("failed", summary(error))
         if slots is None:
-            return type(self._model)._sample(self._model, input_ids, **kwargs)
+            return _stock_loop(self._model, "_sample", input_ids, **kwargs)
         sequences = decode(self._model, request, slots)
         self._caches.give_back(slots)  # not after an error, which may be a lack of memory
         return sequences
