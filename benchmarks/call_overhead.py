@@ -2,7 +2,7 @@
 
 python -m benchmarks.call_overhead
 
-`optimize` compiles for dynamic shapes, which Dynamo guards in Python. So it is judged against `dynamic=True`.
+It fails if a forward pass costs 50 µs more. A step on a cache also pays for sizes that `optimize` leaves untied.
 """
 
 from __future__ import annotations
@@ -92,16 +92,16 @@ def measure(call: str, layers: int = 32, rounds: int = 200, calls: int = 20) -> 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=32)
-    layers, added = parser.parse_args().layers, []
+    layers, added = parser.parse_args().layers, {}
     torch.set_num_threads(1)
     print(f"{'µs a call':12}{'torch.compile':>15}{'dynamic=True':>15}{'optimize':>10}{'added to each':>16}")
     for call in CALLS:
         static, dynamic, ours = measure(call, layers).values()
-        added.append(ours - dynamic)
+        added[call] = ours - min(static, dynamic)
         print(
             f"{call:12}{static:15.0f}{dynamic:15.0f}{ours:10.0f}{ours - static:8.0f}{ours - dynamic:8.0f}", flush=True
         )
-    return int(max(added) >= ALLOWED_MICROSECONDS)
+    return int(added["forward"] >= ALLOWED_MICROSECONDS)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -29,7 +29,7 @@ def optimize(model: Model, **options: Any) -> Model:
     """
     _check_model(model)
     optimization = Optimization(Options.parse(options))
-    entries = {module: ["forward"] for module in model.modules() if module is model or optimization_of(module)}
+    entries = {module: ["forward"] for module in (*_outermost(model), *filter(optimization_of, model.modules()))}
     entries |= parts.called_directly(model)
     _detach_all(model, keeps_packed=optimization.options.pack_weights)
     for module, methods in entries.items():
@@ -89,6 +89,14 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
     fused, outcome = rewrite_graph(gm, inputs, parsed, journal, guarded=False)
     journal.note(outcome.remarks)
     return fused
+
+
+def _outermost(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """A container such as `ModuleList` is never called, so its children stand for it."""
+    yield model
+    if type(model).forward is torch.nn.Module.forward:
+        for child in model.children():
+            yield from _outermost(child)
 
 
 def _detach_all(model: torch.nn.Module, *, keeps_packed: bool) -> None:

@@ -24,7 +24,7 @@ from fxfuse.torch_private import frames
 from fxfuse.torch_private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
 
 RECOMPILE_LIMIT = 64  # for each function of each model
-# Dynamo guards the length of a list that a hook appends to. So many calls in a row that compile give that away.
+# Dynamo guards the length of a list that a hook appends to, so each graph serves one call. This many give that away.
 RESTLESS_CALLS = 4
 # Random numbers must be eager's, for a seed to mean what it meant.
 _INDUCTOR_SETTINGS = {"fallback_random": True}
@@ -52,8 +52,7 @@ class _Lessons:
     """What one call has added. It is kept only if the call succeeds, or one bad input would slow all later ones."""
 
     graphs_before: int
-    has_compiled: bool = False
-    pieces: list[tuple[types.CodeType, Any]] = field(default_factory=list)  # the guards of graphs around a break
+    graphs: list[frames.Graph] = field(default_factory=list)
     skipped: list[types.CodeType] = field(default_factory=list)
     failed: dict[types.CodeType, Exception] = field(default_factory=dict)
 
@@ -70,30 +69,29 @@ class Dispatcher:
         self._compiled: Counter[types.CodeType] = Counter()
         self._verdicts: dict[types.CodeType, Verdict] = {}
         self._lessons: dict[int, _Lessons] = {}  # by thread
-        self._streak = 0  # of calls that compiled something, with these hooks
+        self._streak = 0  # of calls with these hooks that left a new graph of their own unfit for the same call
         self._guards: list[Any] = []
         weakref.finalize(self, frames.forget, self._entry.__code__, self._guards).atexit = False
 
     def __call__(self, model: torch.nn.Module, method: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
-        hooks, converter = self._current
-        if not hooks.hold():
-            hooks, converter = self._current = self._watch(model)
-            self._streak = 0
-        try:
-            output = converter.run(self._entry, model, method, args, kwargs)
-        except _LookAgain:
-            pass
-        except BaseException:
-            if lessons := self._lessons.pop(threading.get_ident(), None):
-                self._unlearn(lessons)
-            raise
-        else:
+        while True:
+            hooks, converter = self._current
+            if not hooks.hold():
+                hooks, converter = self._current = self._watch(model)
+                self._streak = 0
+            try:
+                output = converter.run(self._entry, model, method, args, kwargs)
+            except _LookAgain:
+                continue
+            except BaseException:
+                if lessons := self._lessons.pop(threading.get_ident(), None):
+                    self._unlearn(lessons)
+                raise
             if self._lessons and (lessons := self._lessons.pop(threading.get_ident(), None)):
                 self._learn(lessons, model)
             else:
                 self._streak = 0
             return output
-        return self(model, method, args, kwargs)
 
     def _watch(self, model: torch.nn.Module) -> tuple[HookPlaces, frames.Converter]:
         """Each arrangement of hooks has its own graphs, so hooks that come and go compile only once."""
@@ -106,11 +104,11 @@ class Dispatcher:
 
     def _steer(self, frame: Frame) -> Verdict:
         code, is_entry = frame.code, frame.code is self._entry.__code__
+        if (verdict := self._verdicts.get(code)) is not None:
+            return verdict
         if _needs_gradients(self._model(), frame):
             self._journal.note([NEEDS_GRADIENTS])
             return SKIP_WITH_CALLEES
-        if (verdict := self._verdicts.get(code)) is not None:
-            return verdict
         if (lessons := self._lessons.get(threading.get_ident())) and code in (*lessons.skipped, *lessons.failed):
             return SKIP_WITH_CALLEES if code in lessons.failed else SKIP_FRAME
         if self._meets_restless_hook(frame):
@@ -155,14 +153,13 @@ class Dispatcher:
             lessons.skipped.append(code)
             return SKIP_WITH_CALLEES if is_entry else SKIP_FRAME  # the entry is skipped only if it raises, or is empty
         self._compiled[code] += 1
-        lessons.has_compiled = True
+        lessons.graphs.append(graph)
         self._guards.append(graph.guards)
-        if graph.breaks or not is_entry:
-            lessons.pieces.append((code, graph.guards))
         return graph.verdict
 
     def _learn(self, lessons: _Lessons, model: torch.nn.Module) -> None:
-        self._streak = self._streak + 1 if lessons.has_compiled else 0
+        is_spent = self._current[0].affected and not all(graph.still_holds() for graph in lessons.graphs)
+        self._streak = self._streak + 1 if is_spent else 0
         self._verdicts |= dict.fromkeys(lessons.skipped, SKIP_FRAME)
         for code, error in lessons.failed.items():
             if self._strict:
@@ -175,9 +172,10 @@ class Dispatcher:
 
     def _unlearn(self, lessons: _Lessons) -> None:
         self._streak = 0
-        for code, guards in lessons.pieces:
-            frames.evict(guards)
-            self._compiled[code] -= 1
+        for graph in lessons.graphs:
+            if graph.breaks or graph.code is not self._entry.__code__:
+                frames.evict(graph.guards)
+                self._compiled[graph.code] -= 1
 
 
 def _needs_gradients(model: torch.nn.Module | None, frame: Frame) -> bool:

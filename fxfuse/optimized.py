@@ -84,6 +84,7 @@ class Attribute:
 
     def __init__(self, model: Any, name: str, replaced: Callable[..., Any] | None = None) -> None:
         self.model, self.name, self.replaced = model, name, replaced
+        self.__doc__ = getattr(type(model), name, None).__doc__
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -94,7 +95,7 @@ class Attribute:
         return types.MethodType(method, self.model) if hasattr(method, "__get__") else method
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__code__", "__self__"):
+        if name in ("__name__", "__qualname__", "__code__", "__self__", "__annotations__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 

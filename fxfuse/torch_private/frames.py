@@ -44,6 +44,12 @@ class Graph:
     """A compiled frame, as Dynamo caches it."""
 
     verdict: Verdict
+    code: CodeType
+    arguments: dict[str, Any]
+
+    def still_holds(self) -> bool:
+        """Whether the call for which it was compiled would find it again."""
+        return bool(self.guards.check(self.arguments))
 
     @property
     def breaks(self) -> bool:
@@ -78,7 +84,7 @@ class Frame:
         self._converter.watched = set(map(id, watched))
         with _settings(dynamic):
             verdict = self._converter.stock(*self._offer)
-        return None if verdict.guarded_code is None else Graph(verdict)
+        return None if verdict.guarded_code is None else Graph(verdict, self.code, dict(self._offer[0].f_locals))
 
 
 @dataclass(eq=False)
@@ -130,20 +136,20 @@ class Converter:
 
 def run_once(backend: Callable[..., Any], function: FunctionType, *args: Any, dynamic: bool = True) -> Any:
     """As `torch.compile(function, backend=backend, dynamic=dynamic)(*args)`, but it leaves nothing behind."""
-    graphs: list[Graph] = []
+    guards: list[Any] = []
     skipped: set[CodeType] = set()
 
     def steer(frame: Frame) -> Verdict:
         if frame.code in skipped or (graph := frame.compile(dynamic=dynamic)) is None:
             skipped.add(frame.code)
             return SKIP_FRAME
-        graphs.append(graph)
+        guards.append(graph.guards)
         return graph.verdict
 
     try:
         return Converter(backend, steer).run(function, *args)
     finally:
-        forget(function.__code__, [graph.guards for graph in graphs])
+        forget(function.__code__, guards)
 
 
 def forget(code: CodeType, guards: Sequence[Any]) -> None:

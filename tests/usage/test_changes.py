@@ -152,6 +152,7 @@ def test_a_hook_on_a_module_that_the_model_does_not_register():
     pair.check(lambda model: model(x))
 
 
+@pytest.mark.oldest
 def test_a_hook_that_collects_outputs_does_not_compile_for_ever(monkeypatch):
     monkeypatch.setattr(dispatch, "RESTLESS_CALLS", 2)
     pair, seen = Pair(nn.Sequential(Block(lambda m, x: x @ m.w, w=(8, 8)), nn.LayerNorm(8))), {}
@@ -169,6 +170,22 @@ def test_a_hook_that_collects_outputs_does_not_compile_for_ever(monkeypatch):
     for handle in handles:
         handle.remove()
     assert pair.check(rows) == {"matmul": 1, "row": 1}
+
+
+def test_a_quiet_hook_is_not_blamed_for_calls_that_differ(monkeypatch):
+    monkeypatch.setattr(dispatch, "RESTLESS_CALLS", 1)
+    pair = Pair(nn.Sequential(nn.Identity(), hooked(nn.Linear(8, 8))))
+    assert [pair.check(lambda model, count=count: rows(model, count)) for count in (3, 1)] == [{"matmul": 1}] * 2
+
+
+@pytest.mark.sweep
+def test_under_inductor_dropout_draws_eagers_numbers_and_a_bad_index_names_itself():
+    pair, ids = Pair(nn.Sequential(nn.Embedding(9, 8), *mlp()).train(), compiler="inductor"), torch.arange(9)
+    pair.check(lambda model: (model(ids), torch.rand(3)))
+    with torch.no_grad(), pytest.raises((IndexError, RuntimeError), match="index out of"):
+        pair.ours(ids + 1)
+    pair.change(lambda model: model.eval()[2].weight.data.mul_(2))
+    assert pair.check(lambda model: model(ids)) == {"matmul": 2}
 
 
 @pytest.mark.sweep

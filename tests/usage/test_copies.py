@@ -47,6 +47,7 @@ def test_a_transformer_is_saved_as_before_and_freed_when_deleted(tmp_path):
     assert saved(pair.ours.state_dict()) == saved(pair.theirs.state_dict())
     for method in (lambda m: m.forward, lambda m: m.transformer.forward, lambda m: m.generate):
         assert inspect.signature(method(pair.ours)) == inspect.signature(method(pair.theirs))
+        assert method(pair.ours).__doc__ == method(pair.theirs).__doc__
 
     held = [*pair.ours.parameters(), pair.ours.generate.caches.idle.cache.layers[0].keys]
     held = [weakref.ref(tensor.untyped_storage()) for tensor in held]
@@ -133,6 +134,11 @@ def test_one_submodule_and_then_its_parent():
     fxfuse.optimize(pair.ours.second, **STRICT, disable=["mlp", "projection"])
     assert pair.check(lambda model: model(x)) == {"matmul": 2, "row": 1}
     assert not fxfuse.is_optimized(fxfuse.restore(pair.ours).second)
+
+
+def test_a_list_of_layers_stands_for_its_layers():
+    pair = Pair(nn.ModuleList([nn.Linear(8, 8), nn.LayerNorm(8)]))
+    assert pair.check(lambda layers: [layer(torch.randn(3, 8)) for layer in layers]) == {"matmul": 1, "row": 1}
 
 
 def test_torch_compile_around_a_transformer():
