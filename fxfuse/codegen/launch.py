@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fxfuse.codegen.source import Source, generate
 from fxfuse.codegen.tiles import Sizes, Tile, dot_size, power_of_two
+from fxfuse.ir.expr import operands_in
 from fxfuse.ir.specs import AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, MergeSpec, RowSpec
 
 
@@ -67,7 +68,7 @@ def bind(
     elif isinstance(spec, HeadsSpec):
         sizes = _bind_heads(arguments, spec, tensors, outputs[0])
     elif isinstance(spec, MergeSpec):
-        sizes = _bind_merge(arguments, *tensors)
+        sizes = _bind_merge(arguments, tensors)
     else:
         sizes = _bind_attention(arguments, spec, tensors, outputs[0])
     return Call(spec, source or generate(spec), tensors, arguments, outputs, sizes)
@@ -81,7 +82,9 @@ def bind_splits(call: Call, splits: int) -> tuple[Call, Call]:
         out.new_empty((*out.shape[:-1], splits, n), dtype=torch.float32) for n in (out.shape[-1], 2)
     )
     split = replace(call, arguments=call.arguments | {"partials": partials, "statistics": statistics})
-    return split, bind(MergeSpec(call.spec.zero_if_all_masked), [partials, statistics, out])
+    operands = call.spec.operands[: max(operands_in(call.spec.finish), default=0)]
+    merge = MergeSpec(call.spec.zero_if_all_masked, call.spec.finish, operands)
+    return split, bind(merge, [partials, statistics, *call.spec.split(call.tensors).operands[: len(operands)], out])
 
 
 def dot_precision() -> str:
@@ -169,7 +172,9 @@ def _bind_heads(arguments: dict[str, Any], spec: HeadsSpec, tensors: Sequence[Te
     return Sizes(batch * heads * tokens, (spec.formula.width,))
 
 
-def _bind_merge(arguments: dict[str, Any], partials: Tensor, statistics: Tensor, out: Tensor) -> Sizes:
+def _bind_merge(arguments: dict[str, Any], tensors: Sequence[Tensor]) -> Sizes:
+    partials, statistics, *operands, out = tensors
+    _bind_numbered(arguments, "", operands, first=1)
     _bind_strided(arguments, "out", out)
     batch, heads, queries, value = (1, 1, *out.shape)[-4:]
     splits = partials.shape[-2]

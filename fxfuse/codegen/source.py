@@ -100,11 +100,12 @@ def _reads_as_fp32(expr: Expr) -> bool:
 
 def _formulas(spec: KernelSpec) -> list[Expr]:
     if isinstance(spec, MergeSpec):
-        return []
+        return [spec.finish]
     if isinstance(spec, HeadsSpec):
         return [spec.formula.value]
     if isinstance(spec, AttentionSpec):
-        return [spec.score, *(formula.value for formula in (spec.query, *(spec.new or ())) if formula)]
+        heads = (formula.value for formula in (spec.query, *(spec.new or ())) if formula)
+        return [spec.score, spec.weight, spec.finish, *heads]
     rows = [spec] if isinstance(spec, RowSpec) else [spec.prologue, *(branch.epilogue for branch in spec.branches)]
     return [output.value for row in rows if row for output in row.outputs]
 

@@ -141,6 +141,8 @@ IN_ROW = Expr("variable", name="in_row", boolean=True)
 WIDTH = Expr("variable", name="width")
 COLUMN = Expr("variable", name="column")
 IN_SPAN = Expr("variable", name="in_span", boolean=True)
+# In an attention: a key's `exp(score - peak)`, a query's largest score, its sum of weights, and its normalised result.
+WEIGHT, PEAK, TOTAL, RESULT = (Expr("variable", name=name) for name in ("weight", "row_peak", "row_total", "result"))
 
 
 def operand(index: int, dtype: torch.dtype = torch.float32) -> Expr:

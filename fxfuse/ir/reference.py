@@ -9,7 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxfuse.ir.expr import COLUMN, IN_ROW, IN_SPAN, WIDTH, Expr, evaluate, number, operand, operands_in
+from fxfuse.ir.expr import (
+    COLUMN,
+    IN_ROW,
+    IN_SPAN,
+    PEAK,
+    RESULT,
+    TOTAL,
+    WEIGHT,
+    WIDTH,
+    Expr,
+    evaluate,
+    number,
+    operand,
+    operands_in,
+)
 from fxfuse.ir.specs import AttentionSpec, BranchTensors, HeadFormula, HeadsSpec, MatmulSpec, Read, RowSpec, Spec
 
 Epilogue = Callable[[RowSpec, Sequence[Tensor]], list[Tensor]]
@@ -107,8 +121,18 @@ def attention(spec: AttentionSpec, tensors: Sequence[Tensor], *, exact: bool = F
             probabilities = scores.masked_fill(unseen, 0.0).softmax(-1).masked_fill(unseen, 0.0)
         else:
             probabilities = scores.softmax(-1)
-        out = (probabilities @ v.float() if exact else probabilities.to(spec.dtype) @ v).to(spec.dtype)
+        (weights,) = evaluate([spec.weight], variables | {WEIGHT.name: probabilities}, q.device)
+        out = weights @ v.float() if exact else weights.to(spec.dtype) @ v
+        if spec.finish != RESULT:
+            (out,) = evaluate([spec.finish], variables | _statistics(scores) | {RESULT.name: out}, q.device)
+        out = out.to(spec.dtype)
     return out.transpose(1, 2).contiguous().transpose(1, 2) if spec.heads_inner else out.contiguous()
+
+
+def _statistics(scores: Tensor) -> dict[str, Tensor]:
+    peak = F.pad(scores, (0, 1), value=-math.inf).amax(-1, keepdim=True)  # there may be no keys
+    total = (scores - peak.masked_fill(peak == -math.inf, 0.0)).exp().sum(-1, keepdim=True)
+    return {PEAK.name: peak, TOTAL.name: total}
 
 
 def _head_formula(formula: HeadFormula, tensors: Sequence[Tensor]) -> Tensor:
@@ -136,6 +160,8 @@ def _as_sdpa(spec: AttentionSpec) -> tuple[float, Expr | None] | None:
         mask, scaled = scaled.args[:2]
     elif scaled.op == "add":
         scaled, mask = scaled.args
+    if (spec.weight, spec.finish) != (WEIGHT, RESULT):
+        return None
     if not spec.zero_if_all_masked or (mask is not None and (spec.causal or 0 in operands_in(mask))):
         return None
     scale = scaled.args[-1].value if scaled.args else 1.0

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fxfuse.ir.expr import Expr, operand, walk
+from fxfuse.ir.expr import RESULT, WEIGHT, Expr, operand, walk
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 MAX_ROW_WIDTH = 32_768  # a row stays in one block's registers
@@ -208,7 +208,11 @@ class AttentionSpec:
     `operands` are numbered from 1. Their rows are heads and queries, their columns keys. Consecutive query heads
     share a key head when there are fewer of those.
 
-    Three parts are optional, and `split` says where their tensors stand.
+    `weight` is what a key counts for in the second product: a multiple of its `WEIGHT`. `finish` is what is stored,
+    as a formula of the `RESULT`, the `PEAK` and the `TOTAL`. Both may read the operands, `finish` only those without
+    columns.
+
+    Three more parts are optional, and `split` says where their tensors stand.
 
     - `query` computes q from its tensors.
     - With `new`, k and v are caches. The two formulas give a key and a value for each query, which are first stored at
@@ -228,6 +232,8 @@ class AttentionSpec:
     query: HeadFormula | None = None
     new: tuple[HeadFormula, HeadFormula] | None = None
     solid_score: Expr | None = None
+    weight: Expr = WEIGHT
+    finish: Expr = RESULT
 
     def split(self, tensors: Sequence[Tensor]) -> AttentionTensors:
         q, k, v, *others = tensors
@@ -254,11 +260,13 @@ class MergeSpec:
     """Joins the results of an attention whose keys were split among programs. It is never an op of its own.
 
     The tensors are the unnormalised sums [..., splits, head size], their peaks and totals [..., splits, 2], and the
-    attention's output.
+    attention's operands and output.
     """
 
     skeleton: ClassVar[str] = "merge"
     zero_if_all_masked: bool
+    finish: Expr = RESULT
+    operands: tuple[Operand, ...] = ()
 
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensors[-1]]

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from fxfuse.passes.edit import Builder, remove_dead
+from fxfuse.passes.axes import reorient
+from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
+from fxfuse.passes.moves import clear_the_way
+from fxfuse.passes.native import open_native_ops
 from fxfuse.passes.spellings import RESPELLINGS
 from fxfuse.patterns.effects import Storages, is_pure, written_by
 from fxfuse.patterns.formulas import POINTWISE
@@ -27,7 +31,7 @@ from fxfuse.patterns.nodes import (
     sizes,
     value,
 )
-from fxfuse.torch_private import OpOverload, formula, storage_of, under_autocast
+from fxfuse.torch_private import OpOverload, formula, schema, storage_of, under_autocast
 
 _VIEWS = (aten.alias, aten.view, aten.reshape, aten.slice, aten.expand, aten.permute, aten.flatten, aten.squeeze)
 _CONVERSIONS = (aten.to, aten.type_as, aten.contiguous)
@@ -35,11 +39,18 @@ _DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropo
 
 
 def canonicalise(graph: Graph) -> None:
+    for device_type in ("cpu", "cuda"):
+        for node in under_autocast(graph, device_type):
+            node.meta["under_autocast"] = True
+    open_native_ops(graph)
     detach_sizes(graph)
     remove_no_ops(graph)
-    make_functional(graph)
     respell_assignments(graph)
+    make_functional(graph)
     respell(graph)
+    for step in (reorient, clear_the_way):
+        step(graph, _frozen(graph))
+        remove_dead(graph)
     expose_mask_casts(graph)
     storages = Storages(graph)
     for node in graph.nodes:
@@ -98,6 +109,9 @@ def respell_assignments(graph: Graph) -> None:
     wrapped: dict[Node, tuple[Any, Node]] = {}  # for each tensor of positions: a length, and those counted from 0
     for node in graph.find_nodes(op="call_function", target=aten.index_put_.default):
         cache, (*whole, positions), source, accumulates = arguments(node).values()
+        if not accumulates and not any(whole) and positions is not None and dtype(positions) == torch.bool:
+            _respell_masking(node, len(whole))
+            continue
         if accumulates or any(whole) or positions is None or dtype(positions) not in (torch.int64, torch.int32):
             continue
         axis, full = len(whole), sizes(cache)
@@ -116,22 +130,49 @@ def respell_assignments(graph: Graph) -> None:
             user.replace_input_with(cache, node)
 
 
+def _respell_masking(node: Node, axis: int) -> None:
+    """`scores[:, mask] = number` is a `masked_fill_`."""
+    scores, (*_, mask), fill, _ = arguments(node).values()
+    if rank(fill) or dtype(fill) != dtype(scores) or value(mask).device != value(scores).device:
+        return
+    for _ in range(rank(scores) - axis - rank(mask)):
+        mask = Builder(node).call(aten.unsqueeze.default, mask, -1)
+    node.target, node.args, node.kwargs = aten.masked_fill_.Tensor, (scores, mask, fill), {}
+
+
 def respell(graph: Graph) -> None:
-    storages = Storages(graph)
-    # A respelling may move a read, or turn a view into a copy, so it keeps away from memory that is written.
-    frozen = {node for node in graph.nodes if storages.is_written(node)}
-    for node in list(graph.nodes):
-        while node.users and isinstance(node.target, OpOverload) and is_pure(node):
-            rule = RESPELLINGS.get(node.target.overloadpacket)
-            replacement = rule and rule(node, Builder(node), frozen)
-            if replacement is None:
-                break
-            node.replace_all_uses_with(replacement)
-            graph.erase_node(node)
-            if node in frozen:
-                frozen.add(replacement)
-            node = replacement
+    frozen, waiting = _frozen(graph), list(reversed(graph.nodes))
+    while waiting:
+        node = waiting.pop()
+        if not node.users or not isinstance(node.target, OpOverload) or not is_pure(node):
+            continue
+        before, rules = node.prev, RESPELLINGS.get(node.target.overloadpacket, ())
+        replacement = next(filter(None, (rule(node, Builder(node), frozen) for rule in rules)), None)
+        if replacement is None:
+            continue
+        added = list(itertools.takewhile(lambda other: other is not before, _backwards(node.prev)))  # noqa: B023
+        frozen.update(other for other in added if not frozen.isdisjoint(other.all_input_nodes) and _is_view(other))
+        frozen.update([replacement, *added] if node in frozen else [])
+        node.replace_all_uses_with(replacement)
+        erase_with_inputs(node)
+        waiting += added
     remove_dead(graph)
+
+
+def _frozen(graph: Graph) -> set[Node]:
+    """A respelling may move a read, or turn a view into a copy, so it keeps away from memory that is written."""
+    storages = Storages(graph)
+    return {node for node in graph.nodes if storages.is_written(node)}
+
+
+def _backwards(node: Node) -> Iterator[Node]:
+    while True:
+        yield node
+        node = node.prev
+
+
+def _is_view(node: Node) -> bool:
+    return any(result.alias_info for result in schema(node.target).returns)
 
 
 def expose_mask_casts(graph: Graph) -> None:

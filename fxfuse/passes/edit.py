@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
 from fxfuse.patterns.effects import is_pure
-from fxfuse.patterns.nodes import agree, aten, memory_order, rank, shape, value
-from fxfuse.torch_private import faking
+from fxfuse.patterns.nodes import agree, aten, dtype, memory_order, rank, shape, value
+from fxfuse.torch_private import faking, schema, tree_flatten
 
-_ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack")
+_ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "under_autocast")
 
 
 class Builder:
@@ -31,6 +31,34 @@ class Builder:
             node = self.place.graph.call_function(target, args, kwargs)
         node.meta.update({key: self.origin.meta[key] for key in _ORIGIN if key in self.origin.meta}, val=traced)
         return node
+
+    def again(
+        self, node: Node, inputs: Mapping[Node, Node | None] | None = None, traced: Any = None, **changed: Any
+    ) -> Node:
+        """The op of `node` on other `inputs` or with `changed` arguments. It keeps the dtype that autocast gave it."""
+        names = [argument.name for argument in schema(node.target).arguments]
+        args = [changed.pop(name, given) for name, given in zip(names, node.args, strict=False)]
+        args, kwargs = map_arg((args, node.kwargs | changed), lambda source: (inputs or {}).get(source) or source)
+        result = self.call(node.target, *args, traced=traced, **kwargs)
+        if dtype(result) != dtype(node):
+            with faking(value(node)):
+                result.meta["val"] = value(result).to(dtype(node))
+        return result
+
+    @staticmethod
+    def empty_like(node: Node, sizes: Sequence[Any] | None = None) -> torch.Tensor:
+        """A contiguous value to pass as `traced`."""
+        with faking(value(node)):
+            return value(node).new_empty(value(node).shape if sizes is None else sizes)
+
+    def padded(self, node: Node, count: int) -> Node:
+        """With leading axes of size 1, so that it has `count` of them."""
+        while rank(node) < count:
+            node = self.call(aten.unsqueeze.default, node, 0)
+        return node
+
+    def flatten(self, node: Node, first: int, count: int) -> Node:
+        return self.call(aten.flatten.using_ints, node, first, first + count - 1) if count > 1 else node
 
     def size_of(self, node: Node, axis: int) -> Node | int:
         """Asks the earliest tensor that has this size, so that `node` need not be computed for it."""
@@ -61,6 +89,30 @@ class Builder:
 
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
+
+
+def is_repeat(node: Node, other: Node, frozen: Container[Node], depth: int = 6) -> bool:
+    """Whether two nodes compute the same by the same steps, from memory that nothing writes."""
+    if node is other:
+        return node not in frozen
+    if not depth or node.op != "call_function" or node.target is not other.target or not is_pure(node):
+        return False
+    if node in frozen or other in frozen or getattr(value(node), "dtype", 0) != getattr(value(other), "dtype", 0):
+        return False
+    (ours, structure), (theirs, their_structure) = (tree_flatten((n.args, dict(n.kwargs))) for n in (node, other))
+    return structure == their_structure and all(
+        is_repeat(a, b, frozen, depth - 1) if isinstance(a, Node) and isinstance(b, Node) else repr(a) == repr(b)
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def erase_with_inputs(node: Node) -> None:
+    """Also erases what only this node read, so that the users of what stays can be counted."""
+    waiting = [node]
+    while waiting:
+        sources = (node := waiting.pop()).all_input_nodes
+        node.graph.erase_node(node)
+        waiting += [source for source in sources if not source.users and is_pure(source)]
 
 
 def remove_dead(graph: Graph) -> None:

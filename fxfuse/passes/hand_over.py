@@ -35,9 +35,7 @@ def hand_over(lowered: Lowered, op: Op, members: set[Node], current: dict[Node, 
             node = new.call(aten.flatten.using_ints, node, max(rank(node) - argument.tail, 0))
         axes = list(order or argument.order or ())
         if axes != sorted(axes) and rank(node) > 1:
-            while rank(node) < len(axes):
-                node = new.call(aten.unsqueeze.default, node, 0)
-            node = new.permute(node, axes)
+            node = new.permute(new.padded(node, len(axes)), axes)
         if argument.heads is not None:
             node = new.call(aten.unflatten.int, node, 0, [-1, argument.heads])
         tensors.append(new.swap_last_axes(node) if argument.transposed else node)

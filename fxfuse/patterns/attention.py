@@ -18,19 +18,19 @@ from fxfuse.patterns.nodes import (
     aten,
     dtype,
     first_input,
-    is_cast,
     is_op,
     is_tensor,
-    only_user,
     rank,
     sizes,
     why_unsupported,
 )
 from fxfuse.patterns.pointwise import between, is_pointwise, operands_of
+from fxfuse.patterns.probabilities import DROPOUT, Probabilities, follow, split_sink
 from fxfuse.patterns.softmax import Softmax, as_softmax
 
 _MAX_SCORE_NODES = 48
-_DROPOUT = "dropout is active on the probabilities"
+_MOVES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.permute, aten.squeeze, aten.unsqueeze, aten.cat)
+_MOVES += (aten.slice, aten.to, aten.tril, aten.contiguous)
 
 
 @dataclass(frozen=True, eq=False)  # by identity: symbolic sizes have no hash
@@ -48,29 +48,33 @@ class Attention:
     product: Node | None = None
     scores: Node | None = None
     inner: frozenset[Node] = frozenset()
+    after: Probabilities | None = None
     # If some of those fold batch and heads into one axis: the number of heads, and the inputs that are folded too.
     folded_heads: int | None = None
     folded: frozenset[Node] = frozenset()
 
     @property
+    def steps(self) -> frozenset[Node]:
+        """From the first product to the result."""
+        return self.inner.union([self.root], self.after.nodes if self.after else ())
+
+    @property
     def nodes(self) -> frozenset[Node]:
-        return self.inner | self.q.nodes | self.k.nodes | self.v.nodes | {self.root}
+        return self.steps | self.q.nodes | self.k.nodes | self.v.nodes
 
 
 def find_attention(graph: Graph, position: Mapping[Node, int]) -> Iterator[Attention | Miss]:
     for node in graph.nodes:
         if is_op(node, aten.scaled_dot_product_attention):
             yield _sdpa(node)
-        elif is_op(node, aten._transformer_encoder_layer_fwd, aten._native_multi_head_attention):
-            yield _declined(node, "torch runs it as one op; torch.backends.mha.set_fastpath_enabled(False) opens it")
-        elif (softmax := as_softmax(node)) and (product := _product_before(softmax.x, position)):
+        elif (softmax := as_softmax(node)) and (product := product_before(split_sink(softmax)[0], position)):
             yield _written_out(product, softmax, position)
 
 
 def _sdpa(node: Node) -> Attention | Miss:
     named = arguments(node)
     if named["dropout_p"]:
-        return _declined(node, _DROPOUT)
+        return _declined(node, DROPOUT)
     q, k, v = (Factor(named[name]) for name in ("query", "key", "value"))
     scale = named["scale"]
     if scale is None:
@@ -84,47 +88,38 @@ def _written_out(product: Node, softmax: Softmax, position: Mapping[Node, int]) 
 
     if softmax.axes != [rank(softmax.root) - 1]:
         return miss(softmax.root, f"the softmax runs over axis {', '.join(map(str, softmax.axes))}, not over the keys")
-    if not softmax.shifted:
-        return miss(softmax.root, "the softmax does not subtract the maximum, so it overflows where a kernel does not")
     if reason := why_unsupported(product, softmax.root):
         return _declined(softmax.root, reason)
-    steps = between(product, softmax.x, position)
+    scores, _ = split_sink(softmax)
+    steps = between(product, scores, position)
     for node in sorted(steps, key=position.__getitem__):
         source = next(source for source in node.all_input_nodes if source is product or source in steps)
-        if not (is_refolding(node) or (is_pointwise(node) and agree(sizes(node), sizes(source)))):
+        if not (
+            is_refolding(node)
+            or is_op(node, aten.contiguous)
+            or (is_pointwise(node) and agree(sizes(node), sizes(source)))
+        ):
             return miss(node, f"{node.target} between the product and the softmax is not elementwise")
-    inner = {product, *steps, *softmax.nodes}
-    if any(user not in inner for node in inner - {softmax.root} for user in node.users):
+    after = follow(softmax, position)
+    if isinstance(after, Miss):
+        return after
+    inner = frozenset({product, *steps, *softmax.nodes} - {after.root})
+    own = inner | after.nodes | {after.root}
+    if any(user not in own for node in own - {after.root} for user in node.users):
         return _declined(softmax.root, "the scores are also used elsewhere, so they must be stored")
-
-    probabilities = [softmax.root]
-    while (user := only_user(probabilities[-1])) is not None and _keeps_values(user):
-        probabilities.append(user)
-    if user is None or user.op == "output":
-        return _declined(softmax.root, "the probabilities are also returned or used elsewhere, so they must be stored")
-    if is_op(user, aten.dropout):
-        return _declined(user, _DROPOUT)
-    if not is_op(user, aten.matmul) or user.args[1] is probabilities[-1]:
-        reason = f"the probabilities go to {user.target}, not to the left of a product with the values"
-        return miss(softmax.root, reason)
-    rounded = [*probabilities, *(node for node in softmax.nodes if is_op(node, aten.exp, aten.sum))]
-    if any(dtype(node) not in (torch.float32, dtype(user)) for node in rounded):
-        return miss(softmax.root, "the probabilities are rounded to another dtype than the values have")
+    values = arguments(after.mixed)["other"]
+    if any(values in node.all_input_nodes for node in after.nodes - {after.mixed}) or values in own:
+        return miss(softmax.root, "the values are also a factor of the probabilities")
 
     q, k = map(
         arguments(product).__getitem__, ("batch1", "batch2") if is_op(product, aten.baddbmm) else ("self", "other")
     )
-    factors = Factor(q), Factor(k, transposed=True), Factor(arguments(user)["other"])
-    inner.update(probabilities)
-    found = Attention(user, *factors, dtype(product), product=product, scores=softmax.x, inner=frozenset(inner))
-    return _unfolded(found) if any(map(is_refolding, inner)) else _traced_back(found)
+    factors = Factor(q), Factor(k, transposed=True), Factor(values)
+    found = Attention(after.root, *factors, dtype(product), product=product, scores=scores, inner=inner, after=after)
+    return _unfolded(found) if any(map(is_refolding, own)) else _traced_back(found)
 
 
-def _keeps_values(node: Node) -> bool:
-    return is_cast(node) or is_refolding(node) or is_op(node, aten.clone, aten.contiguous)
-
-
-def _product_before(scores: Node, position: Mapping[Node, int]) -> Node | None:
+def product_before(scores: Node, position: Mapping[Node, int]) -> Node | None:
     """The latest matmul that reaches the softmax through elementwise ops and views. Earlier ones are biases."""
     frontier = {scores}
     for _ in range(_MAX_SCORE_NODES):
@@ -134,9 +129,7 @@ def _product_before(scores: Node, position: Mapping[Node, int]) -> Node | None:
         frontier.remove(node)
         if is_op(node, aten.matmul, aten.baddbmm):
             return node if is_op(node, aten.baddbmm) or all(rank(side) >= 2 for side in node.all_input_nodes) else None
-        if is_refolding(node) or is_op(
-            node, aten.view, aten.reshape, aten.permute, aten.cat, aten.slice, aten.to, aten.tril
-        ):
+        if is_refolding(node) or is_op(node, *_MOVES):
             frontier.add(first_input(node))
         elif torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_pointwise(node):
             frontier.update(operands_of(node))
@@ -145,10 +138,10 @@ def _product_before(scores: Node, position: Mapping[Node, int]) -> Node | None:
 
 def _unfolded(found: Attention) -> Attention | Miss:
     """The kernel sees [batch, heads, ...] throughout, so every step must agree on what those two are."""
-    steps = [*found.inner, found.root]
+    steps = list(found.steps)
     three, four = ([node for node in steps if is_tensor(node) and rank(node) == count] for count in (3, 4))
     read_folded, read_unfolded = (
-        {s for node in nodes for s in node.all_input_nodes} - found.inner for nodes in (three, four)
+        {s for node in nodes for s in node.all_input_nodes} - found.steps for nodes in (three, four)
     )
     batch = sizes(four[0])[:2]
     both = [math.prod(batch)]
@@ -171,7 +164,7 @@ def _traced_back(found: Attention) -> Attention | Miss:
     unfolds = found.folded_heads is not None
     if not agree(sizes(found.q.source)[:-1], sizes(found.product if unfolds and found.product else found.root)[:-1]):
         return _declined(found.root, "the queries are broadcast over the batch or the heads")
-    own = found.inner | {found.root}
+    own = found.steps
     q = peel(found.q, own, scales=True, heads=False)
     for heads in (True, False):
         k, v = peel(found.k, own, scales=True, heads=heads), peel(found.v, own, scales=False, heads=heads)

@@ -56,7 +56,7 @@ def find_cache_write(attention: Attention, storages: Storages) -> CacheWrite | M
     if not all(agree(factor.shape[:-3], attention.q.shape[:-3]) for factor in factors):
         return declined("several sequences share the cache")
     read = {attention.q.source, write.positions, *write.sources}
-    read.update(s for node in attention.inner | {attention.root} for s in operands_of(node) if s not in attention.nodes)
+    read.update(s for node in attention.steps for s in operands_of(node) if s not in attention.nodes)
     written = {storages.of(cache) for cache in write.caches}
     if len(written) < 2 or any(storages.of(node) in written for node in read - write.nodes):
         return declined("the caches may share memory with each other or with another input")

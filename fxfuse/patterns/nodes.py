@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from fxfuse.ir.specs import FLOATS
 from fxfuse.torch_private import OpOverload, formula, hint, schema
 
 aten = torch.ops.aten
+_VIEWS = (aten.permute, aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze, aten.slice)
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,17 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def first_input(node: Node) -> Node:
     return node.all_input_nodes[0]
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_parameter(node: Node) -> bool:
+    """A parameter, or a view or a cast of one."""
+    while is_cast(node) or is_op(node, *_VIEWS):
+        node = first_input(node)
+    return bool(node.meta.get("is_parameter"))
 
 
 def only_user(node: Node) -> Node | None:

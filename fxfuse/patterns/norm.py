@@ -42,11 +42,24 @@ class Norm:
 
 
 def find_norms(graph: Graph, position: Mapping[Node, int]) -> Iterator[Norm | Miss]:
-    for node in graph.nodes:
-        if is_op(node, *NORMS):
-            yield _builtin(node)
-        elif _is_second_moment(node) and (root := _scaled_row(node)) is not None:
-            yield _written_out(node, root, position)
+    yield from (_builtin(node) for node in graph.nodes if is_op(node, *NORMS))
+    yield from (_written_out(*scaling, position) for scaling in find_scalings(position))
+
+
+def find_scalings(position: Mapping[Node, int]) -> Iterator[tuple[Node, Node, Node]]:
+    """Each second moment that scales a tensor: the moment, the tensor that it is taken of, and the scaled one."""
+    for node in position:
+        if _is_second_moment(node) and (root := _scaled_row(node)) is not None and root in position:
+            x = source = _row_of(node)
+            # The moment may be of a function of the row, such as its absolute value or a multiple.
+            while not _scales(source, root, position) and is_pointwise(source) and len(operands_of(source)) == 1:
+                source = operands_of(source)[0]
+            yield node, source if _scales(source, root, position) else x, root
+
+
+def _scales(x: Node, root: Node, position: Mapping[Node, int]) -> bool:
+    nodes = between(x, root, position)
+    return any(shape(side) == shape(x) and (side is x or side in nodes) for side in operands_of(root))
 
 
 def _builtin(node: Node) -> Norm | Miss:
@@ -56,8 +69,7 @@ def _builtin(node: Node) -> Norm | Miss:
     return _within_limits(Norm(node, first_input(node), frozenset([node]), centred=is_op(node, aten.layer_norm)))
 
 
-def _written_out(moment: Node, root: Node, position: Mapping[Node, int]) -> Norm | Miss:
-    x = _row_of(moment)
+def _written_out(moment: Node, x: Node, root: Node, position: Mapping[Node, int]) -> Norm | Miss:
     axes = reduced_axes(moment)
     if axes != [rank(first_input(moment)) - 1]:
         return Miss(moment, "norm", f"the statistic runs over axis {', '.join(map(str, axes))}, not the last alone")
@@ -66,7 +78,7 @@ def _written_out(moment: Node, root: Node, position: Mapping[Node, int]) -> Norm
     nodes = between(x, root, position)
     if reason := why_unsupported(x, root):
         return Miss(root, "norm", reason, "declined")
-    if not any(shape(side) == shape(x) and (side is x or side in nodes) for side in operands_of(root)):
+    if not _scales(x, root, position):
         return Miss(root, "norm", "the statistic of one tensor scales another")
     for node in sorted(nodes, key=position.__getitem__):
         if written_by(node):

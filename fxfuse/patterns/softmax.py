@@ -1,46 +1,91 @@
-"""Softmax: the op, or `exp(x - max(x)) / sum(exp(x - max(x)))`."""
+"""Softmax: the op, or any way to write `exp(x) / sum(exp(x))`."""
 
 from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, rank
+from fxfuse.patterns.nodes import arguments, aten, first_input, is_cast, is_op, rank
 from fxfuse.patterns.pointwise import reduced_axes
 
 
 @dataclass(frozen=True)
 class Softmax:
+    """`root` holds the probabilities. Only with a `late` division does it hold the exponentials instead.
+
+    The forms differ at the edges of a dtype's range, so a kernel needs to know which one it stands for.
+    """
+
     root: Node
     x: Node
     axes: list[int]
     nodes: frozenset[Node]
-    shifted: bool = True  # without the shift by the maximum, exp overflows where a kernel's would not
+    unshifted: Node | None = None  # an `exp` of the scores themselves, which can overflow
+    log_total: Node | None = None  # a `logsumexp` that is subtracted from them, after it has been rounded
+    late: Node | None = None  # the division, if it follows the product with the values
 
 
 def as_softmax(node: Node) -> Softmax | None:
     if is_op(node, aten.softmax):
-        x, axes = first_input(node), [arguments(node)["dim"] % max(rank(node), 1)]
-        x, shift = _unshifted(x, axes) if arguments(node)["dtype"] in (None, torch.float32) else (x, [])
-        return Softmax(node, x, axes, frozenset([node, *shift]))
-    if node.target is not aten.div.Tensor:
+        return _builtin(node, node)
+    if is_op(node, aten.exp):
+        return _builtin(node, first_input(node)) if is_op(first_input(node), aten.log_softmax) else _in_logs(node)
+    if (quotient := _quotient(node)) is None:
         return None
-    weights, total = arguments(node).values()
+    numerator, total, steps = quotient
+    is_late = is_op(numerator, aten.matmul)
+    weights = first_input(numerator) if is_late else numerator
+    while is_late and is_cast(weights):
+        weights = first_input(weights)
     if not (is_op(weights, aten.exp) and _reduces(total, weights, aten.sum)):
         return None
     axes = reduced_axes(total)
     x, shift = _unshifted(first_input(weights), axes)
-    return Softmax(node, x, axes, frozenset([node, weights, total, *shift]), shifted=bool(shift))
+    nodes = frozenset([weights, total, *steps, *shift])
+    return Softmax(
+        weights if is_late else node, x, axes, nodes, None if shift else weights, late=node if is_late else None
+    )
+
+
+def _builtin(root: Node, op: Node) -> Softmax:
+    x, axes = first_input(op), [arguments(op)["dim"] % max(rank(op), 1)]
+    x, shift = _unshifted(x, axes) if arguments(op)["dtype"] in (None, torch.float32) else (x, [])
+    return Softmax(root, x, axes, frozenset([root, op, *shift]))
+
+
+def _in_logs(root: Node) -> Softmax | None:
+    scores, log_total = _difference(first_input(root))
+    if not _reduces(log_total, scores, aten.logsumexp):
+        return None
+    axes = reduced_axes(log_total)
+    x, shift = _unshifted(scores, axes)
+    nodes = frozenset([root, first_input(root), log_total, *shift])
+    return Softmax(root, x, axes, nodes, log_total=None if shift else log_total)
+
+
+def _quotient(node: Node) -> tuple[Any, Any, list[Node]] | None:
+    """The numerator, the denominator, and the nodes that divide them."""
+    if node.target is aten.div.Tensor:
+        return node.args[0], node.args[1], [node]
+    if node.target is aten.mul.Tensor:
+        for numerator, inverse in (node.args, node.args[::-1]):
+            if isinstance(inverse, Node) and is_op(inverse, aten.reciprocal):
+                return numerator, first_input(inverse), [node, inverse]
+    return None
+
+
+def _difference(node: Node) -> tuple[Any, Any]:
+    is_plain = node.target is aten.sub.Tensor and arguments(node)["alpha"] == 1
+    return (node.args[0], node.args[1]) if is_plain else (None, None)
 
 
 def _unshifted(x: Node, axes: list[int]) -> tuple[Node, list[Node]]:
     """If `x` is `scores - max(scores)`: the scores, and the nodes after them."""
-    if x.target is not aten.sub.Tensor or arguments(x)["alpha"] != 1:
-        return x, []
-    scores, peak, _ = arguments(x).values()
+    scores, peak = _difference(x)
     steps = [peak]
     if is_op(steps[-1], aten.detach):
         steps.append(first_input(steps[-1]))

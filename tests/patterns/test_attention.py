@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import fxfuse
 from tests.support import Block, check
 
 N = 4  # every axis, so that no wrong match is saved by a shape
@@ -199,21 +198,21 @@ def keys_written(m, q, k, v):
 
 NEAR_MISSES = {
     "writes into an existing": lambda m, q, k, v: torch.matmul((q @ k.mT).softmax(-1), v, out=q).mul_(2),
-    "does not subtract": lambda m, q, k, v: (e := (q @ k.mT).exp()) / e.sum(-1, keepdim=True) @ v,
+    "does not subtract": lambda m, q, k, v: (e := (q @ k.mT).exp()) @ v / e.sum(-1, keepdim=True),
     "in different ways": lambda m, q, k, v: (
         (q @ k.mT).view(-1, N, N).view(2, 8, N, N).tanh().view(-1, N, N).softmax(-1) @ v.flatten(0, 1)
     ),
     "axis 2": lambda m, q, k, v: (q @ k.mT).softmax(-2) @ v,
-    "not elementwise": lambda m, q, k, v: (q @ k.mT).mT.softmax(-1) @ v,
+    "not elementwise": lambda m, q, k, v: (q @ k.mT).tril().softmax(-1) @ v,
     "not to the left": lambda m, q, k, v: v @ (q @ k.mT).softmax(-1),
-    "aten.mul": lambda m, q, k, v: ((q @ k.mT).softmax(-1) * q) @ v,
+    "aten.add": lambda m, q, k, v: ((q @ k.mT).softmax(-1) + q) @ v,
     "rounded to another dtype": lambda m, q, k, v: (q @ k.mT).softmax(-1).bfloat16().float() @ v,
     "probabilities are also": probabilities_returned,
     "scores are also": scores_returned,
     "a write": keys_written,
     "float64": lambda m, q, k, v: sdpa(q.double(), k.double(), v.double()),
     "head size is over 256": lambda m, q, k, v: sdpa(q.repeat(1, 1, 1, 65), k.repeat(1, 1, 1, 65), v),
-    "2 to 4 axes": lambda m, q, k, v: sdpa(q[None], k[None], v[None]),
+    "2 to 4 axes": lambda m, q, k, v: sdpa(q[None], k[None, :, :2], v[None, :, :2], enable_gqa=True),
     "queries are broadcast": lambda m, q, k, v: (q[:1] @ k.mT).softmax(-1) @ v,
 }
 
@@ -232,12 +231,3 @@ def test_active_dropout_is_declined(function):
     ran = check(Block(function), inputs()[0])
     assert not ran.kernels
     assert "dropout" in ran.reasons("declined")
-
-
-def test_torchs_own_encoder_layer_says_how_to_open_it(request):
-    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 5, 8)
-    assert "set_fastpath_enabled(False)" in check(layer, x).reasons("declined")
-    request.addfinalizer(lambda: torch.backends.mha.set_fastpath_enabled(True))
-    torch.backends.mha.set_fastpath_enabled(False)
-    ran = check(fxfuse.restore(layer), x)
-    assert (ran.kernels, ran.heavy) == ({"attention": 1, "matmul": 4, "row": 2}, {})

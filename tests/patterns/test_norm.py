@@ -38,6 +38,15 @@ NORMS = {
     "in place": in_place,
     "normalize": lambda m, x: F.normalize(x, dim=-1) * 3 * m.w,
     "linalg.norm": lambda m, x: x / torch.linalg.norm(x, dim=-1, keepdim=True),
+    "var_mean": lambda m, x: (x - (s := torch.var_mean(x, -1, correction=0, keepdim=True))[1]) / (s[0] + 1e-2).sqrt(),
+    "std_mean": lambda m, x: m.w * (x - (s := torch.std_mean(x, -1, keepdim=True))[1]) / s[0],
+    "axis put back late": lambda m, x: x * (x.square().mean(-1) + 1e-2).rsqrt()[..., None],
+    "axis put back by a view": lambda m, x: x / x.norm(dim=-1).view(*x.shape[:-1], 1),
+    "einsum": lambda m, x: x * torch.rsqrt(torch.einsum("...d,...d->...", x, x) / N + 1e-2).unsqueeze(-1),
+    "vecdot": lambda m, x: x / torch.linalg.vecdot(x, x).sqrt().unsqueeze(-1),
+    "centred twice": lambda m, x: (x - mean(x)) / mean((x - mean(x)) * (x - mean(x))).add(1e-2).sqrt(),
+    "absolute value": lambda m, x: x / mean(x.abs() ** 2).sqrt(),
+    "transposed": lambda m, x: ((t := x.mT) * t.pow(2).mean(1, keepdim=True).rsqrt() * m.w[:, None]).mT,
     "weight first": lambda m, x: m.w / x.std(-1, keepdim=True) * (x - mean(x)),
 }
 
@@ -96,7 +105,6 @@ def written_between(m, x, y):
 
 
 NEAR_MISSES = {
-    "axis 1": lambda m, x, y: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-2),
     "axis 1, 2": lambda m, x, y: x * torch.rsqrt(x.pow(2).mean((1, 2), keepdim=True) + 1e-2),
     "drops its axis": lambda m, x, y: x * torch.rsqrt(x.pow(2).mean(-1) + 1e-2),
     "scales another": lambda m, x, y: y * torch.rsqrt(mean(x.pow(2)) + 1e-2),

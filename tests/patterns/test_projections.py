@@ -41,6 +41,30 @@ LAUNCHES = {
     "layer scale": (1, lambda m, x: x + m.bias * F.linear(x, m.a)),
     "in place": (1, in_place),
     "squared in place": (1, lambda m, x: F.linear(x, m.a).relu().pow_(2)),
+    "weight on the left": (2, lambda m, x: (m.b @ F.gelu(m.a @ x.mT + m.bias[:, None])).mT),
+    "convolutions": (
+        2,
+        lambda m, x: F.conv1d(F.conv1d(x.mT, m.a[..., None], m.bias).relu(), m.b[..., None]).mT + x,
+    ),
+    "a weight for each head": (
+        2,
+        lambda m, x: torch.einsum(
+            "bshk,hkd->bsd",
+            (torch.einsum("bsd,dhk->bshk", x, m.a.view(N, 2, 4)) + m.bias.view(2, 4)).tanh(),
+            m.b.view(2, 4, N),
+        ),
+    ),
+    "tensordot": (1, lambda m, x: torch.tensordot(x, m.a, dims=([2], [1])).relu()),
+    "inner": (1, lambda m, x: torch.inner(x, m.a) + x),
+    "broadcast and summed": (1, lambda m, x: (x[..., None, :] * m.a).sum(-1) + m.bias),
+    "bmm": (1, lambda m, x: torch.bmm(x, m.a.expand(N, N, N)).sigmoid()),
+    "addmm with a residual": (1, lambda m, x: torch.addmm(x[0], x[1], m.a)),
+    "siblings on equal views": (1, lambda m, x: [F.linear(x.flatten(0, 1), w) for w in (m.a, m.b, m.c)]),
+    "sliced gate": (2, lambda m, x: F.linear(F.silu((h := F.linear(x, m.packed))[..., :N]) * h[..., N:], m.a)),
+    "interleaved gate": (1, lambda m, x: (h := F.linear(x, m.packed))[..., ::2].sigmoid() * h[..., 1::2]),
+    "glu": (1, lambda m, x: F.glu(F.linear(x, m.packed))),
+    "prelu": (1, lambda m, x: F.prelu(F.linear(x, m.a), m.bias[:1])),
+    "activation after a view": (1, lambda m, x: (h := F.linear(x, m.a).view(N, N, 2, 4).transpose(1, 2)) * h.sigmoid()),
     "implicit einsum": (1, lambda m, x: torch.einsum("...i,oi", x, m.a)),
 }
 
@@ -104,7 +128,7 @@ def test_an_empty_batch():
     [
         ("float64", lambda m, x: F.linear(x.double(), m.a.double())),
         ("writes into an existing", lambda m, x: torch.matmul(x + 1, m.a, out=x).mul_(2)),
-        ("left factor", lambda m, x: m.a @ x[None]),
+        ("left factor", lambda m, x: x @ x[None]),
         ("addmm scales", lambda m, x: torch.addmm(m.bias, x, m.a, alpha=2)),
         ("weight is a vector", lambda m, x: F.linear(x, m.bias)),
         ("bias is not one number", lambda m, x: F.linear(x, m.a, m.b)),

@@ -7,8 +7,9 @@ import math
 import torch
 from torch.fx import Node
 
-from fxfuse.ir.expr import IN_SPAN, Expr, operand, rounded, where
+from fxfuse.ir.expr import IN_SPAN, PEAK, RESULT, TOTAL, WEIGHT, Expr, apply, operand, rounded, substitute, where
 from fxfuse.ir.specs import AttentionSpec
+from fxfuse.passes.edit import Builder
 from fxfuse.passes.group import Part
 from fxfuse.passes.lower.heads import head_formula
 from fxfuse.passes.lower.reader import Argument, Lowered, Reader, as_operand
@@ -18,6 +19,7 @@ from fxfuse.patterns.factors import is_refolding
 from fxfuse.patterns.mask import last_step
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, memory_order, rank, value
 from fxfuse.patterns.pointwise import operands_of
+from fxfuse.patterns.probabilities import Probabilities, zeroed_where
 
 
 def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lowered:
@@ -25,13 +27,15 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
     causal = summary is not None and summary.spans is None
     score = _score(match, part, operands, summary, unmasked=causal)
     solid_score = _score(match, part, operands, summary, unmasked=True) if summary and not causal else None
+    folded = set(match.folded)
+    weight, finish = _after_softmax(match, match.after, operands, folded) if match.after else (WEIGHT, RESULT)
     del operands[0]
 
     tensors = [
         Argument(f.source, f.transposed, match.folded_heads if f.unfolded else None)
         for f in (match.q, match.k, match.v)
     ]
-    tensors += [Argument(node, heads=match.folded_heads if node in match.folded else None) for node in operands]
+    tensors += [Argument(node, heads=match.folded_heads if node in folded else None) for node in operands]
     query = new = None
     if part.query is not None:
         query, (tensors[0], *tables) = head_formula(part.query)
@@ -57,6 +61,8 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
         query=query,
         new=new,
         solid_score=solid_score,
+        weight=weight,
+        finish=finish,
     )
     return Lowered(spec, tensors, [match.root], match.folded_heads is not None and rank(match.root) == 3, writes)
 
@@ -88,9 +94,42 @@ def _score(match: Attention, part: Part, operands: list[Node], summary: Summary 
         step = last_step(match.scores)
         reader.known[step] = reader(next(source for source in step.all_input_nodes if source in match.inner))
     score = reader(match.scores)
-    for softmax in (node for node in match.scores.users if is_op(node, aten.softmax)):
+    for softmax in (node for node in match.inner if is_op(node, aten.softmax, aten.log_softmax)):
         score = rounded(score, arguments(softmax)["dtype"] or torch.float32)
     return score
+
+
+def _after_softmax(
+    match: Attention, after: Probabilities, operands: list[Node], folded: set[Node]
+) -> tuple[Expr, Expr]:
+    """A spec's `weight` and `finish`. Adds what they read to `operands`."""
+    reader, softmax = _ScoreReader(set(match.steps), dtype(match.root), operands), after.softmax
+    reader.known[after.start] = WEIGHT
+    weight = reader(first_input(after.mixed))
+    # The kernel rounds the weights to the values' dtype itself.
+    weight = substitute(weight, {rounded(WEIGHT, dtype(match.root)): WEIGHT})
+    log_total, finish = PEAK + apply("log", TOTAL), RESULT
+    if softmax.unshifted is not None:
+        limits = torch.finfo(dtype(softmax.unshifted))
+        highest, lowest = math.log(limits.max), math.log(limits.tiny * limits.eps / 2)
+        finish = where((highest < PEAK) | (lowest > PEAK), math.nan, where(log_total > highest, finish * 0.0, finish))
+    if softmax.log_total is not None:  # beside a dtype-minimum score, the log of the total is rounded away
+        finish = finish * TOTAL * apply("exp", PEAK - log_total)
+    if after.sink is not None:
+        sink = reader(after.sink)
+        share = apply("sigmoid", log_total - sink) + apply("maximum", sink, 0.0) * 0.0  # NaN for an infinite sink
+        finish = where(apply("eq", log_total, -math.inf), 0.0, finish) * share
+    if after.clears_nan:
+        finish = where(apply("abs", log_total) < math.inf, finish, 0.0)
+    if after.log_total is not None:
+        reader.known.update({after.log_total: log_total, after.mixed: finish})
+        finish = reader(after.root)
+    if after.zeroing is not None and (choice := zeroed_where(after.zeroing)):
+        condition, when = choice
+        everywhere = Builder(after.zeroing).call(aten.all.dim if when else aten.any.dim, condition, -1, True)
+        folded.update([everywhere] * (condition in folded))
+        finish = where(reader(everywhere) if when else ~reader(everywhere), 0.0, finish)
+    return weight, finish
 
 
 class _ScoreReader(Reader):
@@ -98,7 +137,7 @@ class _ScoreReader(Reader):
         """Keeps the rounding after a mask is added. In fp16 that is what makes a fully masked row uniform."""
         if node in self.known:
             return self.known[node]
-        if node in self.nodes and is_refolding(node):
+        if node in self.nodes and (is_refolding(node) or is_op(node, aten.contiguous)):
             return self(first_input(node))
         expr = super().__call__(node)
         adds_mask = node in self.nodes and is_op(node, aten.add, aten.sub) and len(operands_of(node)) == 2

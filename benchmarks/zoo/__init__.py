@@ -1,0 +1,1 @@
+"""Runs every architecture of the installed transformers, tiny, on the generated kernels."""

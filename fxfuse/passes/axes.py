@@ -1,0 +1,187 @@
+"""Turns attentions and norms that are written in another order of axes into the one that the patterns read."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Mapping
+
+from torch.fx import Graph, Node
+
+from fxfuse.passes.edit import Builder, inverse
+from fxfuse.patterns.attention import product_before
+from fxfuse.patterns.formulas import REDUCTIONS
+from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, only_user, rank, shape, value
+from fxfuse.patterns.norm import find_scalings
+from fxfuse.patterns.pointwise import between, is_pointwise, reduced_axes
+from fxfuse.patterns.softmax import Softmax, as_softmax
+
+# For each axis of the new form, the old axes that it holds. An empty entry is a new axis of size 1.
+Frame = tuple[tuple[int, ...], ...]
+_TURNS = (aten.permute, aten.squeeze, aten.unsqueeze)
+_ALONG_AN_AXIS = (aten.softmax, aten.log_softmax, aten.logsumexp, aten.amax, *REDUCTIONS)
+_MAX_STEPS = 8  # from a softmax to the product with the values
+
+
+class _Unturnable(Exception):
+    pass
+
+
+def reorient(graph: Graph, frozen: Container[Node]) -> None:
+    """What fails halfway leaves only dead nodes."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    turned: dict[Node, Node] = {}
+    for node in position:
+        if is_op(node, aten.scaled_dot_product_attention) and rank(node) > 4:
+            found = _folded_sdpa(node)
+        else:
+            found = _attention(softmax, position, frozen) if (softmax := as_softmax(node)) else None
+        turned.update([found] if found else [])
+    for moment, x, root in find_scalings(position):
+        if root not in turned and (norm := _norm(moment, x, root, position, frozen)):
+            turned[root] = norm
+    for old, new in turned.items():
+        if old not in frozen:
+            old.replace_all_uses_with(new)
+
+
+def _norm(moment: Node, x: Node, root: Node, position: Mapping[Node, int], frozen: Container[Node]) -> Node | None:
+    (axis, *others), count = reduced_axes(moment), rank(root)
+    if others or axis == count - 1 or not isinstance(shape(root)[axis], int):
+        return None
+    order = [*(other for other in range(count) if other != axis), axis]
+    region = between(x, root, position)
+    if not _is_private(region, root, frozen):
+        return None
+    try:
+        turned = _Turner(region).turned(root, tuple((each,) for each in order))
+    except _Unturnable:
+        return None
+    new = Builder(root)
+    return new.with_strides_of(new.permute(turned, inverse(order)), root)
+
+
+def _attention(softmax: Softmax, position: Mapping[Node, int], frozen: Container[Node]) -> tuple[Node, Node] | None:
+    product, probabilities = product_before(softmax.x, position), softmax.root
+    for _ in range(_MAX_STEPS):
+        mixed = only_user(probabilities)
+        if mixed is None or not (is_pointwise(mixed) or is_op(mixed, *_TURNS, aten.contiguous)):
+            break
+        probabilities = mixed
+    if product is None or mixed is None or not is_op(mixed, aten.matmul) or min(map(rank, mixed.all_input_nodes)) < 2:
+        return None
+    region, count = {product, *between(product, mixed, position)}, rank(mixed)
+    on_the_right = mixed.args[1] is probabilities
+    if not (on_the_right or count > 4 or any(is_op(node, *_TURNS) for node in region)):
+        return None
+    if not _is_private(region, mixed, frozen) or region.issuperset(mixed.all_input_nodes):
+        return None
+    last = [count - 1, count - 2] if on_the_right else [count - 2, count - 1]
+    frame = (*_leading(mixed, mixed.args[not on_the_right]), *((axis,) for axis in last))  # type: ignore[arg-type]
+    try:
+        turned = _Turner(region).turned(mixed, frame)
+    except _Unturnable:
+        return None
+    return mixed, _turned_back(turned, mixed, frame)
+
+
+def _folded_sdpa(node: Node) -> tuple[Node, Node] | None:
+    named, count, new = arguments(node), rank(node), Builder(node)
+    if named["dropout_p"] or named["enable_gqa"] or shape(named["query"])[:-1] != shape(node)[:-1]:
+        return None
+    frame = (*_leading(node, named["key"]), (count - 2,), (count - 1,))
+    views = {side: _view(new, side, node, frame) for side in node.all_input_nodes if is_tensor(side)}
+    sizes = [*value(views[named["query"]]).shape[:-1], value(node).shape[-1]]
+    return node, _turned_back(new.again(node, views, traced=new.empty_like(node, sizes)), node, frame)
+
+
+def _leading(result: Node, values: Node) -> Frame:
+    """Kernels take two leading axes. If the values repeat along the last, that one and the one before are the heads."""
+    axes = tuple(range(rank(result) - 2))
+    if len(axes) <= 2:
+        return tuple((axis,) for axis in axes)
+    is_grouped = (1, *shape(values))[-3] != shape(result)[-3] or is_op(values, aten.expand)
+    return axes[: -1 - is_grouped], axes[-1 - is_grouped :]
+
+
+def _turned_back(turned: Node, old: Node, frame: Frame) -> Node:
+    new = Builder(old)
+    for place, axes in reversed(list(enumerate(frame))):
+        if len(axes) > 1:
+            turned = new.call(aten.unflatten.int, turned, place, [new.size_of(old, axis) for axis in axes])
+    return new.with_strides_of(new.permute(turned, inverse([axis for axes in frame for axis in axes])), old)
+
+
+def _is_private(region: set[Node], root: Node, frozen: Container[Node]) -> bool:
+    return all(node not in frozen and (node is root or region.issuperset(node.users)) for node in region)
+
+
+class _Turner:
+    """Builds each node of a region again, beside itself, in another frame."""
+
+    def __init__(self, region: set[Node]) -> None:
+        self.region = region
+        self.turned = functools.cache(self._turned)
+
+    def _turned(self, node: Node, frame: Frame) -> Node:
+        new, held = Builder(node), [axis for axes in frame for axis in axes]
+        if is_op(node, aten.permute):
+            order = arguments(node)["dims"]
+            return self._input(node, first_input(node), tuple(tuple(order[axis] for axis in axes) for axes in frame))
+        if is_op(node, aten.unsqueeze):
+            gone = arguments(node)["dim"] % rank(node)
+            frame = tuple(tuple(axis - (axis > gone) for axis in axes if axis != gone) for axes in frame)
+            return self._input(node, first_input(node), frame)
+        if node.target is aten.squeeze.dim and rank(first_input(node)) > rank(node):
+            gone = arguments(node)["dim"] % (rank(node) + 1)
+            frame = tuple(tuple(axis + (axis >= gone) for axis in axes) for axes in frame)
+            if () in frame:
+                place = len(frame) - 1 - frame[::-1].index(())
+                frame = (*frame[:place], (gone,), *frame[place + 1 :])
+            return self._input(node, first_input(node), frame)
+        if len(held) != rank(node) or any(rank(s) != rank(node) for s in node.all_input_nodes if s in self.region):
+            raise _Unturnable
+        if is_op(node, aten.clone, aten.contiguous):
+            return self._input(node, first_input(node), frame)
+        if is_op(node, aten.matmul):
+            return self._product(node, frame)
+        tensors = {side: self._input(node, side, frame) for side in node.all_input_nodes if shape(side)}
+        if is_pointwise(node) or is_op(node, aten.detach, aten.nan_to_num):
+            return new.again(node, tensors)
+        if is_op(node, *_ALONG_AN_AXIS) and arguments(node).get("keepdim", True) and reduced_axes(node) == [*frame[-1]]:
+            return new.again(node, tensors, dim=-1 if isinstance(arguments(node)["dim"], int) else [-1])
+        raise _Unturnable
+
+    def _input(self, reader: Node, node: Node, frame: Frame) -> Node:
+        return self.turned(node, frame) if node in self.region else _view(Builder(reader), node, reader, frame)
+
+    def _product(self, node: Node, frame: Frame) -> Node:
+        count, (*leading, rows, columns) = rank(node), frame
+        if sorted([rows, columns]) != [(count - 2,), (count - 1,)]:
+            raise _Unturnable
+        sides = list(arguments(node).values())[:: 1 if rows < columns else -1]
+        left, right = (self._input(node, side, frame) for side in sides)
+        sizes = [*(_size(node, axes) for axes in leading), value(left).shape[-2], value(right).shape[-1]]
+        new = Builder(node)
+        return new.call(aten.matmul.default, left, right, traced=new.empty_like(node, sizes))
+
+
+def _size(node: Node, axes: tuple[int, ...]) -> int:
+    return functools.reduce(lambda size, axis: size * value(node).shape[axis], axes, 1)
+
+
+def _view(new: Builder, node: Node, reader: Node, frame: Frame) -> Node:
+    """`node`, which broadcasts against `reader`, in the reader's new frame."""
+    held = [axis for axes in frame for axis in axes]
+    if sorted(held) != list(range(rank(reader))):
+        raise _Unturnable
+    node = new.permute(new.padded(node, rank(reader)), held)
+    for place, axes in enumerate(frame):
+        sizes, full = shape(node)[place : place + len(axes)], tuple(shape(reader)[axis] for axis in axes)
+        if len(axes) > 1 and sizes != full and set(sizes) != {1}:
+            if sizes[-1] == 1:  # as grouped keys and values are usually repeated, which needs no copy in a kernel
+                last = place + len(axes) - 1
+                node = new.call(aten.unsqueeze.default, new.call(aten.squeeze.dim, node, last), last)
+            wanted = [*[-1] * place, *(new.size_of(reader, axis) for axis in axes)]
+            node = new.call(aten.expand.default, node, wanted + [-1] * (rank(node) - len(wanted)))
+        node = new.flatten(node, place, len(axes)) if axes else new.call(aten.unsqueeze.default, node, place)
+    return node

@@ -1,0 +1,124 @@
+"""Spellings of views, casts, constants and pointwise ops."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxfuse.passes.edit import Builder
+from fxfuse.passes.spellings.registry import respells
+from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, rank, shape, value
+from fxfuse.patterns.pointwise import is_pointwise, operands_of
+
+_SYNONYMS = {
+    aten.mm: aten.matmul,
+    aten.bmm: aten.matmul,
+    aten.linalg_matmul: aten.matmul,
+    aten.multiply: aten.mul,
+    aten.divide: aten.div,
+    aten.true_divide: aten.div,
+    aten.subtract: aten.sub,
+    aten.negative: aten.neg,
+    aten.absolute: aten.abs,
+    aten.clip: aten.clamp,
+    aten.special_expit: aten.sigmoid,
+    aten.special_erf: aten.erf,
+    aten.special_erfc: aten.erfc,
+    aten.special_expm1: aten.expm1,
+    aten.special_log1p: aten.log1p,
+    aten.special_logsumexp: aten.logsumexp,
+    aten.concat: aten.cat,
+    aten.concatenate: aten.cat,
+}
+
+
+@respells(*_SYNONYMS)
+def synonym(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    packet, overload = node.target.overloadpacket, node.target.name().partition(".")[2]  # type: ignore[union-attr]
+    target = getattr(_SYNONYMS[packet], overload or "default", None)
+    return target and new.call(target, *node.args, traced=value(node), **node.kwargs)
+
+
+@respells(aten.t, aten.transpose, aten.swapaxes, aten.swapdims, aten.mT, aten.numpy_T, aten.movedim, aten.permute)
+def permutation(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """Any run of transposes is one `permute` with non-negative axes."""
+    source = first_input(node)
+    # The op itself says where the axes go, when each has a size of its own.
+    probe = torch.empty([axis + 2 for axis in range(rank(source))], device="meta")
+    order = [size - 2 for size in node.target(probe, *node.args[1:], **node.kwargs).shape]  # type: ignore[operator]
+    if is_op(source, aten.permute) and source not in frozen:
+        source, order = first_input(source), [arguments(source)["dims"][axis] for axis in order]
+    elif is_op(node, aten.permute) and order == arguments(node)["dims"]:
+        return None
+    return new.call(aten.permute.default, source, order) if node in frozen else new.permute(source, order)
+
+
+@respells(aten.special_softmax, aten.special_log_softmax)
+def special_softmax(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    target = aten.softmax if is_op(node, aten.special_softmax) else aten.log_softmax
+    return new.call(target.int, *arguments(node).values(), traced=value(node))
+
+
+@respells(aten.max, aten.min)
+def extremum(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    targets: dict[Any, Any] = {aten.max.other: aten.maximum.default, aten.min.other: aten.minimum.default}
+    target = targets.get(node.target)
+    return target and new.call(target, *node.args, traced=value(node))
+
+
+@respells(aten.cat)
+def copy(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """A cache's first update joins its input to nothing. Inductor drops that `cat`, and its strides with it."""
+    parts = [part for part in arguments(node)["tensors"] if shape(part) != (0,)]
+    if len(parts) != 1 or dtype(parts[0]) != dtype(node):
+        return None
+    return new.copy_like(parts[0], node)
+
+
+@respells(aten.expand, aten.expand_as)
+def broadcast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """A pointwise op that has another operand of the full shape broadcasts by itself."""
+
+    def broadcasts(user: Node) -> bool:
+        others = [
+            other for other in operands_of(user) if other is not node and not is_op(other, aten.expand, aten.expand_as)
+        ]
+        return is_pointwise(user) and any(shape(other) == shape(node) for other in others)
+
+    source = first_input(node)
+    return source if rank(source) and node not in frozen and all(map(broadcasts, node.users)) else None
+
+
+@respells(aten.type_as)
+def cast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    source = first_input(node)
+    return new.call(aten.to.dtype, source, dtype(node)) if value(source).device == value(node).device else None
+
+
+@respells(aten.new_zeros, aten.new_ones, aten.new_full)
+def filled(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """`x.new_zeros(...)` does not read x."""
+    named = arguments(node)
+    fill = named.get("fill_value", int(is_op(node, aten.new_ones)))
+    return new.call(aten.full.default, named["size"], fill, dtype=dtype(node), device=value(node).device)
+
+
+@respells(aten.lift_fresh_copy)
+def literal(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """`torch.tensor(0.5)` is a number that a kernel can hold in its source."""
+    held = getattr(node.graph.owning_module, str(first_input(node).target), None)
+    if type(held) is not torch.Tensor or held.dim() or not held.is_floating_point():
+        return None
+    return new.call(aten.full.default, [], held.item(), dtype=held.dtype, device=held.device)
+
+
+@respells(aten.prelu)
+def leaky(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    x, slope = arguments(node).values()
+    if (shape(slope) not in ((), (1,)) and rank(x) != 2) or not rank(x) or node.meta.get("under_autocast"):
+        return None
+    chosen = new.call(aten.where.self, new.call(aten.gt.Scalar, x, 0), x, new.call(aten.mul.Tensor, x, slope))
+    return new.with_strides_of(chosen, node)

@@ -1,0 +1,148 @@
+"""Spellings of a linear layer."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from torch.fx import Node
+
+from fxfuse.passes.edit import Builder
+from fxfuse.passes.spellings.registry import respells
+from fxfuse.patterns.nodes import (
+    arguments,
+    aten,
+    dtype,
+    first_input,
+    is_getitem,
+    is_op,
+    is_parameter,
+    only_user,
+    rank,
+    shape,
+    value,
+)
+from fxfuse.patterns.pointwise import is_pointwise
+
+
+@respells(aten.addmm)
+def linear_with_bias(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    addend, x, weight, beta, alpha = arguments(node).values()
+    if (alpha, beta) == (1, 1) and shape(addend) == shape(node)[-1:]:
+        return new.call(aten.linear.default, x, new.swap_last_axes(weight), addend, traced=value(node))
+    if not is_parameter(weight) or dtype(addend) != dtype(node) or alpha != 1 or beta == 0:
+        return None
+    product = new.call(aten.matmul.default, x, weight, traced=new.empty_like(node))
+    return new.with_strides_of(new.call(aten.add.Tensor, product, addend, alpha=beta), node)
+
+
+@respells(aten.matmul)
+def weight_for_each_sequence(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """`bmm(x, weight.expand(batch, -1, -1))`."""
+    x, weight = arguments(node).values()
+    while is_op(weight, aten.expand, aten.unsqueeze) and shape(first_input(weight))[-2:] == shape(weight)[-2:]:
+        weight = first_input(weight)
+    if weight is node.args[1] or rank(weight) != 2 or shape(x)[:-1] != shape(node)[:-1] or not is_parameter(weight):
+        return None
+    return new.call(aten.matmul.default, x, weight, traced=value(node))
+
+
+@respells(aten.matmul)
+def weight_on_the_left(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    weight, x = arguments(node).values()
+    if rank(weight) != 2 or rank(x) < 2 or not is_parameter(weight) or is_parameter(x):
+        return None
+    return _along_columns(node, new, x, weight, None)
+
+
+@respells(aten.conv1d)
+def pointwise_convolution(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    x, weight, bias, stride, padding, _, groups = arguments(node).values()
+    if shape(weight)[-1] != 1 or groups != 1 or list(stride) != [1] or padding not in ([0], "valid", "same"):
+        return None
+    return _along_columns(node, new, x, new.call(aten.squeeze.dim, weight, -1), bias)
+
+
+def _along_columns(node: Node, new: Builder, x: Node, weight: Node, bias: Node | None) -> Node:
+    *batch, width, length = value(node).shape
+    traced = new.empty_like(node, [*batch, length, width])
+    linear = new.call(aten.linear.default, new.swap_last_axes(x), weight, bias, traced=traced)
+    return new.with_strides_of(new.swap_last_axes(linear), node)
+
+
+@respells(aten.view, aten.reshape, aten.unflatten)
+def unflattened_linear(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """Folding the rows before a linear and unfolding them after it is what `linear` does itself."""
+    linear = first_input(node)
+    if not is_op(linear, aten.linear, aten.matmul) or only_user(linear) is None or linear in frozen:
+        return None
+    folded, weight = linear.args[:2]
+    assert isinstance(folded, Node) and isinstance(weight, Node)
+    if not is_op(folded, aten.view, aten.reshape, aten.flatten) or folded in frozen or rank(weight) != 2:
+        return None
+    x = first_input(folded)
+    if (
+        shape(node) != (*shape(x)[:-1], *shape(linear)[-1:])
+        or shape(x)[-1:] != shape(folded)[-1:]
+        or dtype(x) != dtype(folded)
+    ):
+        return None
+    if dtype(node) != dtype(linear) or any(rank(bias) > 1 for bias in linear.all_input_nodes[2:]):
+        return None
+    return Builder(linear).call(linear.target, x, *linear.args[1:], traced=value(node), **linear.kwargs)
+
+
+@respells(aten.glu)
+def gated_linear_unit(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    x, axis = arguments(node).values()
+    half = shape(node)[-1]
+    if axis % rank(x) != rank(x) - 1 or not isinstance(half, int) or x in frozen:
+        return None
+    first, gate = (new.call(aten.slice.Tensor, x, -1, start, start + half) for start in (0, half))
+    result = new.with_strides_of(new.call(aten.mul.Tensor, first, new.call(aten.sigmoid.default, gate)), node)
+    node.replace_input_with(x, gate)  # so that the halves are the only readers of x
+    _as_two_linears(x, {first: (0, half, 1), gate: (half, 2 * half, 1)}, frozen, [first, gate])
+    return result
+
+
+@respells(aten.chunk, aten.split, aten.split_with_sizes, aten.tensor_split)
+def packed_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """A linear whose halves meet again elementwise is two linears, on views of its weight."""
+    linear, halves = first_input(node), value(node)
+    width = shape(linear)[-1]
+    if len(halves) != 2 or not isinstance(width, int) or arguments(node)["dim"] % rank(linear) != rank(linear) - 1:
+        return None
+    if all(2 * half.shape[-1] == width for half in halves) and all(map(is_getitem, node.users)):
+        starts = {half: half.args[1] % 2 * width // 2 for half in node.users}  # type: ignore[operator]
+        _as_two_linears(linear, {half: (s, s + width // 2, 1) for half, s in starts.items()}, frozen, [node])
+    return None
+
+
+@respells(aten.slice)
+def sliced_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """The same for `h[..., :n]` and `h[..., n:]`, or the even and the odd columns."""
+    linear, halves = first_input(node), {}
+    for half in linear.users:
+        if not is_op(half, aten.slice) or len(linear.users) != 2 or 2 * shape(half)[-1] != shape(linear)[-1]:
+            return None
+        _, axis, *bounds = arguments(half).values()
+        if axis % rank(linear) != rank(linear) - 1 or any(isinstance(bound, Node) for bound in bounds):
+            return None
+        halves[half] = tuple(bounds)
+    _as_two_linears(linear, halves, frozen, list(halves))
+    return None
+
+
+def _as_two_linears(
+    linear: Node, halves: dict[Node, tuple[int, ...]], frozen: Container[Node], readers: list[Node]
+) -> None:
+    if not is_op(linear, aten.linear) or linear in frozen or set(linear.users) != set(readers):
+        return
+    x, weight, bias = arguments(linear).values()
+    if rank(weight) != 2 or (bias is not None and shape(bias) != shape(linear)[-1:]):
+        return
+    if not all(is_pointwise(user) or is_op(user, aten.glu) for half in halves for user in half.users):
+        return
+    new = Builder(linear)
+    for half, bounds in halves.items():
+        parts = [tensor and new.call(aten.slice.Tensor, tensor, 0, *bounds) for tensor in (weight, bias)]
+        half.replace_all_uses_with(new.call(aten.linear.default, x, *parts, traced=new.empty_like(half)))
