@@ -124,7 +124,7 @@ def break_function(monkeypatch, name, when=lambda *args: True):
     ("name", "when", "kernels", "rules"),
     [
         ("op_for", lambda spec, policy: spec.skeleton == "matmul", {}, ["norm", "mlp", "mlp"]),
-        ("canonicalise", lambda graph: True, {}, ["graph"]),
+        ("canonicalise", lambda *_: True, {}, ["graph"]),
     ],
 )
 def test_an_internal_failure_warns_once_and_leaves_that_part(monkeypatch, name, when, kernels, rules):

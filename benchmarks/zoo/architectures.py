@@ -51,6 +51,7 @@ _KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "swa_num_key_value_heads")
 # What each further attempt leaves at its default, since other sizes of the config depend on it.
 _KEPT = (
     (),
+    ("embed_dim",),
     ("image_size", "patch_size", "embed_dim"),
     ("head_dim", "rotary_dim", "sliding_window"),
     ("hidden_size",),
@@ -96,6 +97,8 @@ def _tried(model_class: Any, config: Any) -> tuple[Any, dict[str, torch.Tensor]]
     torch.manual_seed(0)
     model = randomise(model_class(config).eval(), gain=5.0)
     inputs = made_up_inputs(model, _BATCH, _LENGTH)
+    if "pixel_values" in inputs and not hasattr(getattr(config, "vision_config", config), "image_size"):
+        inputs["pixel_values"] = inputs["pixel_values"][..., :64, :64].clone()
     with torch.no_grad():
         if not model(**inputs).logits.isfinite().any():
             raise ValueError("its logits are not finite")

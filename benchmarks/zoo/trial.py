@@ -51,7 +51,7 @@ def judge(model: Any, inputs: dict[str, Any]) -> Verdict:
             with rewritten_graphs() as graphs, launches() as launched:
                 actual = fxfuse.optimize(model, kernels="triton", compiler="eager", strict=True)(**inputs)
         except Exception as error:
-            return Verdict("crashed", [summary(error)])
+            return Verdict("crashed", [summary(getattr(error, "inner_exception", error))])
     if wrong := [each for each in compare(actual, expected) if not each.passed]:
         return Verdict("wrong", [f"{each.name}: {each.mismatch or f'error {each.error:.1e}'}" for each in wrong[:3]])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.fx import Graph, Node, map_arg
 from fxfuse.passes.axes import reorient
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
 from fxfuse.passes.moves import clear_the_way
-from fxfuse.passes.native import open_native_ops
+from fxfuse.passes.native import open_native_ops, zero_padding
 from fxfuse.passes.spellings import RESPELLINGS
 from fxfuse.patterns.effects import Storages, is_pure, written_by
 from fxfuse.patterns.formulas import POINTWISE
@@ -38,10 +38,11 @@ _CONVERSIONS = (aten.to, aten.type_as, aten.contiguous)
 _DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 
 
-def canonicalise(graph: Graph) -> None:
+def canonicalise(graph: Graph, model: torch.nn.Module | None = None) -> None:
     for device_type in ("cpu", "cuda"):
         for node in under_autocast(graph, device_type):
             node.meta["under_autocast"] = True
+    zero_padding(graph, model)
     open_native_ops(graph)
     detach_sizes(graph)
     remove_no_ops(graph)
@@ -111,6 +112,7 @@ def respell_assignments(graph: Graph) -> None:
         cache, (*whole, positions), source, accumulates = arguments(node).values()
         if not accumulates and not any(whole) and positions is not None and dtype(positions) == torch.bool:
             _respell_masking(node, len(whole))
+            _read_result(node, position)
             continue
         if accumulates or any(whole) or positions is None or dtype(positions) not in (torch.int64, torch.int32):
             continue
@@ -126,8 +128,13 @@ def respell_assignments(graph: Graph) -> None:
             index = new.call(aten.where.self, new.call(aten.lt.Scalar, index, 0), from_end, index)
             wrapped[positions] = [full[axis]], index
         node.target, node.args, node.kwargs = aten.index_copy_.default, (cache, axis, wrapped[positions][1], source), {}
-        for user in [user for user in cache.users if position.get(user, -1) > position[node]]:
-            user.replace_input_with(cache, node)
+        _read_result(node, position)
+
+
+def _read_result(write: Node, position: Mapping[Node, int]) -> None:
+    target = first_input(write)
+    for user in [user for user in target.users if position.get(user, -1) > position[write]]:
+        user.replace_input_with(target, write)
 
 
 def _respell_masking(node: Node, axis: int) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -29,11 +28,13 @@ def open_native_ops(graph: Graph) -> None:
                     user.replace_all_uses_with(result)
 
 
-def zero_padding(graph: Graph, modules: Iterable[torch.nn.Module]) -> None:
+def zero_padding(graph: Graph, model: torch.nn.Module | None) -> None:
     """Uncompiled, `nn.TransformerEncoder` drops right-padded tokens and returns zeros for them. Its trace does not."""
+    layers = graph.find_nodes(op="call_function", target=aten._transformer_encoder_layer_fwd.default)
+    modules = model.modules() if layers and model is not None else ()
     stacks = [m for m in modules if isinstance(m, torch.nn.TransformerEncoder) and getattr(m, "use_nested_tensor", 0)]
     last_layers = {str(id(stack.layers[-1])): str(id(stack)) for stack in stacks}
-    for node in graph.find_nodes(op="call_function", target=aten._transformer_encoder_layer_fwd.default):
+    for node in layers:
         *outer, layer = ["", *(key.partition("@")[0] for key in node.meta.get("nn_module_stack", ()))]
         if layer not in last_layers or arguments(node)["mask_type"] != _PADDING:
             continue

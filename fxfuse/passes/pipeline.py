@@ -41,7 +41,7 @@ def fuse(gm: GraphModule, options: Options, journal: Journal, *, differentiable:
     outcome = Outcome(history=history if history.wanted else None)
 
     history.after("capture")
-    canonicalise(graph)
+    canonicalise(graph, journal.model)
     history.after("canonicalise")
     position = {node: index for index, node in enumerate(graph.nodes)}
     found = recognise(graph, position, options.disable)

@@ -92,6 +92,14 @@ def broadcast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     return source if rank(source) and node not in frozen and all(map(broadcasts, node.users)) else None
 
 
+@respells(aten.squeeze)
+def axis_taken_back(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    source = first_input(node)
+    while is_op(source, aten.unsqueeze) and rank(source) > rank(node) and source not in frozen:
+        source = first_input(source)
+    return source if shape(source) == shape(node) and source not in frozen else None
+
+
 @respells(aten.type_as)
 def cast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     source = first_input(node)
