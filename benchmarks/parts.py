@@ -13,6 +13,7 @@ from benchmarks.cases import Case, Outcome, Part
 from benchmarks.contenders import OURS, RIVALS
 from benchmarks.kernel_checks import SHAPES, check_nan_survives, check_no_tf32, check_spans, find_kernels
 from benchmarks.kernel_timings import list_kernels
+from benchmarks.limit_checks import SKELETONS, check_another_device, check_far_offsets, check_many_blocks
 from benchmarks.model_checks import check_cuda_graphs, check_forward, check_generate, check_packed
 from benchmarks.replay_checks import replay_cases
 from benchmarks.timings import measure
@@ -45,6 +46,7 @@ def parts(bench: Bench) -> list[Part]:
         Part("generate", "greedy generation in fp32, with a dynamic and a static cache", _generate(bench)),
         Part("replay", "optimize's CUDA graphs and plain generate: kept outputs, threads, memory", replay_cases(bench)),
         Part("usage", "changed, moved, copied and adapted models, other loops, varied requests", usage_cases(bench)),
+        Part("limits", "offsets past 2^31, over 65,535 blocks, and a GPU that is not current", _limits(bench)),
         *_by_dtype(bench, "fp32"),
         *_by_dtype(bench, "fp16"),
         *(part for target in TARGETS for part in _timings(bench, target)),
@@ -67,6 +69,11 @@ def _numerics(bench: Bench) -> list[Case]:
         *(_case(check_no_tf32, bench, skeleton) for skeleton in ("matmul", "attention")),
         *(_case(check_spans, bench, kind) for kind in ("boolean", "additive")),
     ]
+
+
+def _limits(bench: Bench) -> list[Case]:
+    sizes = product((check_far_offsets, check_many_blocks), SKELETONS if bench.gpu else SKELETONS[:1])
+    return [*(_case(check, bench, skeleton) for check, skeleton in sizes), _case(check_another_device, bench)]
 
 
 def _kernels(bench: Bench, dtype: str, phase: str) -> list[Case]:

@@ -10,8 +10,6 @@ import os
 import sys
 from pathlib import Path
 
-import torch
-
 from benchmarks.bench import Bench
 from benchmarks.cases import Case, Outcome
 from benchmarks.results import Results, environment
@@ -38,7 +36,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"no architecture matches {', '.join(options.globs)}; their names are like {every[0]}")
 
     options.output.mkdir(parents=True, exist_ok=True)
-    versions = environment(Bench(torch.device("cpu")))
+    versions = environment(Bench(gpu=False))
     results = Results(options.output / "results.jsonl", versions)
     done = [record["case"] for record in results.of(status="passed")]
     pool = Pool(options.workers, options.output / "workers.log", _CASE_TIMEOUT_S)
