@@ -31,6 +31,7 @@ VIEWS = {
         "expand",
     ),
     *("unsqueeze", "split", "chunk", "narrow", "select", "unbind", "flatten", "unflatten", "alias", "contiguous"),
+    *("squeeze", "sym_size"),
 }
 
 

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 
 from torch.fx import Graph, Node
 
-from fxfuse.passes.edit import Builder, inverse
+from fxfuse.passes.edit import Builder, inverse, remove_dead
 from fxfuse.patterns.attention import product_before
 from fxfuse.patterns.formulas import REDUCTIONS
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, only_user, rank, shape, value
@@ -26,8 +26,8 @@ class _Unturnable(Exception):
     pass
 
 
-def reorient(graph: Graph, frozen: Container[Node]) -> None:
-    """What fails halfway leaves only dead nodes."""
+def reorient(graph: Graph, frozen: Container[Node]) -> bool:
+    """Returns whether anything was turned. What fails halfway leaves only dead nodes."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     turned: dict[Node, Node] = {}
     for node in position:
@@ -42,6 +42,8 @@ def reorient(graph: Graph, frozen: Container[Node]) -> None:
     for old, new in turned.items():
         if old not in frozen:
             old.replace_all_uses_with(new)
+    remove_dead(graph)
+    return bool(turned)
 
 
 def _norm(moment: Node, x: Node, root: Node, position: Mapping[Node, int], frozen: Container[Node]) -> Node | None:
@@ -50,10 +52,11 @@ def _norm(moment: Node, x: Node, root: Node, position: Mapping[Node, int], froze
         return None
     order = [*(other for other in range(count) if other != axis), axis]
     region = between(x, root, position)
-    if not _is_private(region, root, frozen):
+    if not _is_private(region, root, frozen) or rank(x) != count or any(is_op(node, *_TURNS) for node in region):
         return None
     try:
-        turned = _Turner(region).turned(root, tuple((each,) for each in order))
+        row = Builder(min(region), origin=root).permute(x, order)
+        turned = _Turner(region, {x: row}).turned(root, tuple((each,) for each in order))
     except _Unturnable:
         return None
     new = Builder(root)
@@ -118,8 +121,8 @@ def _is_private(region: set[Node], root: Node, frozen: Container[Node]) -> bool:
 class _Turner:
     """Builds each node of a region again, beside itself, in another frame."""
 
-    def __init__(self, region: set[Node]) -> None:
-        self.region = region
+    def __init__(self, region: set[Node], ready: Mapping[Node, Node] | None = None) -> None:
+        self.region, self.ready = region, ready or {}
         self.turned = functools.cache(self._turned)
 
     def _turned(self, node: Node, frame: Frame) -> Node:
@@ -152,7 +155,9 @@ class _Turner:
         raise _Unturnable
 
     def _input(self, reader: Node, node: Node, frame: Frame) -> Node:
-        return self.turned(node, frame) if node in self.region else _view(Builder(reader), node, reader, frame)
+        if node in self.region:
+            return self.turned(node, frame)
+        return self.ready.get(node) or _view(Builder(reader), node, reader, frame)
 
     def _product(self, node: Node, frame: Frame) -> Node:
         count, (*leading, rows, columns) = rank(node), frame

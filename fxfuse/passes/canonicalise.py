@@ -49,9 +49,10 @@ def canonicalise(graph: Graph, model: torch.nn.Module | None = None) -> None:
     respell_assignments(graph)
     make_functional(graph)
     respell(graph)
-    for step in (reorient, clear_the_way):
-        step(graph, _frozen(graph))
-        remove_dead(graph)
+    if reorient(graph, _frozen(graph)):
+        respell(graph)
+    clear_the_way(graph, _frozen(graph))
+    remove_dead(graph)
     expose_mask_casts(graph)
     storages = Storages(graph)
     for node in graph.nodes:

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
-_NOT_THE_USERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_TORCH, _OURS = (os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 
 
 def module_of(node: Node, paths: Mapping[int, str]) -> str:
@@ -18,15 +18,17 @@ def module_of(node: Node, paths: Mapping[int, str]) -> str:
     stack = node.meta.get("nn_module_stack")
     if not stack:
         return ""
-    key, (name, _) = next(reversed(stack.items()))
-    identity = key.partition("@")[0]
-    if identity.isdigit() and int(identity) in paths:
-        return paths[int(identity)]
+    for key in reversed(stack):
+        identity = key.partition("@")[0]
+        if identity.isdigit() and int(identity) in paths:
+            return paths[int(identity)]
+    name, _ = next(reversed(stack.values()))
     return re.sub(r"^(L\['\w+'\]|fn)\.?", "", name)
 
 
 def source_of(node: Node) -> str:
     """`file:line` of the innermost frame outside torch."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
+    frames = [frame for frame in frames if not frame[0].startswith(_OURS)]
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
     return ":".join(own[-1]) if own else ""

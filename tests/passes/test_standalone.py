@@ -50,7 +50,7 @@ def test_the_result_is_fused_dynamic_live_and_differentiable(model, tracer):
     assert isinstance(fused, torch.fx.GraphModule)
     assert (gm.code, list(fused.state_dict())) == (code, list(gm.state_dict()))
 
-    for x in (torch.randn(2, 5, 16), torch.randn(3, 7, 16)):
+    for x in (torch.randn(2, 5, 16), torch.randn(4, 3, 16)):
         ran = observe(fused, x)
         assert_same(ran.output, observe(gm, x).output)
         assert (ran.kernels, ran.heavy) == (KERNELS, {})

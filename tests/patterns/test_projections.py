@@ -41,11 +41,6 @@ LAUNCHES = {
     "layer scale": (1, lambda m, x: x + m.bias * F.linear(x, m.a)),
     "in place": (1, in_place),
     "squared in place": (1, lambda m, x: F.linear(x, m.a).relu().pow_(2)),
-    "weight on the left": (2, lambda m, x: (m.b @ F.gelu(m.a @ x.mT + m.bias[:, None])).mT),
-    "convolutions": (
-        2,
-        lambda m, x: F.conv1d(F.conv1d(x.mT, m.a[..., None], m.bias).relu(), m.b[..., None]).mT + x,
-    ),
     "a weight for each head": (
         2,
         lambda m, x: torch.einsum(
@@ -74,6 +69,19 @@ def test_linears_and_their_epilogues_leave_nothing_to_torch(name):
     count, function = LAUNCHES[name]
     ran = check(Block(function, **WEIGHTS), torch.randn(N, N, N))
     assert (ran.kernels, ran.work) == ({"matmul": count}, {})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: (m.b @ F.gelu(m.a @ x.mT + m.bias[:, None])).mT,
+        lambda m, x: F.conv1d(F.conv1d(x.mT, m.a[..., None], m.bias).relu(), m.b[..., None]).mT + x,
+    ],
+    ids=["weights on the left", "convolutions"],
+)
+def test_an_mlp_along_another_axis_copies_only_its_result_into_the_old_layout(function):
+    ran = check(Block(function, **WEIGHTS), torch.randn(N, N, N))
+    assert (ran.kernels, ran.work) == ({"matmul": 2}, {"clone": 1})
 
 
 def test_mlps_and_projections_are_told_apart():

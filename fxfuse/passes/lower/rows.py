@@ -9,14 +9,16 @@ from torch.fx import Node
 from fxfuse.ir.specs import Branch, MatmulSpec, Operand, Output, Product, RowSpec
 from fxfuse.passes.group import Group, Part
 from fxfuse.passes.lower.reader import Argument, Lowered, Reader, as_operand
-from fxfuse.patterns.nodes import dtype, shape
+from fxfuse.patterns.nodes import agree, dtype, rank, shape, sizes
 from fxfuse.patterns.projections import Linear
 
 
 def lower_row(part: Part, position: Mapping[Node, int]) -> Lowered:
     full = shape(part.root)
     ordered = sorted(part.nodes, key=position.__getitem__)
-    row = next(s for node in ordered for s in node.all_input_nodes if s not in part.nodes and shape(s) == full)
+    read = [s for node in ordered for s in node.all_input_nodes if s not in part.nodes and rank(s) == len(full)]
+    # torch does not always simplify two formulas for one size alike.
+    row = next(s for s in sorted(read, key=lambda s: shape(s) != full) if agree(sizes(s), sizes(part.root)))
     reader = Reader(part.nodes, dtype(row), [row])
     spec, results = _formulas(reader, ordered, full)
     return Lowered(spec, [Argument(node) for node in reader.operands], results)
@@ -24,7 +26,7 @@ def lower_row(part: Part, position: Mapping[Node, int]) -> Lowered:
 
 def _formulas(reader: Reader, ordered: Sequence[Node], full: tuple[object, ...]) -> tuple[RowSpec, list[Node]]:
     results = [node for node in ordered if not reader.nodes.issuperset(node.users)]
-    outputs = tuple(Output(reader(node), dtype(node), columns=shape(node) == full) for node in results)
+    outputs = tuple(Output(reader(node), dtype(node), columns=shape(node)[-1] == full[-1]) for node in results)
     # A single row counts as varying, so that one token and many share a kernel.
     operands = tuple(
         Operand(dtype(node)) if shape(node) == full else as_operand(node, slice(-1)) for node in reader.operands
