@@ -80,12 +80,36 @@ def test_a_bad_option_names_the_valid_ones():
         torch.compile(torch.nn.Linear(2, 2), backend="fxfuse", options={"fast": True})(torch.randn(2))
 
 
-def test_a_higher_order_op_is_declined_whole():
-    linear, x = torch.nn.Linear(4, 4), torch.randn(3, 4)
+def cond(x):
+    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+
+def mapped(x):
+    return torch.vmap(torch.vmap(lambda row: torch.nn.functional.layer_norm(row, (4,)) * 2))(x[None])[0]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(("middle", "compiler"), [(cond, "eager"), (mapped, "eager"), (mapped, "inductor")])
+def test_the_neighbours_of_a_higher_order_op_or_a_vmap_fuse(middle, compiler):
+    linear, x = torch.nn.Linear(4, 4), torch.randn(4, 4)
 
     def function(x):
-        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (linear(x),))
+        return linear(middle(linear(x)))
 
-    compiled = torch.compile(function, backend="fxfuse", options=OPTIONS | {"compiler": "eager"})
-    with pytest.warns(fxfuse.UnfusedWarning, match="higher-order op cond"):
-        assert_same(observe(compiled, x).output, observe(function, x).output)
+    ran = observe(torch.compile(function, backend="fxfuse", options=OPTIONS | {"compiler": compiler}), x)
+    assert_same(ran.output, observe(function, x).output)
+    assert ran.kernels == {"matmul": 2}
+
+
+@pytest.mark.parametrize(
+    ("middle", "reason"),
+    [
+        (torch.vmap(lambda row: row.mul_(2)), "inside a vmap"),
+        (lambda x: torch.func.jvp(torch.sin, (x,), (x,))[1], "transform"),
+    ],
+)
+def test_other_transforms_are_declined_whole(middle, reason):
+    linear, x = torch.nn.Linear(4, 4).requires_grad_(False), torch.randn(4, 4)
+    compiled = torch.compile(lambda x: middle(linear(x)), backend="fxfuse", options=OPTIONS | {"compiler": "eager"})
+    with pytest.warns(fxfuse.UnfusedWarning, match=reason):
+        assert_same(observe(compiled, x).output, middle(linear(x)))

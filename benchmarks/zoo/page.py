@@ -35,7 +35,13 @@ def headline(verdicts: Mapping[str, Verdict]) -> str:
 
 
 def render(verdicts: Mapping[str, Verdict], versions: Mapping[str, str]) -> str:
-    lines = [_INTRODUCTION.format_map(versions), headline(verdicts), "", "| Kind | Right | Fully fused |", "|---|--:|--:|"]
+    lines = [
+        _INTRODUCTION.format_map(versions),
+        headline(verdicts),
+        "",
+        "| Kind | Right | Fully fused |",
+        "|---|--:|--:|",
+    ]
     by_kind = {kind: {name: v for name, v in sorted(verdicts.items()) if _kind(v) == kind} for kind in _KINDS}
     lines += [f"| {kind} | {len(of)} | {sum(not v.reasons for v in of.values())} |" for kind, of in by_kind.items()]
     if failed := {name: v for name, v in verdicts.items() if v.status in ("wrong", "crashed")}:

@@ -54,9 +54,9 @@ def canonicalise(graph: Graph, model: torch.nn.Module | None = None) -> None:
     clear_the_way(graph, _frozen(graph))
     remove_dead(graph)
     expose_mask_casts(graph)
-    storages = Storages(graph)
+    frozen = _frozen(graph)
     for node in graph.nodes:
-        node.meta["is_written"] = storages.is_written(node)
+        node.meta["is_written"] = node in frozen
 
 
 def detach_sizes(graph: Graph) -> None:
@@ -81,35 +81,45 @@ def detach_sizes(graph: Graph) -> None:
 
 def remove_no_ops(graph: Graph) -> None:
     """An op that returns its own input, or an equal view of it."""
-    storages = Storages(graph)
-    reshaped = {storages.of(node) for node in graph.nodes if _changes_shape(node)}
+    reshaped: set[Node] = set()
+    if reshapes := list(filter(_changes_shape, graph.nodes)):
+        storages = Storages(graph)
+        changed = set(map(storages.of, reshapes))
+        reshaped = {node for node in graph.nodes if storages.of(node) in changed}
     for node in graph.nodes:
-        if _is_no_op(node) and storages.of(node) not in reshaped:
+        if _is_no_op(node) and node not in reshaped:
             node.replace_all_uses_with(first_input(node))
             graph.erase_node(node)
 
 
 def make_functional(graph: Graph) -> None:
     """`x += y` is `x + y` where x is the graph's own, and nothing looks at its memory by an older name again."""
+    if not any(map(_functional_twin, graph.nodes)):
+        return
     storages = Storages(graph)
     position = {node: index for index, node in enumerate(graph.nodes)}
     read_until: dict[Hashable, int] = defaultdict(int)
-    for node in list(graph.nodes):
+    for node in position:
         storage, last_use = storages.of(node), max((position[user] for user in node.users), default=0)
         twin = _functional_twin(node)
         if twin is not None and not storages.is_from_outside(node) and read_until[storage] <= position[node]:
             result = Builder(node).call(twin, *node.args, **node.kwargs)
-            if dtype(result) == dtype(node) and layout(value(result)) == layout(value(node)):
-                node.target, node.meta["val"] = twin, value(result)
-            graph.erase_node(result)
+            if dtype(result) == dtype(node):
+                laid_out = Builder(node).with_strides_of(result, node)
+                if layout(value(laid_out)) == layout(value(node)):
+                    node.replace_all_uses_with(laid_out)
+                    graph.erase_node(node)
         read_until[storage] = max(read_until[storage], last_use)
+    remove_dead(graph)
 
 
 def respell_assignments(graph: Graph) -> None:
     """`cache[:, :, positions] = new` is an `index_copy_`, and what reads the cache afterwards reads its result."""
+    if not (assignments := graph.find_nodes(op="call_function", target=aten.index_put_.default)):
+        return
     storages, position = Storages(graph), {node: index for index, node in enumerate(graph.nodes)}
     wrapped: dict[Node, tuple[Any, Node]] = {}  # for each tensor of positions: a length, and those counted from 0
-    for node in graph.find_nodes(op="call_function", target=aten.index_put_.default):
+    for node in assignments:
         cache, (*whole, positions), source, accumulates = arguments(node).values()
         if not accumulates and not any(whole) and positions is not None and dtype(positions) == torch.bool:
             _respell_masking(node, len(whole))

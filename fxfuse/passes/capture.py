@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from fxfuse import torch_private
 from fxfuse.journal import Journal
 from fxfuse.options import Options
+from fxfuse.passes.opaque import vmaps_hidden, writes_inside_vmap
 from fxfuse.passes.pipeline import Outcome, fuse
 from fxfuse.passes.standalone import Standalone
 from fxfuse.patterns.nodes import aten, is_op
@@ -42,8 +43,11 @@ def rewrite_graph(
             traced, inputs, finish = standalone.traced, standalone.flat_inputs, standalone.finish
         for node, example in zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True):
             node.meta["is_parameter"] = isinstance(example, torch.nn.Parameter)
+        if writes_inside_vmap(traced):
+            return gm, Outcome([Remark("declined", "graph", "", "", "the graph writes to a tensor inside a vmap")])
         apart = _keep_apart(traced, inputs) if guarded else []
-        outcome = fuse(traced, options, journal, differentiable=not guarded)
+        with vmaps_hidden(traced):
+            outcome = fuse(traced, options, journal, differentiable=not guarded)
         outcome.kept_apart = apart if outcome.uses else []
         return (finish() if outcome.uses else gm), outcome
     except Exception as error:

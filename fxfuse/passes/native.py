@@ -32,7 +32,9 @@ def zero_padding(graph: Graph, model: torch.nn.Module | None) -> None:
     """Uncompiled, `nn.TransformerEncoder` drops right-padded tokens and returns zeros for them. Its trace does not."""
     layers = graph.find_nodes(op="call_function", target=aten._transformer_encoder_layer_fwd.default)
     modules = model.modules() if layers and model is not None else ()
-    stacks = [m for m in modules if isinstance(m, torch.nn.TransformerEncoder) and getattr(m, "use_nested_tensor", 0)]
+    stacks = [
+        m for m in modules if isinstance(m, torch.nn.TransformerEncoder) and getattr(m, "use_nested_tensor", False)
+    ]
     last_layers = {str(id(stack.layers[-1])): str(id(stack)) for stack in stacks}
     for node in layers:
         *outer, layer = ["", *(key.partition("@")[0] for key in node.meta.get("nn_module_stack", ()))]

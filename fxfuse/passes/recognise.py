@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from fxfuse.patterns.attention import Attention, find_attention
 from fxfuse.patterns.cache import CacheWrite, find_cache_write, newest
-from fxfuse.patterns.effects import Storages, written_by
+from fxfuse.patterns.effects import Storages, is_foreign, written_by
 from fxfuse.patterns.mask import Mask, find_mask
 from fxfuse.patterns.mlp import find_mlp_linears
 from fxfuse.patterns.nodes import Miss
@@ -63,6 +63,9 @@ def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[st
     for rule, matches in (("attention", attention), ("norm", norms), ("projection", linears)):
         for match in matches:
             found.add(match, "mlp" if isinstance(match, Linear) and match.root in in_mlps else rule, disabled)
+
+    for node in filter(is_foreign, graph.nodes):
+        found.misses.append(Miss(node, "library", f"{node.target} is another library's op", "declined"))
 
     storages = Storages(graph)
     norm_of = {node: match for match in found.rules if isinstance(match, Norm) for node in match.nodes}

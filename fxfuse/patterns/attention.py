@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxfuse.ir.specs import MAX_HEAD_SIZE
+from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.factors import Factor, is_refolding, peel
 from fxfuse.patterns.nodes import (
     Miss,
@@ -29,8 +30,8 @@ from fxfuse.patterns.probabilities import DROPOUT, Probabilities, follow, split_
 from fxfuse.patterns.softmax import Softmax, as_softmax
 
 _MAX_SCORE_NODES = 48
-_MOVES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.permute, aten.squeeze, aten.unsqueeze, aten.cat)
-_MOVES += (aten.slice, aten.to, aten.tril, aten.contiguous)
+_RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze)
+_MOVES = (*_RESHAPES, aten.permute, aten.cat, aten.slice, aten.to, aten.tril, aten.contiguous)
 
 
 @dataclass(frozen=True, eq=False)  # by identity: symbolic sizes have no hash
@@ -131,7 +132,7 @@ def product_before(scores: Node, position: Mapping[Node, int]) -> Node | None:
             return node if is_op(node, aten.baddbmm) or all(rank(side) >= 2 for side in node.all_input_nodes) else None
         if is_refolding(node) or is_op(node, *_MOVES):
             frontier.add(first_input(node))
-        elif torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_pointwise(node):
+        elif torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_pointwise(node) or written_by(node):
             frontier.update(operands_of(node))
     return None
 

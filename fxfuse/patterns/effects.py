@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
@@ -15,6 +16,7 @@ from fxfuse.torch_private import OpOverload, schema, storage_of, tree_leaves
 
 # These update their running statistics, though their schemas do not say so.
 _UNDECLARED_WRITERS = (aten.batch_norm, aten.native_batch_norm, aten.instance_norm, aten.cudnn_batch_norm)
+_TORCHS_OWN = ("aten", "prim", "prims", "profiler", "_c10d_functional")
 _ARITHMETIC_MODULES = ("_operator", "math")
 _SIZE_ARITHMETIC = (torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_sum)
 
@@ -25,6 +27,10 @@ def is_barrier(node: Node) -> bool:
         return False
     is_arithmetic = getattr(node.target, "__module__", None) in _ARITHMETIC_MODULES or node.target in _SIZE_ARITHMETIC
     return not is_arithmetic and not isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def is_foreign(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace not in _TORCHS_OWN
 
 
 def is_ordered(node: Node) -> bool:
@@ -55,17 +61,26 @@ class Storages:
     """Sorts a graph's tensors into sets that may share memory."""
 
     def __init__(self, graph: Graph) -> None:
-        self._sets = nx.utils.UnionFind()
-        for node in graph.nodes:
-            self._sets.union(node, *self._shared_with(node))
+        self._graph = graph
         self._written = {self.of(target) for node in graph.nodes for target in written_by(node)}
-        self._outside = {self.of(node) for node in graph.nodes if node.op in ("placeholder", "get_attr")}
+
+    @functools.cached_property
+    def _sets(self) -> nx.utils.UnionFind:
+        """A graph that writes nothing never needs these."""
+        sets = nx.utils.UnionFind()
+        for node in self._graph.nodes:
+            sets.union(node, *self._shared_with(node))
+        return sets
+
+    @functools.cached_property
+    def _outside(self) -> set[Hashable]:
+        return {self.of(node) for node in self._graph.nodes if node.op in ("placeholder", "get_attr")}
 
     def of(self, node: Node) -> Hashable:
         return self._sets[node]
 
     def is_written(self, node: Node) -> bool:
-        return self.of(node) in self._written
+        return bool(self._written) and self.of(node) in self._written
 
     def is_from_outside(self, node: Node) -> bool:
         return self.of(node) in self._outside

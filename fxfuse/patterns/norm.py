@@ -43,6 +43,8 @@ class Norm:
 
 def find_norms(graph: Graph, position: Mapping[Node, int]) -> Iterator[Norm | Miss]:
     yield from (_builtin(node) for node in graph.nodes if is_op(node, *NORMS))
+    for node in (node for node in graph.nodes if is_op(node, aten.group_norm, aten.instance_norm)):
+        yield Miss(node, "norm", f"{node.target} normalises over other axes than the last")
     yield from (_written_out(*scaling, position) for scaling in find_scalings(position))
 
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from fxfuse.patterns.nodes import Miss, arguments, aten, first_input, is_op, rank, shape, why_unsupported
+from fxfuse.patterns.nodes import Miss, arguments, aten, first_input, is_op, is_parameter, rank, shape, why_unsupported
+
+_OTHER_PRODUCTS = (aten._grouped_mm, aten.baddbmm, aten.einsum, aten.tensordot, aten.bilinear)
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,12 @@ def find_linears(graph: Graph, taken: Container[Node]) -> Iterator[Linear | Miss
             named = arguments(node)
             if _is_weight(named["other"]):
                 yield _checked(Linear(node, named["self"], named["other"], transposed=True))
+            elif any(map(is_parameter, node.all_input_nodes)):
+                yield Miss(node, "projection", "the weight is a vector or a stack of matrices")
             elif rank(named["self"]) == 2 and _is_stored(named["self"]):
                 yield Miss(node, "projection", "the weight is the left factor")
+        elif is_op(node, *_OTHER_PRODUCTS) and node not in taken and any(map(is_parameter, node.all_input_nodes)):
+            yield Miss(node, "projection", f"{node.target} does not multiply by one weight matrix")
         elif is_op(node, aten.addmm):
             yield Miss(node, "projection", "addmm scales its terms, or adds more than one number for each output")
 

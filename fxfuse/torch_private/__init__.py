@@ -15,13 +15,17 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_float
 
 tree_flatten, tree_leaves, tree_unflatten = pytree.tree_flatten, pytree.tree_leaves, pytree.tree_unflatten
 OpOverload = torch._ops.OpOverload
 
 _EXPORT_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+# These higher-order ops write to none of their inputs, so the passes can work around them.
+_KNOWN_OPS = (*_EXPORT_REGIONS, "cond", "associative_scan", "scan", "map_impl")
+_VMAP_LEVELS = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
+_VMAP_STEPS = (*_VMAP_LEVELS, "lazy_load_decompositions", "_add_batch_dim", "_remove_batch_dim")
 _UNTRACEABLE_MODULES = (
     "torch._functorch",
     "torch._C._functorch",
@@ -154,13 +158,29 @@ def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
         if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
             return "an input is a sparse or nested tensor"
     for node in gm.graph.nodes:
-        if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() not in _EXPORT_REGIONS:
+        if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() not in _KNOWN_OPS:
             return f"the graph holds the higher-order op {node.target.name()}"
         if getattr(node.target, "__name__", None) == _EXPORT_REGIONS[0] and node.args[0]:
             return "the graph turns gradients on"
-        if node.op == "call_function" and (node.target.__module__ or "").startswith(_UNTRACEABLE_MODULES):
+        is_transform = node.op == "call_function" and (node.target.__module__ or "").startswith(_UNTRACEABLE_MODULES)
+        if is_transform and _vmap_step(node.target) is None:
             return f"the graph holds a function transform or a stream switch ({node.name})"
     return None
+
+
+def inside_vmap(graph: torch.fx.Graph) -> Iterator[Node]:
+    """The calls on batched tensors, but for those that make plain ones of them again."""
+    depth = 0
+    for node in graph.nodes:
+        step = _vmap_step(node.target)
+        depth += _VMAP_LEVELS.get(step or "", 0)
+        if depth > (step == "_remove_batch_dim") and node.op == "call_function":
+            yield node
+
+
+def _vmap_step(target: Any) -> str | None:
+    name = getattr(target, "__name__", None)
+    return name if name in _VMAP_STEPS and target.__module__ == "torch._functorch.predispatch" else None
 
 
 class _Replay(torch.fx.Interpreter):
@@ -181,6 +201,8 @@ class _Replay(torch.fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
             target = torch.Tensor.detach  # it is `x.data`, which the tracer would take for a constant
+        if _vmap_step(target) is not None:
+            return _recorded(target, args, kwargs)
         result = super().call_function(target, args, kwargs)
         # The tracer records an autocast region without entering it, which would leave wrong dtypes inside.
         with torch._C.DisableTorchFunction():
@@ -199,11 +221,22 @@ class _Replay(torch.fx.Interpreter):
         return super().run_node(node)
 
 
+def _recorded(target: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a call and puts it into the trace, which newer releases do for a step of `vmap` only under export."""
+    tracer = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+    _, proxies, _ = proxy_tensor._fetch_proxies_and_all_constant_flag(args, tracer)
+    with torch._C.DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
+        result = target(*args, **kwargs)
+        return proxy_tensor.track_tensor_tree(
+            result, tracer.create_proxy("call_function", target, tuple(proxies), kwargs), constant=None, tracer=tracer
+        )
+
+
 def _trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> GraphModule:
     """Pre-dispatch ATen keeps `linear`, `layer_norm`, `softmax` and SDPA whole, on every device."""
     grad = torch.set_grad_enabled(torch.is_grad_enabled())  # undoes a switch that the graph leaves open
     with grad, mode, enable_python_dispatcher(), torch.fx.traceback.preserve_node_meta():
-        traced = make_fx(function, pre_dispatch=True)(*inputs)
+        traced = proxy_tensor.make_fx(function, pre_dispatch=True)(*inputs)
     for name in list(traced._buffers):  # AOTAutograd rejects traced constants that are held as buffers
         traced.__dict__[name] = traced._buffers.pop(name)
     if any(isinstance(vars(traced).get(str(n.target)), FakeTensor) for n in traced.graph.find_nodes(op="get_attr")):

@@ -47,13 +47,15 @@ def permutation(node: Node, new: Builder, frozen: Container[Node]) -> Node | Non
     """Any run of transposes is one `permute` with non-negative axes."""
     source = first_input(node)
     # The op itself says where the axes go, when each has a size of its own.
-    probe = torch.empty([axis + 2 for axis in range(rank(source))], device="meta")
+    probe = torch.empty((), device="cpu").expand([axis + 2 for axis in range(rank(source))])
     order = [size - 2 for size in node.target(probe, *node.args[1:], **node.kwargs).shape]  # type: ignore[operator]
     if is_op(source, aten.permute) and source not in frozen:
         source, order = first_input(source), [arguments(source)["dims"][axis] for axis in order]
     elif is_op(node, aten.permute) and order == arguments(node)["dims"]:
         return None
-    return new.call(aten.permute.default, source, order) if node in frozen else new.permute(source, order)
+    if order == sorted(order) and node not in frozen:
+        return source
+    return new.call(aten.permute.default, source, order, traced=value(node))
 
 
 @respells(aten.special_softmax, aten.special_log_softmax)

@@ -112,7 +112,7 @@ def packed_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | Non
     if len(halves) != 2 or not isinstance(width, int) or arguments(node)["dim"] % rank(linear) != rank(linear) - 1:
         return None
     if all(2 * half.shape[-1] == width for half in halves) and all(map(is_getitem, node.users)):
-        starts = {half: half.args[1] % 2 * width // 2 for half in node.users}  # type: ignore[operator]
+        starts = {half: 0 if half.args[1] in (0, -2) else width // 2 for half in node.users}
         _as_two_linears(linear, {half: (s, s + width // 2, 1) for half, s in starts.items()}, frozen, [node])
     return None
 
