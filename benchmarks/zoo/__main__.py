@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import fnmatch
 import functools
 import os
@@ -11,16 +10,12 @@ import sys
 from pathlib import Path
 
 from benchmarks.bench import Bench
-from benchmarks.cases import Case, Outcome
+from benchmarks.cases import Case
 from benchmarks.results import Results, environment
 from benchmarks.workers import Pool
 from benchmarks.zoo import architectures, page, trial
 
 _CASE_TIMEOUT_S, _BUDGET_S = 900, 86_400
-
-
-def _outcome(name: str) -> Outcome:
-    return Outcome(dataclasses.asdict(trial.run(name)))
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -41,7 +36,9 @@ def main(argv: list[str] | None = None) -> int:
     done = [record["case"] for record in results.of(status="passed")]
     pool = Pool(options.workers, options.output / "workers.log", _CASE_TIMEOUT_S)
     try:
-        for result in pool.run([Case(name, functools.partial(_outcome, name)) for name in chosen], _BUDGET_S, done):
+        for result in pool.run(
+            [Case(name, functools.partial(trial.as_outcome, name)) for name in chosen], _BUDGET_S, done
+        ):
             results.add("zoo", result)
             print(result.case, result.details.get("status", result.reason), flush=True)
     finally:

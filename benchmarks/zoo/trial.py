@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 import transformers
 
 import fxfuse
+from benchmarks.cases import Outcome
 from benchmarks.zoo.architectures import Unbuilt, build
 from benchmarks.zoo.audit import Leftover, leftovers, rewritten_graphs, traits
 from fxfuse.accuracy import compare
@@ -40,6 +41,10 @@ def run(name: str) -> Verdict:
         except Unbuilt as error:
             return Verdict("unbuilt", [str(error)])
         return judge(model, inputs)
+
+
+def as_outcome(name: str) -> Outcome:
+    return Outcome(asdict(run(name)))
 
 
 def judge(model: Any, inputs: dict[str, Any]) -> Verdict:

@@ -29,9 +29,8 @@ class SoftmaxOverQueries(nn.Module):
 
 class UnshiftedSoftmax(nn.Module):
     def forward(self, q, k, v):
-        weights = (q @ k.mT).exp()
-        probabilities = weights / weights.sum(-1, keepdim=True)  # UnshiftedSoftmax
-        return probabilities @ v
+        weights = (q @ k.mT).exp()  # UnshiftedSoftmax
+        return weights @ v / weights.sum(-1, keepdim=True)
 
 
 class ActiveDropout(nn.Module):
@@ -64,7 +63,7 @@ class NormOverTwoAxes(nn.Module):
 
 class NormOverTokens(nn.Module):
     def forward(self, x, *_):
-        moment = x.square().mean(-2, keepdim=True)  # NormOverTokens
+        moment = x.square().mean((-2, -1), keepdim=True)  # NormOverTokens
         return x * torch.rsqrt(moment + 1e-6)
 
 

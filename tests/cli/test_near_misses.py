@@ -14,7 +14,7 @@ MISSES = [
     ("WideHeads", "declined", "attention", "the head size is over"),
     ("DoubleLinear.inner", "declined", "projection", "not torch.float64"),
     ("NormOverTwoAxes", "declined", "norm", "it normalises over 2 axes"),
-    ("NormOverTokens", "missed", "norm", "the statistic runs over axis 2"),
+    ("NormOverTokens", "missed", "norm", "the statistic runs over axis 2, 3"),
     ("NormOfAnother", "missed", "norm", "the statistic of one tensor scales another"),
     ("WideNorm", "declined", "norm", "the row is wider than"),
 ]

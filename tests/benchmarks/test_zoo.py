@@ -1,0 +1,80 @@
+"""A fixed sample of `make zoo`, and the sweep's own judgement."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxfuse
+from benchmarks.zoo import __main__ as command
+from benchmarks.zoo import architectures, page, trial
+from benchmarks.zoo.audit import leftovers, rewritten_graphs
+from fxfuse.runtime.devices import Interpreter
+from tests.support import STRICT, Block, observe
+
+SAMPLE = {
+    "causal/bloom": "ALiBi, interleaved q/k/v",
+    "causal/gemma2": "soft caps, a window, (1 + w)",
+    "causal/gpt_bigcode": "multi-query heads",
+    "seq2seq/t5": "a relative bias, cross-attention",
+    "image/dinov2": "layer scale",
+}
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_dense_architecture_is_right_and_fully_fused(name):
+    verdict = trial.run(name)
+    assert (verdict.status, verdict.kind, verdict.graphs, verdict.reasons) == ("right", trial.DENSE, 1, [])
+    assert verdict.launches >= 10
+
+
+def test_a_mixture_of_experts_with_sinks_leaves_only_its_experts():
+    verdict = trial.run("causal/gpt_oss")
+    assert (verdict.status, verdict.kind) == ("right", trial.EXPERTS)
+    assert verdict.reasons
+    assert all(reason.startswith("`mlp") for reason in verdict.reasons)
+
+
+def test_a_wrong_kernel_is_noticed(monkeypatch):
+    launch = Interpreter.launch
+    monkeypatch.setattr(Interpreter, "launch", lambda *args: (launch(*args), args[2].outputs[0].mul_(1.01)))
+    assert trial.run("image/vit").status == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("function", "disable", "what"),
+    [
+        (lambda m, x: F.linear(x, m.a), "projection", "a product is left to torch"),
+        (lambda m, x: F.layer_norm(x, (4,)), "norm", "a norm is left to torch"),
+        (lambda m, x: F.scaled_dot_product_attention(x, x, x), "attention", "an attention is left to torch"),
+        (lambda m, x: F.linear(x, m.a)[1:].relu(), None, "an activation has a launch of its own"),
+        (lambda m, x: F.linear(x, m.a)[1:] + x[1:], None, "a bias or residual add has a launch of its own"),
+        (lambda m, x: [F.linear(x, m.a) for _ in range(9)], None, "sibling projections have a launch each"),
+    ],
+)
+def test_the_audit_sees_each_kind_of_leftover(function, disable, what):
+    with rewritten_graphs() as graphs:
+        observe(fxfuse.optimize(Block(function, a=(4, 4)), **STRICT, disable=disable), torch.randn(3, 4, 4))
+    assert [each.what for each in leftovers(graphs[0].graph, {}, layers_only=False)] == [what]
+
+
+def test_the_command_resumes_and_writes_the_page(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(architectures, "names", lambda: ["image/vit", "masked/xmod"])
+    argv = ["--output", str(tmp_path), "--page", str(tmp_path / "models.md"), "--workers", "1"]
+    assert (command.main(argv), command.main(argv)) == (0, 0)
+    records = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
+    assert [record["details"]["status"] for record in records] == ["right", "unbuilt"]
+    text = (tmp_path / "models.md").read_text()
+    assert all(part in text for part in ("1 are fully fused (100%)", "- image: vit", "- masked: xmod"))
+
+
+def test_the_page_gives_each_models_reason():
+    verdicts = {
+        "causal/a": trial.Verdict("right", ["`attn`: why | not"], trial.DENSE, 1),
+        "causal/b": trial.Verdict("crashed", ["KeyError: 1"]),
+    }
+    text = page.render(verdicts, {"torch": "2", "transformers": "5"})
+    assert r"| causal/a | `attn`: why \| not |" in text
+    assert "| causal/b | KeyError: 1 |" in text
+    assert "0 are wrong and 1 crash" in text
