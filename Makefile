@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint test-oldest sweep zoo check-install
+.PHONY: demo test lint test-oldest sweep zoo guards check-install
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,10 @@ test-oldest: .venv-oldest/.installed
 
 sweep: .venv/.installed
 	$(BIN)/python $(PYTEST) -m sweep
+
+# Breaks each guard of the patterns and passes in turn, and lists those that no test notices.
+guards: .venv/.installed
+	$(BIN)/python -m tests.guards
 
 # Resumes from build/zoo, and writes docs/models.md.
 zoo: .venv/.installed

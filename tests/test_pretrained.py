@@ -1,7 +1,6 @@
 """Pretrained models from outside the reference five, and timm's ViT."""
 
 import pytest
-import timm.models.vision_transformer
 import torch
 import transformers
 
@@ -36,8 +35,8 @@ def test_a_pretrained_model_is_fully_fused_and_within_tolerance(name):
 
 @pytest.mark.parametrize("sdpa", [True, False])
 def test_timms_vit(sdpa):
-    model = timm.models.vision_transformer.VisionTransformer(
-        16, 8, num_classes=5, embed_dim=32, depth=1, num_heads=2, qk_norm=True, init_values=0.5
-    )
+    from timm.models.vision_transformer import VisionTransformer  # which the oldest stack does not install
+
+    model = VisionTransformer(16, 8, num_classes=5, embed_dim=32, depth=1, num_heads=2, qk_norm=True, init_values=0.5)
     model.blocks[0].attn.fused_attn = sdpa
     assert_fully_fused(judge(randomise(model, gain=5.0).eval(), {"x": torch.randn(2, 3, 16, 16)}))

@@ -1,4 +1,7 @@
-"""`python -m benchmarks.zoo`: runs the architectures that have no result yet, and writes docs/models.md."""
+"""`python -m benchmarks.zoo`: runs the architectures that have no result yet, and writes docs/models.md.
+
+Each one's kernels are also compiled for sm_90, and one that fails to counts as a crash.
+"""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ class Leftover:
 
 @contextlib.contextmanager
 def rewritten_graphs() -> Iterator[list[GraphModule]]:
-    """Collects each ATen graph that the passes edit meanwhile, and notes each kernel's spec on its node."""
+    """Collects each ATen graph that the passes edit meanwhile, with the uses of its kernels in `meta`."""
     graphs: list[GraphModule] = []
     fuse = capture.fuse
 
@@ -49,6 +49,7 @@ def rewritten_graphs() -> Iterator[list[GraphModule]]:
         specs = {use.op.overload: use.op.spec for use in outcome.uses}
         for node in gm.graph.nodes:
             node.meta["spec"] = specs.get(node.target)
+        gm.meta["uses"] = outcome.uses
         graphs.append(gm)
         return outcome
 
