@@ -363,7 +363,8 @@ def zero_all(tensors: list[Tensor]) -> None:
 
 
 def mark_sizes_static(tensor: Tensor, axes: Sequence[int]) -> None:
-    torch._dynamo.mark_static(tensor, list(axes))
+    """What `torch._dynamo.mark_static` does. While another thread compiles, that takes itself to be traced."""
+    vars(tensor).update(_dynamo_static_indices=set(axes), _has_dynamo_dim_marking=True)
 
 
 def _placeholders(gm: GraphModule) -> list[Node]:

@@ -178,9 +178,11 @@ def _settings(dynamic: bool) -> Iterator[None]:
     # Sizes that are equal by chance in the first call must not be tied together.
     untied = shapes_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
     with compile_lock, torch._dynamo.config.patch(settings), untied:
+        recursion_limit = sys.getrecursionlimit()
         try:
             yield
         finally:
+            sys.setrecursionlimit(recursion_limit)  # Inductor raises it for good
             # A guard whose value cannot be read for our filter leaves a part of the model in this global.
             scope = _get_closure_vars()
             for name in [name for name in scope if name.rstrip("0123456789") == "tmp"]:

@@ -325,6 +325,17 @@ def test_an_idle_cache_is_reused_clean_and_let_go_when_far_too_large(calls, monk
     assert keys(1, 3).dtype == torch.float64
 
 
+@pytest.mark.oldest
+def test_a_cache_is_marked_as_dynamo_would_even_while_another_thread_compiles(calls, monkeypatch):
+    (model, untouched), marked = pair(), torch.empty(2, 2, 2, 2)
+    torch._dynamo.mark_static(marked, [1, 3])
+    settings = {"max_new_tokens": 3, **padded_batch(model)}
+    expected = untouched.generate(**settings)
+    monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)  # which all threads share
+    assert torch.equal(model.generate(**settings), expected)
+    assert vars(marked).items() <= vars(calls[-1].layers[0].keys).items()
+
+
 def test_concurrent_calls_never_share_a_cache(calls):
     model, untouched = pair()
     barrier, batches = Barrier(2, timeout=60), [padded_batch(model, 2, length) for length in (5, 9)]

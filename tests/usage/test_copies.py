@@ -207,7 +207,7 @@ def settings():
 
 def assert_unchanged(*_):
     now = settings()
-    assert now == before, [key for key in now if now[key] != before.get(key)]
+    assert now == before, [(key, str(now[key])[:99]) for key in now if now[key] != before.get(key)]
 
 class Looks(torch.nn.Module):
     @torch.compiler.disable

@@ -1,11 +1,14 @@
 """LoRA through PEFT, attached before or after `optimize`."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
 
 import fxfuse
 from benchmarks.models import build, padded_batch
+from fxfuse.runtime.devices import Interpreter
 from tests.support import observe
 from tests.usage.pairs import Pair
 
@@ -32,12 +35,13 @@ def attached(when, targets, name="llama"):
     return pair
 
 
-def assert_qkv_share_a_launch(pair):
-    """By the weights that each launch reads: 64 x 64 for q, and 32 x 64 for k and v."""
-    remarks = [r for r in fxfuse.report(pair.ours.get_base_model()).remarks if r.kind == "fused"]
-    base = [r for r in remarks if r.module.endswith(tuple(f"{name}_proj.base_layer" for name in "qkv"))]
-    assert base
-    assert all("linears in one launch" in remark.reason for remark in base)
+def assert_qkv_share_a_launch(pair, use):
+    attention = pair.ours.get_base_model().model.layers[0].self_attn
+    weights = {getattr(attention, f"{name}_proj").weight.data_ptr() for name in "qkv"}
+    with mock.patch.object(Interpreter, "launch", autospec=True, side_effect=Interpreter.launch) as launch:
+        pair.check(use)
+    read = [weights & {tensor.data_ptr() for tensor in call.args[2].tensors} for call in launch.call_args_list]
+    assert {len(each) for each in read} == {0, 3}
 
 
 @pytest.mark.parametrize(
@@ -60,7 +64,7 @@ def test_active_disabled_switched_merged_and_unmerged(when, targets):
             return logits(model)
 
     step()
-    assert_qkv_share_a_launch(pair)
+    assert_qkv_share_a_launch(pair, logits)
     step(disabled)
     pair.change(lambda model: (model.add_adapter("other", lora(targets)), model.set_adapter("other"), model.eval()))
     step()
@@ -76,9 +80,10 @@ def test_active_disabled_switched_merged_and_unmerged(when, targets):
 def test_a_wrapper_that_was_optimised_generates_fused_and_unloads_to_an_optimised_model():
     pair = attached("before", "all-linear")
     settings = {"max_new_tokens": 2, "eos_token_id": None, "do_sample": True, **padded_batch(pair.ours)}
-    assert pair.check(lambda model: model.generate(**settings))["attention"] >= 2
-    assert_qkv_share_a_launch(pair)
-    assert observe(pair.ours.generate, **settings).heavy.keys() <= {"softmax"}  # which is the sampling's
+    assert_qkv_share_a_launch(pair, lambda model: model.generate(**settings))
+    assert (
+        observe(pair.ours.generate, **settings).torch_ops.keys().isdisjoint({"linear", "scaled_dot_product_attention"})
+    )
     assert pair.ours.get_base_model().generate.caches.idle is not None
 
     pair.ours, pair.theirs = pair.change(lambda model: model.merge_and_unload())
