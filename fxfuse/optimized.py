@@ -33,6 +33,7 @@ class Optimization:
         self.restless: set[int] = set()
         self.journal: Journal | None = None
         _by_key[self.key] = self
+        frames.prepare_for_threads()
 
     def journal_of(self, model: Module) -> Journal:
         """Remarks name submodules from the first `model` that asks, which is the outermost."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -187,6 +188,12 @@ def _settings(dynamic: bool) -> Iterator[None]:
             scope = _get_closure_vars()
             for name in [name for name in scope if name.rstrip("0123456789") == "tmp"]:
                 del scope[name]
+
+
+def prepare_for_threads() -> None:
+    """With no GPU, the first thread to trace sets up a fake one. torch 2.11 crashes once that thread has ended."""
+    if threading.current_thread() is threading.main_thread() and not torch.cuda.device_count():
+        torch._C._ensureCUDADeviceGuardSet()
 
 
 def is_backend_failure(error: BaseException) -> bool:

@@ -1,5 +1,7 @@
 """Threads, many models, many shapes, and calls that go wrong."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -60,6 +62,22 @@ def test_threads_ask_for_hidden_states():
         return model(**padded_batch(model, 2, length), output_hidden_states=length % 2 == 0)
 
     assert serve([Pair(build("bert", layers=1))] * 4, states, [4, 5, 6, 7] * 2)
+
+
+@pytest.mark.oldest
+def test_a_thread_compiles_after_the_first_to_do_so_has_ended():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+import torch, fxfuse
+from fxfuse.runtime.schedules import launches
+model = fxfuse.optimize(torch.nn.Linear(8, 8).requires_grad_(False), kernels="triton", compiler="eager", strict=True)
+with launches() as launched:
+    for x in (torch.randn(8), torch.randn(3, 8)):
+        with ThreadPoolExecutor(1) as thread:
+            torch.testing.assert_close(thread.submit(model, x).result(), x @ model.weight.T + model.bias)
+assert len(launched) == 2
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 class Breaks(nn.Module):
