@@ -165,8 +165,7 @@ foreign.register_fake(torch.empty_like)
 
 def put_where(m, x):
     y = layers(m, x)
-    y[y > 0] = x.sum()
-    return y
+    return y.index_put_((y > 0,), x.sum(), accumulate=True)  # a plain assignment would become a `where`
 
 
 @pytest.mark.parametrize(
