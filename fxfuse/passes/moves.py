@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Container
 
@@ -131,7 +132,7 @@ def _unmoved(node: Node, moves: list[Node], new: Builder, frozen: Container[Node
             varying = next((axis for axis, size in enumerate(shape(node)) if size != 1), rank(node))
             if shape(node) == shape(move) and memory_order(value(node)) == list(range(rank(node))):
                 node = new.call(aten.reshape.default, node, [new.size_of(before, a) for a in range(rank(before))])
-            elif shape(node)[varying:] == shape(move)[varying:] and value(node).numel() in (1, shape(before)[-1]):
+            elif shape(node)[varying:] == shape(move)[varying:] and math.prod(shape(node)) in (1, shape(before)[-1]):
                 node = new.call(aten.reshape.default, node, [-1])
             else:
                 return None

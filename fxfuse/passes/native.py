@@ -33,14 +33,16 @@ def zero_padding(graph: Graph, model: torch.nn.Module | None) -> None:
     layers = graph.find_nodes(op="call_function", target=aten._transformer_encoder_layer_fwd.default)
     modules = model.modules() if layers and model is not None else ()
     stacks = [
-        m for m in modules if isinstance(m, torch.nn.TransformerEncoder) and getattr(m, "use_nested_tensor", False)
+        m
+        for m in modules
+        if type(m).forward is torch.nn.TransformerEncoder.forward and getattr(m, "use_nested_tensor", False)
     ]
     last_layers = {str(id(stack.layers[-1])): str(id(stack)) for stack in stacks}
     for node in layers:
         *outer, layer = ["", *(key.partition("@")[0] for key in node.meta.get("nn_module_stack", ()))]
         if layer not in last_layers or arguments(node)["mask_type"] != _PADDING:
             continue
-        if outer[-1] not in ("", last_layers[layer]):  # the model itself is not on the stack
+        if (outer[-1] or str(id(model))) != last_layers[layer]:  # the model itself is not on the stack
             continue
         users, new = list(node.users), Builder(node.next, origin=node)
         padding = new.call(aten.ne.Scalar, arguments(node)["mask"], 0)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -34,6 +37,19 @@ class Outcome:
     history: History | None = None
 
 
+@contextlib.contextmanager
+def _collection_paused() -> Iterator[None]:
+    """With a deep model's trace in memory, one full garbage collection takes as long as all the passes."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collection_paused()
 def fuse(gm: GraphModule, options: Options, journal: Journal, *, differentiable: bool) -> Outcome:
     """Rewrites an ATen graph in place."""
     graph, paths = gm.graph, journal.module_paths()

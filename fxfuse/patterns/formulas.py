@@ -103,7 +103,6 @@ POINTWISE: dict[Any, Callable[..., Expr | None]] = {
     aten.sqrt: sqrt,
     aten.rsqrt: rsqrt,
     aten.erf: partial(apply, "erf"),
-    aten.erfc: lambda x: 1.0 - apply("erf", x),
     aten.special_ndtr: lambda x: (1.0 + apply("erf", x * math.sqrt(0.5))) * 0.5,
     aten.lerp: lambda x, end, weight: where(
         number(weight) < 0.5, x + (end - x) * weight, end - (end - x) * (1.0 - number(weight))

@@ -155,6 +155,11 @@ def test_half_precision(name):
     assert check(block(name).bfloat16(), *inputs(torch.bfloat16)).kernels == {"attention": 1}
 
 
+def test_a_logsumexp_in_fp16_sums_the_values_of_a_fully_masked_row():
+    model, given = block("logsumexp").half(), inputs(torch.float16)
+    torch.testing.assert_close(check(model, *given).output[1, :, 2], given[2][1].sum(1), atol=1e-2, rtol=1e-2)
+
+
 def test_an_unshifted_softmax_overflows_and_underflows_where_it_did():
     q, k, v = torch.tensor([1.0, 88.0, 89.0, -110.0])[:, None], torch.ones(N, 1), torch.randn(N, N)
     ran = check(Block(lambda m, q, k, v: (e := (q @ k.T).exp()) / e.sum(-1, True) @ v), q, k, v)

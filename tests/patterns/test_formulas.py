@@ -21,6 +21,8 @@ FUNCTIONS = {
     },
     "gelu": lambda y: F.gelu(y.clamp(-50, 50)),  # torch's devices disagree at infinity
     "tanh gelu": lambda y: F.gelu(y, approximate="tanh"),
+    "ndtr": torch.special.ndtr,
+    "lerp": lambda y: torch.lerp(y.tanh(), y.cos().clamp(-1, 1), y.sigmoid()),
     "threshold": lambda y: F.threshold(y, 0.5, -2.0),
     "powers": lambda y: torch.where(y > 1, y**3, y**-2) + y**1.5,
     "alpha": lambda y: torch.rsub(torch.add(y, y, alpha=2), 3, alpha=0.5),

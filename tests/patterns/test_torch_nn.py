@@ -6,7 +6,7 @@ from torch import nn
 
 import fxfuse
 from benchmarks.models import randomise
-from tests.support import assert_same, check, observe
+from tests.support import Block, assert_same, check, observe
 
 N = 8
 CAUSAL = torch.ones(N, N, dtype=torch.bool).triu(1)
@@ -49,6 +49,13 @@ def test_an_encoder_gives_zeros_for_the_padding_that_it_drops(inside):
     ran = observe(model, x, None, RIGHT.flip(1))
     assert_same(ran.output, expected[1])
     assert ran.kernels["attention"] == 2
+
+
+def test_a_layer_that_is_called_by_itself_keeps_its_padding():
+    model = Block(lambda m, x, padding: m.stack.layers[-1](x, None, padding))
+    model.stack = encoder(nested=True)
+    ran = check(model, torch.randn(3, N, N), RIGHT)
+    assert (bool(ran.output.all()), ran.kernels["attention"]) == (True, 1)
 
 
 class Wrapped(nn.Module):

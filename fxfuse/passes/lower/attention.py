@@ -114,7 +114,7 @@ def _after_softmax(
         highest, lowest = math.log(limits.max), math.log(limits.tiny * limits.eps / 2)
         finish = where((highest < PEAK) | (lowest > PEAK), math.nan, where(log_total > highest, finish * 0.0, finish))
     if softmax.log_total is not None:  # beside a dtype-minimum score, the log of the total is rounded away
-        finish = finish * TOTAL * apply("exp", PEAK - log_total)
+        finish = finish * TOTAL * apply("exp", PEAK - rounded(log_total, dtype(softmax.log_total)))
     if after.sink is not None:
         sink = reader(after.sink)
         share = apply("sigmoid", log_total - sink) + apply("maximum", sink, 0.0) * 0.0  # NaN for an infinite sink

@@ -26,7 +26,6 @@ _SYNONYMS = {
     aten.clip: aten.clamp,
     aten.special_expit: aten.sigmoid,
     aten.special_erf: aten.erf,
-    aten.special_erfc: aten.erfc,
     aten.special_expm1: aten.expm1,
     aten.special_log1p: aten.log1p,
     aten.special_logsumexp: aten.logsumexp,
