@@ -26,6 +26,8 @@ from fxfuse.torch_private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Ve
 RECOMPILE_LIMIT = 64  # for each function of each model
 # Dynamo guards the length of a list that a hook appends to, so each graph serves one call. This many give that away.
 RESTLESS_CALLS = 4
+# A model that cuts images into windows takes minutes to trace for any height and width, and most only ever see one.
+FIXED_IMAGE_GRAPHS = 8
 # Random numbers must be eager's, for a seed to mean what it meant.
 _INDUCTOR_SETTINGS = {"fallback_random": True}
 
@@ -143,7 +145,8 @@ class Dispatcher:
         lessons = self._lessons.setdefault(threading.get_ident(), _Lessons(self._journal.graphs))
         try:
             # A piece after a graph break keeps its guards, because the call itself may have added a hook by then.
-            graph = frame.compile(self._current[0].empty if is_entry else ())
+            images = _images(frame) if self._compiled[code] < FIXED_IMAGE_GRAPHS else []
+            graph = frame.compile(self._current[0].empty if is_entry else (), fixed=images)
         except Exception as error:
             if self._strict and frames.is_backend_failure(error):
                 raise
@@ -176,6 +179,11 @@ class Dispatcher:
             if graph.breaks or graph.code is not self._entry.__code__:
                 frames.evict(graph.guards)
                 self._compiled[graph.code] -= 1
+
+
+def _images(frame: Frame) -> list[torch.Tensor]:
+    tensors = (leaf for leaf in torch_private.tree_leaves(frame.arguments) if type(leaf) is torch.Tensor)
+    return [tensor for tensor in tensors if tensor.dim() == 4 and tensor.shape[1] == 3 and min(tensor.shape[2:]) >= 16]
 
 
 def _needs_gradients(model: torch.nn.Module | None, frame: Frame) -> bool:

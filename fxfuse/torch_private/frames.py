@@ -80,10 +80,15 @@ class Frame:
     def arguments(self) -> list[Any]:
         return list(self._offer[0].f_locals.values())
 
-    def compile(self, watched: Sequence[dict[Any, Any]] = (), *, dynamic: bool = True) -> Graph | None:
-        """None if Dynamo skips the frame. The caller vouches for the hook tables in `watched`, which get no guard."""
+    def compile(
+        self, watched: Sequence[dict[Any, Any]] = (), *, dynamic: bool = True, fixed: Sequence[torch.Tensor] = ()
+    ) -> Graph | None:
+        """None if Dynamo skips the frame. The caller vouches for the hook tables in `watched`, which get no guard.
+
+        Of the tensors in `fixed`, only the first size is dynamic.
+        """
         self._converter.watched = set(map(id, watched))
-        with _settings(dynamic):
+        with _settings(dynamic), _sizes_fixed(fixed):
             verdict = self._converter.stock(*self._offer)
         return None if verdict.guarded_code is None else Graph(verdict, self.code, dict(self._offer[0].f_locals))
 
@@ -158,6 +163,19 @@ def forget(code: CodeType, guards: Sequence[Any]) -> None:
     for each in guards:
         evict(each)
     eval_frame.remove_from_cache(code)
+
+
+@contextlib.contextmanager
+def _sizes_fixed(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """As `mark_static`, but it leaves no mark on the user's tensors, and yields to theirs."""
+    unmarked = [vars(t) for t in tensors if not any(name.startswith("_dynamo") for name in vars(t))]
+    for attributes in unmarked:
+        attributes["_dynamo_static_indices"] = {1, 2, 3}
+    try:
+        yield
+    finally:
+        for attributes in unmarked:
+            attributes.pop("_dynamo_static_indices", None)
 
 
 @contextlib.contextmanager
