@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def open_native_ops(graph: Graph) -> None:
 def zero_padding(graph: Graph, model: torch.nn.Module | None) -> None:
     """Uncompiled, `nn.TransformerEncoder` drops right-padded tokens and returns zeros for them. Its trace does not."""
     layers = graph.find_nodes(op="call_function", target=aten._transformer_encoder_layer_fwd.default)
-    modules = model.modules() if layers and model is not None else ()
+    modules: Iterable[Any] = model.modules() if layers and model is not None else ()
     stacks = [
         m
         for m in modules
