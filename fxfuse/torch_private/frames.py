@@ -88,7 +88,7 @@ class Frame:
         Of the tensors in `fixed`, only the first size is dynamic.
         """
         self._converter.watched = set(map(id, watched))
-        with _settings(dynamic), _sizes_fixed(fixed):
+        with _settings(dynamic), _sizes_fixed(fixed), _encoder_layer_traceable():
             verdict = self._converter.stock(*self._offer)
         return None if verdict.guarded_code is None else Graph(verdict, self.code, dict(self._offer[0].f_locals))
 
@@ -176,6 +176,16 @@ def _sizes_fixed(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     finally:
         for attributes in unmarked:
             attributes.pop("_dynamo_static_indices", None)
+
+
+@contextlib.contextmanager
+def _encoder_layer_traceable() -> Iterator[None]:
+    """torch 2.11 cannot trace the one op that `nn.TransformerEncoderLayer` runs at inference."""
+    name = "aten::_transformer_encoder_layer_fwd"
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta"):
+            library.impl(name, lambda source, *_, **__: source.new_empty(source.shape), "Meta")
+        yield
 
 
 @contextlib.contextmanager

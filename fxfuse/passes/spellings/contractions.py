@@ -65,6 +65,17 @@ def vecdot(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     return new.with_strides_of(new.call(aten.sum.dim_IntList, new.call(aten.mul.Tensor, x, y), [axis]), node)
 
 
+@respells(aten.matmul)
+def positions_times_frequencies(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """A rotary table's outer product sums nothing, and as a multiplication it joins the kernel of its sine."""
+    x, y = arguments(node).values()
+    if min(rank(x), rank(y)) < 2 or shape(x)[-1] != 1 or not dtype(x) == dtype(y) == dtype(node):
+        return None
+    if not any(is_cast(side) and not dtype(first_input(side)).is_floating_point for side in (x, y)):
+        return None
+    return new.with_strides_of(new.call(aten.mul.Tensor, x, y), node)
+
+
 @respells(aten.sum)
 def broadcast_product(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     """`(q[:, None] * k[None]).sum(-1)`. Unless both factors repeat, Inductor's one kernel is as good as a matmul."""
