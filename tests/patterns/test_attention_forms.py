@@ -99,6 +99,9 @@ ORDERS = {
     "groups as an axis": grouped_matmul,
     "groups as an axis, einsum": grouped_einsum,
     "groups as an axis, SDPA": lambda m, q, k, v, mask: sdpa(*groups(q, k, v), mask[:, None]),
+    "windows, unfolded for their mask": lambda m, q, k, v, mask: (
+        ((q @ k.mT).view(2, 2, N, N, N) + m.bias[:2, None]).view(-1, N, N, N).softmax(-1) @ v
+    ),
     "windows": lambda m, q, k, v, mask: (
         ((q.view(2, 2, N, N, N) @ k.view(2, 2, N, N, N).mT) + m.bias[:2, None]).softmax(-1) @ v.view(2, 2, N, N, N)
     ),

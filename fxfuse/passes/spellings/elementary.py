@@ -101,6 +101,25 @@ def axis_taken_back(node: Node, new: Builder, frozen: Container[Node]) -> Node |
     return source if shape(source) == shape(node) and source not in frozen else None
 
 
+@respells(aten.view, aten.reshape)
+def mask_for_each_window(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """Scores [batch * windows, heads, m, n] that are unfolded only to add a mask take the mask folded instead."""
+    total = first_input(node)
+    if total.target is not aten.add.Tensor or (rank(node), rank(total)) != (4, 5) or len(total.all_input_nodes) != 2:
+        return None
+    unfolded, mask = total.all_input_nodes
+    if not is_op(unfolded, aten.view, aten.reshape) or shape(unfolded) != shape(total) or not rank(mask):
+        return None
+    scores = first_input(unfolded)
+    if shape(scores) != shape(node) or shape(total)[2:] != shape(node)[1:] or dtype(scores) != dtype(node):
+        return None
+    if len(total.users) > 1 or any(each in frozen for each in (node, scores, mask)):
+        return None
+    sizes = [new.size_of(total, 0), new.size_of(total, 1), -1, -1, -1]
+    folded = new.flatten(new.call(aten.expand.default, new.padded(mask, 5), sizes), 0, 2)
+    return new.with_strides_of(new.again(total, {unfolded: scores, mask: folded}), node)
+
+
 @respells(aten.type_as)
 def cast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     source = first_input(node)
