@@ -47,7 +47,7 @@ def decode_step(name, layers, slots=300, attention=None, **options):
     ("name", "attention"),
     [
         *(pytest.param(name, None, marks=[pytest.mark.oldest] * (name == "gptj")) for name in DECODERS),
-        pytest.param("llama", "eager", marks=pytest.mark.oldest),
+        pytest.param("llama", "eager", marks=pytest.mark.sweep),
     ],
 )
 def test_a_further_decoder_layer_adds_at_most_six_launches(name, attention):

@@ -50,7 +50,8 @@ def test_the_demo_generates_the_untouched_tokens_on_generated_kernels(capsys):
     assert float(re.search(r"against eager: (\S+)", text)[1]) <= 1e-4
     assert re.search(r"fused +attention +transformer\.h\.\*\.attn +6", text)
     layers = 6
-    assert ran == {"row": 8, "matmul": 8 * (4 * layers + 1), "attention": 8 * layers}
+    # The first norm also stores the sum of the embeddings. The prompt's last is cut to one token before the head.
+    assert ran == {"row": 8 + 1, "matmul": 8 * (4 * layers + 1), "attention": 8 * layers}
 
 
 def test_the_backend_example_runs_two_sizes_on_generated_kernels(capsys):

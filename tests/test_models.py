@@ -22,6 +22,7 @@ KERNELS = {
 }
 # Outside the layers: CLIP's text-by-image logits.
 OUTSIDE = {"clip": {"matmul": 1}}
+_LONGER = {("sdpa", "float16"), ("eager", "float32")}
 
 
 def cases():
@@ -29,7 +30,9 @@ def cases():
         has_sdpa = type(build(name, layers=1))._supports_sdpa
         for attention in ("eager", "sdpa")[: 1 + has_sdpa]:
             for dtype in ("float32", "float16", "bfloat16"):
-                yield pytest.param(name, attention, dtype, marks=[pytest.mark.oldest] * (dtype == "bfloat16"))
+                is_oldest = dtype == "bfloat16" and attention == ("sdpa" if has_sdpa else "eager")
+                marks = [pytest.mark.oldest] * is_oldest + [pytest.mark.sweep] * ((attention, dtype) in _LONGER)
+                yield pytest.param(name, attention, dtype, marks=marks)
 
 
 @pytest.mark.parametrize(("name", "attention", "dtype"), list(cases()))

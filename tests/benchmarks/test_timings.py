@@ -26,7 +26,7 @@ class Keeping(Bench):
 
 @pytest.mark.parametrize(
     "target",
-    [pytest.param("llama-ragged", marks=pytest.mark.oldest), pytest.param("bert-padded", marks=pytest.mark.sweep)],
+    ["llama-ragged", pytest.param("bert-padded", marks=pytest.mark.sweep)],
 )
 def test_a_target_goes_from_warm_up_to_the_report(target, tmp_path, monkeypatch):
     monkeypatch.setattr(warm_ups, "_peak_bytes", lambda *args, real=warm_ups._peak_bytes: real(*args) + 1)  # 0 on a CPU

@@ -51,7 +51,6 @@ def test_an_assignment_counts_negative_positions_from_the_end():
     assert check(Block(by_assignment), *inputs((-1, 3))).kernels == {"attention": 1}
 
 
-@pytest.mark.oldest
 @pytest.mark.parametrize("kernels", ["triton", "torch"])
 def test_a_cache_that_is_a_view_is_written_under_inductor(kernels):
     def forward(self, q, k, v, both, positions):
