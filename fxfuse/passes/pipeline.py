@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch.fx import GraphModule, Node
 
+from fxfuse.garbage import collection_paused
 from fxfuse.history import History
 from fxfuse.journal import Journal, Use
 from fxfuse.options import Options, has_triton
@@ -37,19 +35,8 @@ class Outcome:
     history: History | None = None
 
 
-@contextlib.contextmanager
-def _collection_paused() -> Iterator[None]:
-    """With a deep model's trace in memory, one full garbage collection takes as long as all the passes."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collection_paused()
+# With a deep model's trace in memory, one full garbage collection takes as long as all the passes.
+@collection_paused()
 def fuse(gm: GraphModule, options: Options, journal: Journal, *, differentiable: bool) -> Outcome:
     """Rewrites an ATen graph in place."""
     graph, paths = gm.graph, journal.module_paths()

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from fxfuse import torch_private
+from fxfuse.garbage import collection_paused
 from fxfuse.runtime import chooser
 
 # One capture at a time, and none during a tuning: the tuner waits for the whole device, which a capture forbids.
@@ -53,7 +53,8 @@ class CudaPool:
 
     def capture(self, function: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[[], None], Any]:
         # Not `torch.cuda.graph`: it empties the allocator's cache, and a failure leaves its stream current.
-        with _capturing, _no_collection(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+        # A collection could destroy some other CUDA graph, which a capturing thread must not do.
+        with _capturing, collection_paused(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             graph = torch.cuda.CUDAGraph()
             try:
                 self._begin(graph)
@@ -90,18 +91,6 @@ class CudaPool:
             torch_private.abandon_capture(self.device, self._handle)
             _unended.append(graph)
             raise
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """A collection could destroy some other CUDA graph, which a capturing thread must not do."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 _pools: weakref.WeakValueDictionary[Hashable, CudaPool] = weakref.WeakValueDictionary()
