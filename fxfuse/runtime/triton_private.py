@@ -6,6 +6,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,9 @@ def interpret(kernel: Any, programs: int, keywords: Mapping[str, Any], watcher: 
         stack.callback(scope.restore)
         _mend_calls(scope)
         _mend_numbers(scope)
+        # Outside debug mode the interpreter works out whether each integer operation overflows, and drops the answer.
+        builder = interpreter.interpreter_builder
+        scope.set_attr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
         if watcher is not None:
             _watch_memory(scope, watcher)
         # Triton's own library functions see `tl.core`, which a kernel that imports only `tl` leaves unpatched.
