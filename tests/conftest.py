@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -11,6 +12,9 @@ pytest.register_assert_rewrite("tests.support")
 # pytest gives each logger that does not propagate a handler, and torch then prints every graph and guard for this one.
 logging.getLogger("torch.__trace").handlers.clear()
 logging.getLogger("torch.__trace").propagate = True
+
+# At the default of 700, collections over the objects of torch and transformers take a tenth of the run.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

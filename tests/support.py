@@ -3,7 +3,9 @@
 import copy
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
+import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -35,6 +37,11 @@ VIEWS = {
 }
 
 
+def swept(*values, **settings):
+    """A case that only `make sweep` runs."""
+    return pytest.param(*values, marks=pytest.mark.sweep, **settings)
+
+
 class Block(torch.nn.Module):
     """`function(self, *inputs)` with random parameters of the given shapes."""
 
@@ -52,9 +59,19 @@ class Block(torch.nn.Module):
 class Ran:
     output: object
     kernels: Counter  # launches of generated kernels, by skeleton
-    torch_ops: Counter  # ATen calls outside them
+    trace: profile  # read on demand, since that is slow if the call compiled
     remarks: list
-    summaries: int  # of masks
+
+    @cached_property
+    def torch_ops(self):
+        """ATen calls outside the generated kernels."""
+        events = (event for event in self.trace.events() if event.name.startswith("aten::") and _is_outermost(event))
+        return Counter(event.name.removeprefix("aten::") for event in events)
+
+    @property
+    def summaries(self):
+        """Of masks."""
+        return sum(event.name.startswith("fxfuse::spans") for event in self.trace.events())
 
     @property
     def heavy(self):
@@ -71,16 +88,12 @@ class Ran:
 def observe(function, *args, **kwargs):
     with torch.no_grad(), launches() as launched, profile(activities=[ProfilerActivity.CPU]) as trace:
         output = function(*args, **kwargs)
+    return Ran(output, Counter(launch.spec.skeleton for launch in launched), trace, [])
 
-    def is_outermost(event):
-        parent = event.cpu_parent
-        return parent is None or (not parent.name.startswith(("aten::", "fxfuse::")) and is_outermost(parent))
 
-    ops = Counter(
-        e.name.removeprefix("aten::") for e in trace.events() if e.name.startswith("aten::") and is_outermost(e)
-    )
-    summaries = sum(event.name.startswith("fxfuse::spans") for event in trace.events())
-    return Ran(output, Counter(launch.spec.skeleton for launch in launched), ops, [], summaries)
+def _is_outermost(event):
+    parent = event.cpu_parent
+    return parent is None or (not parent.name.startswith(("aten::", "fxfuse::")) and _is_outermost(parent))
 
 
 def assert_same(actual, untouched, exact=None):

@@ -8,14 +8,14 @@ import torch._inductor.compile_fx
 import fxfuse
 from benchmarks.models import build, padded_batch
 from fxfuse.backend import backend
-from tests.support import assert_same, observe
+from tests.support import assert_same, observe, swept
 
 OPTIONS = {"kernels": "triton", "strict": True}
 
 
 @pytest.mark.parametrize(
     ("name", "others"),
-    [pytest.param("gpt2", {}, marks=pytest.mark.oldest), ("bert", {"row": 4, "matmul": 6}), ("llama", {"heads": 1})],
+    [("llama", {"heads": 1}), swept("gpt2", {}), swept("bert", {"row": 4, "matmul": 6})],
 )
 def test_under_inductor_a_second_shape_does_not_recompile(name, others):
     model = build(name, layers=1)

@@ -8,7 +8,7 @@ import transformers
 
 import fxfuse
 from benchmarks.models import DECODERS, build, padded_batch
-from tests.support import STRICT, assert_same, check, observe
+from tests.support import STRICT, assert_same, check, observe, swept
 from tests.watched import times_touched
 
 # Under 257 slots the keys are not split, and the merge falls away.
@@ -45,10 +45,7 @@ def decode_step(name, layers, slots=300, attention=None, **options):
 
 @pytest.mark.parametrize(
     ("name", "attention"),
-    [
-        *(pytest.param(name, None, marks=[pytest.mark.oldest] * (name == "gptj")) for name in DECODERS),
-        pytest.param("llama", "eager", marks=pytest.mark.sweep),
-    ],
+    [*((name, None) if name in ("gptj", "qwen3") else swept(name, None) for name in DECODERS), swept("llama", "eager")],
 )
 def test_a_further_decoder_layer_adds_at_most_six_launches(name, attention):
     one, two = (decode_step(name, layers, attention=attention) for layers in (1, 2))
@@ -78,7 +75,7 @@ def test_inductor_lets_the_kernel_write_the_cache_itself(watched):
     assert_same(layer.keys, theirs["past_key_values"].layers[0].keys)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("attention", ["sdpa", swept("eager")])
 def test_a_step_reads_each_live_slot_once_for_a_group_of_heads_and_no_other(watched, attention):
     model = build("llama", layers=1, attention=attention)
     step = prefilled(model, slots=600, length=150)

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from fxfuse.runtime.schedules import launches
+from tests.support import swept
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -15,10 +16,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def run(name, capsys):
     """What the example prints, and the generated kernels that it launches."""
     with launches() as seen:
-        try:
-            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-        except SystemExit as stop:
-            assert stop.code == 0, capsys.readouterr().out
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     return capsys.readouterr().out, Counter(launch.spec.skeleton for launch in seen)
 
 
@@ -37,21 +35,26 @@ def test_every_example_has_a_test():
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {"demo", "compile_backend", "own_block"} | elsewhere
 
 
-def test_the_demo_generates_the_untouched_tokens_on_generated_kernels(capsys):
+@pytest.mark.parametrize("count", [2, swept(8)])
+def test_the_demo_generates_the_untouched_tokens_on_generated_kernels(capsys, count):
     demo = runpy.run_path(str(EXAMPLES / "demo.py"))
+    demo["main"].__wrapped__.__globals__["TOKENS"] = count
     tokenizer = transformers.AutoTokenizer.from_pretrained(demo["MODEL"])
     inputs = tokenizer(demo["PROMPT"], return_tensors="pt")
-    (tokens,) = demo["load"]("cpu").generate(**inputs, min_new_tokens=8, max_new_tokens=8, do_sample=False)
+    (tokens,) = demo["load"]("cpu").generate(**inputs, min_new_tokens=count, max_new_tokens=count, do_sample=False)
 
-    text, ran = run("demo", capsys)
+    with launches() as seen:
+        status = demo["main"]()
+    text, ran = capsys.readouterr().out, Counter(launch.spec.skeleton for launch in seen)
 
+    assert status == 0, text
     assert tokenizer.decode(tokens) in text
-    assert "The 8 tokens are the same as eager's" in text
+    assert f"The {count} tokens are the same as eager's" in text
     assert float(re.search(r"against eager: (\S+)", text)[1]) <= 1e-4
     assert re.search(r"fused +attention +transformer\.h\.\*\.attn +6", text)
     layers = 6
     # The first norm also stores the sum of the embeddings. The prompt's last is cut to one token before the head.
-    assert ran == {"row": 8 + 1, "matmul": 8 * (4 * layers + 1), "attention": 8 * layers}
+    assert ran == {"row": count + 1, "matmul": count * (4 * layers + 1), "attention": count * layers}
 
 
 def test_the_backend_example_runs_two_sizes_on_generated_kernels(capsys):

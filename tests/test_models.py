@@ -9,7 +9,7 @@ import transformers
 import fxfuse
 from benchmarks.models import NAMES, build, padded_batch
 from fxfuse.runtime.schedules import launches
-from tests.support import STRICT, assert_same, check, observe
+from tests.support import STRICT, assert_same, check, observe, swept
 
 # Launches in two layers and around them. CLIP has two towers, and its logits are two L2 norms and a product. Its image
 # tower has 15 rows here, few enough for a norm to be the prologue of a matmul.
@@ -22,16 +22,18 @@ KERNELS = {
 }
 # Outside the layers: CLIP's text-by-image logits.
 OUTSIDE = {"clip": {"matmul": 1}}
-_LONGER = {("sdpa", "float16"), ("eager", "float32")}
+# Every run has each model's best attention in fp32, and its eager one in one of the half precisions.
+HALVES = {"gpt2": "float16", "gptj": "bfloat16", "clip": "float16", "bert": "bfloat16", "llama": "bfloat16"}
+OLDEST = {("gpt2", "float32"), ("gptj", "bfloat16")}  # the other three meet the oldest stack in other tests
 
 
 def cases():
     for name in NAMES:
-        has_sdpa = type(build(name, layers=1))._supports_sdpa
-        for attention in ("eager", "sdpa")[: 1 + has_sdpa]:
+        attentions = ("eager", "sdpa")[: 1 + type(build(name, layers=1))._supports_sdpa]
+        for attention in attentions:
             for dtype in ("float32", "float16", "bfloat16"):
-                is_oldest = dtype == "bfloat16" and attention == ("sdpa" if has_sdpa else "eager")
-                marks = [pytest.mark.oldest] * is_oldest + [pytest.mark.sweep] * ((attention, dtype) in _LONGER)
+                is_usual = (attention, dtype) in ((attentions[-1], "float32"), ("eager", HALVES[name]))
+                marks = [pytest.mark.oldest] * ((name, dtype) in OLDEST) if is_usual else [pytest.mark.sweep]
                 yield pytest.param(name, attention, dtype, marks=marks)
 
 
@@ -59,10 +61,16 @@ def test_without_a_gpu_the_rewritten_graph_runs_on_torch(kernels):
     }
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize(
-    ("name", "attention"),
-    [("gpt2", "sdpa"), ("gptj", "eager"), pytest.param("llama", "sdpa", marks=pytest.mark.oldest)],
+    ("name", "attention", "cache"),
+    [
+        ("gpt2", "sdpa", "dynamic"),
+        ("gptj", "eager", "dynamic"),
+        pytest.param("llama", "sdpa", "static", marks=pytest.mark.oldest),
+        swept("gpt2", "sdpa", "static"),
+        swept("gptj", "eager", "static"),
+        swept("llama", "sdpa", "dynamic"),
+    ],
 )
 def test_generation_with_a_cache(name, attention, cache):
     model = build(name, attention=attention)
@@ -104,6 +112,7 @@ def test_a_pretrained_model_generates_the_same_tokens(name, layers):
     assert (ran["matmul"], ran["attention"]) == (8 * (4 * layers + 1), 8 * layers)
 
 
+@pytest.mark.sweep
 def test_pretrained_bert_fills_a_mask_the_same_way():
     name = "google-bert/bert-base-uncased"
     model, tokenizer = (

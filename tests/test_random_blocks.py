@@ -158,7 +158,7 @@ def seeded(count):
     return settings(max_examples=count, deadline=None, derandomize=True, phases=phases, suppress_health_check=quiet)
 
 
-COUNTS = [3, pytest.param(60, marks=pytest.mark.sweep)]
+COUNTS = [2, pytest.param(60, marks=pytest.mark.sweep)]
 
 
 @pytest.mark.parametrize("count", COUNTS)

@@ -23,7 +23,6 @@ class Rerunning(Bench):
     reruns = 1
 
 
-@pytest.mark.oldest
 def test_a_decode_step_checks_every_kind_of_kernel_and_schedule():
     checked = [details for details in run_part(BENCH, "kernels.bf16-decode").values() if "errors" in details]
     assert {name for details in checked for name in details["skeletons"]} == {

@@ -25,7 +25,7 @@ def records(folder):
 
 @pytest.mark.parametrize(
     "names",
-    [pytest.param(["models.bf16"], marks=pytest.mark.oldest), pytest.param([], marks=pytest.mark.sweep)],
+    [["models.bf16"], pytest.param([], marks=pytest.mark.sweep)],
     ids=["one part", "every part"],
 )
 def test_the_cpu_mode_runs_from_a_bare_checkout_and_claims_no_speed(names, tmp_path):

@@ -95,7 +95,6 @@ def test_any_kind_of_fault_gives_the_first_rewrite_and_its_line(monkeypatch, sta
     assert "--disable mlp isolates it" in result.stderr
 
 
-@pytest.mark.oldest
 def test_a_write_to_the_cache_is_checked_against_a_copy(tmp_path):
     result = fxfuse("verify", config_folder(tmp_path, "llama"), "--decode", "--dtype", "bfloat16", *QUICK)
     assert "decode, input_ids [2, 1]" in result.stdout

@@ -77,8 +77,7 @@ def test_a_sample_fits_its_target(name, dtype, attention, padded, target, size):
     assert list(faults([kernel.resized(*size) for kernel in kernels], target)) == []
 
 
-@pytest.mark.oldest
-@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("batch", [pytest.param(1, marks=pytest.mark.oldest), 16])
 def test_a_decode_step_fits_an_h100(batch):
     kernels = [kernel.resized(batch, 1, 4096) for kernel in kernels_of("llama", BF16, length=1, slots=23)]
     assert any(getattr(kernel.spec, "new", None) for kernel in kernels)

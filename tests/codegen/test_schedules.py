@@ -53,8 +53,8 @@ def as_interpreted(schedule):
         ("gptj", torch.float32, 1, 1, 190),
         ("gpt2", torch.bfloat16, 1, 1, 10),
         ("qwen3", torch.float32, 3, 5, 21),
-        ("gptj", torch.bfloat16, 2, 3, 190),
-        pytest.param("qwen3", torch.bfloat16, 1, 45, 3, marks=pytest.mark.oldest),
+        pytest.param("gptj", torch.bfloat16, 2, 3, 190, marks=pytest.mark.sweep),
+        ("qwen3", torch.bfloat16, 1, 45, 3),
     ],
     ids=str,
 )

@@ -136,7 +136,6 @@ def test_attention_is_one_kernel(name):
     assert [(remark.kind, remark.rule) for remark in ran.remarks] == [("fused", "attention")]
 
 
-@pytest.mark.oldest
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["sdpa, boolean mask", "infinite fill", "minimum added", "scores in fp32"])
 def test_half_precision_and_fully_masked_rows(name, dtype):

@@ -152,7 +152,6 @@ def test_the_reference_means_the_same(name):
     assert [remark.kind for remark in ran.remarks] == ["fused"]
 
 
-@pytest.mark.oldest
 @pytest.mark.parametrize("name", ["sink", "divided last", "heads last"])
 def test_half_precision(name):
     assert check(block(name).bfloat16(), *inputs(torch.bfloat16)).kernels == {"attention": 1}

@@ -139,7 +139,7 @@ def test_a_mask_that_is_written_between_two_layers_is_read_twice():
     assert check(Block(forward), *factors(), padding()).kernels == {"attention": 2}
 
 
-@pytest.mark.parametrize("kind", ["boolean", "added in sdpa", "added"])
+@pytest.mark.parametrize("kind", ["boolean", "added", pytest.param("added in sdpa", marks=pytest.mark.sweep)])
 def test_any_input_mask(watched, kind):
     attend = written_out(torch.add) if kind == "added" else F.scaled_dot_product_attention
     model = fxfuse.optimize(Block(lambda self, *args: attend(*args)), **STRICT)

@@ -82,7 +82,6 @@ def test_a_spelling_leaves_nothing_to_torch(name):
     ]
 
 
-@pytest.mark.oldest
 @pytest.mark.parametrize("name", ["rotate half", "pairs"])
 def test_half_precision(name):
     ran = check(Block(attends(SPELLINGS[name])), *inputs(torch.bfloat16), half=True)

@@ -21,8 +21,6 @@ from tests.runtime import stand_in
 from tests.runtime.stand_in import DEFAULT, SECOND, THIRD, TILES
 from tests.runtime.test_ops import ATTENTION, GATED, LINEAR, run, tensors_for, tiles
 
-pytestmark = pytest.mark.oldest
-
 
 @pytest.fixture
 def process(gpu, new_op):

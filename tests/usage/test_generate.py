@@ -33,7 +33,7 @@ def generate(model, batch=3, **settings):
         pytest.param({"do_sample": True, "top_k": 20}, id="sampled"),
         pytest.param({"num_beams": 2}, id="beams"),
         pytest.param({"cache_implementation": "dynamic"} | WITH_SCORES, id="dynamic"),
-        pytest.param({"cache_implementation": "static"} | WITH_SCORES, id="static"),
+        pytest.param({"cache_implementation": "static"} | WITH_SCORES, id="static", marks=pytest.mark.sweep),
     ],
 )
 def test_a_left_padded_batch(llama, settings):
