@@ -24,6 +24,7 @@ def isolated():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+    gc.collect(1)  # a few objects in a cycle may hold gigabytes
 
 
 @pytest.fixture(autouse=True, scope="session")
