@@ -140,24 +140,26 @@ def _uncaptured(model: torch.nn.Module, captured: set[int]) -> list[Remark]:
     ]
 
 
-def stand_ins(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, Any, Any]:
-    """Copies that share the parameters. If any tensor has no values, all become fake ones, which Dynamo can trace.
+def stand_ins(
+    model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], *, fake: bool = False
+) -> tuple[Any, Any, Any, Any]:
+    """Copies that share the parameters. With `fake`, or if any tensor has no values, all become fake ones.
 
     Also returns the mode in which those run, or None.
     """
     given = [leaf for leaf in torch_private.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     held = [tensor for _, tensor in tensors_in((args, kwargs))]  # by a cache, for one
     attributes = torch_private.tree_leaves([vars(module) for module in model.modules()])
-    unregistered = [leaf for leaf in attributes if isinstance(leaf, torch.Tensor) and _has_no_values(leaf)]
+    unregistered = [leaf for leaf in attributes if isinstance(leaf, torch.Tensor) and (fake or _has_no_values(leaf))]
     tensors = {id(t): t for t in (*model.parameters(), *model.buffers(), *unregistered, *given, *held)}.values()
     memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
     mode = None
-    if any(map(_has_no_values, tensors)):
+    if fake or any(map(_has_no_values, tensors)):
         with (mode := torch_private.new_fake_mode()):
             for tensor in tensors:
-                fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+                empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
-                memo[id(tensor)] = torch.nn.Parameter(fake, requires_grad=False) if is_parameter else fake
+                memo[id(tensor)] = torch.nn.Parameter(empty, requires_grad=False) if is_parameter else empty
     else:
         memo.update((id(tensor), tensor.detach().clone()) for tensor in given)
     return (*copy.deepcopy((model, args, kwargs), memo), mode)

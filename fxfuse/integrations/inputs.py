@@ -14,6 +14,7 @@ from transformers import Cache, StaticCache
 from transformers.cache_utils import StaticLayer
 
 from fxfuse.integrations.errors import BadInput
+from fxfuse.torch_private import tree_leaves
 
 DEFAULT_BATCH = 2
 DEFAULT_LENGTH = 16
@@ -90,6 +91,21 @@ def decode_inputs(model: Any, prompt: Mapping[str, Tensor]) -> dict[str, Any]:
     model(input_ids=earlier, attention_mask=live[:, :-1], use_cache=True, **{cache_name: cache})
     step = {name: last, "attention_mask": F.pad(live, (0, slots - tokens.shape[1])).bool(), cache_name: cache}
     return step | ({"position_ids": live.sum(1, keepdim=True) - 1} if "position_ids" in takes else {})
+
+
+def next_step(model: Any, prompt: Mapping[str, Tensor], output: Any) -> dict[str, Any] | None:
+    """The inputs for one more token, on the cache in a prompt's `output`. None if it has none."""
+    model = getattr(model, "get_base_model", lambda: model)()
+    takes = inspect.signature(model.forward).parameters
+    cache_name = next((each for each in ("past_key_values", "cache") if each in takes), None)
+    cache = next((each for each in tree_leaves(output) if isinstance(each, Cache)), None)
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    if cache is None or cache_name is None or name not in prompt:
+        return None
+    step = {**prompt, name: prompt[name][:, -1:], cache_name: cache}
+    if name == "input_ids" and "attention_mask" in prompt:
+        step["attention_mask"] = F.pad(prompt["attention_mask"], (0, 1), value=1)
+    return step
 
 
 def _within_limit(*shape: int) -> tuple[int, ...]:

@@ -15,7 +15,6 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from fxfuse import torch_private
 from fxfuse.integrations.generation.request import Request
 from fxfuse.integrations.parts import is_stock
-from fxfuse.optimized import OptimizedForward
 
 _SETTINGS = (
     *("cache_implementation", "prefill_chunk_size", "compile_config", "is_assistant"),
@@ -90,4 +89,6 @@ def obstacles_in_model(model: Any, request: Request) -> Iterator[str]:
 def _own_forward(module: torch.nn.Module) -> Any:
     """What someone other than fxfuse has set on the instance."""
     forward = vars(module).get("forward")
-    return forward.replaced if isinstance(forward, OptimizedForward) else forward
+    while type(forward).__module__.startswith("fxfuse."):
+        forward = getattr(forward, "replaced", None)
+    return forward

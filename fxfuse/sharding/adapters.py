@@ -1,0 +1,91 @@
+"""Splits the LoRA adapters that PEFT adds to a model after it was sharded. Earlier ones are a part of its graph."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from fxfuse.sharding.forwards import SplitLinear
+from fxfuse.sharding.install import keep_split, split_linear
+from fxfuse.sharding.plan import Form, Projection, Split
+from fxfuse.sharding.state import Ranks, shard_of
+from fxfuse.sharding.together import draw_alike
+from fxfuse.torch_private.distributed import child_table
+
+_REMEDY = "add it before fxfuse.shard"
+
+
+@functools.cache
+def watch_for_adapters() -> None:
+    """An adapter beside a split linear would add a rank's own term after the all-reduce, and nothing would fail."""
+    torch.nn.modules.module.register_module_module_registration_hook(_on_new_child)
+
+
+def _on_new_child(parent: Module, name: str, child: Module | None) -> None:
+    if child is None:
+        return
+    if _split_forward(child) and _is_lora(parent):
+        vars(parent)["update_layer"] = _AddsSplit(parent, child)
+    old = child_table(parent).get(name)
+    if old is None or (forward := _split_forward(old)) is None or _is_lora(child) or old not in child.modules():
+        return
+    if set(child.parameters()) - set(old.parameters()):
+        raise ValueError(f"a {type(child).__name__} cannot wrap {forward.path}, which is split among ranks; {_REMEDY}")
+
+
+def _split_forward(module: Module) -> SplitLinear | None:
+    forward = vars(module).get("forward")
+    while forward is not None and not isinstance(forward, SplitLinear):
+        forward = getattr(forward, "replaced", None)
+    return forward
+
+
+def _is_lora(module: Module) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
+
+
+def adopt_earlier(model: Module) -> None:
+    """A layer that has one adapter may get more."""
+    for module in model.modules():
+        if _is_lora(module) and _split_forward(base := child_table(module)["base_layer"]):
+            vars(module)["update_layer"] = _AddsSplit(module, base)
+
+
+@dataclass(eq=False, repr=False)
+class _AddsSplit:
+    """In the place of a LoRA layer's `update_layer`. Every rank draws the whole adapter, and keeps its part."""
+
+    layer: Any
+    base: Module
+
+    def __call__(self, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        layer, forward, shard = self.layer, _split_forward(self.base), shard_of(self.base)
+        assert forward is not None and shard is not None
+        for config in (each for each in (*args, *kwargs.values()) if hasattr(each, "init_lora_weights")):
+            if config.init_lora_weights not in (True, False, "gaussian") or config.use_dora:
+                raise ValueError(f"this adapter needs the whole weight of {forward.path}, which is split; {_REMEDY}")
+        form, by = forward.projection.form, forward.projection.by
+        split = shard.splits.get(form.weight)
+        if split is not None:
+            layer.out_features, layer.in_features = split.shape[:: -1 if form.transposed else 1]
+        draw_alike(shard.ranks)
+        type(layer).update_layer(layer, adapter_name, *args, **kwargs)
+        _split(layer.lora_A[adapter_name] if by == "rows" else layer.lora_B[adapter_name], forward, split, shard.ranks)
+
+
+def _split(factor: Any, base: SplitLinear, split: Split | None, ranks: Ranks) -> None:
+    """The factor that meets the split side is split as the weight is."""
+    by, summed = base.projection.by, {}
+    for name, parameter in factor.named_parameters():
+        own = split and replace(split, shape=tuple(parameter.shape), axis=int(by == "rows"))
+        if own is not None:
+            parameter.data = own.take(parameter.detach(), ranks.rank)
+            keep_split(factor, name, own, ranks)
+        if own is None or own.overlaps:
+            summed[name] = own
+    form = Form("weight", None if factor.bias is None else "bias", transposed=False)
+    split_linear(SplitLinear(factor, base.path, Projection(by, form), ranks.rank, ranks.group, None, summed))

@@ -1,0 +1,88 @@
+"""Carries a plan out, on all ranks or on none."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fxfuse.remarks import Report
+from fxfuse.sharding.adapters import adopt_earlier, watch_for_adapters
+from fxfuse.sharding.install import install, keep_split
+from fxfuse.sharding.planner import make_plan
+from fxfuse.sharding.state import Ranks, mark, shard_of
+from fxfuse.sharding.together import draw_alike, from_all, together
+from fxfuse.sharding.tracing import stored
+from fxfuse.unloaded import guard_until_loaded
+
+log = logging.getLogger("fxfuse")
+
+
+def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    ranks = _ranks_in(mesh)
+    with together(ranks), torch.inference_mode(False):
+        _check_is_whole(model)
+        plan, _ = make_plan(model, ranks.size, args, kwargs)
+        tensors = dict(stored(model))
+        parts = {name: split.take(tensors[name].detach(), ranks.rank) for name, split in plan.splits.items()}
+        digests = {"its plan": _digest((plan.splits, plan.projections, plan.surroundings, plan.attributes))}
+        digests |= {name: _sample(parameter) for name, parameter in model.named_parameters()}
+    theirs = from_all(digests, ranks)
+    for name in [*theirs[0]][::-1]:
+        if odd := [rank for rank, each in enumerate(theirs) if each.get(name) != theirs[0][name]]:
+            raise ValueError(f"the model differs between ranks 0 and {odd[0]} in {name}; build or load it alike on all")
+    draw_alike(ranks)
+
+    splits = {id(tensors[name]): split for name, split in plan.splits.items()}
+    for name, tensor in tensors.items():
+        if split := splits.get(id(tensor)):
+            path, _, own = name.rpartition(".")
+            keep_split(model.get_submodule(path), own, split, ranks)
+    for name, part in parts.items():
+        tensor = tensors[name]
+        gradient, tensor.grad, tensor.data = tensor.grad, None, part
+        tensor.grad = None if gradient is None else plan.splits[name].take(gradient, ranks.rank)
+    install(model, plan, ranks)
+    adopt_earlier(model)
+    watch_for_adapters()
+    mark(model, ranks).remarks = plan.remarks
+    guard_until_loaded(model)
+    if plan.remarks and ranks.rank == 0:
+        log.warning("%s", Report(plan.remarks))
+
+
+def _ranks_in(mesh: Any) -> Ranks:
+    if not isinstance(mesh, torch.distributed.device_mesh.DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, as from init_device_mesh, not {type(mesh).__name__}")
+    if mesh.ndim != 1:
+        raise ValueError(f"mesh has {mesh.ndim} dimensions; pass the one for tensor parallelism, such as mesh['tp']")
+    if mesh.get_coordinate() is None:
+        raise ValueError("this rank is not in the mesh")
+    group = mesh.get_group()
+    return Ranks(group.group_name, group.rank(), group.size(), mesh.device_type)
+
+
+def _check_is_whole(model: Module) -> None:
+    for path, module in model.named_modules():
+        if shard_of(module) is not None:
+            raise ValueError(f"{path or 'the model'} is already sharded")
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel) or hasattr(module, "_hf_hook"):
+            raise ValueError(f"{path or 'the model'} is already spread by DDP or a device_map; shard the plain model")
+    for name, parameter in model.named_parameters():
+        if type(parameter) is not torch.nn.Parameter:
+            raise ValueError(f"{name} is a {type(parameter).__name__}; shard the model while its weights are plain")
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+def _sample(parameter: Tensor) -> str:
+    """Enough to tell weights that each rank drew for itself."""
+    values = [] if parameter.is_meta else parameter.detach().flatten()[:: parameter.numel() // 16 + 1].tolist()
+    return _digest((parameter.shape, parameter.dtype, values))

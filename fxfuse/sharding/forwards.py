@@ -1,0 +1,184 @@
+"""What a sharded model runs in the place of some modules' `forward`.
+
+All collectives are here, in Python that Dynamo traces. So a rank exchanges the same tensors in the same order whether
+it runs fused, unfused or is still tuning, and no decision of the compiler has to be agreed on.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+
+from fxfuse.sharding.collectives import needs_gradient, shared, shared_part, summed
+from fxfuse.sharding.literals import Resizing
+from fxfuse.sharding.plan import Cut, Projection, Sizes, Split
+from fxfuse.torch_private.distributed import has_forward_hooks, parameter_table
+
+
+class Scope:
+    """What sibling linears pass each other during one call of the module around them."""
+
+    def __init__(self) -> None:
+        self.is_open = self.may_defer = False
+        self.given: Tensor | None = None
+        self.shared: Tensor | None = None
+        self.term: Tensor | None = None
+        self.bias: Tensor | None = None
+
+
+@dataclass(eq=False, repr=False)
+class SplitLinear:
+    """`summed` has the parameters that other ranks hold too, each with its split if it has one."""
+
+    module: Module
+    path: str
+    projection: Projection
+    rank: int
+    group: str
+    scope: Scope | None = None
+    summed: dict[str, Split | None] = field(default_factory=dict)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        form = self.projection.form
+        weight, bias = self._parameter(form.weight), None if form.bias is None else self._parameter(form.bias)
+        if weight.is_meta:
+            raise RuntimeError(f"the weight of {self.path} is still on the meta device; fill it with fxfuse.load")
+        weight = weight.t() if form.transposed else weight
+        if self.projection.by == "columns":
+            return F.linear(self._entered(input), weight, bias)
+        return self._completed(F.linear(input, weight), bias)
+
+    def _parameter(self, name: str) -> Tensor:
+        parameter = getattr(self.module, name)
+        return shared_part(parameter, self.summed[name], self.rank, self.group) if name in self.summed else parameter
+
+    def _entered(self, x: Tensor) -> Tensor:
+        """Siblings that read one tensor share one all-reduce of its gradient, and can share a kernel."""
+        scope = self.scope
+        if scope is None or not needs_gradient(x) or not scope.is_open:
+            return shared(x, self.group)
+        if scope.shared is None or scope.given is not x:
+            scope.given, scope.shared = x, shared(x, self.group)
+        return scope.shared
+
+    def _completed(self, term: Tensor, bias: Tensor | None) -> Tensor:
+        scope = self.scope
+        if scope is not None and self.projection.defers and scope.may_defer and scope.term is None:
+            scope.term, scope.bias = term, bias
+            return torch.zeros(term.shape, dtype=term.dtype, device=term.device)
+        if scope is not None and self.projection.collects and scope.term is not None:
+            term = term + scope.term
+            bias = bias if scope.bias is None else scope.bias if bias is None else bias + scope.bias
+            scope.term = scope.bias = None
+        total = summed(term, self.group)
+        return total if bias is None else total + bias.to(total.dtype)
+
+
+@dataclass(eq=False, repr=False)
+class Surrounded:
+    """`replaced` is the `forward` that the instance itself had, if any."""
+
+    module: Module
+    replaced: Callable[..., Any] | None
+    rank: int
+    group: str
+    cuts: Sequence[Cut]
+    summed: Sequence[tuple[Module, str, Split | None]]
+    sizes: Sizes | None
+    scope: Scope | None
+    watched: Sequence[Module]
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.replaced or types.MethodType(type(self.module).forward, self.module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.cuts:
+            args, kwargs = cut_arguments(self.cuts, args, kwargs, self.rank, self.group)
+        # In training, dropout comes between a term and the sum. A hook would see that the term is missing.
+        may_defer = bool(self.watched) and not any(m.training or has_forward_hooks(m) for m in self.watched)
+        if not (may_defer or torch.is_grad_enabled()):
+            return self._forward(args, kwargs)
+        scope, swapped = self.scope, []
+        for owner, name, split in self.summed:
+            if needs_gradient(parameter := getattr(owner, name)):
+                swapped.append((owner, name, parameter))
+                parameter_table(owner)[name] = shared_part(parameter, split, self.rank, self.group)
+        if scope is not None:
+            scope.is_open, scope.may_defer = True, may_defer
+        try:
+            output = self._forward(args, kwargs)
+            if scope is not None and scope.term is not None:
+                raise RuntimeError(f"{type(self.module).__name__} skipped a branch that it ran when it was sharded")
+            return output
+        finally:
+            for owner, name, parameter in swapped:
+                parameter_table(owner)[name] = parameter
+            if scope is not None:
+                scope.is_open = scope.may_defer = False
+                scope.given = scope.shared = scope.term = scope.bias = None
+
+    def _forward(self, args: Any, kwargs: Any) -> Any:
+        if self.sizes is None:
+            return self._own(args, kwargs)
+        with Resizing(self.sizes):
+            return self._own(args, kwargs)
+
+    def _own(self, args: Any, kwargs: Any) -> Any:
+        if self.replaced is None:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        return self.replaced(*args, **kwargs)
+
+
+def cut_arguments(
+    cuts: Sequence[Cut], args: Sequence[Any], kwargs: Mapping[str, Any], rank: int, group: str | None
+) -> tuple[Any, Any]:
+    positional, named = list(args), dict(kwargs)
+    for cut in cuts:
+        key = cut.place[0]
+        if isinstance(key, int) and key < len(positional):
+            positional[key] = _cut(positional[key], cut, cut.place[1:], rank, group)
+        elif isinstance(key, str) and key in named:
+            named[key] = _cut(named[key], cut, cut.place[1:], rank, group)
+    return tuple(positional), named
+
+
+def _cut(x: Any, cut: Cut, within: Sequence[Any], rank: int, group: str | None) -> Any:
+    if within and isinstance(x, tuple):
+        return tuple(_cut(each, cut, (), rank, group) if place == within[0] else each for place, each in enumerate(x))
+    if not isinstance(x, Tensor):
+        return x
+    x = x if group is None else shared(x, group)
+    if cut.axis is None or x.dim() < -cut.axis or x.shape[cut.axis] == 1:
+        return x
+    start, stop = cut.runs[rank]
+    return x.unflatten(cut.axis, (-1, cut.period)).narrow(cut.axis, start, stop - start).flatten(cut.axis - 1, cut.axis)
+
+
+class Overlay:
+    """One module's view of an object that it shares, such as a config, with a rank's own value for some fields."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_original" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._original, name)
+
+
+def set_attribute(module: Module, names: Sequence[str], value: Any) -> None:
+    own = vars(module)
+    if len(names) == 1:
+        own[names[0]] = value
+        return
+    if not isinstance(own[names[0]], Overlay):
+        own[names[0]] = Overlay(own[names[0]])
+    setattr(own[names[0]], names[1], value)

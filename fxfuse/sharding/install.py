@@ -1,0 +1,99 @@
+"""Sets on a model's modules what its plan asks for. They are attributes of the instances, so the classes stay."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.nn import Module
+
+from fxfuse.integrations.parts import derives_from
+from fxfuse.optimized import OptimizedForward
+from fxfuse.sharding.forwards import Scope, SplitLinear, Surrounded, set_attribute
+from fxfuse.sharding.plan import Plan, Split, joined
+from fxfuse.sharding.state import Ranks, mark, shard_of
+from fxfuse.sharding.together import draw_alike
+
+# Where torch's and transformers' linears keep their sizes, for adapters and for `repr`.
+_WIDTHS = {"rows": ("in_features", "nx"), "columns": ("out_features", "nf")}
+
+
+def install(model: Module, plan: Plan, ranks: Ranks) -> None:
+    scopes: dict[str | None, Scope] = defaultdict(Scope)
+    for (path, names), value in plan.attributes.items():
+        module = model.get_submodule(path)
+        mark(module, ranks).attributes.setdefault(names[0], vars(module)[names[0]])
+        set_attribute(module, names, value)
+    for path, projection in plan.projections.items():
+        module, form = model.get_submodule(path), projection.form
+        own = {name: joined(path, name) for name in (form.weight, form.bias) if name}
+        summed = {name: plan.splits.get(full) for name, full in own.items() if full in plan.summed}
+        scope = None if projection.scope is None else scopes[projection.scope]
+        split_linear(SplitLinear(module, path, projection, ranks.rank, ranks.group, scope, summed))
+    for path, around in plan.surroundings.items():
+        module = model.get_submodule(path)
+        owners = [(name.rpartition("."), plan.splits.get(name)) for name in around.summed]
+        surrounded = Surrounded(
+            module,
+            None,
+            ranks.rank,
+            ranks.group,
+            around.cuts,
+            [(model.get_submodule(owner), name, split) for (owner, _, name), split in owners],
+            around.sizes,
+            scopes[path] if around.is_scope else None,
+            [model.get_submodule(each) for each in around.watched],
+        )
+        surrounded.replaced = _set_forward(module, surrounded)
+    for module in model.modules():
+        if derives_from(module, "GenerationMixin"):
+            vars(module)["_get_logits_processor"] = _SamplesAlike(module, ranks)
+
+
+def keep_split(module: Module, name: str, split: Split, ranks: Ranks) -> None:
+    splits = mark(module, ranks).splits
+    if not splits:
+        module.register_load_state_dict_pre_hook(_take_parts)
+    splits[name] = split
+
+
+def _take_parts(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """So `load_state_dict` takes whole tensors too, as when PEFT loads an adapter."""
+    if (shard := shard_of(module)) is not None:
+        for name, split in shard.splits.items():
+            if getattr(whole := state.get(prefix + name), "shape", None) == split.shape:
+                state[prefix + name] = split.take(whole, shard.ranks.rank)
+
+
+def split_linear(forward: SplitLinear) -> None:
+    module, projection = forward.module, forward.projection
+    _set_forward(module, forward)
+    axis = int((projection.by == "rows") != projection.form.transposed)
+    for name in _WIDTHS[projection.by]:
+        if name in vars(module):
+            vars(module)[name] = getattr(module, projection.form.weight).shape[axis]
+
+
+def _set_forward(module: Module, forward: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Beneath what `optimize` has set, so that `restore` leaves it. Returns what was there."""
+    before = vars(module).get("forward")
+    if isinstance(before, OptimizedForward):
+        before.replaced, replaced = forward, before.replaced
+        return replaced
+    vars(module)["forward"] = forward
+    return before
+
+
+@dataclass(eq=False, repr=False)
+class _SamplesAlike:
+    """`generate` asks for its processors once, whichever loop it runs. Ranks that drew other tokens would hang."""
+
+    model: Any
+    ranks: Ranks
+
+    def __call__(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if generation_config.do_sample:
+            draw_alike(self.ranks)
+        return type(self.model)._get_logits_processor(self.model, generation_config, *args, **kwargs)

@@ -1,0 +1,143 @@
+"""From a model to its plan. Nothing here changes the model or talks to another rank."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.nn import Module
+
+from fxfuse.garbage import collection_paused
+from fxfuse.patterns.nodes import first_input
+from fxfuse.remarks import Remark, counted, unnumbered
+from fxfuse.sharding.blocks import Ending, find_blocks
+from fxfuse.sharding.constants import fit_constants
+from fxfuse.sharding.flow import Flow, Obstacle, is_shared, runs_of
+from fxfuse.sharding.plan import Block, Plan, Projection, Split, joined
+from fxfuse.sharding.rehearsal import Script
+from fxfuse.sharding.rules import shape
+from fxfuse.sharding.siblings import join_parallel_blocks, share_inputs
+from fxfuse.sharding.trace import Trace, trace
+
+_UNRECOGNISED = "it is not a part of an attention or an MLP that is recognised, from its first linear to its last"
+
+
+@collection_paused()
+def make_plan(model: Module, ranks: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Plan, Flow]:
+    """Raises ValueError if the model cannot be traced, or its heads do not divide among the ranks."""
+    traced = trace(model, args, kwargs)
+    found = find_blocks(traced)
+    linears = {joined(call.path, call.form.weight): call.path for call in traced.calls if call.form}
+    endings = {linears[name]: ending for name, ending in found.endings.items() if name in linears}
+    _check_heads(traced, endings, ranks)
+
+    flow = Flow(traced, ranks, endings if ranks > 1 else (), found.caches)
+    for path in endings:
+        if isinstance(model.get_submodule(path.rpartition(".")[0]), torch.nn.TransformerEncoderLayer):
+            flow.refused[path] = Obstacle("torch's encoder layer may read the weights without calling the linears", "")
+    plan = None
+    while plan is None:
+        flow.settle()
+        plan = fit_constants(Script(flow), _draft(flow)) if flow.rows else Plan(ranks)
+    join_parallel_blocks(flow, plan)
+    share_inputs(flow, plan)
+
+    plan.blocks = list(_blocks(flow, plan, endings))
+    if ranks > 1:
+        strays = [name for name in found.endings if name not in linears]
+        plan.remarks = list(dict.fromkeys(_remarks(flow, plan, endings, strays)))
+    return plan, flow
+
+
+def _check_heads(traced: Trace, endings: Mapping[str, Ending], ranks: int) -> None:
+    for path, ending in endings.items():
+        if ending.heads % ranks:
+            problem = f"{counted(ending.heads, 'attention head')}, which cannot be divided among {ranks} ranks"
+        elif ending.kv_heads % ranks and ranks % ending.kv_heads:
+            problem = (
+                f"{ending.kv_heads} key and value heads, which neither divide among {ranks} ranks nor those by them"
+            )
+        else:
+            continue
+        usable = [
+            str(count)
+            for count in range(1, ending.heads + 1)
+            if not ending.heads % count and not (ending.kv_heads % count and count % ending.kv_heads)
+        ]
+        block = _block_path(next(n for n in traced.graph.nodes if "call" in n.meta and n.meta["call"].path == path))
+        raise ValueError(f"{block or 'the model'} has {problem}; the number of ranks can be {', '.join(usable)}")
+
+
+def _draft(flow: Flow) -> Plan:
+    plan = Plan(flow.ranks)
+    for node in flow.rows:
+        plan.projections[node.meta["call"].path] = Projection("rows", node.meta["call"].form)
+    for node in flow.held:
+        if "call" in node.meta and all(user is not node for user, _ in flow.edges[first_input(node)]):
+            plan.projections[node.meta["call"].path] = Projection("columns", node.meta["call"].form)
+    for node, held in flow.held.items():
+        if name := node.meta.get("name"):
+            for axis, table in held.items():
+                plan.splits[name] = Split(shape(node), axis, tuple(map(runs_of, table)))
+            if node.meta["is_parameter"] and is_shared(held):
+                plan.summed.add(name)
+                if (site := flow.site_of(node)) is not None and site not in plan.projections:
+                    plan.around(site).summed.append(name)
+    for (call, _), cuts in flow.cuts.items():
+        plan.around(call.path).cuts += [cut for cut in cuts if cut not in plan.around(call.path).cuts]
+    return plan
+
+
+def _block_path(last: Node) -> str:
+    """The innermost module around a block's last linear and the nearest one before it."""
+    seen, waiting = {last}, [last]
+    for node in waiting:
+        if "call" in node.meta and node is not last:
+            pairs = zip(*(each.meta["call"].path.split(".") for each in (node, last)), strict=False)
+            return ".".join(ours for ours, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        waiting += [source for source in node.all_input_nodes if source not in seen]
+        seen.update(node.all_input_nodes)
+    return last.meta["call"].path
+
+
+def _blocks(flow: Flow, plan: Plan, endings: Mapping[str, Ending]) -> Iterator[Block]:
+    for path, node in {node.meta["call"].path: node for node in reversed(flow.rows)}.items():
+        ending, channels = endings[path], shape(first_input(node))[-1]
+        detail = f"{channels // plan.ranks:,} of {channels:,} channels"
+        if ending.heads:
+            detail = f"{ending.heads // plan.ranks} of {counted(ending.heads, 'head')}"
+        if ending.kv_heads != ending.heads:
+            detail += f", {max(ending.kv_heads // plan.ranks, 1)} of {ending.kv_heads} for keys and values"
+        yield Block(ending.kind, _block_path(node), 0 if plan.projections[path].defers else shape(node)[-1], detail)
+
+
+def _remarks(flow: Flow, plan: Plan, endings: Mapping[str, Ending], strays: Sequence[str]) -> Iterator[Remark]:
+    def remark(path: str, reason: str, source: str = "") -> Remark:
+        return Remark("declined", "shard", path, source, f"it stays whole on every rank: {reason}")
+
+    linears = {node.meta["call"].path: node for node in flow.trace.graph.nodes if "call" in node.meta}
+    said = []
+    for path in (path for path in endings if path in flow.refused):
+        said.append(_block_path(linears[path]))
+        yield remark(said[-1], flow.refused[path].reason, flow.refused[path].source)
+    for name in strays:
+        said.append(name.rpartition(".")[0])
+        yield remark(said[-1], f"its last linear, with the weight {name}, is not a module of its own")
+    # Embeddings and heads lie outside the layers, and stay whole by design.
+    parents = Counter(path.rpartition(".")[0] for path in linears)
+    for path, node in linears.items():
+        parent = path.rpartition(".")[0]
+        is_covered = path in plan.projections or any(f"{path}.".startswith(f"{each}.") or not each for each in said)
+        is_adapter = any(other.startswith(f"{parent.rpartition('.')[0]}.") for other in plan.projections) and (
+            min(shape(node)[-1], shape(first_input(node))[-1]) * 4 <= max(shape(node)[-1], shape(first_input(node))[-1])
+            and parents[parent] == 1
+        )
+        if not is_covered and not is_adapter and (unnumbered(path) != path or (parent and parents[parent] > 1)):
+            said.append(path)
+            yield remark(path, _UNRECOGNISED, node.meta["source"])
+    if not plan.projections and not said:
+        yield remark("", "no attention or MLP was recognised in it")

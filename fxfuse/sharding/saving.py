@@ -1,0 +1,152 @@
+"""Writes a model as an ordinary checkpoint. The first rank gathers and writes one file's worth at a time."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import Module
+
+from fxfuse.integrations.parts import derives_from
+from fxfuse.sharding.files import INDEX, SINGLE
+from fxfuse.sharding.loading import KEYS, Held, tensors_of
+from fxfuse.sharding.state import Ranks, ranks_of
+from fxfuse.sharding.together import together
+from fxfuse.torch_private.distributed import group_named
+from fxfuse.unloaded import check_loaded
+
+MAX_FILE_BYTES = 5 * 10**9
+_MIN_FILE_BYTES = 2**25
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def save(model: Module, path: str | os.PathLike[str]) -> None:
+    ranks, target = ranks_of(model), Path(path).expanduser()
+    writes, is_file = ranks is None or ranks.rank == 0, target.suffix == ".safetensors"
+    is_adapted = hasattr(model, "peft_config") and not derives_from(model, "PreTrainedModel")
+    folder, scratch = target.parent if is_file else target, None
+    try:
+        with together(ranks):
+            check_loaded(model)
+            tensors = [held for held in tensors_of(model) if held.is_saved]
+            if writes:
+                folder.mkdir(parents=True, exist_ok=True)
+                scratch = tempfile.TemporaryDirectory(prefix=".fxfuse-", dir=folder)
+        staged = None if scratch is None else Path(scratch.name)
+        if is_adapted:
+            _write_adapter(model, tensors, ranks, staged)
+        else:
+            batches = [tensors] if is_file else list(_batches(tensors, ranks.size if ranks else 1))
+            _write(model, batches, ranks, staged, target.name if is_file else None)
+        with together(ranks):
+            if staged is not None:
+                _move_in(staged, folder, clears=not (is_file or is_adapted))
+    finally:
+        if scratch is not None:
+            scratch.cleanup()
+
+
+def _write(
+    model: Any, batches: Sequence[Sequence[Held]], ranks: Ranks | None, folder: Path | None, name: str | None
+) -> None:
+    places, total = dict[str, str](), 0
+    for number, batch in enumerate(batches, 1):
+        file = name or (SINGLE if len(batches) == 1 else f"model-{number:05}-of-{len(batches):05}.safetensors")
+        whole = [(held, _gathered(held, ranks)) for held in batch]
+        with together(ranks):
+            if folder is not None:
+                named = _named(model, whole)
+                save_file(named, folder / file, metadata={"format": "pt"})
+                places |= dict.fromkeys(named, file)
+                total += sum(tensor.nbytes for tensor in named.values())
+                del named
+        del whole
+    with together(ranks):
+        if folder is not None and len(batches) > 1:
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        if folder is not None and name is None and derives_from(model, "PreTrainedModel"):
+            from fxfuse.integrations.weights import save_configs
+
+            save_configs(model, folder)
+
+
+def _write_adapter(model: Any, tensors: Sequence[Held], ranks: Ranks | None, folder: Path | None) -> None:
+    """As PEFT's `save_pretrained` does, it leaves the base model's weights out."""
+    small = [held for held in tensors if held.split and (".lora_" in held.names[0] or len(held.shape) == 1)]
+    whole = {held.names[0]: _gathered(held, ranks) for held in small}
+    with together(ranks):
+        if folder is not None:
+            model.save_pretrained(str(folder), state_dict=model.state_dict() | whole)
+
+
+def _named(model: Module, whole: Sequence[tuple[Held, Any]]) -> dict[str, Tensor]:
+    keys: Mapping[str, str] = vars(model).get(KEYS, {})
+    if not derives_from(model, "PreTrainedModel"):  # `load_state_dict` expects every name of a tied weight
+        saved = model.state_dict().keys()
+        return {n: t if n is held.names[0] else t.clone() for held, t in whole for n in held.names if n in saved}
+    from fxfuse.integrations.weights import as_saved, tied_copies
+
+    copies = tied_copies(model)
+    named = {min(held.names, key=lambda name: (name not in keys, name in copies)): tensor for held, tensor in whole}
+    named = {keys[name]: t for name, t in named.items() if name in keys} | as_saved(
+        model, {name: tensor for name, tensor in named.items() if name not in keys}
+    )
+    return {name: tensor.contiguous() for name, tensor in named.items()}
+
+
+def _gathered(held: Held, ranks: Ranks | None) -> Tensor | None:
+    """On the first rank, and there on the CPU."""
+    own = held.tensor.detach()
+    if held.split is None or ranks is None:
+        return own.cpu().contiguous() if ranks is None or ranks.rank == 0 else None
+    own = own.to(ranks.device).contiguous()
+    parts = [torch.empty_like(own) for _ in range(ranks.size)] if ranks.rank == 0 else None
+    dist.gather(own, parts, group=group_named(ranks.group), group_dst=0)
+    if parts is None:
+        return None
+    whole = torch.empty(held.shape, dtype=own.dtype, device="cpu")
+    for rank, part in enumerate(parts):
+        held.split.put(whole, part, rank)
+    return whole
+
+
+def _batches(tensors: Sequence[Held], ranks: int) -> Iterator[list[Held]]:
+    """Whole layers, since transformers may join the tensors of one. A file adds at most half to what a rank holds."""
+
+    def size(held: Held) -> int:
+        return math.prod(held.shape) * held.tensor.element_size()
+
+    limit = MAX_FILE_BYTES
+    if ranks > 1:
+        limit = min(limit, max(sum(size(held) for held in tensors if held.split) // (2 * ranks), _MIN_FILE_BYTES))
+    batch: list[Held] = []
+    for _, found in itertools.groupby(tensors, key=lambda held: re.sub(r"(\.\d+)\..*", r"\1", held.names[0])):
+        layer = list(found)
+        if batch and sum(map(size, batch + layer)) > limit:
+            yield batch
+            batch = []
+        batch += layer
+    yield batch
+
+
+def _move_in(staged: Path, folder: Path, *, clears: bool) -> None:
+    """Only now does an earlier checkpoint in the folder change. Its weights go, or they might be read for these."""
+    files = [file.relative_to(staged) for file in staged.rglob("*") if file.is_file()]
+    for file in files:
+        (folder / file).parent.mkdir(exist_ok=True)
+        os.replace(staged / file, folder / file)
+    for old in folder.iterdir() if clears else ():
+        if _WEIGHT_FILE.fullmatch(old.name) and Path(old.name) not in files:
+            old.unlink(missing_ok=True)
