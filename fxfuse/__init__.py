@@ -5,11 +5,12 @@ import random
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fxfuse.api import explain, is_optimized, optimize, report, restore, rewrite
+    from fxfuse.api import explain, is_optimized, load, optimize, report, restore, rewrite, save, shard
     from fxfuse.remarks import Remark, Report, UnfusedWarning
 
 __version__ = "0.1.0"
 __all__ = ["Remark", "Report", "UnfusedWarning", "explain", "is_optimized", "optimize", "report", "restore", "rewrite"]
+__all__ += ["load", "save", "shard"]
 
 
 def __getattr__(name: str) -> Any:

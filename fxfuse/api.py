@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +18,7 @@ from fxfuse.options import Options
 from fxfuse.packing import unpack
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.remarks import Report
+from fxfuse.sharding import apply, loading, saving, state
 from fxfuse.survey import survey
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -53,9 +56,9 @@ def is_optimized(model: torch.nn.Module) -> bool:
 def report(model: torch.nn.Module) -> Report:
     """What has been compiled for an optimised model so far."""
     _check_module(model)
-    if (optimization := optimization_of(model)) is None:
+    if (optimization := optimization_of(model)) is None and not any(map(state.shard_of, model.modules())):
         raise ValueError("the model is not optimised; call fxfuse.optimize(model) first, or use fxfuse.explain")
-    return optimization.journal_of(model).report()
+    return _with_shard_remarks(optimization.journal_of(model).report() if optimization else Report(), model)
 
 
 def explain(
@@ -63,10 +66,9 @@ def explain(
 ) -> Report:
     """What `optimize` would fuse in `model(*args, **kwargs)` at inference. Runs no kernel and needs no GPU."""
     _check_model(model)
-    if not isinstance(kwargs, Mapping | None):
-        raise TypeError(f"kwargs must be a mapping of the model's keyword inputs, not {type(kwargs).__name__}")
     with unfused():
-        return survey(model, _inputs("args", args), dict(kwargs or {}), Options.parse(options, to_run=False)).report()
+        found = survey(model, _inputs("args", args), _keywords(kwargs), Options.parse(options, to_run=False))
+    return _with_shard_remarks(found.report(), model)
 
 
 def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> GraphModule:
@@ -89,6 +91,42 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
     fused, outcome = rewrite_graph(gm, inputs, parsed, journal, guarded=False)
     journal.note(outcome.remarks)
     return fused
+
+
+def shard(model: Model, mesh: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Model:
+    """Splits the attentions and MLPs of `model` among the ranks of a 1-D `DeviceMesh`, in place, and returns it.
+
+    Every rank calls it. The plan comes from a trace of `model(*args, **kwargs)`; a transformers model needs no inputs.
+    """
+    _check_model(model)
+    apply.shard(model, mesh, _inputs("args", args), _keywords(kwargs))
+    return model
+
+
+def load(model: Model, path: str | os.PathLike[str]) -> Model:
+    """Fills `model` from a safetensors file, a folder or a Hub id, and returns it. It may be on the meta device.
+
+    Every rank of a sharded model calls it, and reads its own parts.
+    """
+    _check_model(model)
+    loading.load(model, path)
+    return model
+
+
+def save(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes `model` to the folder `path` as an ordinary checkpoint. Every rank of a sharded model calls it."""
+    _check_model(model)
+    saving.save(model, path)
+
+
+def _with_shard_remarks(found: Report, model: torch.nn.Module) -> Report:
+    return replace(found, remarks=[*found.remarks, *state.remarks_on(model)])
+
+
+def _keywords(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"kwargs must be a mapping of the model's keyword inputs, not {type(given).__name__}")
+    return dict(given or {})
 
 
 def _outermost(model: torch.nn.Module) -> Iterator[torch.nn.Module]:

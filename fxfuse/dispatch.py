@@ -22,6 +22,7 @@ from fxfuse.passes.capture import NEEDS_GRADIENTS
 from fxfuse.remarks import Kind, Remark, summary
 from fxfuse.torch_private import frames
 from fxfuse.torch_private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
+from fxfuse.unloaded import check_loaded
 
 RECOMPILE_LIMIT = 64  # for each function of each model
 # Dynamo guards the length of a list that a hook appends to, so each graph serves one call. This many give that away.
@@ -108,6 +109,8 @@ class Dispatcher:
         code, is_entry = frame.code, frame.code is self._entry.__code__
         if (verdict := self._verdicts.get(code)) is not None:
             return verdict
+        if is_entry and (model := self._model()) is not None:
+            check_loaded(model, frame.arguments)
         if _needs_gradients(self._model(), frame):
             self._journal.note([NEEDS_GRADIENTS])
             return SKIP_WITH_CALLEES
