@@ -25,7 +25,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def optimize(model: Model, **options: Any) -> Model:
-    """Makes `model` run fused, in place, and returns it. It compiles on its first call under `torch.no_grad()`.
+    """Makes `model` run fused, in place, and returns it. It compiles on its first call.
 
     Options: `kernels` ("auto", "triton" or "torch"), `compiler` ("inductor" or "eager"), `cuda_graphs`, `tune`,
     `pack_weights`, `disable` (rule names) and `strict`. A second call replaces the options of the first.

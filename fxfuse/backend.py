@@ -14,6 +14,7 @@ from fxfuse.journal import Journal
 from fxfuse.options import Options
 from fxfuse.packing import pack
 from fxfuse.passes.capture import rewrite_graph, while_apart
+from fxfuse.passes.checkpoints import run_eagerly
 from fxfuse.remarks import Remark, summary
 from fxfuse.replay.replayer import with_cuda_graphs
 
@@ -29,19 +30,22 @@ class Compiler:
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.journal, guarded=True)
-        replayed = with_cuda_graphs(gm, fused, self.options, self.journal, self.entry)
-        compiled: Callable[..., Any] = fused.forward
-        if self.options.compiler == "inductor":
+        # A replay would overwrite what the last call has saved for its backward pass.
+        options = replace(self.options, cuda_graphs=False) if outcome.trains else self.options
+        replayed = with_cuda_graphs(gm, fused, options, self.journal, self.entry)
+        if self.options.compiler == "eager":
+            compiled = run_eagerly(fused)
+        else:
             try:
                 compiled = torch_private.inductor(fused, example_inputs, self.inductor_settings)
             except Exception as error:
                 if self.options.strict or torch_private.is_dynamo_signal(error):
                     raise
                 failure = Remark("failed", "graph", "", "", f"Inductor raised {summary(error)}")
-                compiled, outcome.remarks, outcome.uses = gm.forward, [failure], []
+                compiled, outcome.remarks, outcome.uses = run_eagerly(gm), [failure], []
         if self.options.pack_weights and outcome.uses:
             outcome.remarks += pack(fused, example_inputs, outcome.uses, self.journal.model, strict=self.options.strict)
-        compiled = while_apart(compiled, gm.forward, outcome.kept_apart, self.journal)
+        compiled = while_apart(compiled, run_eagerly(gm), outcome.kept_apart, self.journal)
         # Only now, because Dynamo may have restarted on this graph.
         self.journal.add_graph(outcome.remarks, outcome.uses)
         compiled = self.journal.watched(compiled)

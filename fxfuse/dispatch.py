@@ -18,7 +18,6 @@ from fxfuse.backend import Compiler
 from fxfuse.hooks import HookPlaces
 from fxfuse.journal import Journal
 from fxfuse.options import Options
-from fxfuse.passes.capture import NEEDS_GRADIENTS
 from fxfuse.remarks import Kind, Remark, summary
 from fxfuse.torch_private import frames
 from fxfuse.torch_private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
@@ -111,9 +110,6 @@ class Dispatcher:
             return verdict
         if is_entry and (model := self._model()) is not None:
             check_loaded(model, frame.arguments)
-        if _needs_gradients(self._model(), frame):
-            self._journal.note([NEEDS_GRADIENTS])
-            return SKIP_WITH_CALLEES
         if (lessons := self._lessons.get(threading.get_ident())) and code in (*lessons.skipped, *lessons.failed):
             return SKIP_WITH_CALLEES if code in lessons.failed else SKIP_FRAME
         if self._meets_restless_hook(frame):
@@ -187,12 +183,3 @@ class Dispatcher:
 def _images(frame: Frame) -> list[torch.Tensor]:
     tensors = (leaf for leaf in torch_private.tree_leaves(frame.arguments) if type(leaf) is torch.Tensor)
     return [tensor for tensor in tensors if tensor.dim() == 4 and tensor.shape[1] == 3 and min(tensor.shape[2:]) >= 16]
-
-
-def _needs_gradients(model: torch.nn.Module | None, frame: Frame) -> bool:
-    """A graph's guards hold only while none of its inputs needs them, so no other call has to ask."""
-    if model is None or not torch.is_grad_enabled():
-        return False
-    if any(parameter.requires_grad for parameter in model.parameters()):
-        return True
-    return any(isinstance(t, torch.Tensor) and t.requires_grad for t in torch_private.tree_leaves(frame.arguments))

@@ -85,6 +85,7 @@ class Journal:
             for use in self.uses
             for kind, reason in use.op.setbacks
         }
-        decisions = sorted(self._decisions, key=lambda decision: (decision.kernel, decision.bucket))
+        in_training = (decision for use in self.uses for decision in use.op.decisions_of_parts)
+        decisions = sorted({*self._decisions, *in_training}, key=lambda decision: (decision.kernel, decision.bucket))
         choices = [decision.choice() for decision in decisions]
         return Report([*self._remarks.elements(), *at_run_time], self.graphs, choices)

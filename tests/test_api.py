@@ -8,14 +8,13 @@ import weakref
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import fxfuse
 from benchmarks.models import build, padded_batch, randomise
 from fxfuse.passes import pipeline
 from fxfuse.runtime.schedules import launches
-from tests.support import STRICT, Block, assert_same, check, observe
+from tests.support import STRICT, assert_same, check, observe
 
 
 def mlp():
@@ -154,30 +153,6 @@ def test_a_crash_in_dynamo_is_a_failure_but_the_users_own_error_is_not(monkeypat
         ran = check(mlp(), torch.randn(3, 8), options={"strict": False})
     assert not ran.kernels
     assert "Dynamo could not trace" in ran.reasons("failed")
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
-@pytest.mark.oldest
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_call_that_needs_gradients_gets_the_right_ones_and_says_so(frozen):
-    model = Block(lambda m, x: F.linear(Reversed.apply(x), m.w).tanh(), w=(8, 8)).requires_grad_(not frozen)
-    x = torch.randn(3, 8, requires_grad=True)
-    leaves = [x] if frozen else [x, model.w]
-    expected = torch.autograd.grad(model(x).sum(), leaves)
-    fxfuse.optimize(model, **STRICT)
-    with pytest.warns(fxfuse.UnfusedWarning, match="gradients"):
-        assert_same(torch.autograd.grad(model(x).sum(), leaves), expected)
-    assert [(r.kind, "gradients" in r.reason) for r in fxfuse.report(model).remarks] == [("declined", True)]
-    assert observe(model, x).kernels == {"matmul": 1}
 
 
 def test_a_frozen_model_fuses_without_no_grad_and_under_inference_mode():

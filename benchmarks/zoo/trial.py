@@ -75,6 +75,8 @@ def judge(model: Any, inputs: dict[str, Any]) -> Verdict:
 
     report, paths = fxfuse.report(model), {id(module): path for path, module in model.named_modules()}
     reasons = [remark.reason for remark in report.remarks if remark.rule == "graph"]
+    if report.graphs > 1:
+        reasons.append("it has graph breaks, and what runs between its graphs is left to torch")
     reasons += [_explained(each, report.remarks) for gm in graphs for each in leftovers(gm.graph, paths)]
     found = {trait for gm in graphs for trait in traits(gm.graph, paths)}
     return Verdict("right", sorted(set(reasons)), _kind(found), report.graphs, len(launched))

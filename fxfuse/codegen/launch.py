@@ -15,7 +15,9 @@ from torch import Tensor
 from fxfuse.codegen.source import Source, generate
 from fxfuse.codegen.tiles import Sizes, Tile, dot_size, power_of_two
 from fxfuse.ir.expr import operands_in
-from fxfuse.ir.specs import AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, MergeSpec, RowSpec
+from fxfuse.ir.specs import AttentionGradSpec, AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, MergeSpec, RowSpec
+
+_SUMMING_PROGRAMS = 1024  # enough to keep a large GPU's memory busy, and few enough that their shares stay small
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,15 @@ class Call:
     def programs(self, tile: Tile) -> int:
         if isinstance(self.spec, MergeSpec):
             return self.sizes.batches
+        if isinstance(self.spec, AttentionGradSpec):
+            return self.sizes.batches * sum(-(-size // tile.m) for size in (self.sizes.rows, *self.sizes.columns))
         across = (
             tile.splits if isinstance(self.spec, AttentionSpec) else sum(-(-n // tile.n) for n in self.sizes.columns)
         )
-        return self.sizes.batches * -(-self.sizes.rows // tile.m) * across
+        down = -(-self.sizes.rows // tile.m)
+        if isinstance(self.spec, RowSpec) and self.spec.sums_rows:
+            down = min(down, -(-_SUMMING_PROGRAMS // across))
+        return self.sizes.batches * down * across
 
     def keywords(self, tile: Tile) -> dict[str, Any]:
         """Everything that a launch with this tile passes, options included."""
@@ -59,7 +66,7 @@ def bind(
     outputs = outputs or spec.allocate(tensors)
     arguments: dict[str, Any] = {}
     if isinstance(spec, RowSpec):
-        _bind_formulas(arguments, "", 0, tensors, outputs)
+        _bind_formulas(arguments, "", 0, tensors, outputs, tensors[0].shape[:-1])
         width = tensors[0].shape[-1]
         sizes = Sizes(tensors[0].numel() // width, (width,))
         arguments.update(M=sizes.rows, N=width)
@@ -69,8 +76,11 @@ def bind(
         sizes = _bind_heads(arguments, spec, tensors, outputs[0])
     elif isinstance(spec, MergeSpec):
         sizes = _bind_merge(arguments, tensors)
+    elif isinstance(spec, AttentionGradSpec):
+        sizes = _bind_attention_grad(arguments, spec, tensors, outputs)
     else:
         sizes = _bind_attention(arguments, spec, tensors, outputs[0])
+        arguments.update(partials=None, statistics=outputs[1] if spec.statistics else None)
     return Call(spec, source or generate(spec), tensors, arguments, outputs, sizes)
 
 
@@ -87,6 +97,15 @@ def bind_splits(call: Call, splits: int) -> tuple[Call, Call]:
     return split, bind(merge, [partials, statistics, *call.spec.split(call.tensors).operands[: len(operands)], out])
 
 
+def bind_shares(call: Call, tile: Tile) -> tuple[Call, dict[int, Tensor]]:
+    """A row kernel that leaves each program's share of its sums over the rows, and those by their output's number."""
+    assert isinstance(call.spec, RowSpec)
+    (width,) = call.sizes.columns
+    count = call.programs(tile) // -(-width // tile.n)
+    shares = {i: call.outputs[i].new_empty(count, width) for i, out in enumerate(call.spec.outputs) if not out.rows}
+    return replace(call, arguments=call.arguments | {f"out{i}": share for i, share in shares.items()}), shares
+
+
 def dot_precision() -> str:
     """Triton's default for fp32 is TF32, which only torch's own setting may allow."""
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
@@ -101,9 +120,14 @@ def _bind_matrix(arguments: dict[str, Any], name: str, tensor: Tensor) -> None:
 
 
 def _bind_formulas(
-    arguments: dict[str, Any], prefix: str, first: int, operands: Sequence[Tensor], outputs: Sequence[Tensor]
+    arguments: dict[str, Any],
+    prefix: str,
+    first: int,
+    operands: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    rows: torch.Size,
 ) -> None:
-    _bind_operands(arguments, prefix, first, operands, outputs[0].shape[:-1])
+    _bind_operands(arguments, prefix, first, operands, rows)
     for index, tensor in enumerate(outputs):
         arguments[f"{prefix}out{index}"] = tensor
 
@@ -135,7 +159,7 @@ def _bind_matmul(
             if bias is not None:
                 arguments[f"b{b}_bias{index}"], arguments[f"b{b}_bias{index}_column"] = bias, bias.stride(0)
         count = len(branch.epilogue.outputs)
-        _bind_formulas(arguments, f"b{b}_", len(part.weights), part.operands, outputs[:count])
+        _bind_formulas(arguments, f"b{b}_", branch.accumulators, part.operands, outputs[:count], inputs[0].shape[:-1])
         outputs = outputs[count:]
         arguments[f"N{b}"] = part.weights[0].shape[0]
     rows = inputs[0].numel() // inputs[0].shape[-1]
@@ -204,6 +228,16 @@ def _bind_attention(arguments: dict[str, Any], spec: AttentionSpec, tensors: Seq
         arguments.update(BLOCK_NEW=power_of_two(queries))
     arguments.update(QUERIES=queries, KEYS=keys, KEY_HEADS=key_heads, GROUP=group, HEAD=head, VALUE=value)
     arguments.update(BLOCK_HEAD=dot_size(head), BLOCK_VALUE=dot_size(value), PRECISION=dot_precision())
-    arguments.update(partials=None, statistics=None)
     element_bytes = max(t.element_size() for t in (q, k, v))
     return Sizes(queries * group, (keys,), (head, value), batch * key_heads, element_bytes)
+
+
+def _bind_attention_grad(
+    arguments: dict[str, Any], spec: AttentionGradSpec, tensors: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> Sizes:
+    *given, _, statistics, d_out, delta = tensors
+    sizes = _bind_attention(arguments, spec.forward, given, d_out)  # the kernel reads the gradient as its `out`
+    names = ("statistics", "deltas", "d_q", "d_k", "d_v", *(f"d_t{index}" for index in spec.wanted))
+    for name, tensor in zip(names, (statistics, delta, *outputs), strict=True):
+        _bind_strided(arguments, name, tensor)
+    return sizes

@@ -24,7 +24,16 @@ from fxfuse.ir.expr import (
     substitute,
     walk,
 )
-from fxfuse.ir.specs import AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, MergeSpec, RowSpec, Span
+from fxfuse.ir.specs import (
+    AttentionGradSpec,
+    AttentionSpec,
+    HeadsSpec,
+    KernelSpec,
+    MatmulSpec,
+    MergeSpec,
+    RowSpec,
+    Span,
+)
 
 # Where Triton takes a bare Python number as well as a block.
 _TAKES_LITERALS = {"add", "sub", "mul", "div", "maximum", "minimum", "where", "lt", "le", "eq"}
@@ -85,7 +94,7 @@ def alike_branches(spec: MatmulSpec) -> list[list[int]]:
     """The numbers of the branches, grouped by the inputs that their products read."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for index, branch in enumerate(spec.branches):
-        groups.setdefault(tuple(product.input for product in branch.products), []).append(index)
+        groups.setdefault((branch.summed, *(product.input for product in branch.products)), []).append(index)
     return list(groups.values())
 
 
@@ -101,6 +110,8 @@ def _reads_as_fp32(expr: Expr) -> bool:
 def _formulas(spec: KernelSpec) -> list[Expr]:
     if isinstance(spec, MergeSpec):
         return [spec.finish]
+    if isinstance(spec, AttentionGradSpec):
+        return [spec.forward.score, *spec.formulas]
     if isinstance(spec, HeadsSpec):
         return [spec.formula.value]
     if isinstance(spec, AttentionSpec):

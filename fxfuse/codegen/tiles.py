@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fxfuse.ir.specs import AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, MergeSpec, RowSpec
+from fxfuse.ir.specs import FP8, AttentionGradSpec, AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, MergeSpec, RowSpec
 
 _MAX_BLOCK = 1 << 20  # Triton's limit on the elements of one block
 _BLOCK_REGISTERS, _THREAD_REGISTERS = 65_536, 255
@@ -59,7 +59,12 @@ def gpu_tiles(spec: KernelSpec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
         return [Tile(sizes.rows, power_of_two(sizes.columns[0]))]
     if isinstance(spec, RowSpec | HeadsSpec):
         return _row_tiles(spec, sizes)
-    tiles = _matmul_tiles(spec, sizes) if isinstance(spec, MatmulSpec) else _attention_tiles(spec, sizes)
+    if isinstance(spec, MatmulSpec):
+        tiles = _matmul_tiles(spec, sizes)
+    elif isinstance(spec, AttentionGradSpec):
+        tiles = _attention_grad_tiles(spec, sizes)
+    else:
+        tiles = [replace(tile, splits=1) if spec.statistics else tile for tile in _attention_tiles(spec, sizes)]
     tiles = list(dict.fromkeys(tiles))
     first, *others = [tile for tile in tiles if _shared_estimate(spec, sizes, tile) <= shared_bytes] or tiles[-1:]
     # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor. The default may not
@@ -74,9 +79,12 @@ def interpreter_tile(spec: KernelSpec, sizes: Sizes) -> Tile:
         n = power_of_two(sizes.columns[0]) if _needs_whole_rows(spec) else _snug(sizes.columns[0], 1024)
         return Tile(min(power_of_two(sizes.rows), _MAX_BLOCK // n), n)
     if isinstance(spec, MatmulSpec):
-        return Tile(min(dot_size(sizes.rows), 256), _snug(max(sizes.columns), 1024), _snug(max(sizes.depth), 1024))
+        k = max(_snug(max(sizes.depth), 1024), _least_depth(spec))
+        return Tile(min(dot_size(sizes.rows), 256), _snug(max(sizes.columns), 1024), k)
     m, n = (min(dot_size(size), 256) for size in (sizes.rows, sizes.columns[0]))
-    return Tile(m, n, dot_size(sizes.depth[0]), splits=min(_splits(sizes, n), 2))
+    if isinstance(spec, AttentionGradSpec):
+        return Tile(max(m, n), max(m, n))
+    return Tile(m, n, dot_size(sizes.depth[0]), splits=1 if spec.statistics else min(_splits(sizes, n), 2))
 
 
 def _snug(size: int, largest: int) -> int:
@@ -115,8 +123,14 @@ def _matmul_tiles(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
         tiles = [*narrow, *wide] if _accumulators(spec) > 1 else [*wide, Tile(128, 256, 64, 3, 8), *narrow]
     if sizes.rows == 1:
         tiles = [*_one_row_tiles(spec, sizes), *tiles[:2]]
-    depth = dot_size(max(sizes.depth))
+    if spec.dtype in FP8:  # the same bytes in each step
+        tiles = [tile if tile.m == 1 else replace(tile, k=2 * tile.k) for tile in tiles]
+    depth = max(dot_size(max(sizes.depth)), _least_depth(spec))
     return [Tile(t.m, t.n, min(t.k, depth), t.stages, t.warps) for t in (*tiles, Tile(16, 32, 32, 2))]
+
+
+def _least_depth(spec: MatmulSpec) -> int:
+    return 32 if spec.dtype in FP8 else 16
 
 
 def _one_row_tiles(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
@@ -158,6 +172,21 @@ def _attention_tiles(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
     return [*tiles, *(replace(tiles[0], splits=count) for count in splits), smallest]
 
 
+def _attention_grad_tiles(spec: AttentionGradSpec, sizes: Sizes) -> list[Tile]:
+    """A program keeps `m` keys and walks over the queries in steps of `n`, or the other way round."""
+    head, forward = dot_size(max(sizes.depth)), spec.forward
+    if 4 in (forward.dtype.itemsize, forward.key_dtype.itemsize):
+        tiles = [Tile(32 if head <= 64 else 16, 16, 0, 1, 8), Tile(32, 32, 0, 1, 8)]
+    elif head <= 64:
+        n = 16 if any(operand.rows and operand.columns for operand in forward.operands) else 32
+        tiles = [Tile(64, n, 0, 3), Tile(64, 64, 0, 3), Tile(128, 32, 0, 3, 8), Tile(128, 64, 0, 3, 8)]
+    elif head <= 128:
+        tiles = [Tile(64, 32, 0, 2, 8), Tile(128, 32, 0, 3, 8), Tile(64, 32, 0, 3), Tile(64, 64, 0, 2, 8)]
+    else:
+        tiles = [Tile(32, 16, 0, 2, 8), Tile(32, 32, 0, 2, 8), Tile(64, 32, 0, 2, 8)]
+    return [*tiles, Tile(16, 16)]
+
+
 def _splits(sizes: Sizes, keys_per_tile: int, waves: int = 1) -> int:
     """Enough to fill the GPU, but none for a cache so short that the merge would cost more than it saves."""
     keys = power_of_two(sizes.columns[0])
@@ -167,13 +196,15 @@ def _splits(sizes: Sizes, keys_per_tile: int, waves: int = 1) -> int:
 
 
 def _accumulators(spec: MatmulSpec) -> int:
-    return max(len(branch.products) for branch in spec.branches)
+    return max(branch.accumulators for branch in spec.branches)
 
 
-def _shared_estimate(spec: MatmulSpec | AttentionSpec, sizes: Sizes, tile: Tile) -> int:
+def _shared_estimate(spec: MatmulSpec | AttentionSpec | AttentionGradSpec, sizes: Sizes, tile: Tile) -> int:
     """A buffer for each stage of each tile that the loop loads. The compiler has the last word."""
     if isinstance(spec, MatmulSpec):
         return tile.stages * tile.k * (tile.m + tile.n * _accumulators(spec)) * sizes.element_bytes
+    if isinstance(spec, AttentionGradSpec):
+        return (tile.m + (tile.stages + 1) * tile.n) * sum(map(dot_size, sizes.depth)) * sizes.element_bytes
     head, value = tile.k, dot_size(sizes.depth[1])
     masks = sum(tile.m * tile.n * operand.dtype.itemsize for operand in spec.operands)
     factors = tile.m * (head + tile.n) + tile.stages * tile.n * (head + value)

@@ -20,6 +20,14 @@ class Primitive:
     boolean: bool = False
 
 
+def _uniform(seed: torch.Tensor, column: torch.Tensor) -> torch.Tensor:
+    """A hash of the seed's bits and the column, in [0, 1). The constants are those of Chris Wellons' lowbias32."""
+    x = (seed.view(torch.int32).long() + column.long() * 0x9E3779B9) & 0xFFFFFFFF
+    x = (x ^ (x >> 16)) * 0x7FEB352D & 0xFFFFFFFF
+    x = (x ^ (x >> 15)) * 0x846CA68B & 0xFFFFFFFF
+    return (x >> 8) * 2.0**-24
+
+
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(torch.add, "{0} + {1}"),
     "sub": Primitive(torch.sub, "{0} - {1}"),
@@ -35,7 +43,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "sin": Primitive(torch.sin, "tl.sin({0})"),
     "cos": Primitive(torch.cos, "tl.cos({0})"),
     "sigmoid": Primitive(torch.sigmoid, "1.0 / (1.0 + tl.exp(-{0}))"),
-    # These three are helpers in the generated source, because libdevice does not run in the interpreter.
+    # These four are helpers in the generated source, because libdevice does not run in the interpreter.
+    "uniform": Primitive(_uniform, "uniform({0}, {1})"),
     "tanh": Primitive(torch.tanh, "tanh({0})"),
     "expm1": Primitive(torch.expm1, "expm1({0})"),
     "log1p": Primitive(torch.log1p, "log1p({0})"),
@@ -52,17 +61,24 @@ PRIMITIVES: dict[str, Primitive] = {
     "number": Primitive(torch.Tensor.float, "{0}.to(tl.float32)"),
     "float16": Primitive(lambda x: x.half().float(), "{0}.to(tl.float16).to(tl.float32)"),
     "bfloat16": Primitive(lambda x: x.bfloat16().float(), "{0}.to(tl.bfloat16).to(tl.float32)"),
-    # The one primitive that is not elementwise. It needs a kernel that sees whole rows.
+    # These two are not elementwise, and need a kernel that sees whole rows. The second takes no NaN, and none below 0.
     "row_sum": Primitive(
         lambda x, inside: torch.where(inside, x, 0.0).sum(-1, keepdim=True),
         "tl.sum(tl.where({1}, {0}, 0.0), 1, keep_dims=True)",
+    ),
+    "row_max": Primitive(
+        lambda x, inside: torch.where(inside, x, 0.0).amax(-1, keepdim=True),
+        "tl.max(tl.where({1}, {0}, 0.0), 1, keep_dims=True)",
     ),
 }
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
-    """A primitive applied to `args`, a `constant` with its `value`, or a `variable` with its `name`."""
+    """A primitive applied to `args`, a `constant` with its `value`, or a `variable` with its `name`.
+
+    The `value` of a maximum or a minimum is its first argument's share of the gradient at a tie.
+    """
 
     op: str
     args: tuple[Expr, ...] = ()
@@ -143,6 +159,8 @@ COLUMN = Expr("variable", name="column")
 IN_SPAN = Expr("variable", name="in_span", boolean=True)
 # In an attention: a key's `exp(score - peak)`, a query's largest score, its sum of weights, and its normalised result.
 WEIGHT, PEAK, TOTAL, RESULT = (Expr("variable", name=name) for name in ("weight", "row_peak", "row_total", "result"))
+# In its backward pass: the gradient of what a key counts for, and a query's mean of those under its probabilities.
+D_COUNT, DELTA = (Expr("variable", name=name) for name in ("d_count", "delta"))
 
 
 def operand(index: int, dtype: torch.dtype = torch.float32) -> Expr:
@@ -167,6 +185,10 @@ def apply(op: str, *args: Value) -> Expr:
     return Expr(op, tuple(map(number, args)), boolean=PRIMITIVES[op].boolean)
 
 
+def extreme(op: str, x: Value, y: Value, tie: float) -> Expr:
+    return replace(apply(op, x, y), value=tie)
+
+
 def where(condition: Value, then: Value, otherwise: Value) -> Expr:
     return Expr("where", (truth(condition), number(then), number(otherwise)))
 
@@ -181,6 +203,10 @@ def rounded(x: Value, dtype: torch.dtype) -> Expr:
 
 def row_sum(x: Value) -> Expr:
     return Expr("row_sum", (number(x), IN_ROW))
+
+
+def row_max(x: Value) -> Expr:
+    return Expr("row_max", (number(x), IN_ROW))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

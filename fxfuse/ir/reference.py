@@ -11,6 +11,8 @@ from torch import Tensor
 
 from fxfuse.ir.expr import (
     COLUMN,
+    D_COUNT,
+    DELTA,
     IN_ROW,
     IN_SPAN,
     PEAK,
@@ -24,7 +26,20 @@ from fxfuse.ir.expr import (
     operand,
     operands_in,
 )
-from fxfuse.ir.specs import AttentionSpec, BranchTensors, HeadFormula, HeadsSpec, MatmulSpec, Read, RowSpec, Spec
+from fxfuse.ir.specs import (
+    FP8,
+    AttentionGradSpec,
+    AttentionSpec,
+    AttentionTensors,
+    Branch,
+    BranchTensors,
+    HeadFormula,
+    HeadsSpec,
+    MatmulSpec,
+    Read,
+    RowSpec,
+    Spec,
+)
 
 Epilogue = Callable[[RowSpec, Sequence[Tensor]], list[Tensor]]
 Products = Callable[[MatmulSpec, Sequence[Tensor]], list[list[Tensor]]]
@@ -39,23 +54,25 @@ def reference(spec: Spec, tensors: Sequence[Tensor], *, exact: bool = False) -> 
     if isinstance(spec, MatmulSpec):
         return matmul(spec, tensors, exact=exact)
     with _own_dtypes(tensors[0]):
-        return [attention(spec, tensors, exact=exact)]
+        return (
+            attention(spec, tensors, exact=exact) if isinstance(spec, AttentionSpec) else attention_grad(spec, tensors)
+        )
 
 
 def row(spec: RowSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
     first = tensors[0]
-    *rows, width = first.shape
+    width = first.shape[-1]
     variables = _numbered(tensors)
     if spec.reduces:
         variables[IN_ROW.name] = first.new_ones(width, dtype=torch.bool)
         variables[WIDTH.name] = first.new_full((), width, dtype=torch.float32)
     values = evaluate([output.value for output in spec.outputs], variables, first.device)
-    return [
-        value.expand(*rows, width if output.columns else 1).to(
-            output.dtype, copy=True, memory_format=torch.contiguous_format
-        )
-        for value, output in zip(values, spec.outputs, strict=True)
-    ]
+    results = []
+    for value, output in zip(values, spec.outputs, strict=True):
+        shape = output.shape(first.shape)
+        value = value.expand(shape) if output.rows else value.expand(first.shape).sum_to_size(shape)
+        results.append(value.to(output.dtype, copy=True, memory_format=torch.contiguous_format))
+    return results
 
 
 def matmul(
@@ -67,9 +84,18 @@ def matmul(
     multiply: Products | None = None,
 ) -> list[Tensor]:
     def factor(tensor: Tensor) -> Tensor:
-        return tensor.to(spec.dtype).float() if exact else tensor.to(spec.dtype)
+        tensor = tensor if spec.dtype in FP8 else tensor.to(spec.dtype)
+        return tensor.float() if exact or needs_range(spec, tensors) else tensor
 
-    def linears(part: BranchTensors) -> list[Tensor]:
+    def linears(branch: Branch, part: BranchTensors) -> list[Tensor]:
+        if branch.summed:
+            first, *others = (
+                (factor(x), factor(weight).mT) for x, weight in zip(part.inputs, part.weights, strict=True)
+            )
+            total = torch.atleast_2d(first[0]).flatten(0, -2) @ first[1]
+            for x, weight in others:
+                total = total.addmm(torch.atleast_2d(x).flatten(0, -2), weight)
+            return [total.view(*first[0].shape[:-1], total.shape[-1])]
         return [
             F.linear(factor(x), factor(weight), None if bias is None else factor(bias))
             for x, weight, bias in zip(part.inputs, part.weights, part.biases, strict=True)
@@ -79,13 +105,18 @@ def matmul(
         spec, tensors = spec.after_prologue(tensors, *row(spec.prologue, spec.prologue_tensors(tensors)))
     parts, outputs = spec.split(tensors), []
     with _own_dtypes(tensors[0]):
-        by_branch = multiply(spec, tensors) if multiply else [linears(part) for part in parts]
+        by_branch = multiply(spec, tensors) if multiply else list(map(linears, spec.branches, parts))
     for branch, part, products in zip(spec.branches, parts, by_branch, strict=True):
         if branch.epilogue.is_identity:
             outputs.append(products[0].to(spec.dtype).contiguous())
         else:
             outputs.extend(epilogue(branch.epilogue, [*products, *part.operands]))
     return outputs
+
+
+def needs_range(spec: MatmulSpec, tensors: Sequence[Tensor]) -> bool:
+    """Whether a product of quantised factors could overflow the spec's dtype before the epilogue has scaled it."""
+    return spec.dtype in FP8 or (spec.dtype == torch.float16 and tensors[spec.inputs].element_size() == 1)
 
 
 def heads(spec: HeadsSpec, tensors: Sequence[Tensor]) -> Tensor:
@@ -95,27 +126,22 @@ def heads(spec: HeadsSpec, tensors: Sequence[Tensor]) -> Tensor:
     return spec.allocate(tensors)[0].copy_(_head_formula(spec.formula, tensors))
 
 
-def attention(spec: AttentionSpec, tensors: Sequence[Tensor], *, exact: bool = False) -> Tensor:
+def attention(spec: AttentionSpec, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
     parts = spec.split(tensors)
     q = _head_formula(spec.query, parts.query) if spec.query else parts.query[0]
     if spec.new and parts.positions is not None:
         for formula, sources, cache in zip(spec.new, (parts.new_key, parts.new_value), (parts.k, parts.v), strict=True):
             heads(HeadsSpec(formula, scatters=True), [*sources, parts.positions, cache])
     q, k, v = q.to(spec.key_dtype), parts.k.to(spec.key_dtype), parts.v.to(spec.dtype)
-    variables = _numbered(parts.operands, first=1)
-    if parts.spans is not None:
-        keys = torch.arange(k.shape[-2], device=k.device)
-        variables[IN_SPAN.name] = (parts.spans[..., :1] <= keys) & (keys < parts.spans[..., 1:2])
+    variables, statistics = _score_variables(spec, parts), []
     grouped = min(q.dim(), k.dim(), v.dim()) > 2 and bool(k.shape[-3] != q.shape[-3])
-    if not exact and (form := _as_sdpa(spec)):
+    if not exact and not spec.statistics and (form := as_sdpa(spec)):
         scale, mask = form[0], _sdpa_mask(form[1], variables, q)
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=spec.causal, scale=scale, enable_gqa=grouped)
     else:
         if grouped:
             k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
-        (scores,) = evaluate([spec.score], variables | _numbered([q.float() @ k.float().mT]), q.device)
-        if spec.causal:
-            scores = scores.masked_fill(~q.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+        scores = _scores(spec, variables | _numbered([q.float() @ k.float().mT]))
         if spec.zero_if_all_masked:
             unseen = (scores == -math.inf).all(-1, keepdim=True)
             probabilities = scores.masked_fill(unseen, 0.0).softmax(-1).masked_fill(unseen, 0.0)
@@ -126,7 +152,44 @@ def attention(spec: AttentionSpec, tensors: Sequence[Tensor], *, exact: bool = F
         if spec.finish != RESULT:
             (out,) = evaluate([spec.finish], variables | _statistics(scores) | {RESULT.name: out}, q.device)
         out = out.to(spec.dtype)
-    return out.transpose(1, 2).contiguous().transpose(1, 2) if spec.heads_inner else out.contiguous()
+        if spec.statistics:
+            peak, total = _statistics(scores).values()
+            log_total = peak + total.log()
+            rest = torch.where(total == 0, float(spec.zero_if_all_masked), total * (peak - log_total).exp())
+            statistics.append(torch.cat([log_total, rest], -1))
+    return [out.transpose(1, 2).contiguous().transpose(1, 2) if spec.heads_inner else out.contiguous(), *statistics]
+
+
+def attention_grad(spec: AttentionGradSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
+    *given, _, statistics, d_out, delta = tensors
+    forward, parts = spec.forward, spec.forward.split(given)
+    q, d_out, key_heads = parts.query[0].to(forward.key_dtype).float(), d_out.float(), parts.k.shape[1]
+    group = q.shape[1] // max(key_heads, 1)
+    k, v = (t.float().repeat_interleave(group, 1) for t in (parts.k.to(forward.key_dtype), parts.v.to(forward.dtype)))
+    variables = _score_variables(forward, parts) | _numbered([q @ k.mT])
+    log_total, rest = statistics.split(1, -1)
+    probabilities = (_scores(forward, variables) - log_total.masked_fill(log_total == -math.inf, 0.0)).exp() / rest
+    variables |= {WEIGHT.name: probabilities, D_COUNT.name: d_out @ v.mT, DELTA.name: delta}
+    counts, d_product, *d_operands = evaluate(spec.formulas, variables, q.device)
+    d_k, d_v = (t.unflatten(1, (key_heads, group)).sum(2) for t in (d_product.mT @ q, counts.mT @ d_out))
+    results = (d_product @ k, d_k, d_v, *d_operands)
+    return [empty.copy_(result) for empty, result in zip(spec.allocate(tensors), results, strict=True)]
+
+
+def _score_variables(spec: AttentionSpec, parts: AttentionTensors) -> dict[str, Tensor]:
+    variables = _numbered(parts.operands, first=1)
+    if parts.spans is not None or spec.weight != WEIGHT:
+        variables[COLUMN.name] = keys = torch.arange(parts.k.shape[-2], device=parts.k.device)
+    if parts.spans is not None:
+        variables[IN_SPAN.name] = (parts.spans[..., :1] <= keys) & (keys < parts.spans[..., 1:2])
+    return variables
+
+
+def _scores(spec: AttentionSpec, variables: dict[str, Tensor]) -> Tensor:
+    (scores,) = evaluate([spec.score], variables, variables[operand(0).name].device)
+    if not spec.causal:
+        return scores
+    return scores.masked_fill(~scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
 
 
 def _statistics(scores: Tensor) -> dict[str, Tensor]:
@@ -150,10 +213,10 @@ def _moved(tensor: Tensor, read: Read, width: int) -> Tensor:
     if not read.step:
         return tensor[..., read.offset : read.offset + 1] if tensor.dim() else tensor
     columns = torch.arange(width, device=tensor.device).clamp(read.first, read.end - 1)
-    return tensor.index_select(-1, columns // read.repeat * read.step + read.offset)
+    return tensor.index_select(-1, (columns + read.shift) // read.repeat * read.step + read.offset)
 
 
-def _as_sdpa(spec: AttentionSpec) -> tuple[float, Expr | None] | None:
+def as_sdpa(spec: AttentionSpec) -> tuple[float, Expr | None] | None:
     """The scale and the mask with which one SDPA call computes `spec`, if there are such."""
     scaled, mask = spec.score, None
     if scaled.op == "where" and scaled.args[2] == number(-math.inf):

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from fxfuse.ir.expr import RESULT, WEIGHT, Expr, operand, walk
+from fxfuse.ir.derivative import gradients
+from fxfuse.ir.expr import D_COUNT, DELTA, RESULT, WEIGHT, WIDTH, Expr, operand, walk
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 MAX_ROW_WIDTH = 32_768  # a row stays in one block's registers
 MAX_HEAD_SIZE = 256  # a tile of queries and its accumulator stay in one block's registers
 
@@ -28,11 +31,15 @@ class Operand:
 
 @dataclass(frozen=True)
 class Output:
-    """A tensor to store. Without `columns` it has one element a row."""
+    """A tensor to store. Without `columns` it has one element a row. Without `rows` it is the sum of all rows."""
 
     value: Expr
     dtype: torch.dtype
     columns: bool = True
+    rows: bool = True
+
+    def shape(self, full: Sequence[int]) -> tuple[int, ...]:
+        return (*(full[:-1] if self.rows else ()), full[-1] if self.columns else 1)
 
 
 @dataclass(frozen=True)
@@ -43,17 +50,21 @@ class RowSpec:
     operands: tuple[Operand, ...]
     outputs: tuple[Output, ...]
 
-    @property
+    @cached_property
     def reduces(self) -> bool:
-        return any(expr.op == "row_sum" for expr in walk(output.value for output in self.outputs))
+        steps = walk(output.value for output in self.outputs)
+        return any(expr.op in ("row_sum", "row_max") or expr == WIDTH for expr in steps)
+
+    @property
+    def sums_rows(self) -> bool:
+        return not all(output.rows for output in self.outputs)
 
     @property
     def is_identity(self) -> bool:
         return self.outputs == (Output(operand(0), self.operands[0].dtype),)
 
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        *rows, width = tensors[0].shape
-        return [tensors[0].new_empty((*rows, width if out.columns else 1), dtype=out.dtype) for out in self.outputs]
+        return [tensors[0].new_empty(out.shape(tensors[0].shape), dtype=out.dtype) for out in self.outputs]
 
 
 @dataclass(frozen=True)
@@ -66,10 +77,18 @@ class Product:
 
 @dataclass(frozen=True)
 class Branch:
-    """Products of one width, and the epilogue whose first operands they are."""
+    """Products of one width, and the epilogue whose first operands they are.
+
+    `summed` products have no bias, and their sum is one operand.
+    """
 
     products: tuple[Product, ...]
     epilogue: RowSpec
+    summed: bool = False
+
+    @property
+    def accumulators(self) -> int:
+        return 1 if self.summed else len(self.products)
 
     def readers(self, index: int) -> list[int]:
         """The products that read input number `index`."""
@@ -86,11 +105,13 @@ class BranchTensors:
 
 @dataclass(frozen=True)
 class MatmulSpec:
-    """Branches that share a launch. Inputs and weights are rounded to `dtype` as they are read.
+    """Branches that share a launch. Inputs and weights are rounded to `dtype` as they are read, unless that is FP8.
 
     The tensors are the inputs, then for each branch: each product's weight [N, K] and bias, and the
     epilogue's other operands. With a `prologue`, the products read its result in place of the one input, which is its
     first operand. Its other operands come last.
+
+    A kernel is compiled for its K, unless it takes `any_depth`, as a weight's gradient does: its K counts tokens.
     """
 
     skeleton: ClassVar[str] = "matmul"
@@ -98,6 +119,7 @@ class MatmulSpec:
     inputs: int
     branches: tuple[Branch, ...]
     prologue: RowSpec | None = None
+    any_depth: bool = False
 
     def prologue_tensors(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         assert self.prologue is not None
@@ -116,7 +138,7 @@ class MatmulSpec:
             for product in branch.products:
                 part.weights.append(next(rest))
                 part.biases.append(next(rest) if product.bias else None)
-            part.operands.extend(next(rest) for _ in branch.epilogue.operands[len(branch.products) :])
+            part.operands.extend(next(rest) for _ in branch.epilogue.operands[branch.accumulators :])
             parts.append(part)
         return parts
 
@@ -131,7 +153,7 @@ class MatmulSpec:
 
 @dataclass(frozen=True)
 class Read:
-    """Column c of a head reads column `c // repeat * step + offset` of a tensor, if `first <= c < end`."""
+    """Column c of a head reads column `(c + shift) // repeat * step + offset` of a tensor, if `first <= c < end`."""
 
     tensor: int
     first: int
@@ -139,6 +161,7 @@ class Read:
     step: int = 1
     offset: int = 0
     repeat: int = 1
+    shift: int = 0
 
 
 @dataclass(frozen=True)
@@ -219,6 +242,9 @@ class AttentionSpec:
       its position.
     - With a `solid_score`, each query has a `Span`, and `score` may ask whether a key is `IN_SPAN`. Inside a solid
       span the two scores are equal.
+
+    With `statistics`, a second result has two numbers for each query: the scores' log-sum-exp, and the sum of
+    `exp(score - that)`. The sum is 1 unless the first was rounded, as it is where a finite number hides every key.
     """
 
     skeleton: ClassVar[str] = "attention"
@@ -234,6 +260,7 @@ class AttentionSpec:
     solid_score: Expr | None = None
     weight: Expr = WEIGHT
     finish: Expr = RESULT
+    statistics: bool = False
 
     def split(self, tensors: Sequence[Tensor]) -> AttentionTensors:
         q, k, v, *others = tensors
@@ -247,12 +274,41 @@ class AttentionSpec:
 
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         q, _, v = tensors[:3]
-        if not self.heads_inner:
-            return [q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=self.dtype)]
-        batch, heads, length, _ = q.shape
-        size = v.shape[-1]
-        strides = (length * heads * size, size, heads * size, 1)
-        return [q.new_empty_strided((batch, heads, length, size), strides, dtype=self.dtype)]
+        shape = (*q.shape[:-1], v.shape[-1])
+        out = _heads_inner(q, shape, self.dtype) if self.heads_inner else q.new_empty(shape, dtype=self.dtype)
+        return [out, q.new_empty((*q.shape[:-1], 2), dtype=torch.float32)] if self.statistics else [out]
+
+
+@dataclass(frozen=True)
+class AttentionGradSpec:
+    """The backward pass of an attention that has `statistics`, and no `query`, `new` or `finish`.
+
+    The tensors are those of `forward`, with four axes, then its two results, the first one's gradient, and each
+    query's `DELTA`. The results are the gradients of q, k and v, and of the `wanted` operands for each score.
+    """
+
+    skeleton: ClassVar[str] = "attention_grad"
+    forward: AttentionSpec
+    wanted: tuple[int, ...] = ()
+    plain_delta: bool = True  # no gradient of the statistics is in it, so the vendor's library can do without it
+
+    @cached_property
+    def formulas(self) -> list[Expr]:
+        """From a key's probability as `WEIGHT`: what it counts for, and the gradients of its product and `wanted`."""
+        forward, variables = self.forward, [operand(index) for index in (0, *self.wanted)]
+        d_probability = gradients([(forward.weight, D_COUNT)], [WEIGHT])[WEIGHT]
+        found = gradients([(forward.score, WEIGHT * (d_probability - DELTA)), (forward.weight, D_COUNT)], variables)
+        return [forward.weight, *(found.get(variable, WEIGHT * 0.0) for variable in variables)]
+
+    def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        q, k, _ = tensors[:3]
+        factors = [_heads_inner(q, (q.shape[0], *t.shape[1:]), t.dtype) for t in tensors[:3]]
+        return [*factors, *(q.new_empty((*q.shape[:-1], k.shape[-2]), dtype=torch.float32) for _ in self.wanted)]
+
+
+def _heads_inner(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    _, heads, length, size = shape
+    return like.new_empty_strided(shape, (length * heads * size, size, heads * size, 1), dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -272,7 +328,7 @@ class MergeSpec:
         return [tensors[-1]]
 
 
-Spec = RowSpec | MatmulSpec | AttentionSpec | HeadsSpec
+Spec = RowSpec | MatmulSpec | AttentionSpec | AttentionGradSpec | HeadsSpec
 KernelSpec = Spec | MergeSpec
 
 

@@ -11,7 +11,9 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fxfuse.passes.axes import reorient
+from fxfuse.passes.dropout import open_dropouts
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
+from fxfuse.passes.modes import detach_into_no_grad
 from fxfuse.passes.moves import clear_the_way
 from fxfuse.passes.native import open_native_ops, zero_padding
 from fxfuse.passes.spellings import RESPELLINGS
@@ -38,7 +40,8 @@ _CONVERSIONS = (aten.to, aten.type_as, aten.contiguous)
 _DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 
 
-def canonicalise(graph: Graph, model: torch.nn.Module | None = None) -> None:
+def canonicalise(graph: Graph, model: torch.nn.Module | None = None, grad_mode: bool | None = None) -> None:
+    """`grad_mode` is that in which the graph starts, if any of it may need gradients."""
     for device_type in ("cpu", "cuda"):
         for node in under_autocast(graph, device_type):
             node.meta["under_autocast"] = True
@@ -46,8 +49,11 @@ def canonicalise(graph: Graph, model: torch.nn.Module | None = None) -> None:
     open_native_ops(graph)
     detach_sizes(graph)
     remove_no_ops(graph)
+    if grad_mode is not None:
+        detach_into_no_grad(graph, enabled=grad_mode)
     respell_assignments(graph)
     make_functional(graph)
+    open_dropouts(graph)
     respell(graph)
     if reorient(graph, _frozen(graph)):
         respell(graph)
@@ -231,10 +237,10 @@ def _is_no_op(node: Node) -> bool:
 
 
 def _functional_twin(node: Node) -> Any:
-    if not written_by(node) or "out" in node.kwargs:
+    if not written_by(node) or "out" in node.kwargs or node.meta.get("stays_in_place"):
         return None
     if node.target is aten.pow_.Scalar:  # `pow.Scalar` raises a number to a tensor
         return aten.pow.Tensor_Scalar
     name, _, overload = node.target.name().removeprefix("aten::").partition(".")  # type: ignore[union-attr]
     packet = getattr(aten, name[:-1], None) if name.endswith("_") and node.target.namespace == "aten" else None  # type: ignore[union-attr]
-    return getattr(packet, overload or "default", None) if packet in POINTWISE else None
+    return getattr(packet, overload or "default", None) if packet in POINTWISE or packet is aten.dropout else None

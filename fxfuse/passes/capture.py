@@ -11,15 +11,13 @@ from torch.fx import GraphModule
 from fxfuse import torch_private
 from fxfuse.journal import Journal
 from fxfuse.options import Options
+from fxfuse.passes.checkpoints import fold_checkpoints
 from fxfuse.passes.opaque import vmaps_hidden, writes_inside_vmap
 from fxfuse.passes.pipeline import Outcome, fuse
 from fxfuse.passes.standalone import Standalone
 from fxfuse.patterns.nodes import aten, is_op
 from fxfuse.remarks import Remark, summary
 
-NEEDS_GRADIENTS = Remark(
-    "declined", "graph", "", "", "it needs gradients; for inference, call the model under torch.no_grad()"
-)
 SHARES_MEMORY = Remark("declined", "graph", "", "", "its inputs share memory, which they did not when it was compiled")
 
 
@@ -28,9 +26,8 @@ def rewrite_graph(
 ) -> tuple[GraphModule, Outcome]:
     """`gm` itself is never changed. Dynamo's guards tie a `guarded` graph to the grad mode of its trace."""
     from_dynamo = torch_private.is_from_dynamo(gm)
-    if from_dynamo and torch_private.needs_gradients(gm):
-        # A re-trace would lose autograd.Function and gradient hooks.
-        return gm, Outcome([NEEDS_GRADIENTS])
+    trains = from_dynamo and torch_private.needs_gradients(gm)
+    grad_mode = torch.is_grad_enabled() if trains else None if guarded else True
     if reason := torch_private.why_untraceable(gm, torch_private.tree_leaves(list(inputs))):
         return gm, Outcome([Remark("declined", "graph", "", "", reason)])
     try:
@@ -47,7 +44,13 @@ def rewrite_graph(
             return gm, Outcome([Remark("declined", "graph", "", "", "the graph writes to a tensor inside a vmap")])
         apart = _keep_apart(traced, inputs) if guarded else []
         with vmaps_hidden(traced):
-            outcome = fuse(traced, options, journal, differentiable=not guarded)
+            outcome = fuse(traced, options, journal, grad_mode=grad_mode)
+        fold_checkpoints(traced)
+        outcome.trains = trains
+        if from_dynamo and grad_mode is not None:  # a differentiable op defines its parts as it is traced
+            with traced.graph.inserting_before(traced.graph.output_node()):
+                traced.graph.call_function(torch_private.bypass_autograd_cache)
+            traced.recompile()
         outcome.kept_apart = apart if outcome.uses else []
         return (finish() if outcome.uses else gm), outcome
     except Exception as error:

@@ -117,5 +117,5 @@ def erase_with_inputs(node: Node) -> None:
 
 def remove_dead(graph: Graph) -> None:
     for node in reversed(graph.nodes):
-        if not node.users and is_pure(node):
+        if not node.users and (is_pure(node) or node.meta.get("is_replaced")):
             graph.erase_node(node)

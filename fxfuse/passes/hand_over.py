@@ -60,6 +60,8 @@ def hand_over(lowered: Lowered, op: Op, members: set[Node], current: dict[Node, 
         replacements[write] = first_input(write)
         write.replace_all_uses_with(first_input(write))
         write.graph.erase_node(write)
+    for draw in lowered.draws:
+        draw.meta["is_replaced"] = True
     current.update(replacements)
     return tensors
 

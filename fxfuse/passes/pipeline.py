@@ -33,18 +33,19 @@ class Outcome:
     uses: list[Use] = field(default_factory=list)
     kept_apart: list[int] = field(default_factory=list)  # the inputs that the result assumes to share no memory
     history: History | None = None
+    trains: bool = False
 
 
 # With a deep model's trace in memory, one full garbage collection takes as long as all the passes.
 @collection_paused()
-def fuse(gm: GraphModule, options: Options, journal: Journal, *, differentiable: bool) -> Outcome:
-    """Rewrites an ATen graph in place."""
+def fuse(gm: GraphModule, options: Options, journal: Journal, *, grad_mode: bool | None) -> Outcome:
+    """Rewrites an ATen graph in place. `grad_mode` is that in which it starts, if any of it may need gradients."""
     graph, paths = gm.graph, journal.module_paths()
     history = History(gm, paths, wanted=journal.keeps_history)
     outcome = Outcome(history=history if history.wanted else None)
 
     history.after("capture")
-    canonicalise(graph, journal.model)
+    canonicalise(graph, journal.model, grad_mode)
     history.after("canonicalise")
     position = {node: index for index, node in enumerate(graph.nodes)}
     found = recognise(graph, position, options.disable)
@@ -55,7 +56,7 @@ def fuse(gm: GraphModule, options: Options, journal: Journal, *, differentiable:
     summary_of = functools.cache(lambda mask: summarise(mask, current))
     for each in groups:
         root = each.parts[0].root
-        policy = Policy(_kernels(options, value(root).device), options.strict, differentiable, options.tune)
+        policy = Policy(_kernels(options, value(root).device), options.strict, grad_mode is not None, options.tune)
         around = found.around.get(each.parts[0].matches[0])
         mask = around.mask if around else None
         try:

@@ -74,7 +74,7 @@ def find_attention(graph: Graph, position: Mapping[Node, int]) -> Iterator[Atten
 
 def _sdpa(node: Node) -> Attention | Miss:
     named = arguments(node)
-    if named["dropout_p"]:
+    if not (isinstance(named["dropout_p"], int | float) and 0 <= named["dropout_p"] < 1):
         return _declined(node, DROPOUT)
     q, k, v = (Factor(named[name]) for name in ("query", "key", "value"))
     scale = named["scale"]

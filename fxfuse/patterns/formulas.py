@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from fxfuse.ir.expr import WIDTH, Expr, Value, apply, number, row_sum, truth, where
+from fxfuse.ir.expr import WIDTH, Expr, Value, apply, extreme, number, row_sum, truth, where
+from fxfuse.torch_private import untraced
 
 aten = torch.ops.aten
 exp, expm1, log, log1p, tanh = (partial(apply, name) for name in ("exp", "expm1", "log", "log1p", "tanh"))
@@ -29,9 +30,21 @@ def _power(x: Expr, exponent: Value) -> Expr | None:
     return product if exponent > 0 else 1.0 / product
 
 
-def _clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Expr:
-    x = number(x) if low is None else apply("maximum", x, low)
-    return x if high is None else apply("minimum", x, high)
+@cache
+def _tie_of_clamp(*, on_tensor: bool) -> float:
+    """Releases of torch differ in it, so the installed one is asked."""
+    with untraced(), torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones(1, device="cpu", requires_grad=True)
+        slopes = x.clamp(min=x.detach() if on_tensor else 1.0).grad_fn(x.detach())  # type: ignore[operator]
+        return float(slopes[0])
+
+
+def _clamp(x: Value, low: Value | None = None, high: Value | None = None, tie: float | None = None) -> Expr:
+    """torch's ops differ in how much of the gradient an `x` that lies on a bound gets. The default is `clamp`'s."""
+    if tie is None:
+        tie = _tie_of_clamp(on_tensor=isinstance(low, Expr) or isinstance(high, Expr))
+    x = number(x) if low is None else extreme("maximum", x, low, tie)
+    return x if high is None else extreme("minimum", x, high, tie)
 
 
 def _gelu(x: Expr, approximate: str) -> Expr:
@@ -111,25 +124,25 @@ POINTWISE: dict[Any, Callable[..., Expr | None]] = {
     aten.cos: partial(apply, "cos"),
     aten.tanh: tanh,
     aten.sigmoid: sigmoid,
-    aten.maximum: partial(apply, "maximum"),
-    aten.minimum: partial(apply, "minimum"),
+    aten.maximum: partial(extreme, "maximum", tie=0.5),
+    aten.minimum: partial(extreme, "minimum", tie=0.5),
     aten.clamp: _clamp,
     aten.clamp_min: _clamp,
     aten.clamp_max: lambda x, high: _clamp(x, None, high),
-    aten.hardtanh: _clamp,
-    aten.relu: lambda x: _clamp(x, 0.0),
-    aten.relu6: lambda x: _clamp(x, 0.0, 6.0),
+    aten.hardtanh: partial(_clamp, tie=0.0),
+    aten.relu: lambda x: _clamp(x, 0.0, tie=0.0),
+    aten.relu6: lambda x: _clamp(x, 0.0, 6.0, tie=0.0),
     aten.leaky_relu: lambda x, slope: where(x > 0.0, x, x * slope),
     aten.threshold: lambda x, limit, fill: where(x <= limit, fill, x),
     aten.hardshrink: lambda x, limit: where(absolute(x) <= limit, 0.0, x),
-    aten.softshrink: lambda x, limit: x - _clamp(x, -limit, limit),
-    aten.hardsigmoid: lambda x: _clamp(x + 3.0, 0.0, 6.0) / 6.0,
-    aten.hardswish: lambda x: x * _clamp(x + 3.0, 0.0, 6.0) / 6.0,
+    aten.softshrink: lambda x, limit: x - _clamp(x, -limit, limit, tie=1.0),
+    aten.hardsigmoid: lambda x: _clamp(x + 3.0, 0.0, 6.0, tie=0.0) / 6.0,
+    aten.hardswish: lambda x: x * _clamp(x + 3.0, 0.0, 6.0, tie=0.0) / 6.0,
     aten.gelu: _gelu,
     aten.silu: lambda x: x * sigmoid(x),
     aten.softplus: _softplus,
     aten.mish: lambda x: x * tanh(_softplus(x)),
-    aten.log_sigmoid: lambda x: _clamp(x, None, 0.0) - log1p(exp(-absolute(x))),
+    aten.log_sigmoid: lambda x: _clamp(x, None, 0.0, tie=0.5) - log1p(exp(-absolute(x))),
     aten.elu: _elu,
     aten.celu: lambda x, alpha: _elu(x, alpha, 1.0, 1 / alpha),
     aten.selu: lambda x: _elu(x, 1.6732632423543772, 1.0507009873554805, 1.0),

@@ -27,7 +27,7 @@ from fxfuse.patterns.nodes import (
 from fxfuse.patterns.pointwise import between, constant, is_pointwise, reduced_axes
 from fxfuse.patterns.softmax import Softmax
 
-DROPOUT = "dropout is active on the probabilities"
+DROPOUT = "the rate of dropout on the probabilities is not a fixed number under 1"
 _MAX_STEPS = 8  # from a logsumexp to the result
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fxfuse.codegen.launch import Call
 from fxfuse.codegen.tiles import power_of_two
-from fxfuse.ir.specs import AttentionSpec
+from fxfuse.ir.specs import AttentionGradSpec, AttentionSpec, MatmulSpec
 from fxfuse.runtime.packed import adjacency
 
 
@@ -31,12 +31,12 @@ class Bucket(NamedTuple):
 
 def bucket(call: Call) -> Bucket:
     """Batch sizes and lengths count only to the next power of two."""
-    sizes = call.sizes
+    sizes, spec = call.sizes, call.spec
     return Bucket(
         power_of_two(sizes.batches),
         power_of_two(sizes.rows),
-        (power_of_two(sizes.columns[0]),) if isinstance(call.spec, AttentionSpec) else sizes.columns,
-        sizes.depth,
+        (power_of_two(sizes.columns[0]),) if isinstance(spec, AttentionSpec | AttentionGradSpec) else sizes.columns,
+        tuple(map(power_of_two, sizes.depth)) if isinstance(spec, MatmulSpec) and spec.any_depth else sizes.depth,
         tuple(tensor.stride()[-1:] == (1,) for tensor in call.tensors),
         sizes.element_bytes,
         call.arguments.get("PRECISION"),

@@ -93,8 +93,12 @@ class Chooser:
                 decision.drop(schedule, summary(error))
         raise RuntimeError(f"every schedule was dropped, the first because {next(iter(decision.dropped.values()))}")
 
+    @property
+    def decisions(self) -> list[Decision]:
+        return list(self._decisions.values())
+
     def setbacks(self) -> list[str]:
-        dropped = [item for decision in list(self._decisions.values()) for item in decision.dropped.items()]
+        dropped = [item for decision in self.decisions for item in decision.dropped.items()]
         return [*(f"{name} was dropped: {reason}" for name, reason in dict.fromkeys(dropped)), *self._untuned]
 
     def _decide(self, device: Device, call: Call) -> Decision:

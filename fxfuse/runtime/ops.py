@@ -6,21 +6,21 @@ import hashlib
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from fxfuse import __version__
+from fxfuse.backward import with_gradients
 from fxfuse.codegen.launch import bind
 from fxfuse.codegen.source import generate
 from fxfuse.ir.reference import reference
 from fxfuse.ir.specs import AttentionSpec, Spec, writes_cache
 from fxfuse.remarks import Kind, UnfusedWarning, summary
 from fxfuse.runtime import devices
-from fxfuse.runtime.chooser import Chooser
-from fxfuse.torch_private import below_autograd
+from fxfuse.runtime.chooser import Chooser, Decision
 
 _SCHEMA = "(Tensor[] tensors) -> Tensor[]"
 _WRITING_SCHEMA = "(Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor[] others) -> Tensor"  # which cannot return a list
@@ -30,7 +30,7 @@ _WRITING_SCHEMA = "(Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor[] others) -> Te
 class Policy:
     kernels: Literal["auto", "triton", "torch"]
     strict: bool
-    # Whether the op itself must notice a call that needs gradients. Under Dynamo a guard does, at no cost per op.
+    # Whether a call may need gradients. Such an op runs no kernel itself, but calls other ops for both directions.
     differentiable: bool = False
     tune: bool = True
 
@@ -40,6 +40,7 @@ class Op:
         self.spec, self.policy, self.source = spec, policy, generate(spec)
         self.chooser = Chooser(vendor=policy.kernels == "auto", tune=policy.tune, strict=policy.strict)
         self.failures: dict[str, None] = {}
+        self.parts: dict[Spec, Op] = {}  # those that a differentiable op has called
         # Inductor's caches know an op by name alone, so the name covers all that decides its behaviour.
         content = repr((__version__, spec, policy, self.source.text))
         self.name = f"{spec.skeleton}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
@@ -47,21 +48,24 @@ class Op:
         schema = _WRITING_SCHEMA if writes_cache(spec) else _SCHEMA
         _library.define(self.name + schema, tags=(torch.Tag.needs_exact_strides,))
         self.overload = getattr(torch.ops.fxfuse, self.name).default
-        if policy.kernels == "torch":
+        if policy.differentiable or policy.kernels == "torch":
             # An implicit op dissolves into its parts under Inductor, which can then fuse them.
-            _library.impl(
-                self.name, self._in_schema(lambda tensors: reference(spec, tensors)), "CompositeImplicitAutograd"
-            )
+            run = self._run_for_autograd if policy.differentiable else lambda tensors: reference(spec, tensors)
+            _library.impl(self.name, self._in_schema(run), "CompositeImplicitAutograd")
             return
         _library.impl(self.name, self._in_schema(self.run), "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._in_schema(spec.allocate), lib=_library)
-        if policy.differentiable:
-            _library.impl(self.name, self._in_schema(self._run_for_autograd), "Autograd")
 
     @property
     def setbacks(self) -> list[tuple[Kind, str]]:
         declined: list[tuple[Kind, str]] = [("declined", reason) for reason in self.chooser.setbacks()]
-        return declined + [("failed", reason) for reason in list(self.failures)]
+        of_parts = [setback for part in list(self.parts.values()) for setback in part.setbacks]
+        return declined + [("failed", reason) for reason in list(self.failures)] + of_parts
+
+    @property
+    def decisions_of_parts(self) -> list[Decision]:
+        """A backward pass runs outside the model's call, so these may be another model's too."""
+        return [decision for part in list(self.parts.values()) for decision in part.chooser.decisions]
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if not all(tensor.numel() for tensor in tensors) or self._writes_out_of_range(tensors):
@@ -79,10 +83,16 @@ class Op:
         return reference(self.spec, tensors)
 
     def _run_for_autograd(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+            return self._call(self.spec, tensors)
+        if self.policy.kernels == "torch" and isinstance(self.spec, AttentionSpec):  # SDPA has its own backward pass
             return reference(self.spec, tensors)
-        with below_autograd():
-            return [self.overload(*tensors[:3], tensors[3:])] if writes_cache(self.spec) else self.overload(tensors)
+        return with_gradients(self._call, self.spec, tensors)
+
+    def _call(self, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if (part := self.parts.get(spec)) is None:
+            part = self.parts[spec] = op_for(spec, replace(self.policy, differentiable=False))
+        return [part.overload(*tensors[:3], tensors[3:])] if writes_cache(spec) else part.overload(tensors)
 
     def _in_schema(self, run: Callable[[Sequence[Tensor]], list[Tensor]]) -> Callable[..., Any]:
         if writes_cache(self.spec):

@@ -28,6 +28,8 @@ def adjacency(spec: KernelSpec, tensors: Sequence[Tensor]) -> tuple[int, ...]:
     """How many weights each shared product has. Empty if nothing is packed."""
     if not isinstance(spec, MatmulSpec) or sum(len(branch.products) for branch in spec.branches) == spec.inputs:
         return ()
+    if tensors[spec.inputs].element_size() == 1:  # quantised weights are never packed
+        return ()
     return tuple(sorted(len(run) for run in _runs(spec, tensors) if len(run) > 1))
 
 

@@ -7,12 +7,14 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from fxfuse.codegen.launch import Call, bind, bind_splits
+from fxfuse.codegen.launch import Call, bind, bind_shares, bind_splits
 from fxfuse.codegen.tiles import DECODE_PAIRS, DECODE_ROWS, Tile
 from fxfuse.ir import reference
-from fxfuse.ir.specs import AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, Spec, writes_cache
+from fxfuse.ir.specs import FP8, AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, RowSpec, Spec, writes_cache
+from fxfuse.runtime import vendor as library
 from fxfuse.runtime.devices import Device
 from fxfuse.runtime.packed import adjacency, products
 
@@ -50,7 +52,12 @@ class Fused:
         return f"tile {self.tile}"
 
     def run(self, device: Device, call: Call) -> list[Tensor]:
-        if self.tile.splits == 1:
+        if isinstance(call.spec, RowSpec) and call.spec.sums_rows:
+            summing, shares = bind_shares(call, self.tile)
+            _launch(device, summing, self.tile)
+            for index, share in shares.items():
+                torch.sum(share, 0, out=call.outputs[index])
+        elif self.tile.splits == 1:
             _launch(device, call, self.tile)
         else:
             split, merge = bind_splits(call, self.tile.splits)
@@ -88,7 +95,7 @@ class Split:
     def run(self, device: Device, call: Call) -> list[Tensor]:
         spec, tensors = _after_first_stage(device, call)
         if isinstance(spec, MatmulSpec):
-            multiply = products if self.packed else None
+            multiply = products if self.packed else library.fp8_products if spec.dtype in FP8 else None
             return reference.matmul(spec, tensors, epilogue=functools.partial(_run, device), multiply=multiply)
         if spec.query is not None:
             parts = spec.split(tensors)
@@ -97,7 +104,20 @@ class Split:
         return reference.reference(spec, tensors)
 
 
-Schedule = Fused | Staged | Split
+@dataclass(frozen=True)
+class Library:
+    """One of the vendor's attention kernels by `name`, in training, where SDPA itself would hide the statistics."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"vendor library, {self.name}"
+
+    def run(self, device: Device, call: Call) -> list[Tensor]:
+        return library.attention(self.name, call)
+
+
+Schedule = Fused | Staged | Split | Library
 
 
 def candidates(device: Device, call: Call, *, vendor: bool) -> list[Schedule]:
@@ -110,8 +130,10 @@ def candidates(device: Device, call: Call, *, vendor: bool) -> list[Schedule]:
         offered = [*offered, *staged[:2]] if rows <= DECODE_ROWS else [*staged, *offered[: rows <= _PROLOGUE_ROWS]]
     elif writes_cache(spec):
         offered = [Fused(tile) if rows <= min(tile.m, DECODE_PAIRS) else Staged(tile) for tile in tiles]
-    if vendor and isinstance(spec, MatmulSpec | AttentionSpec):
+    if vendor and (isinstance(spec, MatmulSpec) or (isinstance(spec, AttentionSpec) and not spec.statistics)):
         offered += [Split(packed=True), Split()] if adjacency(spec, call.tensors) else [Split()]
+    elif vendor:
+        offered += map(Library, library.attention_kernels(call))
     return offered
 
 

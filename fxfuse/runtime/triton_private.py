@@ -21,6 +21,8 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 Watcher = Callable[[np.ndarray], None]
 
+# The interpreter holds these as integers.
+_HELD = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
 _interpreted = functools.cache(interpreter.InterpretedFunction)
 
 
@@ -75,10 +77,10 @@ def _mend_calls(scope: Any) -> None:
 
 
 def _mend_numbers(scope: Any) -> None:
-    """The stock interpreter holds bf16 as integers, and truncates to it. Kernels only convert and multiply it."""
+    """The stock interpreter does not round to bf16 or FP8 as a GPU does. Kernels only convert and multiply those."""
 
     def cast(builder: Any, source: Any, to: Any, stock: Any = Builder.cast_impl) -> Any:
-        if tl.bfloat16 in (source.dtype.scalar, to.scalar):
+        if source.dtype.scalar in _HELD or to.scalar in _HELD:
             return _handle(_numbers(source), to.scalar)
         return stock(builder, source, to)
 
@@ -111,11 +113,13 @@ def _watch_memory(scope: Any, watcher: Watcher) -> None:
 def _numbers(handle: Any) -> np.ndarray:
     if handle.dtype.scalar == tl.bfloat16:
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    if handle.dtype.scalar in _HELD:
+        return torch.from_numpy(np.array(handle.data, order="C")).view(_HELD[handle.dtype.scalar]).float().numpy()
     return handle.data
 
 
 def _handle(numbers: np.ndarray, dtype: Any) -> Any:
-    if dtype != tl.bfloat16:
+    if dtype not in _HELD:
         return Handle(numbers.astype(interpreter._get_np_dtype(dtype)), dtype)
-    nearest = torch.from_numpy(np.array(numbers, dtype=np.float32, order="C")).bfloat16()
-    return Handle(nearest.view(torch.uint16).numpy(), dtype)
+    nearest = torch.from_numpy(np.array(numbers, dtype=np.float32, order="C")).to(_HELD[dtype])
+    return Handle(nearest.view(torch.uint16 if dtype == tl.bfloat16 else torch.uint8).numpy(), dtype)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fxfuse.accuracy import relative_error
 from fxfuse.codegen.launch import Call, bind, dot_precision
-from fxfuse.ir.specs import AttentionSpec, MatmulSpec, MergeSpec, Spec
+from fxfuse.ir.specs import FP8, AttentionGradSpec, AttentionSpec, MatmulSpec, MergeSpec, Spec
 from fxfuse.remarks import summary
 from fxfuse.runtime import scratch
 from fxfuse.runtime.devices import Device
@@ -19,7 +19,7 @@ from fxfuse.runtime.schedules import Schedule
 from fxfuse.runtime.store import Measurements
 
 # These catch a broken schedule. A few roundings in the narrowest dtype that the spec touches stay well inside them.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2} | dict.fromkeys(FP8, 3e-2)
 
 
 def measure(device: Device, call: Call, candidates: Iterable[Schedule]) -> Measurements:
@@ -48,6 +48,7 @@ def measure(device: Device, call: Call, candidates: Iterable[Schedule]) -> Measu
 
 def tolerance(spec: Spec, tensors: Sequence[Tensor]) -> float:
     dtypes = {tensor.dtype for tensor in tensors}
+    spec = spec.forward if isinstance(spec, AttentionGradSpec) else spec
     if isinstance(spec, MatmulSpec | AttentionSpec):
         dtypes.add(spec.dtype)
         if dot_precision() == "tf32":
@@ -57,7 +58,7 @@ def tolerance(spec: Spec, tensors: Sequence[Tensor]) -> float:
 
 def disagreement(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest relative error of an output, or infinity if they are not finite in the same places."""
-    pairs = list(zip(actual, expected, strict=True))
+    pairs = [tuple(t.float() if t.dtype in FP8 else t for t in pair) for pair in zip(actual, expected, strict=True)]
     if not all(torch.equal(got.isfinite(), want.isfinite()) for got, want in pairs):
         return math.inf
     return max(relative_error(got, want) for got, want in pairs)

@@ -12,6 +12,8 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext, detect_fake_mode
+from torch._higher_order_ops import wrap
+from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import GraphModule, Node
@@ -24,6 +26,9 @@ OpOverload = torch._ops.OpOverload
 _EXPORT_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 # These higher-order ops write to none of their inputs, so the passes can work around them.
 _KNOWN_OPS = (*_EXPORT_REGIONS, "cond", "associative_scan", "scan", "map_impl")
+# A user's `autograd.Function` and gradient hook. A trace through them would keep only the forward pass.
+_OPAQUE_OPS = ("autograd_function_apply", "register_hook")
+CHECKPOINT = wrap.tag_activation_checkpoint
 _VMAP_LEVELS = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
 _VMAP_STEPS = (*_VMAP_LEVELS, "lazy_load_decompositions", "_add_batch_dim", "_remove_batch_dim")
 _UNTRACEABLE_MODULES = (
@@ -34,8 +39,16 @@ _UNTRACEABLE_MODULES = (
 )
 
 
-def below_autograd() -> contextlib.AbstractContextManager[Any]:
-    return torch._C._AutoDispatchBelowAutograd()
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Inside, no dispatch mode and no hook on saved tensors sees what runs."""
+    with torch.utils._python_dispatch._disable_current_modes(), _unsaved():
+        yield
+
+
+def _unsaved() -> contextlib.AbstractContextManager[Any]:
+    """A checkpoint around the caller would count the tensors that a trace saves, and miss them when it recomputes."""
+    return torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()
 
 
 def schema(op: Any) -> Any:
@@ -80,6 +93,15 @@ def under_autocast(graph: torch.fx.Graph, device_type: str) -> Iterator[Node]:
         elif node.target is _exit_autocast and len(states) > 1:
             states.pop()
         elif states[-1]:
+            yield node
+
+
+def without_gradients(graph: torch.fx.Graph, enabled: bool) -> Iterator[Node]:
+    """The calls that run under `no_grad`, in a graph that starts with gradients `enabled` or not."""
+    for node in graph.nodes:
+        if node.target is torch._C._set_grad_enabled:
+            enabled = bool(node.args[0])
+        elif not enabled and node.op == "call_function":
             yield node
 
 
@@ -132,6 +154,11 @@ def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[s
     return compile_fx(gm, list(example_inputs), config_patches=dict(settings))  # type: ignore[return-value]
 
 
+@torch.fx.has_side_effect
+def bypass_autograd_cache() -> None:
+    """AOTAutograd traces a graph that calls this anew in each process. Inductor's own cache still serves it."""
+
+
 def is_dynamo_signal(error: BaseException) -> bool:
     """Dynamo steers itself with these exceptions, so they must reach it."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
@@ -158,7 +185,10 @@ def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
         if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
             return "an input is a sparse or nested tensor"
     for node in gm.graph.nodes:
-        if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() not in _KNOWN_OPS:
+        if node.target is CHECKPOINT:
+            if reason := why_untraceable(getattr(gm, str(node.all_input_nodes[0].target)), ()):
+                return reason
+        elif isinstance(node.target, HigherOrderOperator) and node.target.name() not in (*_KNOWN_OPS, *_OPAQUE_OPS):
             return f"the graph holds the higher-order op {node.target.name()}"
         if getattr(node.target, "__name__", None) == _EXPORT_REGIONS[0] and node.args[0]:
             return "the graph turns gradients on"
@@ -183,6 +213,23 @@ def _vmap_step(target: Any) -> str | None:
     return name if name in _VMAP_STEPS and target.__module__ == "torch._functorch.predispatch" else None
 
 
+def enter_checkpoint() -> None:
+    """In a re-traced graph, the steps of an activation checkpoint stand between this and `leave_checkpoint`."""
+
+
+def leave_checkpoint() -> None: ...
+
+
+def with_attributes_of(gm: GraphModule, graph: torch.fx.Graph) -> GraphModule:
+    return _without_buffers(GraphModule(gm, graph))
+
+
+def _without_buffers(gm: GraphModule) -> GraphModule:
+    for name in list(gm._buffers):  # AOTAutograd rejects traced constants that are held as buffers
+        gm.__dict__[name] = gm._buffers.pop(name)
+    return gm
+
+
 class _Replay(torch.fx.Interpreter):
     def __init__(self, gm: GraphModule) -> None:
         super().__init__(gm)
@@ -203,6 +250,17 @@ class _Replay(torch.fx.Interpreter):
             target = torch.Tensor.detach  # it is `x.data`, which the tracer would take for a constant
         if _vmap_step(target) is not None:
             return _recorded(target, args, kwargs)
+        if isinstance(target, HigherOrderOperator) and target.name() in _OPAQUE_OPS:
+            return _recorded(target, args, kwargs)
+        if target is CHECKPOINT:
+            body, tracer = args[0], proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+            border = tracer.create_node("call_function", enter_checkpoint, (), {})
+            border.meta["checkpoint"] = {
+                key: each for key, each in body.meta.items() if key == "_checkpoint_context_fn"
+            }
+            result = _Replay(body).run(*args[1:])
+            tracer.create_node("call_function", leave_checkpoint, (), {})
+            return result
         result = super().call_function(target, args, kwargs)
         # The tracer records an autocast region without entering it, which would leave wrong dtypes inside.
         with torch._C.DisableTorchFunction():
@@ -218,15 +276,31 @@ class _Replay(torch.fx.Interpreter):
         is_item = node.op == "call_method" and node.target == "item" and node.all_input_nodes[0].op == "placeholder"
         if is_item and isinstance(value, torch.SymFloat) and value.node.has_hint():
             return guard_float(value)
-        return super().run_node(node)
+        result = super().run_node(node)
+        is_hooked = any(
+            getattr(user.target, "__name__", "") == "register_hook" and user.args[0] is node for user in node.users
+        )
+        if is_hooked and not any(result is self.env[source] for source in node.all_input_nodes):
+            return _recorded(hookable, (result,), {})
+        return result
+
+
+def hookable(tensor: Tensor) -> Tensor:
+    """No pattern looks through this call, so a gradient hook on its result sees every use."""
+    return tensor.view_as(tensor)
 
 
 def _recorded(target: Any, args: Any, kwargs: Any) -> Any:
-    """Runs a call and puts it into the trace, which newer releases do for a step of `vmap` only under export."""
+    """Runs a call and puts it into the trace, whole. Newer releases do that for a step of `vmap` only under export."""
     tracer = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
     _, proxies, _ = proxy_tensor._fetch_proxies_and_all_constant_flag(args, tracer)
+    for body in (arg for arg in args if isinstance(arg, GraphModule)):
+        tracer.root.register_module(tracer.get_fresh_qualname("body"), body)  # type: ignore[union-attr]
     with torch._C.DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
+        versions = [arg._version for arg in args if isinstance(arg, Tensor) and not arg.is_inference()]
         result = target(*args, **kwargs)
+        if versions != [arg._version for arg in args if isinstance(arg, Tensor) and not arg.is_inference()]:
+            raise RuntimeError("an autograd.Function writes to one of its inputs")
         return proxy_tensor.track_tensor_tree(
             result, tracer.create_proxy("call_function", target, tuple(proxies), kwargs), constant=None, tracer=tracer
         )
@@ -235,10 +309,8 @@ def _recorded(target: Any, args: Any, kwargs: Any) -> Any:
 def _trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> GraphModule:
     """Pre-dispatch ATen keeps `linear`, `layer_norm`, `softmax` and SDPA whole, on every device."""
     grad = torch.set_grad_enabled(torch.is_grad_enabled())  # undoes a switch that the graph leaves open
-    with grad, mode, enable_python_dispatcher(), torch.fx.traceback.preserve_node_meta():
-        traced = proxy_tensor.make_fx(function, pre_dispatch=True)(*inputs)
-    for name in list(traced._buffers):  # AOTAutograd rejects traced constants that are held as buffers
-        traced.__dict__[name] = traced._buffers.pop(name)
+    with grad, mode, _unsaved(), enable_python_dispatcher(), torch.fx.traceback.preserve_node_meta():
+        traced = _without_buffers(proxy_tensor.make_fx(function, pre_dispatch=True)(*inputs))
     if any(isinstance(vars(traced).get(str(n.target)), FakeTensor) for n in traced.graph.find_nodes(op="get_attr")):
         raise RuntimeError("the trace lost track of where a tensor came from")
     return traced

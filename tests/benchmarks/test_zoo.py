@@ -36,6 +36,16 @@ def test_a_mixture_of_experts_with_sinks_leaves_only_its_experts():
     assert all(reason.startswith("`mlp") for reason in verdict.reasons)
 
 
+def test_a_model_with_a_graph_break_is_not_fully_fused():
+    class Branching(torch.nn.Linear):
+        def forward(self, x):
+            return F.linear(h, self.weight) if (h := F.linear(x, self.weight)).sum() else x
+
+    verdict = trial.judge(Branching(4, 4), {"x": torch.randn(3, 4)})
+    assert (verdict.status, verdict.graphs) == ("right", 2)
+    assert "graph breaks" in verdict.reasons[0]
+
+
 def test_a_wrong_kernel_is_noticed(monkeypatch):
     launch = Interpreter.launch
     monkeypatch.setattr(Interpreter, "launch", lambda *args: (launch(*args), args[2].outputs[0].mul_(1.01)))

@@ -33,10 +33,10 @@ class UnshiftedSoftmax(nn.Module):
         return weights @ v / weights.sum(-1, keepdim=True)
 
 
-class ActiveDropout(nn.Module):
+class TotalDropout(nn.Module):
     def forward(self, q, k, v):
         probabilities = (q @ k.mT).softmax(-1)
-        kept = F.dropout(probabilities, 0.1)  # ActiveDropout
+        kept = F.dropout(probabilities, 1.0)  # TotalDropout
         return kept @ v
 
 

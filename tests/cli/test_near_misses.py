@@ -10,7 +10,7 @@ MISSES = [
     ("ReturnsScores", "declined", "attention", "the scores are also used elsewhere"),
     ("SoftmaxOverQueries", "missed", "attention", "the softmax runs over axis 2, not over the keys"),
     ("UnshiftedSoftmax", "missed", "attention", "the softmax does not subtract the maximum"),
-    ("ActiveDropout", "declined", "attention", "dropout is active"),
+    ("TotalDropout", "declined", "attention", "the rate of dropout"),
     ("WideHeads", "declined", "attention", "the head size is over"),
     ("DoubleLinear.inner", "declined", "projection", "not torch.float64"),
     ("NormOverTwoAxes", "declined", "norm", "it normalises over 2 axes"),

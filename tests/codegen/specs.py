@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from fxfuse.ir.expr import PRIMITIVES, WIDTH, apply, number, operand, row_sum, where
+from fxfuse.ir.expr import PRIMITIVES, WIDTH, apply, number, operand, row_max, row_sum, where
 from fxfuse.ir.specs import AttentionSpec, Branch, MatmulSpec, Operand, Output, Product, RowSpec
 
 V0, V1, V2, V3 = map(operand, range(4))
@@ -58,5 +58,7 @@ def primitive(name):
         "not": ~(V0 > 0.0),
         "number": number(V0 > 0.0),
         "row_sum": row_sum(V0),
+        "row_max": row_max(where(V0 > 0.0, V0, 0.0)),
+        "uniform": apply("uniform", V0, where(V1 > 0.0, 3.0, 70_000.0)),
     }
     return special.get(name) or apply(name, *(V0, V1)[: 1 + ("{1}" in PRIMITIVES[name].triton)])

@@ -140,7 +140,7 @@ def test_random_draws_keep_their_order():
     torch.manual_seed(1)
     ran = observe(model, x)
     assert_same(ran.output, expected)
-    assert ran.kernels == {"matmul": 2}
+    assert ran.kernels == {"matmul": 1}
 
 
 def test_a_copy_that_is_written_does_not_become_a_view():

@@ -120,7 +120,7 @@ def test_a_no_grad_region_ends_in_the_callers_mode(enabled):
     with torch.set_grad_enabled(enabled), launches() as launched:
         assert [out.requires_grad for out in fused(x)] == [False, enabled]
         assert torch.is_grad_enabled() == enabled
-    assert len(launched) == 2 - enabled
+    assert len(launched) == 2
 
 
 def test_bad_arguments(model):

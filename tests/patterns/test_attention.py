@@ -226,7 +226,7 @@ def test_a_near_miss_stays_and_says_why(reason):
 @pytest.mark.parametrize(
     "function", [lambda m, q: sdpa(q, q, q, dropout_p=1.0), lambda m, q: F.dropout((q @ q.mT).softmax(-1), 1.0) @ q]
 )
-def test_active_dropout_is_declined(function):
+def test_dropout_of_everything_is_declined(function):
     ran = check(Block(function), inputs()[0])
     assert not ran.kernels
     assert "dropout" in ran.reasons("declined")

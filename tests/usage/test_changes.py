@@ -220,7 +220,6 @@ def test_a_model_that_is_unfrozen_gets_its_gradients():
     pair = Pair(nn.Sequential(nn.Identity(), nn.Linear(8, 8), mlp()).requires_grad_(False))
     rows(pair.ours), rows(pair.ours)
     pair.change(lambda model: model[2].requires_grad_(True))
-    with pytest.warns(fxfuse.UnfusedWarning, match="gradients"):
-        pair.change(lambda model: rows(model).sum().backward())
-    assert torch.equal(pair.ours[2][1].weight.grad, pair.theirs[2][1].weight.grad)
+    pair.change(lambda model: rows(model).sum().backward())
+    assert_same(pair.ours[2][1].weight.grad, pair.theirs[2][1].weight.grad)
     pair.check(rows)

@@ -9,7 +9,7 @@ import torch
 import fxfuse
 from benchmarks.models import build, padded_batch
 from fxfuse.runtime.devices import Interpreter
-from tests.support import observe
+from tests.support import assert_same, observe
 from tests.usage.pairs import Pair
 
 
@@ -119,8 +119,7 @@ def test_an_adapter_trains_as_before_and_the_next_call_sees_it():
         torch.optim.SGD(model.parameters(), lr=1.0).step()
 
     pair.check(logits)
-    with pytest.warns(fxfuse.UnfusedWarning, match="gradients"):
-        pair.change(train)
-    assert all(map(torch.equal, pair.ours.parameters(), pair.theirs.parameters()))
+    pair.change(train)
+    assert_same(list(pair.ours.parameters()), list(pair.theirs.parameters()))
     pair.check(logits)
-    assert pair.graphs == 1
+    assert pair.graphs == 2

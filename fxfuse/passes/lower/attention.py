@@ -7,8 +7,22 @@ import math
 import torch
 from torch.fx import Node
 
-from fxfuse.ir.expr import IN_SPAN, PEAK, RESULT, TOTAL, WEIGHT, Expr, apply, operand, rounded, substitute, where
+from fxfuse.ir.expr import (
+    COLUMN,
+    IN_SPAN,
+    PEAK,
+    RESULT,
+    TOTAL,
+    WEIGHT,
+    Expr,
+    apply,
+    operand,
+    rounded,
+    substitute,
+    where,
+)
 from fxfuse.ir.specs import AttentionSpec
+from fxfuse.passes import dropout
 from fxfuse.passes.edit import Builder
 from fxfuse.passes.group import Part
 from fxfuse.passes.lower.heads import head_formula
@@ -17,7 +31,7 @@ from fxfuse.passes.summarise import Summary
 from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.factors import is_refolding
 from fxfuse.patterns.mask import last_step
-from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, memory_order, rank, value
+from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, memory_order, rank, shape, value
 from fxfuse.patterns.pointwise import operands_of
 from fxfuse.patterns.probabilities import Probabilities, zeroed_where
 
@@ -28,7 +42,11 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
     score = _score(match, part, operands, summary, unmasked=causal)
     solid_score = _score(match, part, operands, summary, unmasked=True) if summary and not causal else None
     folded = set(match.folded)
-    weight, finish = _after_softmax(match, match.after, operands, folded) if match.after else (WEIGHT, RESULT)
+    draws: list[Node] = []
+    if match.after:
+        weight, finish = _after_softmax(match, match.after, operands, folded, draws)
+    else:
+        weight, finish = _sdpa_dropout(match, operands, draws), RESULT
     del operands[0]
 
     tensors = [
@@ -64,7 +82,29 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
         weight=weight,
         finish=finish,
     )
-    return Lowered(spec, tensors, [match.root], match.folded_heads is not None and rank(match.root) == 3, writes)
+    folds_result = match.folded_heads is not None and rank(match.root) == 3
+    return Lowered(spec, tensors, [match.root], folds_result, writes, tuple(draws))
+
+
+def _sdpa_dropout(match: Attention, operands: list[Node], draws: list[Node]) -> Expr:
+    if not (rate := arguments(match.root)["dropout_p"]):
+        return WEIGHT
+    draws.append(match.root)
+    new, axes = Builder(match.root), range(rank(match.root))
+    queries = [new.size_of(match.root, axis) for axis in axes[:-1]]
+    if dropout.hashes_masks(value(match.root).device):
+        kept = _kept(dropout.seeds(new, queries), 1 - rate, operands)
+    else:
+        operands.append(
+            dropout.mask(new, [*queries, new.size_of(arguments(match.root)["key"], -2)], list(axes), 1 - rate)
+        )
+        kept = operand(len(operands) - 1, torch.bool)
+    return WEIGHT * kept * (1 / (1 - rate))
+
+
+def _kept(seeds: Node, chance: float, operands: list[Node]) -> Expr:
+    operands.append(seeds)
+    return apply("uniform", operand(len(operands) - 1), COLUMN) < chance
 
 
 def _score(match: Attention, part: Part, operands: list[Node], summary: Summary | None, *, unmasked: bool) -> Expr:
@@ -100,11 +140,19 @@ def _score(match: Attention, part: Part, operands: list[Node], summary: Summary 
 
 
 def _after_softmax(
-    match: Attention, after: Probabilities, operands: list[Node], folded: set[Node]
+    match: Attention, after: Probabilities, operands: list[Node], folded: set[Node], draws: list[Node]
 ) -> tuple[Expr, Expr]:
     """A spec's `weight` and `finish`. Adds what they read to `operands`."""
     reader, softmax = _ScoreReader(set(match.steps), dtype(match.root), operands), after.softmax
     reader.known[after.start] = WEIGHT
+    if dropout.hashes_masks(value(match.root).device):
+        read = {source for node in after.nodes for source in node.all_input_nodes}
+        for mask in sorted(filter(dropout.is_private_mask, read)):
+            if shape(mask)[-1] != 1:
+                seeds = dropout.seeds(new := Builder(mask), [new.size_of(mask, axis) for axis in range(rank(mask) - 1)])
+                reader.known[mask] = _kept(seeds, arguments(mask)["p"], operands)
+                folded.update([seeds] * (mask in folded))
+                draws.append(mask)
     weight = reader(first_input(after.mixed))
     # The kernel rounds the weights to the values' dtype itself.
     weight = substitute(weight, {rounded(WEIGHT, dtype(match.root)): WEIGHT})

@@ -29,6 +29,7 @@ class Lowered:
     results: list[Node]
     folds_result: bool = False  # the graph wants batch and heads as one axis
     writes: tuple[Node, ...] = ()  # in-place nodes whose work the op takes over
+    draws: tuple[Node, ...] = ()  # nodes whose random numbers the op draws anew
 
 
 @dataclass

@@ -1,0 +1,26 @@
+"""Each spec's backward pass, as more specs. They are derived from its formulas, and run as any other op does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fxfuse.backward.attention import attention
+from fxfuse.backward.function import Run
+from fxfuse.backward.heads import heads
+from fxfuse.backward.matmul import matmul
+from fxfuse.backward.rows import row
+from fxfuse.ir.specs import AttentionSpec, HeadsSpec, MatmulSpec, RowSpec, Spec
+
+
+def with_gradients(run: Run, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The spec's results, tied into autograd. `run` computes any spec."""
+    if isinstance(spec, RowSpec):
+        return row(run, spec, tensors)
+    if isinstance(spec, MatmulSpec):
+        return matmul(run, spec, tensors)
+    if isinstance(spec, HeadsSpec):
+        return [heads(run, spec, tensors)]
+    assert isinstance(spec, AttentionSpec)
+    return [attention(run, spec, tensors)]

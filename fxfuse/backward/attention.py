@@ -1,0 +1,71 @@
+"""The backward pass of an attention, which recomputes the probabilities from each query's log-sum-exp."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fxfuse.backward.function import Forward, Gradients, Run, differentiate
+from fxfuse.backward.heads import heads
+from fxfuse.backward.rows import row, summed_to
+from fxfuse.ir.expr import PEAK, RESULT, TOTAL, operand, operands_in, row_sum, substitute
+from fxfuse.ir.reference import reference
+from fxfuse.ir.specs import AttentionGradSpec, AttentionSpec, HeadsSpec, Operand, Output, RowSpec
+
+
+def attention(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor]) -> Tensor:
+    if spec.new:  # gradients would flow through the cache to earlier calls, which torch's own ops keep track of
+        return reference(spec, tensors)[0]
+    parts = spec.split(tensors)
+    if spec.query:
+        order = (0, 2, 1, 3) if tensors[0].dim() == 4 else ()
+        parts = replace(parts, query=[heads(run, HeadsSpec(spec.query, order), parts.query)])
+    core = replace(spec, query=None, finish=RESULT, statistics=True)
+    tensors, missing = [t[(None,) * (4 - t.dim())] for t in parts.joined()], 4 - tensors[0].dim()
+    out, statistics = differentiate(functools.partial(_forward, run, core), tensors)
+    if spec.finish != RESULT:
+        out = _finished(run, spec, out, statistics, tensors[3:])
+    return out[(0,) * missing] if missing else out
+
+
+def _forward(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor], wanted: list[int]) -> Forward:
+    read = operands_in(spec.score, spec.weight)
+    operands = tuple(place - 2 for place in wanted if place > 2 and place - 2 in read)
+
+    def backward(saved: Sequence[Tensor], given: Gradients) -> dict[int, Tensor]:
+        (out, statistics), (d_out, d_statistics) = saved[-2:], given
+        d_out = torch.zeros_like(out) if d_out is None else d_out
+        dot = Output(row_sum(operand(0) * operand(1)), torch.float32, columns=False)
+        (delta,) = run(RowSpec((Operand(out.dtype),) * 2, (dot,)), [_by_rows(spec, out), _by_rows(spec, d_out)])
+        delta = _by_rows(spec, delta)
+        if d_statistics is not None:  # the log-sum-exp counts as a constant, and the sum beside it carries its gradient
+            delta = delta - (statistics * d_statistics)[..., 1:]
+        results = run(AttentionGradSpec(spec, operands, d_statistics is None), [*saved, d_out, delta])
+        found = zip((0, 1, 2, *(index + 2 for index in operands)), results, strict=True)
+        return {place: summed_to(gradient, saved[place].shape) for place, gradient in found if place in wanted}
+
+    outputs = run(spec, tensors)
+    return Forward(outputs, [*tensors, *outputs], backward)
+
+
+def _finished(run: Run, spec: AttentionSpec, out: Tensor, statistics: Tensor, operands: Sequence[Tensor]) -> Tensor:
+    used = operands_in(spec.finish)
+    moved = {RESULT: operand(0), PEAK: operand(1), TOTAL: operand(2)}
+    dtypes = [operands[index - 1].dtype for index in used]
+    moved |= {
+        operand(old, dtype): operand(new, dtype) for new, (old, dtype) in enumerate(zip(used, dtypes, strict=True), 3)
+    }
+    by_row = (Operand(dtype, columns=False) for dtype in (torch.float32, torch.float32, *dtypes))
+    finish = RowSpec((Operand(out.dtype), *by_row), (Output(substitute(spec.finish, moved), out.dtype),))
+    others = (statistics[..., :1].detach(), statistics[..., 1:], *(operands[index - 1] for index in used))
+    tensors = [_by_rows(spec, t) for t in (out, *(other.expand(*out.shape[:-1], 1) for other in others))]
+    return _by_rows(spec, row(run, finish, tensors)[0])
+
+
+def _by_rows(spec: AttentionSpec, tensor: Tensor) -> Tensor:
+    """With its axes as the result's lie in memory, or back again."""
+    return tensor.transpose(1, 2) if spec.heads_inner else tensor

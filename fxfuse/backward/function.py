@@ -1,0 +1,54 @@
+"""The one `autograd.Function` through which every fused op is differentiated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxfuse.ir.specs import Spec
+
+Run = Callable[[Spec, Sequence[Tensor]], list[Tensor]]
+Gradients = Sequence[Tensor | None]
+
+
+class Forward(NamedTuple):
+    """`backward` takes the `saved` tensors and the outputs' gradients, and gives the inputs' by their places.
+
+    It must hold no tensor itself, or checkpointing could not free it.
+    """
+
+    outputs: Sequence[Tensor]
+    saved: Sequence[Tensor | None]
+    backward: Callable[[Sequence[Any], Gradients], dict[int, Tensor]]
+    constant: Sequence[Tensor] = ()  # the outputs that depend on no wanted input
+
+
+def differentiate(forward: Callable[[Sequence[Tensor], list[int]], Forward], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`forward` takes the tensors, and the places of those whose gradients are wanted."""
+    return list(FusedOp.apply(forward, *tensors))
+
+
+class FusedOp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Callable[..., Forward], *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved, ctx.rule, constant = forward(
+            tensors, [i for i, is_wanted in enumerate(ctx.needs_input_grad[1:]) if is_wanted]
+        )
+        ctx.save_for_backward(*saved)
+        ctx.mark_non_differentiable(*constant)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        # `once_differentiable` would stay silent where the incoming gradient is a constant.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "fxfuse's kernels have no second derivative (double backward), so create_graph=True cannot pass "
+                "through them; call fxfuse.restore(model) first"
+            )
+        found = ctx.rule(ctx.saved_tensors, gradients) if any(g is not None for g in gradients) else {}
+        return None, *map(found.get, range(len(ctx.needs_input_grad) - 1))

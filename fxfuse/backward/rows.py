@@ -1,0 +1,121 @@
+"""The backward pass of formulas along a row: a norm's, or a matmul's epilogue. It is one more row kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fxfuse.backward.function import Forward, Gradients, Run, differentiate
+from fxfuse.ir.derivative import gradients
+from fxfuse.ir.expr import Expr, number, operand, operands_in, substitute, walk
+from fxfuse.ir.specs import Operand, Output, RowSpec
+
+
+@dataclass(frozen=True)
+class Request:
+    """The gradient of operand number `index`. Without `rows` it is summed over them."""
+
+    index: int
+    dtype: torch.dtype
+    rows: bool = True
+
+    @classmethod
+    def of(cls, spec: RowSpec, index: int) -> Request:
+        own = spec.operands[index]
+        return (
+            cls(index, own.dtype)
+            if own.rows and own.columns
+            else cls(index, torch.float32, own.rows or not own.columns)
+        )
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """Its formulas number the operands of `spec` first, then the outputs, then the outputs' gradients."""
+
+    spec: RowSpec
+    requests: tuple[Request, ...]
+
+    @property
+    def reads(self) -> list[int]:
+        """The operands and outputs that must be saved."""
+        formulas = _formulas(self, tuple(range(len(self.spec.outputs))))
+        return [i for i in operands_in(*formulas.values()) if i < len(self.spec.operands) + len(self.spec.outputs)]
+
+    def is_constant(self, output: int) -> bool:
+        return {request.index for request in self.requests}.isdisjoint(operands_in(self.spec.outputs[output].value))
+
+    def __call__(self, run: Run, saved: Mapping[int, Tensor], given: Gradients, width: int) -> dict[Request, Tensor]:
+        first = len(self.spec.operands) + len(self.spec.outputs)
+        present = {i: g for i, g in enumerate(given) if g is not None and not self.is_constant(i)}
+        if not present:
+            return {}
+        tensors = dict(saved) | {first + i: g.expand(*g.shape[:-1], width) for i, g in present.items()}
+        kernel, used, places = _plan(self, tuple(present))
+        results = [*(inputs := [tensors[i] for i in used]), *(run(kernel, inputs) if kernel.outputs else ())]
+        return {request: results[place] for request, place in places.items()}
+
+
+def row(run: Run, spec: RowSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def forward(tensors: Sequence[Tensor], wanted: list[int]) -> Forward:
+        derivative, shapes = Derivative(spec, tuple(Request.of(spec, i) for i in wanted)), [t.shape for t in tensors]
+        outputs, reads = run(spec, tensors), derivative.reads
+
+        def backward(saved: Sequence[Tensor], given: Gradients) -> dict[int, Tensor]:
+            found = derivative(run, dict(zip(reads, saved, strict=True)), given, shapes[0][-1])
+            return {request.index: summed_to(g, shapes[request.index]) for request, g in found.items()}
+
+        constant = [output for index, output in enumerate(outputs) if derivative.is_constant(index)]
+        return Forward(outputs, [[*tensors, *outputs][i] for i in reads], backward, constant)
+
+    return differentiate(forward, tensors)
+
+
+def summed_to(gradient: Tensor, shape: torch.Size) -> Tensor:
+    return gradient[(None,) * (len(shape) - gradient.dim())].sum_to_size(shape)
+
+
+@functools.cache
+def _formulas(derivative: Derivative, present: tuple[int, ...]) -> dict[int, Expr]:
+    spec, count = derivative.spec, len(derivative.spec.operands)
+    seeds: dict[bool, list[tuple[Expr, Expr]]] = {True: [], False: []}
+    for index in present:
+        seeds[spec.outputs[index].columns].append(
+            (spec.outputs[index].value, operand(count + len(spec.outputs) + index))
+        )
+    by_row = [operand(index, own.dtype) for index, own in enumerate(spec.operands) if not own.columns]
+    wanted = {request.index: operand(request.index) for request in derivative.requests}
+    found = gradients(seeds[True], wanted.values(), seeds[False], by_row)
+    # The sum before a norm is stored anyway, and is half as much to keep and to read as its terms.
+    summed = set(walk(expr for expr in walk(out.value for out in spec.outputs) if expr.op == "row_sum"))
+    stored = {
+        out.value: operand(count + i)
+        for i, out in enumerate(spec.outputs)
+        if out.value.op == "add" and out.value in summed
+    }
+    read = operands_in(*(spec.outputs[index].value for index in present))
+    return {i: substitute(found.get(variable, number(0.0)), stored) for i, variable in wanted.items() if i in read}
+
+
+@functools.cache
+def _plan(derivative: Derivative, present: tuple[int, ...]) -> tuple[RowSpec, list[int], dict[Request, int]]:
+    """The kernel, the numbers of its tensors, and each request's place among those and the kernel's results."""
+    spec, formulas = derivative.spec, _formulas(derivative, present)
+    results = [Operand(output.dtype, columns=output.columns) for output in spec.outputs]
+    operands = [*spec.operands, *results, *results]
+    used = list(dict.fromkeys([len(operands) - len(results) + present[0], *operands_in(*formulas.values())]))
+    renumbered = {operand(old, operands[old].dtype): operand(new, operands[old].dtype) for new, old in enumerate(used)}
+    wanted = {
+        request: Output(substitute(formulas[request.index], renumbered), request.dtype, rows=request.rows)
+        for request in derivative.requests
+        if request.index in formulas
+    }
+    # A gradient that passes through unchanged, as that of a residual does, needs no kernel.
+    given = [Output(operand(new), operands[old].dtype) for new, old in enumerate(used)]
+    outputs = [output for output in dict.fromkeys(wanted.values()) if output not in given]
+    kernel = replace(spec, operands=tuple(operands[i] for i in used), outputs=tuple(outputs))
+    return kernel, used, {request: [*given, *outputs].index(output) for request, output in wanted.items()}

@@ -1,0 +1,68 @@
+"""Folds each activation checkpoint back into one call. The passes see its steps in line, between two borders."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch.utils.checkpoint
+from torch.fx import Graph, GraphModule, Node
+
+from fxfuse import torch_private
+
+
+def fold_checkpoints(gm: GraphModule) -> None:
+    """As torch's own higher-order op, which is what AOTAutograd knows."""
+    graph = gm.graph
+    ends = graph.find_nodes(op="call_function", target=torch_private.leave_checkpoint)
+    for number, end in enumerate(ends):  # inner ones first
+        steps, begin = [], end.prev
+        while begin.target is not torch_private.enter_checkpoint:
+            steps.append(begin)
+            begin = begin.prev
+        inside = dict.fromkeys(step for step in reversed(steps) if step.op != "get_attr")
+        body, inputs, results = _outlined(gm, inside)
+        body.meta.update(begin.meta["checkpoint"])
+        gm.add_submodule(name := f"checkpoint_{number}", body)
+        with graph.inserting_before(end):
+            call = graph.call_function(torch_private.CHECKPOINT, (graph.get_attr(name), *inputs))
+            call.meta["val"] = tuple(node.meta.get("val") for node in results)
+            for index, node in enumerate(results):
+                result = graph.call_function(operator.getitem, (call, index))
+                result.meta.update(node.meta)
+                node.replace_all_uses_with(result, delete_user_cb=lambda user: user not in inside)  # noqa: B023
+        for node in (end, *reversed(inside), begin):
+            graph.erase_node(node)
+    if ends:
+        for node in [node for node in graph.find_nodes(op="get_attr") if not node.users]:
+            graph.erase_node(node)
+        gm.recompile()
+
+
+def run_eagerly(gm: GraphModule) -> Callable[..., Any]:
+    """Outside AOTAutograd, torch's op recomputes nothing, or in later releases does so with new random numbers."""
+    for module in gm.modules():
+        if isinstance(module, GraphModule):
+            calls = module.graph.find_nodes(op="call_function", target=torch_private.CHECKPOINT)
+            for call in calls:
+                call.target, call.kwargs = _checkpoint, {}
+            if calls:
+                module.recompile()
+    return gm.forward
+
+
+def _checkpoint(body: GraphModule, *args: Any) -> Any:
+    return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False)
+
+
+def _outlined(gm: GraphModule, inside: dict[Node, None]) -> tuple[GraphModule, list[Node], list[Node]]:
+    graph = Graph()
+    read = dict.fromkeys(source for node in inside for source in node.all_input_nodes if source not in inside)
+    inputs = [node for node in read if node.op != "get_attr"]
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node in (*(node for node in read if node.op == "get_attr"), *inside):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    results = [node for node in inside if any(user not in inside for user in node.users)]
+    graph.output(tuple(copies[node] for node in results))
+    return torch_private.with_attributes_of(gm, graph), inputs, results

@@ -1,0 +1,27 @@
+"""Keeps gradients out of a `no_grad` region, whatever a later pass moves across its borders."""
+
+from __future__ import annotations
+
+from torch.fx import Graph, Node
+
+from fxfuse.passes.edit import Builder
+from fxfuse.patterns.effects import is_pure, written_by
+from fxfuse.patterns.nodes import aten, dtype, is_tensor
+from fxfuse.torch_private import without_gradients
+
+
+def detach_into_no_grad(graph: Graph, *, enabled: bool) -> None:
+    """For a graph that starts with gradients `enabled` or not. No pattern looks through a `detach`."""
+    inside = dict.fromkeys(without_gradients(graph, enabled))
+    detached: dict[Node, Node] = {}
+    written = set()
+    for node in inside:
+        if written_by(node):  # its result is the tensor that it was given, with that tensor's gradient
+            node.meta["stays_in_place"] = True
+            written.add(node)
+        elif is_pure(node) and is_tensor(node):
+            for source in filter(is_tensor, node.all_input_nodes):
+                if (source not in inside or source in written) and dtype(source).is_floating_point:
+                    if source not in detached:
+                        detached[source] = Builder(node).call(aten.detach.default, source)
+                    node.replace_input_with(source, detached[source])

@@ -1,0 +1,119 @@
+"""What a user does with autograd around and between fused ops."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import fxfuse
+from tests.support import STRICT, Block
+from tests.training.support import check_step, leaves
+
+pytestmark = pytest.mark.oldest
+SHAPES = {"a": (8, 8), "b": (8, 8)}
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(gain)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * -ctx.saved_tensors[0], None
+
+
+def hooked(m, x):
+    h = F.linear(x, m.a)
+    same = h.view(h.shape)
+    same.register_hook(lambda grad: grad * 3)
+    return F.linear(F.gelu(same), m.b) + h
+
+
+def stopped(m, x):
+    with torch.no_grad():
+        target, moved = F.linear(x * 2, m.a), x.transpose(0, 1)
+    return F.linear(x * 2, m.b) * target + F.linear(moved.transpose(0, 1).clone(), m.a)
+
+
+def clipped_in_place(m, x):
+    h = F.linear(x, m.a)
+    with torch.no_grad():
+        h.clamp_(-0.5, 0.5)
+    return F.linear(h, m.b)
+
+
+def mlp(m, x):
+    return F.linear(F.dropout(F.gelu(F.linear(x, m.a)), 0.5), m.b)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: F.linear(F.gelu(Reversed.apply(F.linear(x, m.a), x.detach())), m.b),
+        lambda m, x: F.linear((h := F.linear(x, m.a)) + (h.round() - h).detach(), m.b),
+        hooked,
+        stopped,
+        clipped_in_place,
+    ],
+    ids=["autograd.Function", "straight through", "hook", "no_grad", "in place under no_grad"],
+)
+def test_what_steers_gradients_keeps_its_effect(function):
+    ran = check_step(Block(function, **SHAPES), *leaves((8, 8)))
+    assert ran.backward["matmul"] >= 3
+    assert ran.heavy == {}
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_a_checkpoint_recomputes_on_kernels_with_the_same_mask(compiler):
+    def function(m, x):
+        return checkpoint(lambda x: mlp(m, Reversed.apply(x, x.detach())), x, use_reentrant=False) * 2
+
+    ran = check_step(Block(function, **SHAPES), *leaves((8, 8)), options={"compiler": compiler})
+    assert (ran.forward, ran.heavy) == ({"matmul": 2}, {})
+    assert ran.backward["matmul"] > 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_an_optimised_module(reentrant):
+    model, (x,), found = Block(mlp, **SHAPES), leaves((8, 8)), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        model.zero_grad()
+        checkpoint(model, x, use_reentrant=reentrant).square().sum().backward()
+        found.append([parameter.grad for parameter in model.parameters()])
+        fxfuse.optimize(model, **STRICT)
+    torch.testing.assert_close(*found)
+
+
+def test_hooks_on_modules_and_parameters_run_and_gradients_accumulate():
+    model, found = Block(lambda m, x: m.last(F.gelu(F.linear(x, m.a))), a=(8, 8)), []
+    model.last = Block(lambda m, x: F.linear(x, m.b), b=(8, 8))
+    model.a.register_hook(lambda grad: grad * 2)
+    model.last.register_full_backward_hook(lambda module, grad_input, grad_output: (grad_input[0] * 3,))
+    for _ in range(2):
+        model.zero_grad()
+        for rows in (4, 6):
+            model(torch.ones(rows, 8).cumsum(1)).square().sum().backward()
+        found.append([parameter.grad for parameter in model.parameters()])
+        report = fxfuse.report(model) if fxfuse.is_optimized(model) else fxfuse.optimize(model, **STRICT)
+    torch.testing.assert_close(*found)
+    assert "fused" in {remark.kind for remark in report.remarks}
+
+
+def test_a_second_derivative_is_refused():
+    model, (x,) = fxfuse.optimize(Block(mlp, **SHAPES), **STRICT), leaves((8, 8))
+    with pytest.raises(RuntimeError, match=r"no second derivative.*fxfuse\.restore"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad])
+def test_an_output_needs_gradients_only_if_eagers_does(mode):
+    model = Block(lambda m, x: (F.linear(x, m.a), F.linear(x, m.b)), **SHAPES)
+    model.b.requires_grad_(False)
+    with mode():
+        expected = [t.requires_grad for t in model(torch.ones(8, 8))]
+        assert [t.requires_grad for t in fxfuse.optimize(model, **STRICT)(torch.ones(8, 8))] == expected
