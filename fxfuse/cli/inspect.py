@@ -10,7 +10,9 @@ from dataclasses import asdict
 from rich.table import Table
 from rich.text import Text
 
+from fxfuse.cli.factory import names_factory
 from fxfuse.cli.flags import Request
+from fxfuse.cli.ranks import described, plan_costs
 from fxfuse.cli.subject import META, load_subject, traced
 from fxfuse.cli.terminal import CheckFailed, Terminal, table
 from fxfuse.inspection.coverage import coverage, is_under, selected
@@ -28,6 +30,7 @@ def show_fusions(
     modules: Sequence[str],
     rules: Sequence[str],
     min_coverage: float | None,
+    ranks: int | None,
     as_json: bool,
 ) -> None:
     subject = load_subject(terminal, request, META)
@@ -36,6 +39,7 @@ def show_fusions(
         if not any(is_under(path, [pattern]) for path in paths):
             example = min(subject.layers, default=paths[0] if paths else "*")
             raise BadInput(f"--module {pattern!r} names no module", f"Pass a path or a glob, such as {example!r}.")
+    costs = plan_costs(terminal, subject, ranks, own_inputs=names_factory(request.model)) if ranks else None
     found = traced(terminal, subject, options, dynamic=request.dynamic)
     remarks = selected(found.report().remarks, modules, rules)
     share, launches = coverage(remarks), by_layer(found.histories, subject.layers)
@@ -48,6 +52,7 @@ def show_fusions(
             remarks=[asdict(remark) for remark in remarks],
             launches=[{"layers": layers, **asdict(counts)} for layers, counts in launches],
             graph_breaks=[asdict(each) for each in found.breaks],
+            **({"plan": asdict(costs)} if costs else {}),
         )
     else:
         terminal.paragraphs(
@@ -61,6 +66,7 @@ def show_fusions(
                 f"with {counted(len(found.breaks), 'graph break')}.",
                 *_reruns(found.runs.values()),
             ],
+            *(described(costs) if costs else []),
         )
     if min_coverage is not None and share is None:
         cause = "a part of the model was not examined" if remarks else "nothing to fuse was found"

@@ -72,6 +72,7 @@ def fxfuse(
     epilog=_examples(
         "inspect distilbert/distilgpt2",
         "inspect ./config.json --decode --rule attention,cache",
+        "inspect ./config.json --ranks 8",
         "inspect model.py:build --min-coverage 0.95 --format json",
     )
 )
@@ -85,6 +86,10 @@ def inspect(
     ] = None,
     min_coverage: Annotated[
         float | None, Option(metavar="SHARE", help="Exit with 1 if less than this share, from 0 to 1, is fused.")
+    ] = None,
+    ranks: Annotated[
+        int | None,
+        Option(metavar="N", help="Also show the tensor-parallel plan for N ranks, with its memory and its traffic."),
     ] = None,
     output_format: flags.Format = "text",
     batch: flags.Batch = None,
@@ -103,6 +108,7 @@ def inspect(
     """
     with command(debug=debug) as terminal:
         check_choice("--format", output_format, _FORMATS)
+        check_positive("--ranks", ranks)
         for each in (rules := listed(rule)):
             check_choice("--rule", each, RULES)
         if min_coverage is not None and not 0 <= min_coverage <= 1:
@@ -114,7 +120,14 @@ def inspect(
 
         as_json = output_format == "json"
         show_fusions(
-            terminal, request, options, modules=module or [], rules=rules, min_coverage=min_coverage, as_json=as_json
+            terminal,
+            request,
+            options,
+            modules=module or [],
+            rules=rules,
+            min_coverage=min_coverage,
+            ranks=ranks,
+            as_json=as_json,
         )
 
 

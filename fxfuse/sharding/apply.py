@@ -27,7 +27,7 @@ def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, An
     ranks = _ranks_in(mesh)
     with together(ranks), torch.inference_mode(False):
         _check_is_whole(model)
-        plan, _ = make_plan(model, ranks.size, args, kwargs)
+        plan = make_plan(model, ranks.size, args, kwargs)
         tensors = dict(stored(model))
         parts = {name: split.take(tensors[name].detach(), ranks.rank) for name, split in plan.splits.items()}
         digests = {"its plan": _digest((plan.splits, plan.projections, plan.surroundings, plan.attributes))}

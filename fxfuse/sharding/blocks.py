@@ -14,7 +14,7 @@ from fxfuse import torch_private
 from fxfuse.passes.canonicalise import canonicalise
 from fxfuse.patterns.attention import Attention, find_attention
 from fxfuse.patterns.mlp import find_mlp_linears
-from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, rank, shape, value
+from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, rank, shape, value
 from fxfuse.patterns.norm import Norm, find_norms
 from fxfuse.patterns.pointwise import is_pointwise
 from fxfuse.patterns.projections import Linear, find_linears
@@ -31,6 +31,7 @@ class Ending:
     kind: str
     heads: int = 0
     kv_heads: int = 0
+    kv_bytes: int = 0  # of one head's key and value
 
 
 @dataclass
@@ -97,10 +98,11 @@ def _canonical(trace: Trace) -> tuple[Graph, dict[Node, Node]]:
 
 
 def _attention_ending(attention: Attention, width: int) -> Ending:
+    kv_bytes = sum(int(f.shape[-1]) * dtype(f.source).itemsize for f in (attention.k, attention.v))
     if len(attention.q.shape) == 4:
-        return Ending("attention", int(attention.q.heads[0]), int(attention.k.heads[0]))
+        return Ending("attention", int(attention.q.heads[0]), int(attention.k.heads[0]), kv_bytes)
     heads = max(width // shape(attention.root)[-1], 1)  # the first axis may be the batch, or that times the heads
-    return Ending("attention", heads, heads)
+    return Ending("attention", heads, heads, kv_bytes)
 
 
 def _reached(start: Node, onward: Callable[[Node], Iterable[Node]], passes: Callable[[Node], bool]) -> Iterator[Node]:

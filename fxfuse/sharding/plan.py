@@ -106,12 +106,13 @@ class Surroundings:
 
 @dataclass(frozen=True)
 class Block:
-    """An attention or an MLP that is split. `width` is that of its all-reduce, or 0 if it joins another's."""
+    """An attention or an MLP that is split. It reduces 0 bytes for each token if it joins another's all-reduce."""
 
     kind: str
     module: str
-    width: int
     detail: str
+    reduced_bytes: int
+    calls: int  # in one call of the model
 
 
 @dataclass
@@ -123,6 +124,7 @@ class Plan:
     surroundings: dict[str, Surroundings] = field(default_factory=dict)
     attributes: dict[tuple[str, tuple[str, ...]], Any] = field(default_factory=dict)  # by module and names under it
     blocks: list[Block] = field(default_factory=list)
+    cache_bytes: tuple[int, int] = (0, 0)  # for each token: in all, and on one rank
     remarks: list[Remark] = field(default_factory=list)
 
     def around(self, path: str) -> Surroundings:

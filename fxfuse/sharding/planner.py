@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.nn import Module
 
 from fxfuse.garbage import collection_paused
-from fxfuse.patterns.nodes import first_input
+from fxfuse.patterns.nodes import dtype, first_input
 from fxfuse.remarks import Remark, counted, unnumbered
 from fxfuse.sharding.blocks import Ending, find_blocks
 from fxfuse.sharding.constants import fit_constants
@@ -27,7 +27,7 @@ _UNRECOGNISED = "it is not a part of an attention or an MLP that is recognised, 
 
 
 @collection_paused()
-def make_plan(model: Module, ranks: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Plan, Flow]:
+def make_plan(model: Module, ranks: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
     """Raises ValueError if the model cannot be traced, or its heads do not divide among the ranks."""
     traced = trace(model, args, kwargs)
     found = find_blocks(traced)
@@ -47,10 +47,11 @@ def make_plan(model: Module, ranks: int, args: Sequence[Any], kwargs: Mapping[st
     share_inputs(flow, plan)
 
     plan.blocks = list(_blocks(flow, plan, endings))
+    plan.cache_bytes = _cache_bytes(traced, plan, endings) if found.caches else (0, 0)
     if ranks > 1:
         strays = [name for name in found.endings if name not in linears]
         plan.remarks = list(dict.fromkeys(_remarks(flow, plan, endings, strays)))
-    return plan, flow
+    return plan
 
 
 def _check_heads(traced: Trace, endings: Mapping[str, Ending], ranks: int) -> None:
@@ -105,6 +106,7 @@ def _block_path(last: Node) -> str:
 
 
 def _blocks(flow: Flow, plan: Plan, endings: Mapping[str, Ending]) -> Iterator[Block]:
+    calls = _calls(flow.trace)
     for path, node in {node.meta["call"].path: node for node in reversed(flow.rows)}.items():
         ending, channels = endings[path], shape(first_input(node))[-1]
         detail = f"{channels // plan.ranks:,} of {channels:,} channels"
@@ -112,7 +114,23 @@ def _blocks(flow: Flow, plan: Plan, endings: Mapping[str, Ending]) -> Iterator[B
             detail = f"{ending.heads // plan.ranks} of {counted(ending.heads, 'head')}"
         if ending.kv_heads != ending.heads:
             detail += f", {max(ending.kv_heads // plan.ranks, 1)} of {ending.kv_heads} for keys and values"
-        yield Block(ending.kind, _block_path(node), 0 if plan.projections[path].defers else shape(node)[-1], detail)
+        reduced = 0 if plan.projections[path].defers else shape(node)[-1] * dtype(node).itemsize
+        yield Block(ending.kind, _block_path(node), detail, reduced, calls[path])
+
+
+def _cache_bytes(traced: Trace, plan: Plan, endings: Mapping[str, Ending]) -> tuple[int, int]:
+    calls, whole, own = _calls(traced), 0, 0
+    attentions = {id(ending): (path, ending) for path, ending in endings.items()}  # an adapter has the same ending
+    for path, ending in attentions.values():
+        heads = max(ending.kv_heads // plan.ranks, 1) if path in plan.projections else ending.kv_heads
+        whole += calls[path] * ending.kv_heads * ending.kv_bytes
+        own += calls[path] * heads * ending.kv_bytes
+    return whole, own
+
+
+def _calls(traced: Trace) -> Counter[str]:
+    """How often each module runs in the first call of the model."""
+    return Counter(call.path for call in itertools.takewhile(lambda call: call.path, traced.calls[1:]))
 
 
 def _remarks(flow: Flow, plan: Plan, endings: Mapping[str, Ending], strays: Sequence[str]) -> Iterator[Remark]:

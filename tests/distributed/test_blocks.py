@@ -54,7 +54,7 @@ def test_it_is_also_fused(on_ranks, name):
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_block_that_cannot_be_split_safely_stays_whole_with_a_remark(name):
     make, reason = WHOLE[name]
-    plan, _ = make_plan(make().eval(), 2, (torch.randn(4, 4, WIDTH),), {})
+    plan = make_plan(make().eval(), 2, (torch.randn(4, 4, WIDTH),), {})
     assert (plan.splits, plan.projections, plan.attributes, plan.surroundings) == ({}, {}, {}, {})
     assert {(remark.kind, remark.rule) for remark in plan.remarks} == {("declined", "shard")}
     assert reason in plan.remarks[0].reason
@@ -81,7 +81,7 @@ def test_a_cache_that_is_passed_in_and_returned_may_be_a_ranks_own():
         k, v = torch.cat([keys, k], 2), torch.cat([values, v], 2)
         return blocks.attend(m, q, k, v), k, v
 
-    plan, _ = make_plan(blocks.separate(step), 2, (torch.randn(2, 1, WIDTH), *torch.randn(2, 2, 4, 3, 4).clone()), {})
+    plan = make_plan(blocks.separate(step), 2, (torch.randn(2, 1, WIDTH), *torch.randn(2, 2, 4, 3, 4).clone()), {})
     assert (plan.remarks, sorted(plan.projections), plan.around("").cuts) == ([], ["a", "b", "c", "z"], [])
 
 
@@ -92,6 +92,6 @@ def test_a_cache_in_buffers_is_split_by_heads():
         return blocks.attend(m, q, m.k[:, :, :5], m.v[:, :, :5])
 
     model = blocks.separate(step, **{name: torch.nn.Buffer(torch.zeros(4, 4, 8, 4)) for name in "kv"})
-    plan, _ = make_plan(model, 2, (torch.randn(4, 3, WIDTH),), {})
+    plan = make_plan(model, 2, (torch.randn(4, 3, WIDTH),), {})
     assert [plan.splits[name].local_shape for name in "kv"] == [(4, 2, 8, 4)] * 2
     assert not model.k.any()
