@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import Module
 
-from fxfuse import torch_private
 from fxfuse.accuracy import tensors_in
 from fxfuse.integrations.parts import derives_from
 from fxfuse.optimized import unfused
 from fxfuse.remarks import summary
 from fxfuse.sharding.tracing import Call, Recorder, stored
 from fxfuse.survey import stand_ins
+from fxfuse.torch_private.distributed import below_autograd
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def play(
         recorder.watch(model)
         for scenario, (args, kwargs) in zip(scenarios, given, strict=True):
             try:
-                with torch_private.below_autograd(), recorder:
+                with below_autograd(), recorder:
                     model.train(scenario.is_training)
                     results = [model(*args, **kwargs)]
                     if scenario.next_step and (step := scenario.next_step(model, kwargs, results[0])):

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowAutograd()
 
 
 def all_reduce(x: Tensor, group: str) -> Tensor:
