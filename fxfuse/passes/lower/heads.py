@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ from fxfuse.ir.expr import COLUMN, Expr, apply, operand, operands_in, substitute
 from fxfuse.ir.specs import HeadFormula, HeadsSpec, Read
 from fxfuse.passes.lower.reader import Argument, Lowered, operand_dtype
 from fxfuse.patterns.columns import broadcast, moved_from, origins, width
-from fxfuse.patterns.nodes import arguments, dtype, first_input, memory_order, rank, value
+from fxfuse.patterns.nodes import arguments, dtype, first_input, memory_order, rank, shape, value
 from fxfuse.patterns.pointwise import is_pointwise, operands_of, translate
 from fxfuse.patterns.rotary import Heads, keeps_head_axis
 
@@ -27,7 +27,10 @@ def head_formula(heads: Heads) -> tuple[HeadFormula, list[Argument]]:
     root, reader = heads.root, _HeadReader(heads)
     formula = reader.read(_View(root, _unmoved(root), tuple(range(rank(root)))))
     used = {index: reader.reads[index] for index in operands_in(formula)}
-    whole = next(tensor for tensor, _ in reader.reads if tensor.node is (heads.source or root))
+    # If an earlier kernel computes the source, its result has taken that node's place by now.
+    leading, loaded = Counter(shape(root)[:-1]), [tensor for tensor, _ in reader.reads]
+    wholes = [tensor for tensor in loaded if Counter(shape(tensor.node)[: -tensor.tail]) == leading]
+    whole = next((tensor for tensor in loaded if tensor.node is (heads.source or root)), None) or wholes[0]
     tensors = list(dict.fromkeys([whole, *(tensor for tensor, _ in used.values())]))
     reads: list[Read] = []
     renumbered = {}
@@ -68,6 +71,8 @@ class _HeadReader:
             pieces: dict[Node, dict[int, int]] = defaultdict(dict)
             for column, own in view.columns:
                 pieces[places[own][0]][column] = places[own][1]
+            for source in (source for source in moved[0] if source not in pieces and width(source, moved[1])):
+                self.read(_View(source, ((0, 0),), view.order, moved[1]))  # it may be the one that gives the shape
             return _joined([(c, self.read(_View(s, (*c.items(),), view.order, moved[1]))) for s, c in pieces.items()])
         if keeps_head_axis(node, view.tail):
             axes = arguments(node)["dims"]
