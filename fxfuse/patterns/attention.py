@@ -20,7 +20,9 @@ from fxfuse.patterns.nodes import (
     dtype,
     first_input,
     is_op,
+    is_parameter,
     is_tensor,
+    only_user,
     rank,
     sizes,
     why_unsupported,
@@ -70,6 +72,17 @@ def find_attention(graph: Graph, position: Mapping[Node, int]) -> Iterator[Atten
             yield _sdpa(node)
         elif (softmax := as_softmax(node)) and (product := product_before(split_sink(softmax)[0], position)):
             yield _written_out(product, softmax, position)
+        elif _weighs_otherwise(node, position):
+            yield Miss(node, "attention", "the weights of the values are not a softmax of the scores")
+
+
+def _weighs_otherwise(node: Node, position: Mapping[Node, int]) -> bool:
+    """Whether exponentials of one product go into another, with or without a division."""
+    weights, mixed = first_input(node) if is_op(node, aten.div) else node, only_user(node)
+    if not is_op(weights, aten.exp, aten.sigmoid) or as_softmax(weights) or not mixed or not is_op(mixed, aten.matmul):
+        return False
+    product = product_before(weights, position)
+    return product is not None and not any(map(is_parameter, (*product.all_input_nodes, *mixed.all_input_nodes)))
 
 
 def _sdpa(node: Node) -> Attention | Miss:
