@@ -51,6 +51,11 @@ def test_an_encoder_gives_zeros_for_the_padding_that_it_drops(inside):
     assert ran.kernels["attention"] == 2
 
 
+def test_an_encoder_drops_nothing_for_a_mask_that_is_not_padding():
+    ran = check(encoder(nested=True), torch.randn(N, N, N), CAUSAL, is_causal=False)
+    assert (bool(ran.output.all()), ran.kernels["attention"]) == (True, 2)
+
+
 def test_a_layer_that_is_called_by_itself_keeps_its_padding():
     model = Block(lambda m, x, padding: m.stack.layers[-1](x, None, padding))
     model.stack = encoder(nested=True)

@@ -1,0 +1,134 @@
+"""What looks as if it could join an attention's kernel: steps on its factors, sinks, cache writes and rotations."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import arange
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from tests.near_misses.tables import (
+    N,
+    Outcome,
+    assert_outcome,
+    beside,
+    cases,
+    mixed,
+    peak,
+    poked,
+    rescaled,
+    total,
+)
+
+
+def cached(q, k, v, positions, new):
+    return sdpa(q, k.index_copy_(-2, positions, new), v.index_copy_(-2, positions, new * 2))
+
+
+def late(q, k, v):
+    weights = ((scores := q @ k.mT) - peak(scores)).exp()
+    return weights.half() @ v.half() / total(weights)
+
+
+TABLE = {
+    Outcome(attention=1): {
+        "control, rotated": lambda m, q, k, v: sdpa((q * k).flip(-1), k, v),
+        "control, cached": lambda m, q, k, v: cached(q[None], k[None] * 2, v[None] * 2, arange(N), q[None] * 2),
+        "queries rounded": lambda m, q, k, v: sdpa(q.bfloat16().float(), k, v),
+        "queries from integers": lambda m, q, k, v: sdpa((q * 2).long().float(), k, v),
+        "queries divided by zero": lambda m, q, k, v: mixed(q / 0.0 @ k.mT, v),
+        "a scale that broadcasts": lambda m, q, k, v: sdpa(q[:1] * torch.full((N, 1, 1), 2.0), k, v),
+        "one value repeated": lambda m, q, k, v: sdpa(q[None], k[None], v[None, ..., :1].expand(1, N, N, N)),
+        "one key repeated": lambda m, q, k, v: sdpa(q[None], k[None, :, :1].expand(1, N, N, N), v[None]),
+        "rotated, then cut into other heads": lambda m, q, k, v: sdpa(
+            (q.flip(-1) * k).view(2, 8, N).flip(-1), k[:2], v[:2]
+        ),
+        "one of two joined parts rotated": lambda m, q, k, v: sdpa(torch.cat([k, q], -1)[..., N:].flip(-1), k, v),
+        "rotated around a transpose": lambda m, q, k, v: sdpa((q.flip(-1) * k).mT.flip(-1), k, v),
+        "a step of a rotation returned": lambda m, q, k, v: (sdpa((step := q * k).flip(-1), k, v), step),
+        "a step of a rotation written": lambda m, q, k, v: sdpa(poked(q * k).flip(-1), k, v),
+    },
+    Outcome("the softmax runs over axis 1, not over the keys"): {
+        "keys first, the scores as values": lambda m, q, k, v: (s := k @ q.mT).softmax(-2).mT @ s,
+    },
+    Outcome("kernels take 2 to 4 axes: batch, heads, length and head size"): {
+        "five axes, queries broadcast": lambda m, q, k, v: sdpa(
+            q[None, None], k[:, None, None].expand(N, 1, N, N, N), v[None, None]
+        ),
+    },
+    Outcome("the softmax runs over axis 2, not over the keys"): {
+        "keys first, scores gain an axis": lambda m, q, k, v: (k @ q.mT + v[:, None]).softmax(-2).mT @ v,
+    },
+    Outcome("kernels take float32, float16 and bfloat16, not torch.float64"): {
+        "a softmax in float64": lambda m, q, k, v: (q @ k.mT).softmax(-1, dtype=torch.float64).float() @ v,
+    },
+    Outcome("the values are also a factor of the probabilities"): {
+        "the scores as values": lambda m, q, k, v: mixed(s := q @ k.mT, s),
+    },
+    Outcome(matmul=1): {
+        "a vector of keys": lambda m, q, k, v: mixed(q @ k[0, 0], v[0]),
+    },
+    Outcome("its steps split the batch and the heads in different ways"): {
+        "a bias both folded and unfolded": lambda m, q, k, v: mixed(
+            ((q @ k.mT + v).view(1, N, N, N) + v).view(N, N, N), k
+        ),
+    },
+    Outcome("view.default between the product"): {
+        "scores cut into other rows": lambda m, q, k, v: (q @ k.mT).view(2, 2, 2, 8).softmax(-1).view(N, N, N) @ v,
+    },
+    Outcome("a column joins the scores, but is not just cut off the probabilities"): {
+        "a sink through logsumexp": lambda m, q, k, v: (
+            ((s := beside(q @ k.mT, m)) - s.logsumexp(-1, True)).exp()[..., :N] @ v
+        ),
+        "a key cut off with the sink": lambda m, q, k, v: beside(q @ k.mT, m).softmax(-1)[..., :3] @ v[:, :3],
+        "every other probability": lambda m, q, k, v: beside(q @ k[:, :2].mT, m).softmax(-1)[..., ::2] @ v[:, :2],
+    },
+    Outcome("the probabilities go to aten.div"): {
+        "probabilities floored": lambda m, q, k, v: (q @ k.mT).softmax(-1).div(k.abs(), rounding_mode="floor") @ v,
+    },
+    Outcome(attention=1, heads=1, matmul=1): {
+        "rotated straight after a linear": lambda m, q, k, v: sdpa(*(F.linear(x, m.w).flip(-1) * v for x in (q, q)), v),
+    },
+    Outcome(attention=1, row=1): {
+        "a part of a norm rotated": lambda m, q, k, v: sdpa(
+            F.rms_norm(torch.cat([q, k], -1), (8,))[..., :N].flip(-1), k, v
+        ),
+    },
+    Outcome("the probabilities are also returned or used elsewhere"): {
+        "probabilities alone": lambda m, q, k, v: (q @ k.mT).softmax(-1),
+    },
+    Outcome("the product with the values is used or widened before its division"): {
+        "a half product divided in fp32": lambda m, q, k, v: late(q, k, v),
+    },
+    Outcome("the scores are also used elsewhere"): {
+        "logsumexp added": lambda m, q, k, v: mixed(s := q @ k.mT, v) + s.logsumexp(-1, True),
+        "logsumexp over the heads too": lambda m, q, k, v: rescaled(q, k, v, lambda s: s.logsumexp((0, 2), True)),
+        "logsumexp of other queries": lambda m, q, k, v: rescaled(q, k, v, lambda s: s.logsumexp(-1, True).flip(1)),
+    },
+    Outcome("keys and values are not written at one list of positions", attention=1): {
+        "a position without an axis": lambda m, q, k, v: cached(
+            q[None, :, :1], k[None] * 2, v[None] * 2, arange(N)[1], q[None, :, :1] * 2
+        ),
+    },
+    Outcome("the new keys are not as many as the queries", attention=1): {
+        "fewer new keys than queries": lambda m, q, k, v: cached(
+            q[None], k[None] * 2, v[None] * 2, arange(2), q[None, :, :2] * 2
+        ),
+    },
+    Outcome("several sequences share the cache", attention=1): {
+        "sequences share a cache": lambda m, q, k, v: cached(
+            torch.stack([q, k]), k[None] * 2, v[None] * 2, arange(N), q[None] * 2
+        ),
+    },
+    Outcome(
+        "a write, a mode switch or another use comes between its steps", "the caches may share memory with each other"
+    ): {
+        "queries from the cache": lambda m, q, k, v: cached(
+            (own := k[None] * 2).mT, own, v[None] * 2, arange(N), q[None] * 2
+        ),
+    },
+}
+
+
+@pytest.mark.parametrize(("outcome", "function"), cases(TABLE))
+def test_it_keeps_its_meaning(outcome, function):
+    assert_outcome(outcome, function)
