@@ -5,12 +5,25 @@ import random
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fxfuse.api import explain, is_optimized, load, optimize, report, restore, rewrite, save, shard
+    from fxfuse.api import (
+        explain,
+        is_optimized,
+        load,
+        load_scaling_state,
+        optimize,
+        report,
+        restore,
+        rewrite,
+        save,
+        scaling_state,
+        shard,
+    )
+    from fxfuse.recipe import FP8Recipe
     from fxfuse.remarks import Remark, Report, UnfusedWarning
 
 __version__ = "0.1.0"
 __all__ = ["Remark", "Report", "UnfusedWarning", "explain", "is_optimized", "optimize", "report", "restore", "rewrite"]
-__all__ += ["load", "save", "shard"]
+__all__ += ["FP8Recipe", "load", "load_scaling_state", "save", "scaling_state", "shard"]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,7 +32,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'fxfuse' has no attribute {name!r}")
     state = random.getstate()  # rich draws from it on import, which would shift a seeded program's numbers
     try:
-        found = getattr(importlib.import_module("fxfuse.remarks" if name[0].isupper() else "fxfuse.api"), name)
+        module = "recipe" if name == "FP8Recipe" else "remarks" if name[0].isupper() else "api"
+        found = getattr(importlib.import_module(f"fxfuse.{module}"), name)
     finally:
         random.setstate(state)
     return globals().setdefault(name, found)

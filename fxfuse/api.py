@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -11,12 +12,18 @@ import torch
 from torch.fx import GraphModule
 
 from fxfuse import torch_private
+from fxfuse.backend import check_precision
 from fxfuse.integrations import generation, parts
 from fxfuse.journal import Journal
 from fxfuse.optimized import Optimization, attach, detach, optimization_of, unfused
 from fxfuse.options import Options
 from fxfuse.packing import unpack
 from fxfuse.passes.capture import rewrite_graph
+from fxfuse.passes.precision import excluded_by
+from fxfuse.precision import freeing, scaling
+from fxfuse.precision.quantised import FORMATS
+from fxfuse.recipe import FP8Recipe
+from fxfuse.release import weights_to_free
 from fxfuse.remarks import Report
 from fxfuse.sharding import apply, loading, saving, state
 from fxfuse.survey import survey
@@ -28,22 +35,39 @@ def optimize(model: Model, **options: Any) -> Model:
     """Makes `model` run fused, in place, and returns it. It compiles on its first call.
 
     Options: `kernels` ("auto", "triton" or "torch"), `compiler` ("inductor" or "eager"), `cuda_graphs`, `tune`,
-    `pack_weights`, `disable` (rule names) and `strict`. A second call replaces the options of the first.
+    `precision` ("int8", "fp8" or an `FP8Recipe`), `exclude` (module globs), `keep_weights`, `pack_weights`, `disable`
+    (rule names) and `strict`. A second call replaces the options of the first.
     """
     _check_model(model)
-    optimization = Optimization(Options.parse(options))
+    optimization = Optimization(parsed := Options.parse(options))
+    check_precision(parsed, model.parameters(), has_model=True)
+    matched = {
+        glob for name, _ in model.named_parameters(remove_duplicate=False) for glob in excluded_by(parsed.exclude, name)
+    }
+    for glob in (glob for glob in parsed.exclude if glob not in matched):
+        warnings.warn(f"exclude={glob!r} names no module with weights, so it excludes nothing", stacklevel=2)
+    held = None if parsed.keep_weights else FORMATS[str(parsed.precision)]
+    freeing.unfree(model, but=held)
     entries = {module: ["forward"] for module in (*_outermost(model), *filter(optimization_of, model.modules()))}
     entries |= parts.called_directly(model)
-    _detach_all(model, keeps_packed=optimization.options.pack_weights)
+    _detach_all(model, keeps_packed=parsed.pack_weights and held is None)
     for module, methods in entries.items():
         attach(module, optimization, methods)
         generation.install(module)
+    if held is not None:
+        optimization.freeable = freeing.freeable(model)
+        if not any(parameter.is_meta for parameter in model.parameters()):  # `load` quantises those as they arrive
+            freeing.free(model, weights_to_free(model), held)
     return model
 
 
 def restore(model: Model) -> Model:
-    """Undoes `optimize`, on the submodules too, and returns the model. One that is not optimised stays as it is."""
+    """Undoes `optimize`, on the submodules too, and returns the model. One that is not optimised stays as it is.
+
+    Weights that `keep_weights=False` has freed come back with their quantised values, and a warning.
+    """
     _check_model(model)
+    freeing.unfree(model)
     _detach_all(model, keeps_packed=False)
     return model
 
@@ -87,10 +111,22 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
     if len(inputs) != len(placeholders):
         names = ", ".join(str(node.target) for node in placeholders)
         raise ValueError(f"the graph takes {len(placeholders)} inputs ({names}), but {len(inputs)} were given")
+    check_precision(parsed, [*inputs, *gm.parameters()], has_model=False)
     journal = Journal()
     fused, outcome = rewrite_graph(gm, inputs, parsed, journal, guarded=False)
     journal.note(outcome.remarks)
     return fused
+
+
+def scaling_state(model: torch.nn.Module) -> dict[str, Any]:
+    """A copy of the amax histories of a model that is optimised with an `FP8Recipe`. `torch.save` can write it."""
+    return scaling.as_state(_histories(model))
+
+
+def load_scaling_state(model: torch.nn.Module, state: Mapping[str, Any]) -> None:
+    """Replaces the model's amax histories with those from `scaling_state`, so that a run goes on as it would have."""
+    histories = _histories(model)
+    histories.load(scaling.from_state(state, histories.recipe, dict(model.named_parameters())))
 
 
 def shard(model: Model, mesh: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Model:
@@ -117,6 +153,14 @@ def save(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes `model` to the folder `path` as an ordinary checkpoint. Every rank of a sharded model calls it."""
     _check_model(model)
     saving.save(model, path)
+
+
+def _histories(model: torch.nn.Module) -> scaling.Histories:
+    _check_module(model)
+    optimization = optimization_of(model)
+    if optimization is None or not isinstance(recipe := optimization.options.precision, FP8Recipe):
+        raise ValueError("the model has no scaling state; call fxfuse.optimize(model, precision=FP8Recipe()) first")
+    return optimization.journal_of(model).ledger.histories_for(recipe)
 
 
 def _with_shard_remarks(found: Report, model: torch.nn.Module) -> Report:

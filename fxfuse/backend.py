@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from fxfuse import torch_private
@@ -15,6 +16,7 @@ from fxfuse.options import Options
 from fxfuse.packing import pack
 from fxfuse.passes.capture import rewrite_graph, while_apart
 from fxfuse.passes.checkpoints import run_eagerly
+from fxfuse.precision.quantised import why_no_fp8
 from fxfuse.remarks import Remark, summary
 from fxfuse.replay.replayer import with_cuda_graphs
 
@@ -30,6 +32,16 @@ class Compiler:
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.journal, guarded=True)
+        supply, inputs = outcome.supply, example_inputs
+        if supply:
+            added = [node.meta["val"] for node in fused.graph.find_nodes(op="placeholder")]
+            inputs = [each for place, each in enumerate(example_inputs) if place not in supply.freed]
+            inputs += added[len(inputs) :]
+        if self.options.precision and self.entry and not torch_private.is_whole_frame(gm, self.entry):
+            # Layers would otherwise share this graph, and with it the choice of what keeps its precision.
+            for node, given in zip(gm.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
+                if isinstance(given, torch.nn.Parameter):
+                    torch_private.guard_identity(node)
         # A replay would overwrite what the last call has saved for its backward pass.
         options = replace(self.options, cuda_graphs=False) if outcome.trains else self.options
         replayed = with_cuda_graphs(gm, fused, options, self.journal, self.entry)
@@ -37,19 +49,30 @@ class Compiler:
             compiled = run_eagerly(fused)
         else:
             try:
-                compiled = torch_private.inductor(fused, example_inputs, self.inductor_settings)
+                compiled = torch_private.inductor(fused, inputs, self.inductor_settings)
             except Exception as error:
                 if self.options.strict or torch_private.is_dynamo_signal(error):
                     raise
                 failure = Remark("failed", "graph", "", "", f"Inductor raised {summary(error)}")
                 compiled, outcome.remarks, outcome.uses = run_eagerly(gm), [failure], []
         if self.options.pack_weights and outcome.uses:
-            outcome.remarks += pack(fused, example_inputs, outcome.uses, self.journal.model, strict=self.options.strict)
-        compiled = while_apart(compiled, run_eagerly(gm), outcome.kept_apart, self.journal)
+            outcome.remarks += pack(fused, inputs, outcome.uses, self.journal.model, strict=self.options.strict)
         # Only now, because Dynamo may have restarted on this graph.
         self.journal.add_graph(outcome.remarks, outcome.uses)
         compiled = self.journal.watched(compiled)
-        return replayed(compiled) if outcome.uses else compiled
+        if not outcome.uses:
+            return compiled
+        compiled = replayed(compiled)
+        supplied = (lambda *args: compiled(*supply(args))) if supply else compiled
+        return while_apart(supplied, run_eagerly(gm), outcome.kept_apart, self.journal)
+
+
+def check_precision(options: Options, tensors: Iterable[Any], *, has_model: bool) -> None:
+    if not options.keep_weights and not has_model:
+        raise ValueError("keep_weights=False replaces a model's weights, which only fxfuse.optimize can do")
+    devices = {tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)}
+    if options.precision not in (None, "int8") and (reason := why_no_fp8(devices)):
+        raise RuntimeError(reason)
 
 
 def backend(
@@ -58,6 +81,7 @@ def backend(
     """`options` are fxfuse's own. `mode` is one of torch.compile's, and goes to Inductor with its CUDA graphs."""
     settings = torch_private.inductor_settings(mode)
     parsed = Options.parse({"cuda_graphs": False, **(options or {})})
+    check_precision(parsed, example_inputs, has_model=False)
     compiler = Compiler(
         replace(parsed, cuda_graphs=False) if settings.get("triton.cudagraphs") else parsed, Journal(), settings
     )

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from fxfuse.precision.supply import Ledger
 from fxfuse.remarks import Remark, Report, UnfusedWarning
 from fxfuse.runtime.chooser import Decision, recording
 from fxfuse.runtime.ops import Op
@@ -40,6 +41,8 @@ class Journal:
         self._decisions: dict[Decision, None] = {}
         self.uses: list[Use] = []
         self.graphs = 0
+        self.ledger = Ledger()
+        self._names: dict[int, tuple[str, weakref.ref[torch.Tensor]]] = {}
 
     @property
     def model(self) -> torch.nn.Module | None:
@@ -48,6 +51,13 @@ class Journal:
     def module_paths(self) -> dict[int, str]:
         model = self.model
         return {} if model is None else {id(module): path for path, module in model.named_modules()}
+
+    def name_of(self, parameter: torch.Tensor) -> str:
+        """In the model. One that the model does not hold goes by its identity."""
+        if id(parameter) not in self._names or self._names[id(parameter)][1]() is not parameter:
+            named = [(str(id(parameter)), parameter), *(self.model.named_parameters() if self.model else ())]
+            self._names = {id(each): (name, weakref.ref(each)) for name, each in named}
+        return self._names[id(parameter)][0]
 
     def add_graph(self, remarks: Iterable[Remark], uses: Iterable[Use]) -> None:
         self.graphs += 1

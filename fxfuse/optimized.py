@@ -18,6 +18,9 @@ from fxfuse.dispatch import Dispatcher, call, whole_call
 from fxfuse.dispatch import own_entry as own_entry
 from fxfuse.journal import Journal
 from fxfuse.options import Options
+from fxfuse.precision.freeing import free
+from fxfuse.precision.quantised import FORMATS
+from fxfuse.precision.supply import Ledger
 from fxfuse.torch_private import frames
 
 _MARK = "_fxfuse"
@@ -32,6 +35,7 @@ class Optimization:
         self.options, self.key = options, uuid.uuid4().hex
         self.restless: set[int] = set()
         self.journal: Journal | None = None
+        self.freeable: set[str] = set()  # the weights that `keep_weights=False` may free
         _by_key[self.key] = self
         frames.prepare_for_threads()
 
@@ -40,9 +44,16 @@ class Optimization:
         self.journal = self.journal or Journal(model)
         return self.journal
 
+    def free(self, ledger: Ledger) -> None:
+        """Frees the weights that a trace has shown to be read only by quantised linears."""
+        with frames.compile_lock:
+            axes, ledger.unfreed = {name: axis for name, axis in ledger.unfreed.items() if name in self.freeable}, {}
+            if self.journal is not None and (model := self.journal.model) is not None:
+                free(model, axes, FORMATS[str(self.options.precision)])
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A deep copy or a pickle compiles for itself."""
-        return type(self), (self.options,)
+        return type(self), (self.options,), {"freeable": self.freeable}
 
 
 def optimization_of(module: Module) -> Optimization | None:
@@ -134,7 +145,10 @@ class OptimizedForward(Attribute):
                 fresh = Dispatcher(model, optimization.options, journal, optimization.restless)
                 dispatcher = self._dispatchers.get(optimization, fresh)
                 self._dispatchers = {optimization: dispatcher}
-        return dispatcher(model, method, args, kwargs)
+        output = dispatcher(model, method, args, kwargs)
+        if optimization.freeable and (ledger := optimization.journal_of(model).ledger).unfreed:
+            optimization.free(ledger)
+        return output
 
 
 # Dynamo may trace through these, but must not compile them as frames, which all models would share.

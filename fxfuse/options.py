@@ -7,12 +7,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from fxfuse.recipe import FP8Recipe
+
 RULES = ("norm", "projection", "rotary", "attention", "cache", "mlp")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "kernels": ("auto", "triton", "torch"),
     "compiler": ("inductor", "eager"),
     "cuda_graphs": (True, False),
     "tune": (True, False),
+    "keep_weights": (True, False),
     "pack_weights": (False, True),
     "strict": (False, True),
 }
@@ -24,6 +27,9 @@ class Options:
     compiler: Literal["inductor", "eager"] = "inductor"
     cuda_graphs: bool = True
     tune: bool = True
+    precision: Literal["int8", "fp8"] | FP8Recipe | None = None
+    exclude: tuple[str, ...] = ()
+    keep_weights: bool = True
     pack_weights: bool = False
     disable: frozenset[str] = frozenset()
     strict: bool = False
@@ -38,7 +44,11 @@ class Options:
             choices = _CHOICES.get(name)
             if choices and not (isinstance(value, type(choices[0])) and value in choices):
                 raise ValueError(f"{name}={value!r} is not valid; {name} is one of {_listed(choices)}")
-        options = cls(**{**given, "disable": _rules(given.get("disable"))})
+        options = cls(**{**given, "disable": _rules(given.get("disable")), "exclude": _globs(given.get("exclude"))})
+        if not isinstance(options.precision, FP8Recipe) and options.precision not in (None, "int8", "fp8"):
+            raise ValueError(f"precision={options.precision!r} is not valid; it is None, 'int8', 'fp8' or an FP8Recipe")
+        if not options.keep_weights and not isinstance(options.precision, str):
+            raise ValueError("keep_weights=False needs precision='int8' or 'fp8', whose weights replace the originals")
         if to_run and options.kernels == "triton" and not has_triton():
             raise ImportError("kernels='triton' needs Triton, which is not installed; kernels='torch' runs without it")
         return options
@@ -51,11 +61,21 @@ def has_triton() -> bool:
 def _rules(value: Any) -> frozenset[str]:
     if value is None:
         return frozenset()
-    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    for name in names:
+    for name in (names := _several(value)):
         if name not in RULES:
             raise ValueError(f"disable names {name!r}, which is not a rule; the rules are {_listed(RULES)}")
     return frozenset(names)
+
+
+def _globs(value: Any) -> tuple[str, ...]:
+    globs = () if value is None else tuple(_several(value))
+    if not all(isinstance(glob, str) and glob for glob in globs):
+        raise ValueError(f"exclude={value!r} is not valid; it takes globs of module paths, such as '*.down_proj'")
+    return globs
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def _listed(values: Iterable[Any]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +15,11 @@ from fxfuse.options import Options
 from fxfuse.passes.checkpoints import fold_checkpoints
 from fxfuse.passes.opaque import vmaps_hidden, writes_inside_vmap
 from fxfuse.passes.pipeline import Outcome, fuse
-from fxfuse.passes.standalone import Standalone
+from fxfuse.passes.standalone import Standalone, UnlikeExampleError
 from fxfuse.patterns.nodes import aten, is_op
+from fxfuse.precision.quantised import is_freed
+from fxfuse.precision.supply import Supply
+from fxfuse.recipe import FP8Recipe
 from fxfuse.remarks import Remark, summary
 
 SHARES_MEMORY = Remark("declined", "graph", "", "", "its inputs share memory, which they did not when it was compiled")
@@ -28,7 +32,14 @@ def rewrite_graph(
     from_dynamo = torch_private.is_from_dynamo(gm)
     trains = from_dynamo and torch_private.needs_gradients(gm)
     grad_mode = torch.is_grad_enabled() if trains else None if guarded else True
-    if reason := torch_private.why_untraceable(gm, torch_private.tree_leaves(list(inputs))):
+    if reason := torch_private.why_untraceable(
+        gm,
+        [
+            leaf
+            for leaf in torch_private.tree_leaves(list(inputs))
+            if not (guarded and is_freed(leaf) and not leaf.requires_grad)
+        ],
+    ):
         return gm, Outcome([Remark("declined", "graph", "", "", reason)])
     try:
         finish: Callable[[], GraphModule]
@@ -44,10 +55,14 @@ def rewrite_graph(
             return gm, Outcome([Remark("declined", "graph", "", "", "the graph writes to a tensor inside a vmap")])
         apart = _keep_apart(traced, inputs) if guarded else []
         with vmaps_hidden(traced):
-            outcome = fuse(traced, options, journal, grad_mode=grad_mode)
+            trains |= not from_dynamo and isinstance(options.precision, FP8Recipe)  # its ops decide in each call
+            outcome = fuse(traced, options, journal, inputs, grad_mode=grad_mode, trains=trains)
         fold_checkpoints(traced)
-        outcome.trains = trains
-        if from_dynamo and grad_mode is not None:  # a differentiable op defines its parts as it is traced
+        if outcome.supply and not guarded:
+            _supply_inside(traced, outcome.supply, checks_gradients=not from_dynamo and not trains)
+        if not outcome.uses:
+            outcome.supply = Supply()
+        if from_dynamo and any(use.op.policy.differentiable for use in outcome.uses):  # it defines its parts as traced
             with traced.graph.inserting_before(traced.graph.output_node()):
                 traced.graph.call_function(torch_private.bypass_autograd_cache)
             traced.recompile()
@@ -57,6 +72,30 @@ def rewrite_graph(
         if options.strict or torch_private.is_dynamo_signal(error):
             raise
         return gm, Outcome([Remark("failed", "graph", "", "", summary(error))])
+
+
+def _supply_inside(gm: GraphModule, supply: Supply, *, checks_gradients: bool) -> None:
+    """A graph from `rewrite` keeps its signature, so it fetches its new inputs itself."""
+
+    @torch.compiler.disable
+    def fetch_quantised(*inputs: Any) -> list[torch.Tensor]:
+        if (
+            checks_gradients
+            and torch.is_grad_enabled()
+            and any(getattr(each, "requires_grad", False) for each in inputs)
+        ):
+            raise UnlikeExampleError("it needs gradients, and was rewritten in lower precision for inference")
+        return supply.extras(inputs)
+
+    nodes = gm.graph.find_nodes(op="placeholder")
+    count = len(nodes) - 2 * len(supply.weights) - bool(supply.scaled)
+    with gm.graph.inserting_before(nodes[-1].next):
+        fetched = gm.graph.call_function(fetch_quantised, tuple(nodes[:count]))
+        parts = [gm.graph.call_function(operator.getitem, (fetched, index)) for index in range(len(nodes) - count)]
+    for node, part in zip(nodes[count:], parts, strict=True):
+        node.replace_all_uses_with(part)
+        gm.graph.erase_node(node)
+    gm.recompile()
 
 
 def while_apart(

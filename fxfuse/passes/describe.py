@@ -45,6 +45,7 @@ def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
     else:
         count = sum(len(each.matches) for each in group.parts)
         name = "linear" if count == 1 else f"{count} linears in one launch"
+        inside += f", in {match.root.meta['precision']}" if "precision" in match.root.meta else ""
     return " + ".join([name, *(step for step, present in steps.items() if present)]) + inside
 
 

@@ -240,7 +240,7 @@ class _Grouper:
         for part in parts:
             match = part.matches[0]
             joins = isinstance(match, Linear) and self.alone.isdisjoint(part.matches)
-            others = reading[match.x, dtype(match.root)] if isinstance(match, Linear) and joins else []
+            others = reading[match.x, _arithmetic(match.root)] if isinstance(match, Linear) and joins else []
             for siblings in others[-MAX_BRANCHES:]:
                 if len(siblings) < MAX_BRANCHES and self.are_independent([*siblings, part]):
                     siblings.append(part)
@@ -259,12 +259,18 @@ class _Grouper:
         return not crosses and self.is_legal(nodes)
 
 
+def _arithmetic(linear: Node) -> tuple[object, ...]:
+    return dtype(linear), linear.meta.get("precision")
+
+
 def _may_share_tiles(first: Part, second: Part) -> bool:
     matches = first.matches + second.matches
     if len(matches) > MAX_PRODUCTS or not all(isinstance(match, Linear) for match in matches):
         return False
     nodes = first.nodes | second.nodes
-    return dtype(first.root) == dtype(second.root) and all(nodes.isdisjoint(m.root.all_input_nodes) for m in matches)
+    return _arithmetic(first.root) == _arithmetic(second.root) and all(
+        nodes.isdisjoint(m.root.all_input_nodes) for m in matches
+    )
 
 
 def _reads_evenly(node: Node, full: tuple[object, ...]) -> bool:

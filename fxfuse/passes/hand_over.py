@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.fx import Node
@@ -15,10 +16,11 @@ from fxfuse.runtime.ops import Op
 from fxfuse.torch_private import faking
 
 
-def hand_over(lowered: Lowered, op: Op, members: set[Node], current: dict[Node, Node]) -> list[Node]:
-    """Returns the op's tensors. The old nodes stay until nothing reads them, so a failure leaves a graph that is right.
+def hand_over(lowered: Lowered, call: Callable[..., list[Node]], members: set[Node], current: dict[Node, Node]) -> None:
+    """The old nodes stay until nothing reads them, so a failure leaves a graph that is right.
 
-    `current` maps the results of the groups before this one to their replacements, and gains this one's.
+    `call` adds what computes a spec from its tensors. `current` maps the results of the groups before this one to their
+    replacements, and gains this one's.
     """
     last = lowered.results[0]
     while last.next in members:
@@ -39,14 +41,7 @@ def hand_over(lowered: Lowered, op: Op, members: set[Node], current: dict[Node, 
         if argument.heads is not None:
             node = new.call(aten.unflatten.int, node, 0, [-1, argument.heads])
         tensors.append(new.swap_last_axes(node) if argument.transposed else node)
-    with faking(value(new.origin)):
-        traced = lowered.spec.allocate([value(node) for node in tensors])
-    if writes_cache(lowered.spec):
-        q, k, v, *others = tensors
-        outputs = [new.call(op.overload, q, k, v, others, traced=traced[0])]
-    else:
-        call = new.call(op.overload, tensors, traced=traced)
-        outputs = [new.call(operator.getitem, call, index) for index in range(len(traced))]
+    outputs = call(lowered.spec, tensors, new)
 
     replacements = {}
     for old, node in zip(lowered.results, outputs, strict=True):
@@ -63,7 +58,17 @@ def hand_over(lowered: Lowered, op: Op, members: set[Node], current: dict[Node, 
     for draw in lowered.draws:
         draw.meta["is_replaced"] = True
     current.update(replacements)
-    return tensors
+
+
+def call_op(op: Op, tensors: Sequence[Node], new: Builder, extras: Sequence[Node] = ()) -> list[Node]:
+    """`extras` are what the op takes after the tensors of its spec."""
+    with faking(value(new.origin)):
+        traced = op.spec.allocate([value(node) for node in tensors])
+    if writes_cache(op.spec):
+        q, k, v, *others = tensors
+        return [new.call(op.overload, q, k, v, others, traced=traced[0])]
+    call = new.call(op.overload, [*tensors, *extras], traced=traced)
+    return [new.call(operator.getitem, call, index) for index in range(len(traced))]
 
 
 def _row_order(lowered: Lowered) -> list[int] | None:

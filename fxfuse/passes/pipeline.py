@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import torch
 from torch.fx import GraphModule, Node
 
 from fxfuse.garbage import collection_paused
 from fxfuse.history import History
+from fxfuse.ir.specs import Spec
 from fxfuse.journal import Journal, Use
 from fxfuse.options import Options, has_triton
 from fxfuse.passes.canonicalise import canonicalise
 from fxfuse.passes.describe import describe, remark
-from fxfuse.passes.edit import remove_dead
+from fxfuse.passes.edit import Builder, remove_dead
 from fxfuse.passes.group import group
-from fxfuse.passes.hand_over import hand_over
+from fxfuse.passes.hand_over import call_op, hand_over
 from fxfuse.passes.lower import lower
+from fxfuse.passes.precision import Precision
 from fxfuse.passes.recognise import recognise
 from fxfuse.passes.summarise import summarise
 from fxfuse.patterns.nodes import value
+from fxfuse.patterns.projections import Linear
+from fxfuse.precision.supply import Supply
+from fxfuse.recipe import FP8Recipe
 from fxfuse.remarks import Remark, summary
 from fxfuse.runtime.ops import Policy, op_for
 from fxfuse.torch_private import hint
@@ -34,21 +40,47 @@ class Outcome:
     kept_apart: list[int] = field(default_factory=list)  # the inputs that the result assumes to share no memory
     history: History | None = None
     trains: bool = False
+    supply: Supply = field(default_factory=Supply)  # of the inputs that the result takes beside the graph's own
+
+
+@dataclass
+class _Calls:
+    """Adds one group's ops to the graph."""
+
+    policy: Policy
+    remarks: tuple[Remark, ...]
+    uses: list[Use] = field(default_factory=list)
+
+    def __call__(
+        self,
+        spec: Spec,
+        tensors: list[Node],
+        new: Builder,
+        recipe: FP8Recipe | None = None,
+        extras: Sequence[Node] = (),
+    ) -> list[Node]:
+        op = op_for(spec, replace(self.policy, differentiable=True, recipe=recipe) if recipe else self.policy)
+        self.uses.append(Use(op, self.remarks, tuple(_example(value(node)) for node in tensors)))
+        return call_op(op, tensors, new, extras)
 
 
 # With a deep model's trace in memory, one full garbage collection takes as long as all the passes.
 @collection_paused()
-def fuse(gm: GraphModule, options: Options, journal: Journal, *, grad_mode: bool | None) -> Outcome:
+def fuse(
+    gm: GraphModule, options: Options, journal: Journal, inputs: Sequence[Any], *, grad_mode: bool | None, trains: bool
+) -> Outcome:
     """Rewrites an ATen graph in place. `grad_mode` is that in which it starts, if any of it may need gradients."""
     graph, paths = gm.graph, journal.module_paths()
     history = History(gm, paths, wanted=journal.keeps_history)
-    outcome = Outcome(history=history if history.wanted else None)
+    outcome = Outcome(history=history if history.wanted else None, trains=trains)
 
     history.after("capture")
     canonicalise(graph, journal.model, grad_mode)
     history.after("canonicalise")
     position = {node: index for index, node in enumerate(graph.nodes)}
     found = recognise(graph, position, options.disable)
+    precision = Precision(graph, inputs, options, journal, trains=trains)
+    precision.choose(found, paths)
     groups = group(graph, position, found)
     history.after("group")
 
@@ -67,9 +99,14 @@ def fuse(gm: GraphModule, options: Options, journal: Journal, *, grad_mode: bool
             )
             # PyTorch's own ops cannot skip keys, so they keep the mask as it is.
             lowered = lower(each, position, summary_of(mask) if mask and policy.kernels != "torch" else None)
-            op = op_for(lowered.spec, policy)
-            tensors = hand_over(lowered, op, each.nodes, current)
-            outcome.uses.append(Use(op, said, tuple(_example(value(node)) for node in tensors)))
+            calls, linears = _Calls(policy, said), [match for match in each.matches if isinstance(match, Linear)]
+            hand_over(
+                lowered,
+                functools.partial(precision.call, calls, linears) if "precision" in root.meta else calls,
+                each.nodes,
+                current,
+            )
+            outcome.uses += calls.uses
             history.rewrote(outcome.uses[-1], each, current)
         except Exception as error:
             if options.strict:
@@ -81,6 +118,7 @@ def fuse(gm: GraphModule, options: Options, journal: Journal, *, grad_mode: bool
     history.after("hand-over")
 
     remove_dead(graph)
+    outcome.supply = precision.finish()
     history.after("clean-up")
     graph.lint()
     gm.recompile()

@@ -35,7 +35,7 @@ def _tie_of_clamp(*, on_tensor: bool) -> float:
     """Releases of torch differ in it, so the installed one is asked."""
     with untraced(), torch.inference_mode(False), torch.enable_grad():
         x = torch.ones(1, device="cpu", requires_grad=True)
-        slopes = x.clamp(min=x.detach() if on_tensor else 1.0).grad_fn(x.detach())  # type: ignore[operator]
+        slopes = x.clamp(min=x.detach() if on_tensor else 1.0).grad_fn(x.detach())  # type: ignore[misc,operator]
         return float(slopes[0])
 
 

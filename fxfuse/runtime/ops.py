@@ -14,10 +14,12 @@ from torch import Tensor
 
 from fxfuse import __version__
 from fxfuse.backward import with_gradients
+from fxfuse.backward.fp8 import fp8_matmul
 from fxfuse.codegen.launch import bind
 from fxfuse.codegen.source import generate
 from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import AttentionSpec, Spec, writes_cache
+from fxfuse.ir.specs import AttentionSpec, MatmulSpec, Spec, writes_cache
+from fxfuse.recipe import FP8Recipe
 from fxfuse.remarks import Kind, UnfusedWarning, summary
 from fxfuse.runtime import devices
 from fxfuse.runtime.chooser import Chooser, Decision
@@ -33,6 +35,7 @@ class Policy:
     # Whether a call may need gradients. Such an op runs no kernel itself, but calls other ops for both directions.
     differentiable: bool = False
     tune: bool = True
+    recipe: FP8Recipe | None = None  # of a differentiable matmul
 
 
 class Op:
@@ -83,6 +86,8 @@ class Op:
         return reference(self.spec, tensors)
 
     def _run_for_autograd(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if self.policy.recipe and isinstance(self.spec, MatmulSpec):
+            return fp8_matmul(self._call, self.spec, tensors, self.policy.recipe)
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             return self._call(self.spec, tensors)
         if self.policy.kernels == "torch" and isinstance(self.spec, AttentionSpec):  # SDPA has its own backward pass
@@ -91,7 +96,7 @@ class Op:
 
     def _call(self, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
         if (part := self.parts.get(spec)) is None:
-            part = self.parts[spec] = op_for(spec, replace(self.policy, differentiable=False))
+            part = self.parts[spec] = op_for(spec, replace(self.policy, differentiable=False, recipe=None))
         return [part.overload(*tensors[:3], tensors[3:])] if writes_cache(spec) else part.overload(tensors)
 
     def _in_schema(self, run: Callable[[Sequence[Tensor]], list[Tensor]]) -> Callable[..., Any]:

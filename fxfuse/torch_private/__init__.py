@@ -19,8 +19,12 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_float
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 tree_flatten, tree_leaves, tree_unflatten = pytree.tree_flatten, pytree.tree_leaves, pytree.tree_unflatten
+tree_map = pytree.tree_map
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+CONVERSION = "_apply"  # the method of a module behind `.to()`, `.cuda()` and `.half()`
 OpOverload = torch._ops.OpOverload
 
 _EXPORT_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
@@ -57,6 +61,19 @@ def schema(op: Any) -> Any:
 
 def storage_of(tensor: Tensor) -> Hashable:
     return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: Tensor) -> int:
+    """Grows with each write that autograd sees. A tensor from inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def state_dict_hooks(module: torch.nn.Module) -> Any:
+    return module._state_dict_hooks
 
 
 def count_storages(tensors: Iterable[Tensor]) -> int:
@@ -168,6 +185,20 @@ def is_under_fsdp(placeholder: Node) -> bool:
     """FSDP frees and refills such a parameter's storage around each call."""
     source = getattr(placeholder, "_dynamo_source", None)
     return source is not None and bool(source.guard_source.is_fsdp_module())
+
+
+def mark_added_input(placeholder: Node) -> None:
+    """Of a Dynamo graph, which Dynamo itself knows nothing of. Inductor's CUDA graphs leave a parameter where it is."""
+    placeholder._dynamo_source = None  # type: ignore[attr-defined]
+    if placeholder.meta["is_parameter"]:
+        placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
+def guard_identity(placeholder: Node) -> None:
+    """In a backend: the graph then holds only for this very tensor."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    install_guard(placeholder._dynamo_source.make_guard(GuardBuilder.ID_MATCH))  # type: ignore[attr-defined]
 
 
 def is_compiled_wrapper(model: torch.nn.Module) -> bool:
@@ -297,9 +328,9 @@ def _recorded(target: Any, args: Any, kwargs: Any) -> Any:
     for body in (arg for arg in args if isinstance(arg, GraphModule)):
         tracer.root.register_module(tracer.get_fresh_qualname("body"), body)  # type: ignore[union-attr]
     with torch._C.DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
-        versions = [arg._version for arg in args if isinstance(arg, Tensor) and not arg.is_inference()]
+        versions = [version_of(arg) for arg in args if isinstance(arg, Tensor)]
         result = target(*args, **kwargs)
-        if versions != [arg._version for arg in args if isinstance(arg, Tensor) and not arg.is_inference()]:
+        if versions != [version_of(arg) for arg in args if isinstance(arg, Tensor)]:
             raise RuntimeError("an autograd.Function writes to one of its inputs")
         return proxy_tensor.track_tensor_tree(
             result, tracer.create_proxy("call_function", target, tuple(proxies), kwargs), constant=None, tracer=tracer
@@ -321,6 +352,9 @@ def retrace_dynamo(gm: GraphModule, example_inputs: Sequence[Any]) -> GraphModul
     context = TracingContext.try_get()
 
     def fake(node: Node, value: Any) -> Any:
+        if is_traceable_wrapper_subclass(value):  # the caller has let it through, and knows what it holds
+            with detect_fake_mode([node.meta["example_value"]]), torch.inference_mode(False):  # type: ignore[union-attr]
+                return torch.empty(value.shape, dtype=value.dtype, device=value.device)  # type: ignore[attr-defined]
         if context is None or not isinstance(value, Tensor):
             return node.meta["example_value"]
         symbolic = context.tensor_to_context.get(value)

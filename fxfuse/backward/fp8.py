@@ -1,0 +1,103 @@
+"""A matmul whose three products run in FP8, by a recipe.
+
+Delayed scaling keeps the graph free of side effects. Each product takes one more tensor, with the amaxes that its
+history gives for its input, weight and gradient, and returns this step's own as the gradient of that tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse.backward.function import Run, differentiate
+from fxfuse.backward.matmul import Linear, Products, after_norm, as_matrix, forward, matmul, plain_product
+from fxfuse.ir.expr import FLOAT32, operand
+from fxfuse.ir.scaled import Scaled, rescaled
+from fxfuse.ir.specs import FP8, MatmulSpec, Operand, Output, RowSpec
+from fxfuse.recipe import FP8Recipe
+
+_INPUT, _WEIGHT, _GRADIENT = range(3)
+
+
+def fp8_matmul(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor], recipe: FP8Recipe) -> list[Tensor]:
+    """With delayed scaling, the products' amaxes follow the spec's own tensors."""
+    count = len(tensors) - sum(len(branch.products) for branch in spec.branches) * (recipe.scaling == "delayed")
+    tensors, amaxes = tensors[:count], tensors[count:]
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if not (trains or recipe.in_eval) or tensors[0].numel() == 0:
+        return matmul(run, spec, tensors) if trains else run(spec, tensors)
+    spec, tensors = after_norm(run, spec, tensors)
+    multiplier = functools.partial(_Fp8Products, recipe, len(tensors))
+    amaxes = amaxes if trains else [each.detach() for each in amaxes]
+    return differentiate(functools.partial(forward, run, spec, multiplier), [*tensors, *amaxes])
+
+
+class _Fp8Products(Products):
+    """Hopper's FP8 instructions want both factors to lie along the sum, so the backward pass gets transposed copies."""
+
+    def __init__(self, recipe: FP8Recipe, count: int, *args: Any) -> None:
+        super().__init__(*args)
+        self.recipe, self.count = recipe, count
+        self.history = {each: count + i for i, each in enumerate(self.linears)} if recipe.scaling == "delayed" else {}
+
+    def forward(self, spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[list[Tensor], dict[Any, Tensor]]:
+        factors: dict[int, Scaled] = {}
+        kept: dict[Any, Tensor] = {}
+        for each in self.linears:
+            if known := self.history.get(each):
+                kept[known] = tensors[known]
+            for role, place, other in ((_INPUT, each.x, each.weight), (_WEIGHT, each.weight, each.x)):
+                if place not in factors:
+                    factors[place] = self._cast(tensors[place], FP8[0], tensors[known][role] if known else None)
+                    kept |= {(place, "amax"): _amax(tensors[place])} if known in self.wanted else {}
+                if other in self.wanted and place not in kept:
+                    kept[place], kept[place, "scale"] = _transposed(factors[place].values), factors[place].scale
+        return self.run(*rescaled(spec, tensors[: self.count], factors)), kept
+
+    def backward(self, kept: Mapping[Any, Tensor], given: Mapping[Linear, Tensor]) -> dict[int, Tensor]:
+        found: dict[int, Tensor] = {}
+        for each, gradient in given.items():
+            known = self.history.get(each)
+            g = self._cast(gradient, FP8[self.recipe.format == "HYBRID"], kept[known][_GRADIENT] if known else None)
+            if each.x in self.wanted:  # each product has its own scales, so siblings add up in the epilogue
+                weight = Scaled(kept[each.weight], kept[each.weight, "scale"])
+                found[each.x] = self._product(g, weight, found.get(each.x))
+            if each.weight in self.wanted:
+                factors = [Scaled(_transposed(g.values), g.scale), Scaled(kept[each.x], kept[each.x, "scale"])]
+                first, second = factors[::-1] if each.input_major else factors
+                product = self._product(first, second, any_depth=True)
+                found[each.weight] = product.mT if each.input_major else product
+            if known and known in self.wanted:
+                found[known] = torch.stack([kept[each.x, "amax"], kept[each.weight, "amax"], _amax(gradient)])
+        return found
+
+    def _product(self, x: Scaled, weight: Scaled, addend: Tensor | None = None, *, any_depth: bool = False) -> Tensor:
+        spec = replace(plain_product(self.dtype, self.dtype), any_depth=any_depth)
+        if addend is not None:
+            adding = RowSpec((Operand(self.dtype),) * 2, (Output(operand(0) + operand(1), self.dtype),))
+            spec = replace(spec, branches=(replace(spec.branches[0], epilogue=adding),))
+        return self.run(*rescaled(spec, [None, None, addend], {0: x, 1: weight}))[0]
+
+    def _cast(self, tensor: Tensor, dtype: torch.dtype, known: Tensor | None) -> Scaled:
+        """Outliers saturate. An infinity becomes NaN, so that a loss scaler still sees the overflow."""
+        largest, x = torch.finfo(dtype).max, tensor.float()
+        is_finite = x.abs() < math.inf
+        amax = torch.where(is_finite, x.abs(), 0.0).amax()
+        amax = amax if known is None else torch.where(known > 0, known, amax)  # a first step has no history
+        scale = (amax * (2.0**self.recipe.margin / largest)).clamp(min=FLOAT32.tiny)
+        values = torch.where(is_finite, (x / scale).clamp(-largest, largest), math.nan)
+        return Scaled(values.to(dtype).contiguous(), scale)
+
+
+def _amax(tensor: Tensor) -> Tensor:
+    return tensor.abs().amax().float()
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    return as_matrix(tensor).mT.contiguous()

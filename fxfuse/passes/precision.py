@@ -1,0 +1,219 @@
+"""Chooses the linears that run in lower precision, and gives their ops the quantised weights as new inputs."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fxfuse import torch_private
+from fxfuse.ir.expr import operand
+from fxfuse.ir.scaled import Scaled, rescaled, rows_in_fp8
+from fxfuse.ir.specs import MAX_ROW_WIDTH, MatmulSpec, Operand, Output, RowSpec
+from fxfuse.journal import Journal
+from fxfuse.options import Options
+from fxfuse.passes.edit import Builder
+from fxfuse.passes.recognise import Recognised
+from fxfuse.patterns.effects import Storages
+from fxfuse.patterns.nodes import (
+    Miss,
+    arguments,
+    aten,
+    dtype,
+    first_input,
+    is_cast,
+    is_op,
+    rank,
+    shape,
+    swaps_last_axes,
+    value,
+)
+from fxfuse.patterns.origin import module_of
+from fxfuse.patterns.projections import Linear
+from fxfuse.precision.quantised import FORMATS, Quantised, why_no_fp8
+from fxfuse.precision.supply import Supply
+from fxfuse.recipe import FP8Recipe
+
+Call = Callable[..., list[Node]]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A weight as a parameter, the axis of its output channels, and the slices of those that a linear takes."""
+
+    parameter: Node
+    axis: int
+    slices: tuple[tuple[Any, ...], ...]
+
+
+class Precision:
+    """For one graph, whose placeholders stand for `inputs`. It `trains` if it needs gradients."""
+
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Any], options: Options, journal: Journal, *, trains: bool
+    ) -> None:
+        self.graph, self.options, self.journal, self.trains = graph, options, journal, trains
+        self.given = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=False))
+        self.places = {node: place for place, node in enumerate(self.given)}
+        self.recipe = options.precision if isinstance(options.precision, FP8Recipe) else None
+        self.supply = Supply(name_of=journal.name_of, records=trains)
+        self._stored: dict[Node, _Stored] = {}
+        self._codes: dict[tuple[Node, int], tuple[Node, Node]] = {}
+        self._amaxes: Node | None = None
+
+    def choose(self, found: Recognised, paths: Mapping[int, str]) -> None:
+        """Marks each such linear with its `precision`, which only like linears may share a launch with."""
+        linears = [match for match in found.rules if isinstance(match, Linear)]
+        if self.options.precision is None or (self.recipe and not (self.trains or self.recipe.in_eval)):
+            return
+        stored, storages = {linear: each for linear in linears if (each := _stored(linear))}, Storages(self.graph)
+        ends = self._ends([each.parameter for each in stored.values()])
+        for linear in linears:
+            if linear not in stored or storages.is_written(stored[linear].parameter):
+                reason: str | None = "its weight is computed or written in the call"
+            else:
+                reason = self._why_not(linear, stored[linear], ends, module_of(linear.root, paths))
+            if reason:
+                found.misses.append(Miss(linear.root, "precision", f"it keeps its precision: {reason}", "declined"))
+            else:
+                self._stored[linear.root] = stored[linear]
+                linear.root.meta["precision"] = "fp8" if self.recipe else self.options.precision
+
+    def call(
+        self, call: Call, linears: Sequence[Linear], spec: MatmulSpec, tensors: list[Node], new: Builder
+    ) -> list[Node]:
+        """Puts a group of chosen `linears` into the graph, through `call`."""
+        stored = [self._stored[linear.root] for linear in linears]
+        if self.recipe:
+            amaxes = [self._amaxes_of(each, new, self.recipe) for each in stored if self.recipe.scaling == "delayed"]
+            return call(spec, tensors, new, recipe=self.recipe, extras=amaxes)
+        places: Any = range(len(tensors))
+        weights: list[Any] = [place for part in spec.split(places) for place in part.weights]
+        factors = {place: self._weight(each, new) for place, each in zip(weights, stored, strict=True)}
+        # Rounding has no gradient, so for a call that needs one only the frozen weights are in FP8.
+        if self.options.precision == "fp8" and not self.trains:
+            for x in range(spec.inputs):
+                plain = RowSpec((Operand(dtype(tensors[x])),), (Output(operand(0), dtype(tensors[x])),))
+                sources = spec.prologue_tensors(tensors) if spec.prologue else [tensors[x]]  # type: ignore[arg-type]
+                codes, scales = call(rows_in_fp8(spec.prologue or plain), sources, new)
+                factors[x] = Scaled(codes, scales, by_row=True)
+            spec, tensors = spec.after_prologue(tensors, tensors[0]) if spec.prologue else (spec, tensors)  # type: ignore[arg-type,assignment]
+        return call(*rescaled(spec, tensors, factors), new)
+
+    def finish(self) -> Supply:
+        """Once the graph's dead nodes are gone. A freed weight that anything still reads is dequantised there."""
+        for node, given in self.given.items():
+            if isinstance(given, Quantised):
+                codes, scales = self._inputs_for(node, given.axis)
+                for user in list(node.users):
+                    new = Builder(user, origin=codes)
+                    rows = new.call(
+                        aten.mul.Tensor,
+                        new.call(aten.to.dtype, codes, torch.float32),
+                        new.call(aten.unsqueeze.default, scales, 1),
+                    )
+                    weight = new.permute(new.call(aten.to.dtype, rows, given.dtype), [given.axis, 1 - given.axis])
+                    user.replace_input_with(node, new.call(aten.contiguous.default, weight))
+                self.graph.erase_node(node)
+                self.supply.freed.add(self.places[node])
+        if not self.options.keep_weights:
+            unread = (
+                (node, axis)
+                for node, axis in self._codes
+                if not node.users and self.places[node] not in self.supply.freed
+            )
+            self.journal.ledger.unfreed |= {self.journal.name_of(self.given[node]): axis for node, axis in unread}
+        return self.supply
+
+    def _ends(self, parameters: Sequence[Node]) -> dict[Node, str]:
+        """The first and the last linear. A piece from the middle of a model with graph breaks has neither."""
+        if not parameters:
+            return {}
+        ledger, model, first = self.journal.ledger, self.journal.model, self.journal.name_of(self.given[parameters[0]])
+        ledger.first = ledger.first or first
+        ends = {parameters[0]: "first"} if ledger.first == first else {}
+        matrices = [p for _, p in model.named_parameters(remove_duplicate=False) if p.dim() == 2] if model else []
+        has_last = any(given is matrix for matrix in matrices[-1:] for given in self.given.values())
+        return {parameters[-1]: "last"} | ends if ends or has_last else ends
+
+    def _why_not(self, linear: Linear, stored: _Stored, ends: Mapping[Node, str], module: str) -> str | None:
+        given, sizes = self.given[stored.parameter], shape(linear.weight)
+        if isinstance(given, Quantised):
+            return None if given.axis == stored.axis else "its weight was quantised along the other axis"
+        if stored.parameter in ends:
+            return f"it is the {ends[stored.parameter]} linear"
+        if excluded_by(self.options.exclude, module) or excluded_by(self.options.exclude, self.journal.name_of(given)):
+            return "exclude names it"
+        if not all(isinstance(size, int) and size for size in sizes):
+            return "its weight is empty, or has no fixed size"
+        if self.options.precision != "int8":
+            if any(size % 16 for size in sizes):
+                return f"FP8 takes sizes that are multiples of 16, not {sizes[0]} x {sizes[1]}"
+            if not self.recipe and shape(linear.x)[-1] > MAX_ROW_WIDTH:
+                return f"its input is wider than {MAX_ROW_WIDTH:,}"
+            if reason := why_no_fp8([value(linear.root).device]):
+                return reason
+        if self.trains and given.requires_grad and not self.recipe:
+            return "its weight needs a gradient; freeze it, call the model under torch.no_grad(), or use an FP8Recipe"
+        return None
+
+    def _amaxes_of(self, stored: _Stored, new: Builder, recipe: FP8Recipe) -> Node:
+        """The uses of one weight share a row, and record the sum of their amaxes, which costs a float format little."""
+        if self._amaxes is None:
+            self.supply.scaled = list(dict.fromkeys(self.places[each.parameter] for each in self._stored.values()))
+            self.supply.histories = self.journal.ledger.histories_for(recipe)
+            like = next(iter(self._stored.values())).parameter
+            self._amaxes = self._input("amaxes", like, (len(self.supply.scaled), 3), torch.float32)
+            value(self._amaxes).requires_grad_(self.trains)
+        row = new.call(aten.select.int, self._amaxes, 0, self.supply.scaled.index(self.places[stored.parameter]))
+        return new.call(aten.to.device, row, value(stored.parameter).device, torch.float32)
+
+    def _weight(self, stored: _Stored, new: Builder) -> Scaled:
+        codes, scales = self._inputs_for(stored.parameter, stored.axis)
+        for bounds in stored.slices:
+            codes, scales = (new.call(aten.slice.Tensor, each, 0, *bounds) for each in (codes, scales))
+        return Scaled(codes, scales, by_row=True)
+
+    def _inputs_for(self, parameter: Node, axis: int) -> tuple[Node, Node]:
+        if (parameter, axis) not in self._codes:
+            given, sizes = self.given[parameter], shape(parameter)[:: -1 if axis else 1]
+            held = given.codes.dtype if isinstance(given, Quantised) else FORMATS[str(self.options.precision)]
+            self.supply.weights.append((self.places[parameter], held, axis))
+            codes = self._input(f"{parameter.name}_codes", parameter, sizes, held)
+            self._codes[parameter, axis] = (
+                codes,
+                self._input(f"{parameter.name}_scales", parameter, sizes[:1], torch.float32),
+            )
+        return self._codes[parameter, axis]
+
+    def _input(self, name: str, like: Node, sizes: Sequence[int], held: torch.dtype) -> Node:
+        with self.graph.inserting_after(self.graph.find_nodes(op="placeholder")[-1]):
+            node = self.graph.placeholder(name)
+        with torch_private.faking(value(like)), torch.inference_mode(False):
+            node.meta.update(
+                val=torch.empty(sizes, dtype=held, device=value(like).device), is_parameter=name != "amaxes"
+            )
+        torch_private.mark_added_input(node)
+        return node
+
+
+def excluded_by(globs: Iterable[str], path: str) -> list[str]:
+    """A glob names a module by its whole path or by the end of it, and with it all that the module holds."""
+    return [glob for glob in globs if fnmatch.fnmatchcase(f".{path}.", f"*.{glob}.*")]
+
+
+def _stored(linear: Linear) -> _Stored | None:
+    node, axis, slices = linear.weight, int(linear.transposed), list[tuple[Any, ...]]()
+    while node.op != "placeholder":
+        if swaps_last_axes(node):
+            axis = 1 - axis
+        elif is_op(node, aten.slice) and arguments(node)["dim"] % 2 == axis:
+            slices.insert(0, tuple(arguments(node)[name] for name in ("start", "end", "step")))
+        elif not (is_cast(node) or is_op(node, aten.detach)):
+            return None
+        node = first_input(node)
+    return _Stored(node, axis, tuple(slices)) if node.meta.get("is_parameter") and rank(node) == 2 else None

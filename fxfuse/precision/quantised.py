@@ -1,0 +1,107 @@
+"""A weight in int8 or e4m3, with a scale for each output channel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse import torch_private
+
+aten = torch.ops.aten
+FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+
+
+def quantise(weight: Tensor, held: torch.dtype, axis: int) -> tuple[Tensor, Tensor]:
+    """The values as [out, in], and their fp32 scales. `axis` is that of the weight's output channels."""
+    largest = torch.finfo(held).max if held.is_floating_point else torch.iinfo(held).max
+    with torch.inference_mode(False), torch.no_grad():
+        rows = weight.movedim(axis, 0).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        scales = (torch.linalg.vector_norm(rows, torch.inf, 1) / largest).clamp(min=torch.finfo(torch.float32).tiny)
+        # A channel that is not finite stays so through its scale.
+        rows.div_(scales[:, None]).nan_to_num_().clamp_(-largest, largest)
+        return (rows if held.is_floating_point else rows.round_()).to(held), scales
+
+
+def why_no_fp8(devices: Iterable[torch.device]) -> str | None:
+    """The CPU does the same rounding in software."""
+    for device in devices:
+        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
+            major, minor = torch.cuda.get_device_capability(device)
+            return (
+                f"FP8 needs an NVIDIA GPU of compute capability 8.9 (sm_89) or later, and {device} has "
+                f"{major}.{minor}; precision='int8' runs on any"
+            )
+    return None
+
+
+class Quantised(Tensor):
+    """Stands in for a weight whose original was freed. Any op that reads it gets it dequantised, so unfused code stays
+    right. It can be moved, copied and loaded into, but not changed in place.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    axis: int
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION
+
+    def __new__(cls, codes: Tensor, scales: Tensor, axis: int, dtype: torch.dtype) -> Quantised:
+        return torch_private.wrapper_tensor(cls, codes.shape[::-1] if axis else codes.shape, dtype, codes.device)
+
+    def __init__(self, codes: Tensor, scales: Tensor, axis: int, dtype: torch.dtype) -> None:
+        self.codes, self.scales, self.axis = codes, scales, axis
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Quantised({list(self.shape)}, {self.dtype} held as {self.codes.dtype}, device={self.device})"
+
+    def dequantised(self) -> Tensor:
+        return (self.codes.float() * self.scales[:, None]).to(self.dtype).movedim(0, self.axis).contiguous()
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["codes", "scales"], (self.axis, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *_: Any) -> Quantised:
+        return Quantised(inner["codes"], inner["scales"], *context)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        self, kwargs = args[0], kwargs or {}
+        if isinstance(self, Quantised):
+            dtype = kwargs.get("dtype") or self.dtype
+            if op.overloadpacket in (aten.detach, aten.alias):
+                with torch.inference_mode(self.is_inference()):
+                    return cls(self.codes, self.scales, self.axis, dtype)
+            if op.overloadpacket in (aten.clone, aten._to_copy) and dtype.is_floating_point:
+                codes, scales = (
+                    t.to(kwargs.get("device") or self.device, copy=True) for t in (self.codes, self.scales)
+                )
+                return cls(codes, scales, self.axis, dtype)
+            if op.overloadpacket is aten.copy_:
+                source = _plain(args[1]).to(self.device).expand(self.shape)
+                for own, new in zip(
+                    (self.codes, self.scales), quantise(source, self.codes.dtype, self.axis), strict=True
+                ):
+                    own.copy_(new)
+                return self
+        if torch_private.schema(op).is_mutable and any(
+            map(is_freed, torch_private.tree_leaves((self, kwargs.get("out"))))
+        ):
+            raise RuntimeError(
+                f"{op} cannot change a weight that keep_weights=False has freed; call fxfuse.restore first"
+            )
+        args, kwargs = torch_private.tree_map(_plain, (args, kwargs))
+        if op.is_view and torch.is_inference_mode_enabled():  # a view of a normal tensor must be a normal one
+            with torch.inference_mode(self.is_inference()):
+                return op(args[0].clone(), *args[1:], **kwargs)
+        return op(*args, **kwargs)
+
+
+def is_freed(tensor: object) -> bool:
+    return isinstance(tensor, Quantised)
+
+
+def _plain(value: Any) -> Any:
+    return value.dequantised() if isinstance(value, Quantised) else value
