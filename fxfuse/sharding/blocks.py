@@ -14,7 +14,19 @@ from fxfuse import torch_private
 from fxfuse.passes.canonicalise import canonicalise
 from fxfuse.patterns.attention import Attention, find_attention
 from fxfuse.patterns.mlp import find_mlp_linears
-from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, rank, shape, value
+from fxfuse.patterns.nodes import (
+    Miss,
+    arguments,
+    aten,
+    dtype,
+    first_input,
+    is_op,
+    is_parameter,
+    is_tensor,
+    rank,
+    shape,
+    value,
+)
 from fxfuse.patterns.norm import Norm, find_norms
 from fxfuse.patterns.pointwise import is_pointwise
 from fxfuse.patterns.projections import Linear, find_linears
@@ -37,6 +49,7 @@ class Ending:
 @dataclass
 class Found:
     endings: dict[str, Ending] = field(default_factory=dict)  # by the name of the weight
+    stacks: list[str] = field(default_factory=list)  # weights that hold several matrices, as of experts
     caches: set[Node] = field(default_factory=set)  # inputs and outputs of which a rank may have just its own heads
 
 
@@ -46,13 +59,16 @@ def find_blocks(trace: Trace) -> Found:
     attentions = [match for match in find_attention(graph, position) if isinstance(match, Attention)]
     in_norms = {node for match in find_norms(graph, position) if isinstance(match, Norm) for node in match.nodes}
     taken = {node for match in attentions for node in match.nodes}
-    linears = {match.root: match for match in find_linears(graph, taken) if isinstance(match, Linear)}
+    products = list(find_linears(graph, taken))
+    linears = {match.root: match for match in products if isinstance(match, Linear)}
     in_mlps = find_mlp_linears(list(linears.values()), in_norms)
 
     def passes(node: Node) -> bool:
         return is_tensor(node) and node not in in_norms and (is_move(node) or is_pointwise(node))
 
     found = Found(caches=set(trace.graph.output_node().meta["cached"]))
+    factors = [source for miss in products if isinstance(miss, Miss) for source in miss.node.all_input_nodes]
+    found.stacks = [name for each in factors if is_parameter(each) and rank(each) > 2 and (name := _weight_name(each))]
 
     def add(linear: Linear, ending: Ending) -> None:
         # An adapter reads the same input, so it ends the block too.

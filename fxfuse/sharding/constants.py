@@ -24,7 +24,7 @@ from fxfuse.sharding.plan import Plan, Sizes
 from fxfuse.sharding.rehearsal import Script
 from fxfuse.sharding.rules import EXPANSIONS, RESHAPES, shape
 
-MAX_TRIALS = 120  # for one step
+MAX_TRIALS = 200  # for one kind of module
 _REASON = "its code fixes a size in a way that cannot follow the split"
 
 
@@ -40,19 +40,14 @@ class _Change:
 
 def fit_constants(script: Script, plan: Plan) -> Plan | None:
     """The plan with the changes. If there are none that do, the flow is told what to give up, and this gives None."""
-    search = _Search(script)
-    reached = script.rehearse(plan)
+    search, reached = _Search(script), script.rehearse(plan)
     while reached is not None:
         kinds = search.kinds_at(reached)
-        for changes in itertools.islice(search.trials(kinds, plan), MAX_TRIALS):
-            tried = search.changed(plan, changes)
-            if (further := script.rehearse(tried)) is None or further > reached:
-                plan, reached = tried, further
-                break
-        else:
+        if (found := search.past(kinds, plan, reached, iter(range(MAX_TRIALS)))) is None:
             nodes = [node for path in search.alike[kinds[0]] for node in search.nodes[path]]
             script.flow.give_up(nodes, _REASON, script.nodes[reached].meta["source"])
             return None
+        plan, reached = found
     return plan
 
 
@@ -83,6 +78,20 @@ class _Search:
             if found and node is not nodes[step]:
                 break
         return list(dict.fromkeys(self._kinds[path] for path in found))
+
+    def past(
+        self, kinds: Sequence[Hashable], plan: Plan, reached: int, budget: Iterator[int]
+    ) -> tuple[Plan, int | None] | None:
+        """Changes with which the rehearsal leaves these modules. One that helps at first may lead nowhere."""
+        for changes, _ in zip(self.trials(kinds, plan), budget, strict=False):
+            tried = self.changed(plan, changes)
+            further = self._script.rehearse(tried)
+            if further is None or (further > reached and self.kinds_at(further)[0] not in kinds):
+                return tried, further
+            share = itertools.islice(budget, MAX_TRIALS // 4)
+            if further > reached and (found := self.past(kinds, tried, further, share)):
+                return found
+        return None
 
     def trials(self, kinds: Sequence[Hashable], plan: Plan) -> Iterator[tuple[_Change, ...]]:
         """Few changes before many, and the module's own attributes before its config and its literals."""

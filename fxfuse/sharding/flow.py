@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxfuse.patterns.effects import written_by
-from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, value
+from fxfuse.patterns.nodes import arguments, aten, first_input, is_getitem, is_op, value
 from fxfuse.sharding.plan import Cut, Runs
 from fxfuse.sharding.rules import Held, Need, Unsplittable, is_elementwise, is_move, needs, read_by, shape, tidy
 from fxfuse.sharding.trace import Trace
@@ -75,7 +75,7 @@ class Flow:
     def _is_idle(self, node: Node) -> bool:
         """Python may keep a result that the graph never reads, which matters if it mixes the heads."""
         is_state = node in self._caches or bool(written_by(node)) or is_op(node, aten.cat, aten.slice_scatter)
-        return is_move(node) or is_elementwise(node) or is_state or node.op == "placeholder"
+        return is_move(node) or is_elementwise(node) or is_getitem(node) or is_state or node.op == "placeholder"
 
     def _visit(self, node: Node) -> None:
         edges, found = self.edges[node], None

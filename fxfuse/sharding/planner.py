@@ -49,7 +49,7 @@ def make_plan(model: Module, ranks: int, args: Sequence[Any], kwargs: Mapping[st
     plan.blocks = list(_blocks(flow, plan, endings))
     plan.cache_bytes = _cache_bytes(traced, plan, endings) if found.caches else (0, 0)
     if ranks > 1:
-        strays = [name for name in found.endings if name not in linears]
+        strays = [name for name in (*found.endings, *found.stacks) if name not in linears]
         plan.remarks = list(dict.fromkeys(_remarks(flow, plan, endings, strays)))
     return plan
 
@@ -142,20 +142,16 @@ def _remarks(flow: Flow, plan: Plan, endings: Mapping[str, Ending], strays: Sequ
     for path in (path for path in endings if path in flow.refused):
         said.append(_block_path(linears[path]))
         yield remark(said[-1], flow.refused[path].reason, flow.refused[path].source)
-    for name in strays:
+    for name in (name for name in strays if name not in plan.splits):
         said.append(name.rpartition(".")[0])
-        yield remark(said[-1], f"its last linear, with the weight {name}, is not a module of its own")
-    # Embeddings and heads lie outside the layers, and stay whole by design.
-    parents = Counter(path.rpartition(".")[0] for path in linears)
+        yield remark(said[-1], f"the linear with the weight {name} is not a module of its own")
+    # A head lies outside the layers and stays whole by design. So does the narrow factor of an adapter.
+    has_layers = any(unnumbered(path) != path for path in plan.projections)
     for path, node in linears.items():
-        parent = path.rpartition(".")[0]
-        is_covered = path in plan.projections or any(f"{path}.".startswith(f"{each}.") or not each for each in said)
-        is_adapter = any(other.startswith(f"{parent.rpartition('.')[0]}.") for other in plan.projections) and (
-            min(shape(node)[-1], shape(first_input(node))[-1]) * 4 <= max(shape(node)[-1], shape(first_input(node))[-1])
-            and parents[parent] == 1
-        )
-        if not is_covered and not is_adapter and (unnumbered(path) != path or (parent and parents[parent] > 1)):
-            said.append(path)
+        neighbours = [each.meta["call"].path for each in (first_input(node), *node.users) if "call" in each.meta]
+        is_said = any(f"{path}.".startswith(f"{each}.") or not each for each in said)
+        is_head = unnumbered(path) == path and (has_layers or ("." not in path and bool(plan.projections)))
+        if not (is_said or is_head or any(each in plan.projections for each in (path, *neighbours))):
             yield remark(path, _UNRECOGNISED, node.meta["source"])
-    if not plan.projections and not said:
+    if not (plan.projections or said or linears):
         yield remark("", "no attention or MLP was recognised in it")

@@ -20,6 +20,7 @@ from fxfuse.sharding.rules import EXPANSIONS, FILLS, REPEATS, RESHAPES, read_by,
 from fxfuse.sharding.trace import ScenarioFailed, play
 from fxfuse.sharding.tracing import Call, Recorder, stored, tensor_arguments
 from fxfuse.torch_private import OpOverload
+from fxfuse.torch_private.distributed import without_modes
 
 # What these do shows in the shape that the next op sees. Code also skips them, as for groups of one head.
 _SHAPINGS = (*RESHAPES, *EXPANSIONS, *REPEATS, aten.contiguous, aten.clone, aten.alias)
@@ -119,13 +120,13 @@ class _Origins:
             node = first_input(node)
         if node.op != "placeholder":
             return self._numbers[node]
-        tensor = node.meta["val"]
-        return node.meta["name"] or node.meta["input"] or (tensor.tolist() if _is_literal(tensor) else None)
+        return node.meta["name"] or node.meta["input"] or _literal(node.meta["val"])
 
 
-def _is_literal(tensor: Tensor) -> bool:
-    """As `torch.tensor(self.heads)` makes one."""
-    return type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= 256
+def _literal(tensor: Tensor) -> str | None:
+    """The values of a tensor such as `torch.tensor(self.heads)`."""
+    with without_modes():
+        return str(tensor.tolist()) if type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= 256 else None
 
 
 def _is_shaping(node: Node) -> bool:

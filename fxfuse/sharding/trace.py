@@ -19,7 +19,7 @@ from fxfuse.optimized import unfused
 from fxfuse.remarks import summary
 from fxfuse.sharding.tracing import Call, Recorder, stored
 from fxfuse.survey import stand_ins
-from fxfuse.torch_private.distributed import below_autograd
+from fxfuse.torch_private.distributed import below_autograd, fake_errors_unlogged
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,7 @@ def play(
     cached: set[Node] = set()
     with (
         unfused(),
+        fake_errors_unlogged(),
         warnings.catch_warnings(action="ignore"),
         torch.random.fork_rng(gpus),
         torch.no_grad(),

@@ -26,7 +26,7 @@ from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, value
 from fxfuse.sharding.linears import form_of, product
 from fxfuse.sharding.plan import Form, Place, joined
-from fxfuse.torch_private.distributed import TorchDispatchMode
+from fxfuse.torch_private.distributed import TorchDispatchMode, run_op
 
 _SLICINGS = (aten.slice, aten.narrow, aten.chunk, aten.split, aten.split_with_sizes, aten.tensor_split)
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
@@ -152,7 +152,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = op(*args, **kwargs)
+        result = run_op(op, args, kwargs)
         is_no_op = args and result is args[0] and not torch_private.schema(op).is_mutable
         if self._is_muted or is_no_op or op.namespace in ("prim", "profiler") or op.name().startswith("aten::is_"):
             return result

@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+without_modes = _disable_current_modes
 
 
 def below_autograd() -> AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowAutograd()
+
+
+@contextmanager
+def fake_errors_unlogged() -> Iterator[None]:
+    """Fake tensors log each error that they raise, with its traceback."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+def run_op(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The product of a mixture of experts runs in any dtype, but its fake kernel takes only bfloat16."""
+    if op is torch.ops.aten._grouped_mm.default and isinstance(args[0], FakeTensor):
+        return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
+    return op(*args, **kwargs)
 
 
 def all_reduce(x: Tensor, group: str) -> Tensor:
