@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from fxfuse.sharding.forwards import SplitLinear
-from fxfuse.sharding.install import keep_split, split_linear
+from fxfuse.sharding.install import keep_split, split_linear, surround
 from fxfuse.sharding.plan import Form, Projection, Split
 from fxfuse.sharding.state import Ranks, shard_of
 from fxfuse.sharding.together import draw_alike
@@ -79,13 +79,15 @@ class _AddsSplit:
 
 def _split(factor: Any, base: SplitLinear, split: Split | None, ranks: Ranks) -> None:
     """The factor that meets the split side is split as the weight is."""
-    by, summed = base.projection.by, {}
+    by, summed = base.projection.by, []
     for name, parameter in factor.named_parameters():
         own = split and replace(split, shape=tuple(parameter.shape), axis=int(by == "rows"))
         if own is not None:
             parameter.data = own.take(parameter.detach(), ranks.rank)
             keep_split(factor, name, own, ranks)
         if own is None or own.overlaps:
-            summed[name] = own
+            summed.append((factor, name, own))
     form = Form("weight", None if factor.bias is None else "bias", transposed=False)
-    split_linear(SplitLinear(factor, base.path, Projection(by, form), ranks.rank, ranks.group, None, summed))
+    split_linear(SplitLinear(factor, base.path, Projection(by, form), ranks.group))
+    if summed:
+        surround(factor, ranks, summed=summed)

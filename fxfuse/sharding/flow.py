@@ -123,14 +123,16 @@ class Flow:
             raise Unsplittable(f"{_described(node)} is read outside the module that holds it")
 
     def site_of(self, parameter: Node) -> str | None:
-        """The innermost module that holds a parameter, and within whose calls all reads of it lie."""
-        paths = None
-        for user, _ in self.edges[parameter]:
-            linear = next(iter(user.users), user) if is_op(user, aten.t) else user
-            own = {call.path for call in (*user.meta["calls"], *filter(None, [linear.meta.get("call")]))}
-            paths = own if paths is None else paths & own
-        name = parameter.meta["name"]
-        return max((path for path in paths or () if not path or name.startswith(f"{path}.")), key=len, default=None)
+        """The innermost module that holds a parameter, and within whose calls all reads of it lie.
+
+        Not a norm or a linear, where the node for its gradient would come between steps that share a kernel.
+        """
+        name, model = parameter.meta["name"], self.trace.model
+        paths = set.intersection(*({call.path for call in user.meta["calls"]} for user, _ in self.edges[parameter]))
+        holders = [path for path in paths if not path or name.startswith(f"{path}.")]
+        return max(
+            holders, key=lambda path: (bool(list(model.get_submodule(path).children())), len(path)), default=None
+        )
 
     def _as_row(self, node: Node, call: Call) -> list[Need] | None:
         x, weight, _ = arguments(node).values()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -35,29 +35,21 @@ class Scope:
 
 @dataclass(eq=False, repr=False)
 class SplitLinear:
-    """`summed` has the parameters that other ranks hold too, each with its split if it has one."""
-
     module: Module
     path: str
     projection: Projection
-    rank: int
     group: str
     scope: Scope | None = None
-    summed: dict[str, Split | None] = field(default_factory=dict)
 
     def __call__(self, input: Tensor) -> Tensor:
-        form = self.projection.form
-        weight, bias = self._parameter(form.weight), None if form.bias is None else self._parameter(form.bias)
+        module, form = self.module, self.projection.form
+        weight, bias = getattr(module, form.weight), None if form.bias is None else getattr(module, form.bias)
         if weight.is_meta:
             raise RuntimeError(f"the weight of {self.path} is still on the meta device; fill it with fxfuse.load")
         weight = weight.t() if form.transposed else weight
         if self.projection.by == "columns":
             return F.linear(self._entered(input), weight, bias)
         return self._completed(F.linear(input, weight), bias)
-
-    def _parameter(self, name: str) -> Tensor:
-        parameter = getattr(self.module, name)
-        return shared_part(parameter, self.summed[name], self.rank, self.group) if name in self.summed else parameter
 
     def _entered(self, x: Tensor) -> Tensor:
         """Siblings that read one tensor share one all-reduce of its gradient, and can share a kernel."""
@@ -86,14 +78,14 @@ class Surrounded:
     """`replaced` is the `forward` that the instance itself had, if any."""
 
     module: Module
-    replaced: Callable[..., Any] | None
     rank: int
     group: str
-    cuts: Sequence[Cut]
-    summed: Sequence[tuple[Module, str, Split | None]]
-    sizes: Sizes | None
-    scope: Scope | None
-    watched: Sequence[Module]
+    cuts: Sequence[Cut] = ()
+    summed: Sequence[tuple[Module, str, Split | None]] = ()
+    sizes: Sizes | None = None
+    scope: Scope | None = None
+    watched: Sequence[Module] = ()
+    replaced: Callable[..., Any] | None = None
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from torch.nn import Module
 from fxfuse.integrations.parts import derives_from
 from fxfuse.optimized import OptimizedForward
 from fxfuse.sharding.forwards import Scope, SplitLinear, Surrounded, set_attribute
-from fxfuse.sharding.plan import Plan, Split, joined
+from fxfuse.sharding.plan import Plan, Split
 from fxfuse.sharding.state import Ranks, mark, shard_of
 from fxfuse.sharding.together import draw_alike
 
@@ -27,29 +27,27 @@ def install(model: Module, plan: Plan, ranks: Ranks) -> None:
         mark(module, ranks).attributes.setdefault(names[0], vars(module)[names[0]])
         set_attribute(module, names, value)
     for path, projection in plan.projections.items():
-        module, form = model.get_submodule(path), projection.form
-        own = {name: joined(path, name) for name in (form.weight, form.bias) if name}
-        summed = {name: plan.splits.get(full) for name, full in own.items() if full in plan.summed}
         scope = None if projection.scope is None else scopes[projection.scope]
-        split_linear(SplitLinear(module, path, projection, ranks.rank, ranks.group, scope, summed))
+        split_linear(SplitLinear(model.get_submodule(path), path, projection, ranks.group, scope))
     for path, around in plan.surroundings.items():
-        module = model.get_submodule(path)
         owners = [(name.rpartition("."), plan.splits.get(name)) for name in around.summed]
-        surrounded = Surrounded(
-            module,
-            None,
-            ranks.rank,
-            ranks.group,
-            around.cuts,
-            [(model.get_submodule(owner), name, split) for (owner, _, name), split in owners],
-            around.sizes,
-            scopes[path] if around.is_scope else None,
-            [model.get_submodule(each) for each in around.watched],
+        surround(
+            model.get_submodule(path),
+            ranks,
+            cuts=around.cuts,
+            summed=[(model.get_submodule(owner), name, split) for (owner, _, name), split in owners],
+            sizes=around.sizes,
+            scope=scopes[path] if around.is_scope else None,
+            watched=[model.get_submodule(each) for each in around.watched],
         )
-        surrounded.replaced = _set_forward(module, surrounded)
     for module in model.modules():
         if derives_from(module, "GenerationMixin"):
             vars(module)["_get_logits_processor"] = _SamplesAlike(module, ranks)
+
+
+def surround(module: Module, ranks: Ranks, **settings: Any) -> None:
+    surrounded = Surrounded(module, ranks.rank, ranks.group, **settings)
+    surrounded.replaced = _set_forward(module, surrounded)
 
 
 def keep_split(module: Module, name: str, split: Split, ranks: Ranks) -> None:

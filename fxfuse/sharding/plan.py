@@ -98,7 +98,7 @@ class Surroundings:
     """What happens around the call of a module that is not a linear."""
 
     cuts: list[Cut] = field(default_factory=list)
-    summed: list[str] = field(default_factory=list)  # parameters under it
+    summed: list[str] = field(default_factory=list)  # parameters of whose gradient each rank computes a term
     sizes: Sizes | None = None
     is_scope: bool = False
     watched: list[str] = field(default_factory=list)  # the modules that would notice a deferred term
@@ -119,7 +119,6 @@ class Block:
 class Plan:
     ranks: int
     splits: dict[str, Split] = field(default_factory=dict)
-    summed: set[str] = field(default_factory=set)  # parameters of which each rank computes a term of the gradient
     projections: dict[str, Projection] = field(default_factory=dict)
     surroundings: dict[str, Surroundings] = field(default_factory=dict)
     attributes: dict[tuple[str, tuple[str, ...]], Any] = field(default_factory=dict)  # by module and names under it

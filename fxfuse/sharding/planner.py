@@ -85,9 +85,7 @@ def _draft(flow: Flow) -> Plan:
             for axis, table in held.items():
                 plan.splits[name] = Split(shape(node), axis, tuple(map(runs_of, table)))
             if node.meta["is_parameter"] and is_shared(held):
-                plan.summed.add(name)
-                if (site := flow.site_of(node)) is not None and site not in plan.projections:
-                    plan.around(site).summed.append(name)
+                plan.around(flow.site_of(node) or "").summed.append(name)
     for (call, _), cuts in flow.cuts.items():
         plan.around(call.path).cuts += [cut for cut in cuts if cut not in plan.around(call.path).cuts]
     return plan

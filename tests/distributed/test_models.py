@@ -86,12 +86,65 @@ def unfused(mesh, name, attention):
         ("bert", 2, "sdpa", 2),
         ("neox", 2, "eager", 2),
         ("qwen3", 4, "sdpa", 6),  # also for the norms of q and k, and for k and v, which two ranks hold
-        pytest.param("gptj", 4, "eager", 2, marks=sweep),
+        pytest.param("gptj", 4, "eager", 1, marks=sweep),
         pytest.param("llama", 2, "eager", 2, marks=sweep),
     ],
 )
 def test_outputs_and_gradients_match_without_the_compiler(on_ranks, name, size, attention, in_backward):
     assert on_ranks(size, unfused, name, attention) == [in_backward] * size
+
+
+def trained(mesh, name, options):
+    model, whole = pair(name, mesh)
+    inputs = padded_batch(whole, 2, 5)
+    fxfuse.optimize(model, **options)
+    (output, forward), expected = watched(model, **inputs), whole(**inputs)
+    assert_same_outputs(output, expected)
+    _, backward = watched(loss_of(output).backward)
+    loss_of(expected).backward()
+    assert_same_gradients(model, whole, lambda name, gradient: own_part(model, name, gradient, mesh))
+    report = fxfuse.report(model)
+    assert (report.graphs, {remark.kind for remark in report.remarks}) == (1, {"fused"}), report
+    assert (forward["all_reduce"], forward["attention"]) == (ALL_REDUCES[name], 1)
+    assert backward["matmul"], backward
+    return backward["all_reduce"]
+
+
+@sweep
+@pytest.mark.parametrize(
+    ("name", "size", "compiler", "in_backward"),
+    [("gptj", 2, "eager", 1), ("qwen3", 4, "eager", 6), ("bert", 2, "inductor", 2)],
+)
+def test_gradients_match_on_generated_kernels(on_ranks, name, size, compiler, in_backward):
+    assert on_ranks(size, trained, name, STRICT | {"compiler": compiler}) == [in_backward] * size
+
+
+def checkpointed(mesh):
+    model, whole = pair("llama", mesh)
+    inputs = padded_batch(whole, 2, 5) | {"use_cache": False}
+    fxfuse.optimize(model, **ON_TORCH)
+    for each in (model, whole):
+        each.train().gradient_checkpointing_enable()
+        each(**inputs, labels=inputs["input_ids"]).loss.backward()
+    assert_same_gradients(model, whole, lambda name, gradient: own_part(model, name, gradient, mesh))
+    print(fxfuse.report(model), fxfuse.report(model).graphs)
+
+
+def with_dropout(mesh):
+    torch.manual_seed(0)
+    model = build("gpt2", layers=1).train()
+    inputs = padded_batch(model, 2, 5)
+    torch.manual_seed(mesh.get_local_rank())
+    return fxfuse.shard(model, mesh)(**inputs, labels=inputs["input_ids"]).loss.item()
+
+
+@sweep
+def test_gradients_match_with_checkpointing(on_ranks):
+    on_ranks(2, checkpointed)
+
+
+def test_ranks_that_were_seeded_apart_drop_out_alike(on_ranks):
+    assert len(set(on_ranks(2, with_dropout))) == 1
 
 
 def generate(mesh, name, options):
