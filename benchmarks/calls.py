@@ -13,10 +13,12 @@ from torch import Tensor
 
 import fxfuse
 from benchmarks.cases import require
+from benchmarks.training import step
 from fxfuse.codegen.launch import Call
 from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import AttentionSpec, MatmulSpec, MergeSpec, Spec
+from fxfuse.ir.specs import FLOATS, AttentionGradSpec, AttentionSpec, MatmulSpec, MergeSpec, Spec
 from fxfuse.runtime.chooser import Chooser
+from fxfuse.runtime.scratch import scratch
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,15 @@ class Layout:
 
     @classmethod
     def of(cls, tensor: Tensor, *, keep: bool) -> Layout:
-        memory = tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,))
+        memory = tensor.detach().as_strided((extent(tensor.shape, tensor.stride()),), (1,))
         content = memory.cpu().view(torch.uint8).numpy().tobytes() if keep else None
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, content)
 
     def tensor(self, device: torch.device) -> Tensor:
         if self.content is None:
-            memory = torch.randn(extent(self.shape, self.strides), device=device)
+            memory = torch.randn(extent(self.shape, self.strides), device=device) * (
+                30 if self.dtype == torch.int8 else 1
+            )
         else:
             memory = torch.frombuffer(bytearray(self.content), dtype=self.dtype).to(device)
         return memory.to(self.dtype).as_strided(self.shape, self.strides)
@@ -59,8 +63,11 @@ class Sample:
     @classmethod
     def of(cls, call: Call) -> Sample:
         assert not isinstance(call.spec, MergeSpec)
-        drawn = 3 if isinstance(call.spec, AttentionSpec) else len(call.tensors)
-        layouts = (Layout.of(t, keep=i >= drawn or not t.is_floating_point()) for i, t in enumerate(call.tensors))
+        drawn = 3 if isinstance(call.spec, AttentionSpec | AttentionGradSpec) else len(call.tensors)
+        layouts = (
+            Layout.of(t, keep=i >= drawn or not (t.is_floating_point() or t.dtype == torch.int8))
+            for i, t in enumerate(call.tensors)
+        )
         return cls(call.source.name, call.spec, tuple(layouts))
 
     def __str__(self) -> str:
@@ -72,12 +79,17 @@ class Sample:
         tensors = [layout.tensor(device) for layout in self.layouts]
         if isinstance(self.spec, MatmulSpec):
             for weight in (weight for part in self.spec.split(tensors) for weight in part.weights):
-                weight.mul_(weight.shape[1] ** -0.5)  # or every activation would saturate
-        return tensors
+                if weight.dtype in FLOATS:
+                    weight.mul_(weight.shape[1] ** -0.5)  # or every activation would saturate
+            for scale in (
+                t for t in tensors if tensors[self.spec.inputs].dtype not in FLOATS and t.dtype == torch.float32
+            ):
+                scale.mul_(0.01)  # or a quantised product would overflow fp16
+        return scratch(self.spec, tensors) if isinstance(self.spec, AttentionGradSpec) else tensors
 
 
-def samples(model: Any, inputs: dict[str, Any]) -> list[Sample]:
-    """The distinct calls of one forward pass. References run in place of the kernels, which are not yet trusted."""
+def samples(model: Any, inputs: dict[str, Any], *, precision: Any = None, trains: bool = False) -> list[Sample]:
+    """The distinct calls of one pass or step. References run in place of the kernels, which are not yet trusted."""
     found: dict[str, Sample] = {}
 
     def record(_chooser: Chooser, _device: object, call: Call) -> list[Tensor]:
@@ -85,9 +97,9 @@ def samples(model: Any, inputs: dict[str, Any]) -> list[Sample]:
         found.setdefault(str(sample), sample)
         return reference(sample.spec, call.tensors)
 
-    fxfuse.optimize(model, kernels="triton", compiler="eager", cuda_graphs=False, strict=True)
-    with mock.patch.object(Chooser, "run", record):
-        model(**inputs)
+    fxfuse.optimize(model, kernels="triton", compiler="eager", cuda_graphs=False, precision=precision, strict=True)
+    with mock.patch.object(Chooser, "run", record), torch.set_grad_enabled(trains):
+        step(model, (), inputs) if trains else model(**inputs)
     fxfuse.restore(model)
     require(found, "nothing was fused")
     return list(found.values())

@@ -21,10 +21,10 @@ from fxfuse.accuracy import relative_error
 from fxfuse.codegen.launch import bind
 from fxfuse.ir.expr import apply, operand
 from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import AttentionSpec, Branch, MatmulSpec, Operand, Output, Product, RowSpec, Span, Spec
+from fxfuse.ir.specs import FP8, AttentionSpec, Branch, MatmulSpec, Operand, Output, Product, RowSpec, Span, Spec
 from fxfuse.remarks import summary
 from fxfuse.runtime import scratch, tuner
-from fxfuse.runtime.schedules import Schedule, Split, candidates, launches
+from fxfuse.runtime.schedules import Library, Schedule, Split, candidates, launches
 from fxfuse.runtime.spans import SPANS
 
 
@@ -59,12 +59,12 @@ SHAPES = {
 def find_kernels(bench: Bench, name: str, attention: str, dtype: str, shape: str) -> Outcome:
     """A case for each kernel of the model."""
     model = bench.build(name, dtype, attention, layers=1)
-    found = samples(model, _inputs(model, SHAPES[shape]))
+    found = samples(model, inputs_of(model, SHAPES[shape]))
     cases = tuple(Case(f"{sample}/{dtype}", partial(check_kernel, bench, sample)) for sample in found)
     return Outcome({"kernels": [case.name for case in cases]}, cases)
 
 
-def _inputs(model: Any, shape: Shape) -> dict[str, Any]:
+def inputs_of(model: Any, shape: Shape) -> dict[str, Any]:
     length = min(shape.length, model.config.get_text_config().max_position_embeddings)
     inputs: dict[str, Any] = models.padded_batch(model, shape.batch, length)
     mask = inputs["attention_mask"]
@@ -110,7 +110,7 @@ def check_schedules(
                 errors[str(schedule)] = error = worst_error(first, expected)
                 require(error <= allowed, f"off by {error:.2e}, where {allowed:.2e} is allowed")
                 # A generated kernel has no atomics, so any bit that moves is a race.
-                for _ in range(0 if isinstance(schedule, Split) else bench.reruns):
+                for _ in range(0 if isinstance(schedule, Split | Library) else bench.reruns):
                     require(_identical(run(schedule), first), "the result changes from run to run")
             except Exception as failure:
                 problems.append(f"{schedule}: {summary(failure)}")
@@ -124,13 +124,15 @@ def _other_slots(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _identical(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
-    return all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(these, those, strict=True))
+    return all(torch.allclose(a.float(), b.float(), 0, 0, equal_nan=True) for a, b in zip(these, those, strict=True))
 
 
 def worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """In the 2-norm or the maximum norm, whichever is worse: the first would hide one wrong element in millions."""
     worst = tuner.disagreement(actual, expected)
     for got, want in zip(actual, expected, strict=True):
+        if got.dtype in FP8:  # where a last digit that tips one rounding moves that element by an eighth
+            continue
         got, want = (t.float().nan_to_num(0.0, 0.0, 0.0) for t in (got, want))
         worst = max(worst, ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item())
     return worst

@@ -10,6 +10,7 @@ from typing import Any
 from benchmarks import models
 from benchmarks.bench import Bench
 from benchmarks.cases import Case, Outcome, Part
+from benchmarks.comparisons import COMPARISONS, Comparison, time_contender
 from benchmarks.contenders import OURS, RIVALS
 from benchmarks.kernel_checks import SHAPES, check_nan_survives, check_no_tf32, check_spans, find_kernels
 from benchmarks.kernel_timings import list_kernels
@@ -17,6 +18,7 @@ from benchmarks.limit_checks import SKELETONS, check_another_device, check_far_o
 from benchmarks.model_checks import check_cuda_graphs, check_forward, check_generate, check_packed
 from benchmarks.replay_checks import replay_cases
 from benchmarks.timings import measure
+from benchmarks.training_checks import PRECISIONS, check_gradients, check_precision, find_variant_kernels
 from benchmarks.usage_checks import usage_cases
 from benchmarks.warm_ups import warm_up
 from benchmarks.workloads import TARGETS, Target
@@ -47,9 +49,14 @@ def parts(bench: Bench) -> list[Part]:
         Part("replay", "optimize's CUDA graphs and plain generate: kept outputs, threads, memory", replay_cases(bench)),
         Part("usage", "changed, moved, copied and adapted models, other loops, varied requests", usage_cases(bench)),
         Part("limits", "offsets past 2^31, over 65,535 blocks, and a GPU that is not current", _limits(bench)),
+        *_training(bench, "bf16"),
+        *(_precision(bench, precision) for precision in PRECISIONS),
         *_by_dtype(bench, "fp32"),
         *_by_dtype(bench, "fp16"),
+        *_training(bench, "fp32"),
+        *_training(bench, "fp16"),
         *(part for target in TARGETS for part in _timings(bench, target)),
+        *(part for comparison in COMPARISONS for part in _comparison(bench, comparison)),
     ]
 
 
@@ -61,6 +68,31 @@ def _by_dtype(bench: Bench, dtype: str) -> Iterator[Part]:
     runs = product(("triton", "auto"), _MODELS) if bench.gpu else [("triton", _MODEL_SAMPLES[dtype])]
     cases = [_case(check_forward, bench, *model, dtype, kernels, "eager") for kernels, model in runs]
     yield Part(f"models.{dtype}", "whole models on padded batches: both attentions, kernels=triton and auto", cases)
+
+
+def _training(bench: Bench, dtype: str) -> Iterator[Part]:
+    sources = [("llama", "sdpa", "unmasked", "backward"), ("bert", "sdpa", "padded", "dropout")]
+    sources += [(*model, shape, "backward") for shape, model in product(("padded", "long"), _MODELS)]
+    cases = [
+        _case(find_variant_kernels, bench, name, attention, dtype, shape, variant, finds_cases=True)
+        for name, attention, shape, variant in (sources if bench.gpu else [sources[dtype != "bf16"]])
+    ]
+    yield Part(f"training.{dtype}-kernels", f"every schedule of every {dtype} kernel of a training step", cases)
+    runs = [("triton", "eager"), *[("auto", "inductor")] * (dtype == "bf16")]
+    cases = [_case(check_gradients, bench, name, dtype, *options) for options, name in product(runs, models.NAMES)]
+    yield Part(f"training.{dtype}-models", "the gradient of every parameter", cases if bench.gpu else cases[:1])
+
+
+def _precision(bench: Bench, precision: str) -> Part:
+    names, shapes = ("llama", "gptj", "gpt2"), ("padded", "long", "short", "single-step")
+    kernels = [
+        _case(find_variant_kernels, bench, name, "eager", "bf16", shape, precision, finds_cases=True)
+        for shape, name in product(shapes[: 2 if precision == "recipe" else None], names)
+    ]
+    runs = product((("triton", "eager"), ("auto", "inductor")), names)
+    whole = [_case(check_precision, bench, name, precision, *options) for options, name in runs]
+    cases = [*kernels, *whole] if bench.gpu else [kernels[0], whole[0]]
+    return Part(f"precision.{precision}", "every schedule of every kernel, then whole models beside bf16", cases)
 
 
 def _numerics(bench: Bench) -> list[Case]:
@@ -121,6 +153,14 @@ def _timings(bench: Bench, target: Target) -> Iterator[Part]:
     yield Part(f"{target.name}.time", "all contenders are checked, and then timed in turns", [timed])
     listed = _case(list_kernels, bench, workload, finds_cases=True)
     yield Part(f"{target.name}.kernels", "each kernel beside cuBLAS or SDPA, and Inductor's own", [listed])
+
+
+def _comparison(bench: Bench, comparison: Comparison) -> Iterator[Part]:
+    for name in (*comparison.over, comparison.ours):
+        case = Case(
+            f"compare/{comparison.name}/{name}", partial(time_contender, bench, comparison, name), alone=bench.gpu
+        )
+        yield Part(f"{comparison.name}.{name}", f"{name} is timed: {comparison.title}", [case])
 
 
 def _case(check: Callable[..., Outcome], bench: Bench, *args: Any, **traits: Any) -> Case:

@@ -13,6 +13,7 @@ if not __package__:  # run as a script, which puts this folder on the path in pl
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from benchmarks import results
+from benchmarks.comparisons import COMPARISONS, COMPILED
 from benchmarks.contenders import OURS, RIVALS
 from benchmarks.kernel_timings import BARE, GENERATED, INDUCTOR, VENDOR
 from benchmarks.workloads import TARGETS, Target
@@ -84,6 +85,7 @@ def markdown(records: Sequence[Record]) -> Iterator[str]:
     if measured or kernels:
         yield ", ".join(f"{key} {value}" for key, value in records[-1]["environment"].items()) + ".\n"
     yield from _targets(measured)
+    yield from ("", *_comparisons(records))
     if measured:
         yield from ("", *_contenders(measured))
     if kernels:
@@ -106,6 +108,24 @@ def _targets(measured: Sequence[Row]) -> Iterator[str]:
             cells = [f"{words[verdict]}: {figure}" for verdict, figure in zip(row.verdicts(), figures, strict=True)]
         lines.append([f"`{target.name}`", target.title, _goal(target), *cells])
     return _table(["Name", "Case", "Target", "Speed", "Memory", "Warm-up", "Second process"], lines)
+
+
+def _comparisons(records: Sequence[Record]) -> Iterator[str]:
+    timed = {
+        r["case"]: r["details"] for r in records if r["details"] and _TARGET_GPU in r["environment"].get("device", "")
+    }
+    lines = []
+    for each in COMPARISONS:
+        ours, cells = timed.get(f"compare/{each.name}/{each.ours}"), []
+        for name, goal in each.over.items():
+            if ours and (theirs := timed.get(f"compare/{each.name}/{name}")):
+                ratio, memory = theirs["median_ms"] / ours["median_ms"], ours["peak_bytes"] / theirs["peak_bytes"]
+                verdict = "met" if ratio >= goal and (name != COMPILED or memory <= 1) else "**missed**"
+                cells.append(f"{verdict}: {ratio:.2f}x over {name}, in {memory:.2f} of its memory")
+        lines.append(
+            [f"`{each.name}`", each.title, each.goal, "; ".join(cells + ["unmeasured"] * (len(cells) < len(each.over)))]
+        )
+    return _table(["Name", "Case", "Target", "Result"], lines)
 
 
 def _contenders(measured: Sequence[Row]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import report
+from benchmarks.comparisons import COMPARISONS
 from benchmarks.results import Results
 from benchmarks.workers import Result
 from benchmarks.workloads import TARGETS
@@ -57,6 +58,17 @@ def test_each_target_is_met_missed_or_unmeasured(path, changes, verdicts):
     assert row.verdicts() == verdicts
 
 
+@pytest.mark.parametrize(("peak", "verdict"), [(100, "met"), (101, "**missed**")])
+def test_a_training_step_must_also_fit_in_the_rivals_memory(path, capsys, peak, verdict):
+    for name, ms, memory in (("compile", 1.1, 100), ("fxfuse", 1.0, peak)):
+        result = Result(f"compare/bert-train/{name}", "passed", details={"median_ms": ms, "peak_bytes": memory})
+        Results(path, {"device": "NVIDIA H100"}).add(f"bert-train.{name}", result)
+    report.main([str(path)])
+    assert (
+        f"| {verdict}: 1.10x over compile, in {peak / 100:.2f} of its memory; unmeasured |" in capsys.readouterr().out
+    )
+
+
 def test_no_figure_comes_from_older_code(path):
     Results(write(path, source="old"), {"source": "new"}).add("replay", Result("replay/threads", "passed"))
     assert report.rows(report.latest(path)) == []
@@ -80,3 +92,4 @@ def test_the_docs_list_every_target():
     assert [
         target.name for target in TARGETS if f"| `{target.name}` | {target.title} | {target.ratio:g}x" not in page
     ] == []
+    assert [each.name for each in COMPARISONS if f"| `{each.name}` | {each.title} | {each.goal} |" not in page] == []

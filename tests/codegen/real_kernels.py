@@ -8,6 +8,8 @@ import torch
 import transformers
 
 from benchmarks import models
+from fxfuse.backward import with_gradients
+from fxfuse.backward.fp8 import fp8_matmul
 from fxfuse.ir.specs import Spec
 from fxfuse.options import Options
 from fxfuse.survey import survey
@@ -39,7 +41,7 @@ class Kernel:
 
 
 @functools.cache
-def kernels_of(name, dtype, attention=None, padded=True, batch=BATCH, length=LENGTH, slots=None):
+def kernels_of(name, dtype, attention=None, padded=True, batch=BATCH, length=LENGTH, slots=None, precision=None):
     """With `slots`, the model writes a static cache. One token then gets a 4-D mask, as `generate` passes it."""
     with torch.device("meta"):
         model = models.build(name, tiny=False, layers=1, attention=attention).to(dtype)
@@ -56,9 +58,28 @@ def kernels_of(name, dtype, attention=None, padded=True, batch=BATCH, length=LEN
         if length == 1:
             held = dtype if config._attn_implementation == "eager" else torch.bool
             inputs["attention_mask"] = torch.empty(batch, 1, 1, slots, dtype=held, device="meta")
-    journal = survey(model, (), inputs, Options(kernels="triton", strict=True))
+    journal = survey(model, (), inputs, Options(kernels="triton", precision=precision, strict=True))
     distinct = {(use.op.spec, *((t.shape, t.stride()) for t in use.tensors)): use for use in journal.uses}
     return [Kernel(use.op.spec, use.tensors) for use in distinct.values()]
+
+
+def in_training(kernels, recipe=None):
+    """The kernels of both directions, where every tensor but a mask or a table needs a gradient."""
+    found = []
+
+    def run(spec, tensors):
+        found.append(Kernel(spec, tuple(tensor.detach() for tensor in tensors)))
+        return spec.allocate(tensors)
+
+    for kernel in kernels:
+        count = {"attention": 3, "heads": 1}.get(kernel.spec.skeleton, len(kernel.tensors))
+        tensors = [t.detach().requires_grad_(i < count and t.is_floating_point()) for i, t in enumerate(kernel.tensors)]
+        if recipe and kernel.spec.skeleton == "matmul":
+            outputs = fp8_matmul(run, kernel.spec, tensors, recipe)
+        else:
+            outputs = with_gradients(run, kernel.spec, tensors)
+        torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
+    return found
 
 
 def _without(number, prime):

@@ -1,0 +1,116 @@
+"""The targets for training and for lower precision. Each contender has a process of its own, as its memory needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import fxfuse
+from benchmarks import models
+from benchmarks.bench import Bench, require_no_setback
+from benchmarks.cases import Outcome, require
+from benchmarks.contenders import EAGER, OURS, Contender
+from benchmarks.training_checks import PRECISIONS
+from benchmarks.workloads import Workload, prepare
+from fxfuse.timing import time_interleaved
+
+COMPILED = "compile"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """On an H100 in bf16, `ours` is to be so many times as fast as each contender in `over`."""
+
+    name: str
+    title: str
+    workload: Workload
+    ours: str
+    over: Mapping[str, float]
+    trains: bool = False
+
+    @property
+    def goal(self) -> str:
+        names = {COMPILED: "torch.compile", OURS: "fxfuse in bf16"}
+        ratios = (f"{ratio:g}x over {names.get(name, name)}" for name, ratio in self.over.items())
+        return ", ".join([*ratios, *["no more memory than torch.compile"] * (COMPILED in self.over)])
+
+
+_TRAINING = {COMPILED: 1.05, EAGER: 1.25}
+COMPARISONS = (
+    Comparison(
+        "llama-train", "Llama-3.2-1B shape, training step, 4 x 2,048", Workload("llama", 4, 2048), OURS, _TRAINING, True
+    ),
+    Comparison("bert-train", "BERT-base, training step, 32 x 512", Workload("bert", 32, 512), OURS, _TRAINING, True),
+    Comparison("gptj-int8", "GPT-J-6B, int8 decode, batch 1", Workload("gptj", 1, 32, 128), "int8", {OURS: 1.6}),
+    Comparison(
+        "gptj-fp8", "GPT-J-6B, FP8 prefill of 4,096 tokens as 2 x 2,048", Workload("gptj", 2, 2048), "fp8", {OURS: 1.3}
+    ),
+    Comparison(
+        "wide-fp8",
+        "Llama of width 4,096 and 8 layers, FP8 training step, 4 x 2,048",
+        Workload("wide", 4, 2048),
+        "recipe",
+        {OURS: 1.2},
+        True,
+    ),
+)
+
+
+def time_contender(bench: Bench, comparison: Comparison, name: str) -> Outcome:
+    """The median time of a step, a token or a pass, and the peak of the memory that is allocated meanwhile."""
+    workload = comparison.workload if bench.gpu else comparison.workload.tiny()
+    with torch.set_grad_enabled(comparison.trains):
+        model, runs = (_training if comparison.trains else _inference)(bench, workload, name)
+        for run in [*runs.values()] * (3 if bench.gpu else 1):
+            run()
+        if fxfuse.is_optimized(model):
+            require_no_setback(fxfuse.report(model))
+        if not bench.keeps_times:
+            return Outcome()
+        torch.cuda.reset_peak_memory_stats()
+        timings = time_interleaved(runs, bench.device, rounds=7 if workload.new_tokens else 20)
+    median, spread = timings["call"].median_ms, timings["call"].spread_ms
+    if prompt := timings.get("prompt"):
+        steps = workload.new_tokens - 1
+        median, spread = (median - prompt.median_ms) / steps, (spread + prompt.spread_ms) / steps
+    return Outcome({"median_ms": median, "spread_ms": spread, "peak_bytes": torch.cuda.max_memory_allocated()})
+
+
+def _training(bench: Bench, workload: Workload, name: str) -> tuple[Any, dict[str, Callable[[], object]]]:
+    """Forward with labels, backward and fused AdamW, with the config's own dropout."""
+    model = bench.build(workload.model, "bf16").train()
+    tokens = models.padded_batch(model, workload.batch, workload.length)["input_ids"]
+    inputs = {"input_ids": tokens, "labels": tokens} | ({"use_cache": False} if model.can_generate() else {})
+    with torch.no_grad():
+        expected = model(**inputs).loss.item()
+    forward = (
+        torch.compile(model, backend=bench.compiler, dynamic=False) if name == COMPILED else _set_up(bench, model, name)
+    )
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def step() -> torch.Tensor:
+        (loss := forward(**inputs).loss).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        return loss.detach()
+
+    torch.manual_seed(0)
+    require(math.isclose(loss := step().item(), expected, rel_tol=0.1), f"the loss is {loss}, and eager's {expected}")
+    return model, {"call": step}
+
+
+def _inference(bench: Bench, workload: Workload, name: str) -> tuple[Any, dict[str, Callable[[], object]]]:
+    contender = Contender(bench, workload, *prepare(bench, workload), EAGER)
+    runs: dict[str, Callable[[], object]] = {"call": contender}
+    return _set_up(bench, contender.model, name), runs | ({"prompt": contender.prompt} if workload.new_tokens else {})
+
+
+def _set_up(bench: Bench, model: Any, name: str) -> Any:
+    if name == EAGER:
+        return model
+    options = {} if bench.gpu else {"kernels": "triton", "compiler": bench.compiler}
+    return fxfuse.optimize(model, precision=PRECISIONS.get(name), **options)

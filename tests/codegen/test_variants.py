@@ -1,0 +1,95 @@
+"""The backward, int8 and FP8 kernels at the models' real widths, compiled for GPUs that need not be there."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+
+from benchmarks.models import NAMES
+from fxfuse import FP8Recipe
+from fxfuse.ir.expr import COLUMN, WEIGHT, apply, operand
+from fxfuse.ir.specs import FP8, Operand
+from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
+from tests.codegen.real_kernels import Kernel, in_training, kernels_of
+
+BF16, F32 = torch.bfloat16, torch.float32
+SWEEP = pytest.mark.sweep
+_FP8_PRODUCT = re.compile(r"(wgmma\.mma_async|mma\.sync)\S*\.e[45]m[32]\.e[45]m[32]")
+
+
+def faults(kernels, target):
+    gpu, launches = Absent(target), {}
+    for kernel in kernels:
+        for call, tile in gpu.launches(kernel.spec, kernel.tensors):
+            launches[call.spec, tile, call.sizes, tuple(t.stride() for t in call.tensors)] = call, tile
+    assert launches
+    for call, tile in launches.values():
+        compiled, spec = compile_launch(call, tile, target), getattr(call.spec, "forward", call.spec)
+        dtype = spec.dtype if spec.skeleton in ("matmul", "attention") and tile.m > 1 else F32
+        # Hopper has FP8 instructions only for 64 rows or more.
+        in_fp8 = dtype in FP8 and (target != "sm_90" or tile.m >= 64)
+        checks = {
+            f"needs {compiled.shared_bytes} shared bytes": compiled.shared_bytes > SHARED_BYTES[target],
+            f"spills {compiled.spill_bytes} bytes": dtype != F32 and compiled.spill_bytes > 0,
+            "uses no tensor cores": dtype != F32 and not compiled.tensor_cores,
+            "has no FP8 instruction": in_fp8 and not _FP8_PRODUCT.search(compiled.ptx),
+            "uses TF32": "tf32" in compiled.ptx,
+        }
+        yield from (
+            f"{call.spec.skeleton} {call.sizes}, tile {tile}: {fault}" for fault, found in checks.items() if found
+        )
+
+
+def resized(kernels, *sizes, skeleton=None):
+    return [kernel.resized(*size) for kernel in kernels for size in sizes if skeleton in (None, kernel.spec.skeleton)]
+
+
+@SWEEP
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("name", "dtype"), [*((name, BF16) for name in NAMES), ("gptj", F32)], ids=str)
+def test_the_backward_pass_of_a_model(name, dtype, target):
+    assert list(faults(in_training(resized(kernels_of(name, dtype), (4, 512))), target)) == []
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("target", [pytest.param("sm_80", marks=SWEEP), "sm_90"])
+def test_the_backward_pass_of_an_attention_with_dropout(target):
+    (kernel,) = resized(kernels_of("bert", BF16, padded=False), (32, 512), skeleton="attention")
+    kept = WEIGHT * (apply("uniform", operand(1), COLUMN) < 0.9) * (1 / 0.9)
+    spec = dataclasses.replace(kernel.spec, weight=kept, operands=(Operand(F32, columns=False),))
+    kernels = in_training([Kernel(spec, (*kernel.tensors, torch.empty(32, 12, 512, 1, device="meta")))])
+    assert [each.spec.skeleton for each in kernels] == ["attention", "row", "attention_grad"]
+    assert list(faults(kernels, target)) == []
+
+
+@pytest.mark.parametrize(
+    ("precision", "target", "name", "sizes"),
+    [
+        pytest.param("fp8", "sm_90", "gptj", [(2, 2048)], marks=pytest.mark.oldest),
+        ("int8", "sm_80", "gptj", [(1, 1)]),
+        *(
+            pytest.param(precision, target, name, [(1, 1), (1, 16), (2, 32), (2, 2048)], marks=SWEEP)
+            for precision, target in (("int8", "sm_80"), ("int8", "sm_90"), ("fp8", "sm_89"), ("fp8", "sm_90"))
+            for name in ("gptj", "llama")
+        ),
+    ],
+    ids=str,
+)
+def test_quantised_linears(precision, target, name, sizes):
+    kernels = [k for k in kernels_of(name, BF16, precision=precision) if is_quantised(k)]
+    assert list(faults(resized(kernels, *sizes), target)) == []
+
+
+@SWEEP
+@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+def test_a_training_step_in_fp8(target):
+    linears = resized(kernels_of("wide", BF16), (4, 2048), (3, 333), skeleton="matmul")
+    kernels = list(filter(is_quantised, in_training(linears, FP8Recipe("current"))))
+    assert {kernel.tensors[0].dtype for kernel in kernels} == set(FP8)
+    assert list(faults(kernels, target)) == []
+
+
+def is_quantised(kernel):
+    tensors = (*kernel.tensors, *kernel.spec.allocate(kernel.tensors))
+    return any(tensor.dtype in (torch.int8, *FP8) for tensor in tensors)
