@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxfuse.backward.function import Run, differentiate
@@ -100,4 +101,6 @@ def _amax(tensor: Tensor) -> Tensor:
 
 
 def _transposed(tensor: Tensor) -> Tensor:
-    return as_matrix(tensor).mT.contiguous()
+    """Zeros fill each row up to a multiple of 16, without which neither cuBLAS nor a 16-byte load can read it."""
+    columns = as_matrix(tensor).view(torch.uint8).mT
+    return F.pad(columns, (0, -columns.shape[1] % 16)).contiguous().view(tensor.dtype)

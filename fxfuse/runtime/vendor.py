@@ -47,12 +47,7 @@ def fp8_products(spec: MatmulSpec, tensors: Sequence[Tensor]) -> list[list[Tenso
 
 
 def _fp8_product(x: Tensor, weight: Tensor) -> Tensor:
-    def padded(factor: Tensor) -> Tensor:
-        """The depth of a weight's gradient counts tokens, and the library takes only multiples of 16."""
-        matrix, missing = factor.reshape(-1, factor.shape[-1]).contiguous(), -factor.shape[-1] % 16
-        return F.pad(matrix.view(torch.uint8), (0, missing)).view(factor.dtype) if missing else matrix
-
-    return kernels.scaled_mm(padded(x), padded(weight)).view(*x.shape[:-1], len(weight))
+    return kernels.scaled_mm(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], len(weight))
 
 
 def _unit_stride(tensor: Tensor) -> Tensor:

@@ -203,6 +203,8 @@ def _settings(dynamic: bool) -> Iterator[None]:
         "skip_tensor_guards_with_matching_dict_tags": False,
         # Kernels hold floats such as eps as literals. As inputs, each would be made into a tensor in every call.
         "specialize_float": True,
+        # Or a checkpoint runs unfused as soon as anything in it changes Python state, as transformers' layers do.
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
     }
     # Sizes that are equal by chance in the first call must not be tied together.
     untied = shapes_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]

@@ -43,7 +43,7 @@ def check_step(model, *args, options=None, autocast=None, **kwargs):
     heavy = [
         n
         for n in names
-        if n in _PRODUCTS or ("_backward" in n and any(w in n for w in ("norm", "softmax", "attention")))
+        if n in _PRODUCTS or ("_backward" in n and any(w in n for w in ("norm", "::_softmax", "attention")))
     ]
     skeletons = [launch.spec.skeleton for launch in launched]
     return Step(
