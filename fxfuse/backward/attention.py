@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from fxfuse.backward.function import Forward, Gradients, Run, differentiate
 from fxfuse.backward.heads import heads
 from fxfuse.backward.rows import row, summed_to
-from fxfuse.ir.expr import PEAK, RESULT, TOTAL, operand, operands_in, row_sum, substitute
+from fxfuse.ir.expr import PEAK, RESULT, TOTAL, apply, operand, operands_in, row_sum, substitute, where
 from fxfuse.ir.reference import reference
 from fxfuse.ir.specs import AttentionGradSpec, AttentionSpec, HeadsSpec, Operand, Output, RowSpec
 
@@ -24,7 +25,9 @@ def attention(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor]) -> Tenso
     if spec.query:
         order = (0, 2, 1, 3) if tensors[0].dim() == 4 else ()
         parts = replace(parts, query=[heads(run, HeadsSpec(spec.query, order), parts.query)])
-    core = replace(spec, query=None, finish=RESULT, statistics=True)
+    core = replace(spec, query=None, statistics="log-sum-exp")
+    if spec.finish != RESULT:  # it may replace the NaN of a row that sees no key, which must then reach no gradient
+        core = replace(core, finish=RESULT, statistics="peak", zero_if_all_masked=True)
     tensors, missing = [t[(None,) * (4 - t.dim())] for t in parts.joined()], 4 - tensors[0].dim()
     out, statistics = differentiate(functools.partial(_forward, run, core), tensors)
     if spec.finish != RESULT:
@@ -42,7 +45,7 @@ def _forward(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor], wanted: l
         dot = Output(row_sum(operand(0) * operand(1)), torch.float32, columns=False)
         (delta,) = run(RowSpec((Operand(out.dtype),) * 2, (dot,)), [_by_rows(spec, out), _by_rows(spec, d_out)])
         delta = _by_rows(spec, delta)
-        if d_statistics is not None:  # the log-sum-exp counts as a constant, and the sum beside it carries its gradient
+        if d_statistics is not None:  # the peak counts as a constant, and the sum beside it carries its gradient
             delta = delta - (statistics * d_statistics)[..., 1:]
         results = run(AttentionGradSpec(spec, operands, d_statistics is None), [*saved, d_out, delta])
         found = zip((0, 1, 2, *(index + 2 for index in operands)), results, strict=True)
@@ -54,7 +57,11 @@ def _forward(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor], wanted: l
 
 def _finished(run: Run, spec: AttentionSpec, out: Tensor, statistics: Tensor, operands: Sequence[Tensor]) -> Tensor:
     used = operands_in(spec.finish)
-    moved = {RESULT: operand(0), PEAK: operand(1), TOTAL: operand(2)}
+    moved = {
+        RESULT: where(apply("eq", operand(1), -math.inf), 0.0 if spec.zero_if_all_masked else math.nan, operand(0)),
+        PEAK: operand(1),
+        TOTAL: operand(2),
+    }
     dtypes = [operands[index - 1].dtype for index in used]
     moved |= {
         operand(old, dtype): operand(new, dtype) for new, (old, dtype) in enumerate(zip(used, dtypes, strict=True), 3)

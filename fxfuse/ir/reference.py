@@ -154,7 +154,7 @@ def attention(spec: AttentionSpec, tensors: Sequence[Tensor], *, exact: bool = F
         out = out.to(spec.dtype)
         if spec.statistics:
             peak, total = _statistics(scores).values()
-            log_total = peak + total.log()
+            log_total = peak if spec.statistics == "peak" else peak + total.log()
             rest = torch.where(total == 0, float(spec.zero_if_all_masked), total * (peak - log_total).exp())
             statistics.append(torch.cat([log_total, rest], -1))
     return [out.transpose(1, 2).contiguous().transpose(1, 2) if spec.heads_inner else out.contiguous(), *statistics]

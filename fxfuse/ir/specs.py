@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -243,8 +243,8 @@ class AttentionSpec:
     - With a `solid_score`, each query has a `Span`, and `score` may ask whether a key is `IN_SPAN`. Inside a solid
       span the two scores are equal.
 
-    With `statistics`, a second result has two numbers for each query: the scores' log-sum-exp, and the sum of
-    `exp(score - that)`. The sum is 1 unless the first was rounded, as it is where a finite number hides every key.
+    With `statistics`, a second result has two numbers for each query: that statistic of its scores, and the sum of
+    `exp(score - that)`. After a log-sum-exp the sum is 1, but for rounding where a finite number hides every key.
     """
 
     skeleton: ClassVar[str] = "attention"
@@ -260,7 +260,7 @@ class AttentionSpec:
     solid_score: Expr | None = None
     weight: Expr = WEIGHT
     finish: Expr = RESULT
-    statistics: bool = False
+    statistics: Literal["", "log-sum-exp", "peak"] = ""
 
     def split(self, tensors: Sequence[Tensor]) -> AttentionTensors:
         q, k, v, *others = tensors

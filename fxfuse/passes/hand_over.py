@@ -16,7 +16,9 @@ from fxfuse.runtime.ops import Op
 from fxfuse.torch_private import faking
 
 
-def hand_over(lowered: Lowered, call: Callable[..., list[Node]], members: set[Node], current: dict[Node, Node]) -> None:
+def hand_over(
+    lowered: Lowered, call: Callable[..., list[Node]], members: set[Node], current: dict[Node, Node], *, trains: bool
+) -> None:
     """The old nodes stay until nothing reads them, so a failure leaves a graph that is right.
 
     `call` adds what computes a spec from its tensors. `current` maps the results of the groups before this one to their
@@ -28,9 +30,15 @@ def hand_over(lowered: Lowered, call: Callable[..., list[Node]], members: set[No
     new = Builder(last.next, origin=lowered.results[-1])
     order = _row_order(lowered)
 
+    def own(node: Node, old: Node) -> Node:
+        """The op may keep a tensor for its backward pass that the ops which it replaces did not."""
+        return (
+            new.call(aten.clone.default, node) if trains and old.meta.get("is_written") and not lowered.writes else node
+        )
+
     tensors = []
     for argument in lowered.arguments:
-        node = current.get(argument.node, argument.node)
+        node = own(current.get(argument.node, argument.node), argument.node)
         if not is_tensor(node):
             node = new.call(aten.scalar_tensor.default, node, dtype=torch.float32, device=value(new.origin).device)
         if argument.tail > 1 and rank(node) > 1:
@@ -45,6 +53,7 @@ def hand_over(lowered: Lowered, call: Callable[..., list[Node]], members: set[No
 
     replacements = {}
     for old, node in zip(lowered.results, outputs, strict=True):
+        node = own(node, old)
         if lowered.folds_result:
             node = new.call(aten.flatten.using_ints, node, 0, 1)
         node = node if order is None else new.permute(node, inverse(order))

@@ -105,6 +105,7 @@ def fuse(
                 functools.partial(precision.call, calls, linears) if "precision" in root.meta else calls,
                 each.nodes,
                 current,
+                trains=trains,
             )
             outcome.uses += calls.uses
             history.rewrote(outcome.uses[-1], each, current)

@@ -17,6 +17,7 @@ from fxfuse.backward import with_gradients
 from fxfuse.backward.fp8 import fp8_matmul
 from fxfuse.codegen.launch import bind
 from fxfuse.codegen.source import generate
+from fxfuse.ir.expr import RESULT
 from fxfuse.ir.reference import reference
 from fxfuse.ir.specs import AttentionSpec, MatmulSpec, Spec, writes_cache
 from fxfuse.recipe import FP8Recipe
@@ -90,8 +91,8 @@ class Op:
             return fp8_matmul(self._call, self.spec, tensors, self.policy.recipe)
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             return self._call(self.spec, tensors)
-        if self.policy.kernels == "torch" and isinstance(self.spec, AttentionSpec):  # SDPA has its own backward pass
-            return reference(self.spec, tensors)
+        if self.policy.kernels == "torch" and isinstance(self.spec, AttentionSpec) and self.spec.finish == RESULT:
+            return reference(self.spec, tensors)  # which is SDPA where it can be, with a backward pass of its own
         return with_gradients(self._call, self.spec, tensors)
 
     def _call(self, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:

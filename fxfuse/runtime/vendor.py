@@ -19,7 +19,9 @@ def attention_kernels(call: Call) -> Sequence[str]:
     spec, q = call.spec, call.tensors[0]
     if isinstance(spec, AttentionGradSpec) and spec.plain_delta:
         spec = spec.forward
-    if not isinstance(spec, AttentionSpec) or spec.operands or spec.solid_score or not as_sdpa(spec):
+    if not isinstance(spec, AttentionSpec) or spec.statistics == "peak":
+        return ()
+    if spec.operands or spec.solid_score or not as_sdpa(spec):
         return ()
     return () if q.is_cuda and spec.dtype == torch.float32 else kernels.KERNELS.get(q.device.type, ())
 

@@ -25,7 +25,7 @@ def hidden_rows():
 
 def with_sink(m, q, k, v):
     sinks = m.sink.reshape(1, -1, 1, 1).expand(len(q), -1, LENGTH, 1)
-    return torch.cat([q @ k.mT, sinks], -1).softmax(-1)[..., :-1] @ v
+    return torch.cat([(q @ k.mT).masked_fill(~hidden_rows(), -math.inf), sinks], -1).softmax(-1)[..., :-1] @ v
 
 
 FORMS = {
@@ -40,7 +40,10 @@ FORMS = {
         (torch.tanh(q @ k.mT / 3) * m.sink[:, None, None]).softmax(-1) @ v
     ),
     "a learnt factor after the softmax": lambda m, q, k, v: ((q @ k.mT).softmax(-1) * m.bias) @ v,
-    "a sink": with_sink,
+    "a sink, with rows that see nothing else": with_sink,
+    "a sum of exponentials that overflows": lambda m, q, k, v: (
+        ((e := (q @ k.mT * 0.01 + 88).exp()) / e.sum(-1, keepdim=True)) @ v
+    ),
     "two axes": lambda m, q, k, v: (q[0, 0] @ k[0, 0].T).softmax(-1) @ v[0, 0],
     "keys that the batch shares": lambda m, q, k, v: (q @ k[:1].mT).softmax(-1) @ v[:1],
 }
@@ -51,6 +54,12 @@ def test_a_form_of_attention(name, watched):
     batch = 2 if "batch" in name else 1
     ran = check_step(Block(FORMS[name], bias=(2, LENGTH, LENGTH), sink=(2,)), *leaves(*[(batch, 2, LENGTH, 8)] * 3))
     assert (ran.forward["attention"], ran.backward["attention_grad"], ran.heavy) == (1, 1, {})
+
+
+@pytest.mark.parametrize("name", ["causal, grouped", "a sink, with rows that see nothing else"])
+def test_the_references_have_the_same_gradients(name):
+    ran = check_step(Block(FORMS[name], sink=(2,)), *leaves(*[(1, 2, LENGTH, 8)] * 3), options={"kernels": "torch"})
+    assert (ran.forward + ran.backward, [remark.kind for remark in ran.remarks]) == ({}, ["fused"])
 
 
 def test_no_tensor_as_large_as_the_scores_is_kept_or_made(watched):

@@ -104,6 +104,17 @@ def test_hooks_on_modules_and_parameters_run_and_gradients_accumulate():
     assert "fused" in {remark.kind for remark in report.remarks}
 
 
+def test_what_a_kernel_keeps_may_be_written_afterwards():
+    def block(m, x, mask):
+        out = (x @ x.mT).masked_fill(mask.clone(), -1e4).softmax(-1) @ x
+        out[0] = 0
+        mask[1] = True
+        return F.scaled_dot_product_attention(out, x, x, mask), mask.logical_not_()
+
+    ran = check_step(Block(block), *leaves((8, 8)), torch.eye(8).bool())
+    assert (ran.backward["attention_grad"], ran.heavy) == (2, {})
+
+
 def test_a_second_derivative_is_refused():
     model, (x,) = fxfuse.optimize(Block(mlp, **SHAPES), **STRICT), leaves((8, 8))
     with pytest.raises(RuntimeError, match=r"no second derivative.*fxfuse\.restore"):
