@@ -45,7 +45,7 @@ class Compiler:
         # A replay would overwrite what the last call has saved for its backward pass.
         options = replace(self.options, cuda_graphs=False) if outcome.trains else self.options
         replayed = with_cuda_graphs(gm, fused, options, self.journal, self.entry)
-        if self.options.compiler == "eager":
+        if self.options.compiler == "eager" or torch_private.trains_dtensors(gm):
             compiled = run_eagerly(fused)
         else:
             try:

@@ -92,6 +92,8 @@ class Storages:
             # Dynamo's guards do not see whether inputs overlap in a later call. A parameter overlaps only other ones.
             if not node.meta.get("is_kept_apart"):
                 yield "parameters" if node.meta.get("is_parameter") else "inputs"
+        elif getattr(node.target, "may_return_a_view", False):
+            yield from filter(is_tensor, node.all_input_nodes)
         elif isinstance(node.target, OpOverload) and any(out.alias_info for out in schema(node.target).returns):
             # Whether `reshape` or `contiguous` copies depends on strides, so they count as views.
             converts = is_op(node, aten.to) and dtype(node) != dtype(first_input(node))

@@ -21,6 +21,8 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_float
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from fxfuse.torch_private import dtensors
+
 tree_flatten, tree_leaves, tree_unflatten = pytree.tree_flatten, pytree.tree_leaves, pytree.tree_unflatten
 tree_map = pytree.tree_map
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
@@ -161,6 +163,11 @@ def needs_gradients(gm: GraphModule) -> bool:
     return (torch.is_grad_enabled() or enables) and any(isinstance(v, Tensor) and v.requires_grad for v in values)
 
 
+def trains_dtensors(gm: GraphModule) -> bool:
+    """With dynamic sizes, AOTAutograd fails on the backward pass of such a graph."""
+    return any(map(dtensors.meets_dtensor, gm.graph.nodes)) and needs_gradients(gm)
+
+
 def inductor_settings(mode: str | None) -> dict[str, Any]:
     return dict(torch._inductor.list_mode_options(mode or "default"))
 
@@ -210,6 +217,10 @@ def is_compiled_wrapper(model: torch.nn.Module) -> bool:
 
 def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
     """What a trace to ATen would lose without a word."""
+    if any(map(dtensors.meets_dtensor, gm.graph.nodes)):
+        if needs_gradients(gm) or dtensors.writes_to_one(gm.graph):
+            return "the graph needs gradients through a DTensor, or writes to one"
+        inputs = [value for value in inputs if not dtensors.is_dtensor(value)]
     for value in inputs:
         if isinstance(value, Tensor) and type(value) not in (Tensor, torch.nn.Parameter, FakeTensor):
             return f"an input is a {type(value).__qualname__}, a tensor subclass with rules of its own"
@@ -266,6 +277,7 @@ class _Replay(torch.fx.Interpreter):
         super().__init__(gm)
         self.extra_traceback = False
         self.regions: list[Any] = []
+        self.early = dtensors.local_weights(gm.graph)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -301,12 +313,20 @@ class _Replay(torch.fx.Interpreter):
                 _exit_autocast(self.regions.pop())
         return result
 
+    def _whole(self, node: Node) -> Any:
+        return dtensors.recorded(node, [self.env[source] for source in node.all_input_nodes])
+
     def run_node(self, node: Node) -> Any:
         # Under dynamic=True a float such as eps arrives as a tensor input. A guard makes it a literal again.
         value = node.meta.get("example_value")
         is_item = node.op == "call_method" and node.target == "item" and node.all_input_nodes[0].op == "placeholder"
         if is_item and isinstance(value, torch.SymFloat) and value.node.has_hint():
             return guard_float(value)
+        while self.early and node.op != "placeholder":
+            early = self.early.pop(0)
+            self.env[early] = self._whole(early)
+        if dtensors.meets_dtensor(node):
+            return self.env[node] if node in self.env else self._whole(node)
         result = super().run_node(node)
         is_hooked = any(
             getattr(user.target, "__name__", "") == "register_hook" and user.args[0] is node for user in node.users

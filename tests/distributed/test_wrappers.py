@@ -116,26 +116,35 @@ def test_pipeline_stages_match_in_outputs_and_gradients(on_ranks, kind, options)
     on_ranks(4 if kind == "2 x 2" else 2, staged, kind, options)
 
 
-@torch.no_grad()
-def by_tp_plan(mesh, folder):
-    whole = build("llama", layers=1)
-    import warnings
+def even_llama():
+    model = build("llama", layers=1)
+    model.resize_token_embeddings(100, mean_resizing=False)  # transformers 5.17 needs it to divide
+    return model
 
-    warnings.simplefilter("default")
+
+def by_tp_plan(mesh, folder, compiler):
+    whole = even_llama()
     model = transformers.LlamaForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
     inputs, settings = padded_batch(whole, 2, 5), {"max_new_tokens": 3}
-    fxfuse.optimize(model, **STRICT)(**inputs)
-    output, ran = watched(model, **inputs)
-    assert_same_outputs(output.logits, whole(**inputs).logits)
-    assert torch.equal(model.generate(**inputs, **settings), whole.generate(**inputs, **settings))
-    return ran, str(fxfuse.report(model))
+    fxfuse.optimize(model, **STRICT | {"compiler": compiler})
+    with torch.no_grad():
+        output, ran = watched(model, **inputs)
+        assert_same_outputs(output.logits, whole(**inputs).logits)
+    assert (ran["attention"], ran["matmul"]) == (1, 5), ran
+    if compiler == "eager":
+        assert torch.equal(model.generate(**inputs, **settings), whole.generate(**inputs, **settings))
+    with pytest.warns(fxfuse.UnfusedWarning, match="needs gradients through a DTensor"):
+        loss_of(model(**inputs)).backward()
+    loss_of(whole(**inputs)).backward()
+    assert_same_gradients(model, whole)
 
 
 @sweep
-def test_a_model_that_transformers_sharded_stays_right(tmp_path):
-    build("llama", layers=1).save_pretrained(tmp_path)
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_a_model_that_transformers_sharded_stays_right(tmp_path, compiler):
+    even_llama().save_pretrained(tmp_path)
     with contextlib.closing(Pool(2)) as pool:  # transformers makes groups, in which every process must take part
-        print(*pool.run(2, by_tp_plan, tmp_path)[0])
+        pool.run(2, by_tp_plan, tmp_path, compiler)
 
 
 @sweep
