@@ -31,13 +31,13 @@ class Conversion:
         return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
 
-def renamed(model: Any, keys: Iterable[str]) -> tuple[dict[str, str], list[Conversion]]:
+def renamed(model: Any, keys: Iterable[str], state: Mapping[str, Tensor]) -> tuple[dict[str, str], list[Conversion]]:
     """The key for each of the model's names, and the conversions that make the others."""
     transforms = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, core_model_loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, core_model_loading.WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    state, found, conversions = model.state_dict(), {}, dict[str, Conversion]()
+    found, conversions = {}, dict[str, Conversion]()
     for key in sorted(keys, key=core_model_loading.dot_natural_key):
         name, pattern = core_model_loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:

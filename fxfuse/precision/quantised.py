@@ -11,6 +11,7 @@ from torch import Tensor
 from fxfuse import torch_private
 
 aten = torch.ops.aten
+_PEAKS = "_fxfuse_peaks"
 FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
@@ -19,10 +20,22 @@ def quantise(weight: Tensor, held: torch.dtype, axis: int) -> tuple[Tensor, Tens
     largest = torch.finfo(held).max if held.is_floating_point else torch.iinfo(held).max
     with torch.inference_mode(False), torch.no_grad():
         rows = weight.movedim(axis, 0).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        scales = (torch.linalg.vector_norm(rows, torch.inf, 1) / largest).clamp(min=torch.finfo(torch.float32).tiny)
+        peaks = _of_whole_rows(weight, torch.linalg.vector_norm(rows, torch.inf, 1))
+        scales = (peaks / largest).clamp(min=torch.finfo(torch.float32).tiny)
         # A channel that is not finite stays so through its scale.
         rows.div_(scales[:, None]).nan_to_num_().clamp_(-largest, largest)
         return (rows if held.is_floating_point else rows.round_()).to(held), scales
+
+
+def note_peaks(part: Tensor, own: Tensor, whole: Tensor) -> None:
+    """For a rank's part of each output channel: the largest magnitudes in it, and in the whole channels."""
+    vars(part)[_PEAKS] = own.float().cpu(), whole.float().cpu()
+
+
+def _of_whole_rows(weight: Tensor, peaks: Tensor) -> Tensor:
+    """So that the rounding does not depend on the number of ranks. Once the part has changed, it has its own scales."""
+    own, whole = vars(weight).get(_PEAKS, (None, None))
+    return whole.to(peaks.device) if own is not None and torch.equal(own.to(peaks.device), peaks) else peaks
 
 
 def why_no_fp8(devices: Iterable[torch.device]) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from fxfuse.sharding.forwards import SplitLinear
+from fxfuse.sharding.forwards import SplitLinear, split_forward
 from fxfuse.sharding.install import keep_split, split_linear, surround
 from fxfuse.sharding.plan import Form, Projection, Split
 from fxfuse.sharding.state import Ranks, shard_of
@@ -28,20 +28,13 @@ def watch_for_adapters() -> None:
 def _on_new_child(parent: Module, name: str, child: Module | None) -> None:
     if child is None:
         return
-    if _split_forward(child) and _is_lora(parent):
+    if split_forward(child) and _is_lora(parent):
         vars(parent)["update_layer"] = _AddsSplit(parent, child)
     old = child_table(parent).get(name)
-    if old is None or (forward := _split_forward(old)) is None or _is_lora(child) or old not in child.modules():
+    if old is None or (forward := split_forward(old)) is None or _is_lora(child) or old not in child.modules():
         return
     if set(child.parameters()) - set(old.parameters()):
         raise ValueError(f"a {type(child).__name__} cannot wrap {forward.path}, which is split among ranks; {_REMEDY}")
-
-
-def _split_forward(module: Module) -> SplitLinear | None:
-    forward = vars(module).get("forward")
-    while forward is not None and not isinstance(forward, SplitLinear):
-        forward = getattr(forward, "replaced", None)
-    return forward
 
 
 def _is_lora(module: Module) -> bool:
@@ -51,7 +44,7 @@ def _is_lora(module: Module) -> bool:
 def adopt_earlier(model: Module) -> None:
     """A layer that has one adapter may get more."""
     for module in model.modules():
-        if _is_lora(module) and _split_forward(base := child_table(module)["base_layer"]):
+        if _is_lora(module) and split_forward(base := child_table(module)["base_layer"]):
             vars(module)["update_layer"] = _AddsSplit(module, base)
 
 
@@ -63,7 +56,7 @@ class _AddsSplit:
     base: Module
 
     def __call__(self, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        layer, forward, shard = self.layer, _split_forward(self.base), shard_of(self.base)
+        layer, forward, shard = self.layer, split_forward(self.base), shard_of(self.base)
         assert forward is not None and shard is not None
         for config in (each for each in (*args, *kwargs.values()) if hasattr(each, "init_lora_weights")):
             if config.init_lora_weights not in (True, False, "gaussian") or config.use_dora:

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fxfuse.precision.quantised import is_freed, note_peaks
 from fxfuse.remarks import Report
 from fxfuse.sharding.adapters import adopt_earlier, watch_for_adapters
 from fxfuse.sharding.install import install, keep_split
+from fxfuse.sharding.plan import joined
 from fxfuse.sharding.planner import make_plan
+from fxfuse.sharding.rounding import part_of, peaks, summed_axis
 from fxfuse.sharding.state import Ranks, mark, shard_of
 from fxfuse.sharding.together import draw_alike, from_all, together
 from fxfuse.sharding.tracing import stored
@@ -29,7 +32,12 @@ def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, An
         _check_is_whole(model)
         plan = make_plan(model, ranks.size, args, kwargs)
         tensors = dict(stored(model))
-        parts = {name: split.take(tensors[name].detach(), ranks.rank) for name, split in plan.splits.items()}
+        parts = {name: part_of(tensors[name], split, ranks.rank) for name, split in plan.splits.items()}
+        noted = {}
+        for path, projection in plan.projections.items():
+            whole = tensors[name := joined(path, projection.form.weight)]
+            if (axis := summed_axis(projection, projection.form.weight)) is not None and _has_plain_values(whole):
+                noted[name] = peaks(parts[name], axis), peaks(whole, axis)
         digests = {"its plan": _digest((plan.splits, plan.projections, plan.surroundings, plan.attributes))}
         digests |= {name: _sample(parameter) for name, parameter in model.named_parameters()}
     theirs = from_all(digests, ranks)
@@ -45,6 +53,12 @@ def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, An
             keep_split(model.get_submodule(path), own, split, ranks)
     for name, part in parts.items():
         tensor = tensors[name]
+        if is_freed(tensor):
+            path, _, own = name.rpartition(".")
+            model.get_submodule(path).register_parameter(own, torch.nn.Parameter(part, requires_grad=False))
+            continue
+        if name in noted:
+            note_peaks(tensor, *noted[name])
         gradient, tensor.grad, tensor.data = tensor.grad, None, part
         tensor.grad = None if gradient is None else plan.splits[name].take(gradient, ranks.rank)
     install(model, plan, ranks)
@@ -74,8 +88,12 @@ def _check_is_whole(model: Module) -> None:
         if isinstance(module, torch.nn.parallel.DistributedDataParallel) or hasattr(module, "_hf_hook"):
             raise ValueError(f"{path or 'the model'} is already spread by DDP or a device_map; shard the plain model")
     for name, parameter in model.named_parameters():
-        if type(parameter) is not torch.nn.Parameter:
+        if type(parameter) is not torch.nn.Parameter and not is_freed(parameter):
             raise ValueError(f"{name} is a {type(parameter).__name__}; shard the model while its weights are plain")
+
+
+def _has_plain_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or is_freed(tensor))
 
 
 def _digest(value: Any) -> str:
@@ -84,5 +102,6 @@ def _digest(value: Any) -> str:
 
 def _sample(parameter: Tensor) -> str:
     """Enough to tell weights that each rank drew for itself."""
-    values = [] if parameter.is_meta else parameter.detach().flatten()[:: parameter.numel() // 16 + 1].tolist()
+    flat = getattr(parameter, "scales", parameter).detach().flatten()
+    values = [] if flat.is_meta else flat[:: len(flat) // 16 + 1].tolist()
     return _digest((parameter.shape, parameter.dtype, values))

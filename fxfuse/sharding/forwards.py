@@ -19,18 +19,38 @@ from torch.nn import Module
 from fxfuse.sharding.collectives import needs_gradient, shared, shared_part, summed
 from fxfuse.sharding.literals import Resizing
 from fxfuse.sharding.plan import Cut, Projection, Sizes, Split
-from fxfuse.torch_private.distributed import has_forward_hooks, parameter_table
+from fxfuse.torch_private.distributed import for_now, has_forward_hooks, parameter_table
 
 
 class Scope:
     """What sibling linears pass each other during one call of the module around them."""
 
+    is_open: bool
+    may_defer: bool
+    given: Tensor | None
+    shared: Tensor | None
+    term: Tensor | None
+    bias: Tensor | None
+
     def __init__(self) -> None:
-        self.is_open = self.may_defer = False
-        self.given: Tensor | None = None
-        self.shared: Tensor | None = None
-        self.term: Tensor | None = None
-        self.bias: Tensor | None = None
+        _reset(self, False, False)
+
+
+def _reset(scope: Scope, is_open: bool, may_defer: bool) -> None:
+    scope.is_open, scope.may_defer = is_open, may_defer
+    scope.given = scope.shared = scope.term = scope.bias = None
+
+
+def _keep_input(scope: Scope, x: Tensor, copy: Tensor) -> None:
+    scope.given, scope.shared = x, copy
+
+
+def _keep_term(scope: Scope, term: Tensor | None, bias: Tensor | None) -> None:
+    scope.term, scope.bias = term, bias
+
+
+def _swap(owner: Module, name: str, tensor: Tensor) -> None:
+    parameter_table(owner)[name] = tensor
 
 
 @dataclass(eq=False, repr=False)
@@ -56,19 +76,21 @@ class SplitLinear:
         scope = self.scope
         if scope is None or not needs_gradient(x) or not scope.is_open:
             return shared(x, self.group)
-        if scope.shared is None or scope.given is not x:
-            scope.given, scope.shared = x, shared(x, self.group)
-        return scope.shared
+        if scope.shared is not None and scope.given is x:
+            return scope.shared
+        copy = shared(x, self.group)
+        for_now(_keep_input, scope, x, copy)
+        return copy
 
     def _completed(self, term: Tensor, bias: Tensor | None) -> Tensor:
         scope = self.scope
         if scope is not None and self.projection.defers and scope.may_defer and scope.term is None:
-            scope.term, scope.bias = term, bias
+            for_now(_keep_term, scope, term, bias)
             return torch.zeros(term.shape, dtype=term.dtype, device=term.device)
         if scope is not None and self.projection.collects and scope.term is not None:
             term = term + scope.term
             bias = bias if scope.bias is None else scope.bias if bias is None else bias + scope.bias
-            scope.term = scope.bias = None
+            for_now(_keep_term, scope, None, None)
         total = summed(term, self.group)
         return total if bias is None else total + bias.to(total.dtype)
 
@@ -102,9 +124,9 @@ class Surrounded:
         for owner, name, split in self.summed:
             if needs_gradient(parameter := getattr(owner, name)):
                 swapped.append((owner, name, parameter))
-                parameter_table(owner)[name] = shared_part(parameter, split, self.rank, self.group)
+                for_now(_swap, owner, name, shared_part(parameter, split, self.rank, self.group))
         if scope is not None:
-            scope.is_open, scope.may_defer = True, may_defer
+            for_now(_reset, scope, True, may_defer)
         try:
             output = self._forward(args, kwargs)
             if scope is not None and scope.term is not None:
@@ -112,10 +134,9 @@ class Surrounded:
             return output
         finally:
             for owner, name, parameter in swapped:
-                parameter_table(owner)[name] = parameter
+                for_now(_swap, owner, name, parameter)
             if scope is not None:
-                scope.is_open = scope.may_defer = False
-                scope.given = scope.shared = scope.term = scope.bias = None
+                for_now(_reset, scope, False, False)
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
         if self.sizes is None:
@@ -127,6 +148,13 @@ class Surrounded:
         if self.replaced is None:
             return type(self.module).forward(self.module, *args, **kwargs)
         return self.replaced(*args, **kwargs)
+
+
+def split_forward(module: Module) -> SplitLinear | None:
+    forward = vars(module).get("forward")
+    while forward is not None and not isinstance(forward, SplitLinear):
+        forward = getattr(forward, "replaced", None)
+    return forward
 
 
 def cut_arguments(

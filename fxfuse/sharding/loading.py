@@ -11,16 +11,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fxfuse.integrations.parts import derives_from
+from fxfuse.optimized import optimization_of
+from fxfuse.precision.freeing import put_quantised
+from fxfuse.precision.quantised import FORMATS, is_freed, note_peaks
+from fxfuse.release import weights_to_free
 from fxfuse.sharding.files import Files
 from fxfuse.sharding.plan import Split, joined
-from fxfuse.sharding.state import ranks_of, shard_of, split_of
+from fxfuse.sharding.rounding import peaks, summed_axis_in
+from fxfuse.sharding.state import Ranks, ranks_of, shard_of, split_of
 from fxfuse.sharding.together import together
 from fxfuse.sharding.tracing import stored
-from fxfuse.torch_private.distributed import buffer_table, child_table, parameter_table
+from fxfuse.torch_private.distributed import buffer_table, child_table, group_named, is_persistent, parameter_table
 from fxfuse.unloaded import lift_guards
 
 KEYS = "_fxfuse_keys"  # on a loaded model: the checkpoint's key for each name, under which `save` writes it back
@@ -41,8 +47,17 @@ class Held:
         return tuple(self.tensor.shape) if self.split is None else self.split.shape
 
 
+def saved_tensors(model: Module) -> dict[str, Tensor]:
+    """What `state_dict` holds. That would make a copy in full precision of each weight that was freed."""
+    found = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        own = parameter_table(module) | {n: t for n, t in buffer_table(module).items() if is_persistent(module, n)}
+        found |= {joined(path, name): tensor for name, tensor in own.items() if tensor is not None}
+    return found
+
+
 def tensors_of(model: Module) -> Iterator[Held]:
-    saved = {name: each for name, each in model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
+    saved = saved_tensors(model)
     named, names = {**saved, **dict(stored(model))}, defaultdict(list)
     for name, tensor in named.items():
         if hasattr(tensor, "device_mesh"):
@@ -56,29 +71,56 @@ def load(model: Module, path: str | os.PathLike[str]) -> None:
     ranks = ranks_of(model)
     rank, device = (ranks.rank, ranks.device) if ranks else (0, torch.get_default_device())
     device = torch.device("cpu") if device.type == "meta" else device
-    with together(ranks), torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
-        readers, keys = _readers(model, Files(path), rank)
-        made = [(held, _made(held, read(), device)) for held, read in readers if held.tensor.is_meta]
-    with together(ranks), torch.no_grad(), torch.device("cpu"):
-        for held, read in readers:
-            if not held.tensor.is_meta:
-                held.tensor.copy_(read())
-    for held, tensor in made:
-        for name in held.names:
-            owner, _, own = name.rpartition(".")
-            setattr(model.get_submodule(owner), own, tensor)
+    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+        with together(ranks):
+            readers, keys = _readers(model, Files(path), rank)
+            axes = weights_to_free(model) if any(held.tensor.is_meta for held, _ in readers) else {}
+        try:
+            # A rank holds one tensor at a time beside the model. Those that a failure cannot take back come last.
+            for held, read in sorted(readers, key=lambda reader: not reader[0].tensor.is_meta):
+                _fill(model, held, read, device, axes.get(held.names[0]), ranks)
+        except BaseException:
+            for held, _ in readers:
+                _put(model, held, held.tensor)
+            raise
     vars(model)[KEYS] = keys
     lift_guards(model)
 
 
-def _made(held: Held, values: Tensor, device: torch.device) -> Tensor:
-    old = held.tensor
-    values = values.to(device, old.dtype)
-    if not isinstance(old, Parameter):
-        return values
-    new = Parameter(values, old.requires_grad)
-    vars(new).update(vars(old))
-    return new
+def _fill(
+    model: Module,
+    held: Held,
+    read: Callable[[], Tensor],
+    device: torch.device,
+    channels: int | None,
+    ranks: Ranks | None,
+) -> None:
+    """A weight with an axis of output `channels` is quantised as it arrives."""
+    old, axis = held.tensor, summed_axis_in(model, held.names[0])
+    with together(ranks):
+        new = values = read().to(device if old.is_meta else old.device, old.dtype)
+        if not old.is_meta:
+            new = old if is_freed(old) else old.copy_(values)
+        elif isinstance(old, Parameter):
+            new = Parameter(values, old.requires_grad)
+            vars(new).update(vars(old))
+    if ranks is not None and axis is not None:
+        whole = (own := peaks(values, axis)).to(ranks.device, copy=True)
+        dist.all_reduce(whole, dist.ReduceOp.MAX, group_named(ranks.group))
+        note_peaks(values if is_freed(old) else new, own, whole)
+    with together(ranks):
+        if is_freed(old):
+            put_quantised(model, held.names[0], values, old.axis, old.codes.dtype)  # type: ignore[attr-defined]
+        elif channels is not None and (optimization := optimization_of(model)):
+            put_quantised(model, held.names[0], new, channels, FORMATS[str(optimization.options.precision)])
+        else:
+            _put(model, held, new)
+
+
+def _put(model: Module, held: Held, tensor: Tensor) -> None:
+    for name in held.names:
+        owner, _, own = name.rpartition(".")
+        setattr(model.get_submodule(owner), own, tensor)
 
 
 def _readers(model: Module, files: Files, rank: int) -> tuple[list[tuple[Held, Callable[[], Tensor]]], dict[str, str]]:
@@ -120,7 +162,7 @@ def _sources(model: Module, files: Files) -> tuple[dict[str, str], dict[str, tup
         return {key: key for key in files.shapes}, {}
     from fxfuse.integrations.weights import renamed
 
-    keys, conversions = renamed(model, files.shapes)
+    keys, conversions = renamed(model, files.shapes, saved_tensors(model))
     converted = {
         name: (tuple(shell.shape), functools.partial(lambda convert, name: convert(files.read)[name], convert, name))
         for convert in conversions

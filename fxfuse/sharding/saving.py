@@ -8,6 +8,7 @@ import math
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from fxfuse.integrations.parts import derives_from
+from fxfuse.precision.quantised import Quantised
 from fxfuse.sharding.files import INDEX, SINGLE
-from fxfuse.sharding.loading import KEYS, Held, tensors_of
+from fxfuse.sharding.loading import KEYS, Held, saved_tensors, tensors_of
 from fxfuse.sharding.state import Ranks, ranks_of
 from fxfuse.sharding.together import together
 from fxfuse.torch_private.distributed import group_named
@@ -28,6 +30,7 @@ from fxfuse.unloaded import check_loaded
 
 MAX_FILE_BYTES = 5 * 10**9
 _MIN_FILE_BYTES = 2**25
+_ROUNDED = "keep_weights=False freed the original weights, so their quantised values are saved, in the original dtype"
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -40,6 +43,8 @@ def save(model: Module, path: str | os.PathLike[str]) -> None:
         with together(ranks):
             check_loaded(model)
             tensors = [held for held in tensors_of(model) if held.is_saved]
+            if not is_adapted and any(isinstance(held.tensor, Quantised) for held in tensors):
+                warnings.warn(_ROUNDED, stacklevel=3)
             if writes:
                 folder.mkdir(parents=True, exist_ok=True)
                 scratch = tempfile.TemporaryDirectory(prefix=".fxfuse-", dir=folder)
@@ -88,13 +93,13 @@ def _write_adapter(model: Any, tensors: Sequence[Held], ranks: Ranks | None, fol
     whole = {held.names[0]: _gathered(held, ranks) for held in small}
     with together(ranks):
         if folder is not None:
-            model.save_pretrained(str(folder), state_dict=model.state_dict() | whole)
+            model.save_pretrained(str(folder), state_dict=saved_tensors(model) | whole)
 
 
 def _named(model: Module, whole: Sequence[tuple[Held, Any]]) -> dict[str, Tensor]:
     keys: Mapping[str, str] = vars(model).get(KEYS, {})
     if not derives_from(model, "PreTrainedModel"):  # `load_state_dict` expects every name of a tied weight
-        saved = model.state_dict().keys()
+        saved = saved_tensors(model)
         return {n: t if n is held.names[0] else t.clone() for held, t in whole for n in held.names if n in saved}
     from fxfuse.integrations.weights import as_saved, tied_copies
 
@@ -108,7 +113,7 @@ def _named(model: Module, whole: Sequence[tuple[Held, Any]]) -> dict[str, Tensor
 
 def _gathered(held: Held, ranks: Ranks | None) -> Tensor | None:
     """On the first rank, and there on the CPU."""
-    own = held.tensor.detach()
+    own = held.tensor.dequantised() if isinstance(held.tensor, Quantised) else held.tensor.detach()
     if held.split is None or ranks is None:
         return own.cpu().contiguous() if ranks is None or ranks.rank == 0 else None
     own = own.to(ranks.device).contiguous()

@@ -49,6 +49,11 @@ def group_named(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
+def for_now(change: Callable[..., None], *args: Any) -> None:
+    """Makes a change that is undone before the call ends. Inside a checkpoint, Dynamo would break its graph on it."""
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change, *args)
+
+
 def parameter_table(module: Module) -> dict[str, Any]:
     """Unlike `setattr`, it takes a tensor that is computed from a parameter."""
     return module._parameters
@@ -56,6 +61,10 @@ def parameter_table(module: Module) -> dict[str, Any]:
 
 def buffer_table(module: Module) -> dict[str, Any]:
     return module._buffers
+
+
+def is_persistent(module: Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
 
 
 def child_table(module: Module) -> dict[str, Any]:

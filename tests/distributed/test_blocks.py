@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import fxfuse
 from fxfuse.sharding.planner import make_plan
@@ -58,6 +59,22 @@ def test_a_block_that_cannot_be_split_safely_stays_whole_with_a_remark(name):
     assert (plan.splits, plan.projections, plan.attributes, plan.surroundings) == ({}, {}, {}, {})
     assert {(remark.kind, remark.rule) for remark in plan.remarks} == {("declined", "shard")}
     assert reason in plan.remarks[0].reason
+
+
+def checkpointed(mesh):
+    inner, x = SPLIT["learned bias"][0](), torch.randn(3, 5, WIDTH, requires_grad=True)
+    whole = blocks.Part(lambda m, x: checkpoint(m.inner, x.sin(), use_reentrant=False), inner=inner)
+    model = fxfuse.optimize(fxfuse.shard(copy.deepcopy(whole), mesh, x), **ON_TORCH)
+    for each in (model, whole):
+        loss_of(each(x)).backward()
+    assert_same_gradients(model, whole, lambda name, gradient: own_part(model, name, gradient, mesh))
+    report = fxfuse.report(model)
+    return report.graphs, {remark.rule for remark in report.remarks if remark.kind == "fused"}
+
+
+@pytest.mark.sweep
+def test_a_split_block_is_fused_inside_an_activation_checkpoint(on_ranks):
+    assert on_ranks(2, checkpointed)[0] == (1, {"projection", "attention"})
 
 
 @torch.no_grad()

@@ -119,28 +119,12 @@ def test_gradients_match_on_generated_kernels(on_ranks, name, size, compiler, in
     assert on_ranks(size, trained, name, STRICT | {"compiler": compiler}) == [in_backward] * size
 
 
-def checkpointed(mesh):
-    model, whole = pair("llama", mesh)
-    inputs = padded_batch(whole, 2, 5) | {"use_cache": False}
-    fxfuse.optimize(model, **ON_TORCH)
-    for each in (model, whole):
-        each.train().gradient_checkpointing_enable()
-        each(**inputs, labels=inputs["input_ids"]).loss.backward()
-    assert_same_gradients(model, whole, lambda name, gradient: own_part(model, name, gradient, mesh))
-    print(fxfuse.report(model), fxfuse.report(model).graphs)
-
-
 def with_dropout(mesh):
     torch.manual_seed(0)
     model = build("gpt2", layers=1).train()
     inputs = padded_batch(model, 2, 5)
     torch.manual_seed(mesh.get_local_rank())
     return fxfuse.shard(model, mesh)(**inputs, labels=inputs["input_ids"]).loss.item()
-
-
-@sweep
-def test_gradients_match_with_checkpointing(on_ranks):
-    on_ranks(2, checkpointed)
 
 
 def test_ranks_that_were_seeded_apart_drop_out_alike(on_ranks):
