@@ -49,7 +49,7 @@ class Held:
 
 def saved_tensors(model: Module) -> dict[str, Tensor]:
     """What `state_dict` holds. That would make a copy in full precision of each weight that was freed."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         own = parameter_table(module) | {n: t for n, t in buffer_table(module).items() if is_persistent(module, n)}
         found |= {joined(path, name): tensor for name, tensor in own.items() if tensor is not None}

@@ -151,5 +151,14 @@ def _remarks(flow: Flow, plan: Plan, endings: Mapping[str, Ending], strays: Sequ
         is_head = unnumbered(path) == path and (has_layers or ("." not in path and bool(plan.projections)))
         if not (is_said or is_head or any(each in plan.projections for each in (path, *neighbours))):
             yield remark(path, _UNRECOGNISED, node.meta["source"])
+    ran = {call.path for call in flow.trace.calls}
+    for path, module in flow.trace.model.named_modules():
+        is_layer = path.rpartition(".")[2].isdigit() and unnumbered(path).count("*") == 1
+        if (
+            is_layer
+            and not any(f"{each}.".startswith(f"{path}.") for each in ran)
+            and next(module.children(), None) is not None
+        ):
+            yield remark(path, "no traced call runs it; pass inputs that do")
     if not (plan.projections or said or linears):
         yield remark("", "no attention or MLP was recognised in it")

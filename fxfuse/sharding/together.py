@@ -17,7 +17,8 @@ _ERRORS = (FileNotFoundError, OSError, ValueError, TypeError, RuntimeError)
 
 def from_all(value: Any, ranks: Ranks) -> list[Any]:
     values: list[Any] = [None] * ranks.size
-    dist.all_gather_object(values, value, group=group_named(ranks.group))
+    with torch.device("cpu"):
+        dist.all_gather_object(values, value, group=group_named(ranks.group))
     return values
 
 

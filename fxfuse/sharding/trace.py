@@ -95,6 +95,7 @@ def play(
         torch.random.fork_rng(gpus),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
+        torch.device("cpu") if is_fake and torch.get_default_device().type != "cpu" else contextlib.nullcontext(),
         mode or contextlib.nullcontext(),
     ):
         if prepare is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 without_modes = _disable_current_modes
+_is_alone = ContextVar("fxfuse_alone", default=False)
 
 
 def below_autograd() -> AbstractContextManager[Any]:
@@ -39,8 +41,20 @@ def run_op(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return op(*args, **kwargs)
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside, an uncompiled sharded model exchanges nothing. Its shapes are right, and its values are not."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
+
+
 def all_reduce(x: Tensor, group: str) -> Tensor:
     """The sum over the ranks, as two ops that Dynamo traces and whose order Inductor keeps."""
+    if not torch.compiler.is_dynamo_compiling() and _is_alone.get():
+        return x.clone()
     collectives = torch.ops._c10d_functional
     return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), "sum", group))
 

@@ -46,7 +46,7 @@ def recorded(node: Node, values: Sequence[Any]) -> Any:
 
     vars(on_dtensors)["may_return_a_view"] = True
     tracer = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-    _, proxies, _ = proxy_tensor._fetch_proxies_and_all_constant_flag(values, tracer)
+    _, proxies, _ = proxy_tensor._fetch_proxies_and_all_constant_flag(tuple(values), tracer)
     with torch._C.DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
         result = pytree.tree_map_only(torch.Tensor, _plain, node.meta.get("example_value"))
         proxy = tracer.create_proxy("call_function", on_dtensors, tuple(proxies), {})

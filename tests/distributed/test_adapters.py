@@ -57,7 +57,7 @@ def lora(mesh, name, order, options, folder):
     ("name", "size", "order", "options"),
     [
         ("gpt2", 2, "after", None),
-        ("llama", 2, "before", None),
+        pytest.param("llama", 2, "before", None, marks=sweep),
         pytest.param("llama", 4, "after", None, marks=sweep),
         pytest.param("llama", 2, "loaded", None, marks=sweep),
         pytest.param("gpt2", 2, "before", STRICT, marks=sweep),

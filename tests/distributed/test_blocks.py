@@ -35,13 +35,13 @@ def split(mesh, name, options=None):
     return getattr(model, "index", None)
 
 
-@pytest.mark.oldest
 @pytest.mark.parametrize("name", SPLIT)
 def test_a_hand_written_block_is_split_and_stays_right_at_other_sizes(on_ranks, name):
     assert on_ranks(2, split, name)[0] in (None, blocks.HEADS)  # a number that only equals the head count stays
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if "group" in n else pytest.mark.sweep) for n in SPLIT])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", SPLIT)
 def test_it_is_also_split_on_four_ranks(on_ranks, name):
     on_ranks(4, split, name)
 
@@ -90,6 +90,13 @@ def test_the_other_blocks_are_split_all_the_same(on_ranks):
     (remark,), widths = on_ranks(2, beside_a_whole_one)[1]
     assert (remark.module, widths) == ("0", [16, 16])
     assert remark.source.startswith(blocks.__file__)
+
+
+def test_a_layer_that_no_traced_call_runs_gets_a_remark():
+    layers = torch.nn.ModuleList([SPLIT["packed gate"][0]() for _ in range(2)])
+    plan = make_plan(blocks.Part(lambda m, x: m.layers[0](x), layers=layers), 2, (torch.randn(2, WIDTH),), {})
+    assert sorted(plan.projections) == ["layers.0.a", "layers.0.z"]
+    assert [(remark.module, "no traced call" in remark.reason) for remark in plan.remarks] == [("layers.1", True)]
 
 
 def test_a_cache_that_is_passed_in_and_returned_may_be_a_ranks_own():

@@ -47,12 +47,11 @@ def round_trip(mesh, name, folder):
     fxfuse.save(fxfuse.shard(copy.deepcopy(whole), mesh), folder / "never loaded")
 
 
-@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("name", "size"),
     [
         ("gpt2", 2),
-        ("llama", 4),
+        pytest.param("llama", 4, marks=pytest.mark.sweep),
         *(pytest.param(n, 2, marks=pytest.mark.sweep) for n in ("gptj", "clip", "bert", "neox")),
     ],
 )

@@ -48,7 +48,7 @@ def fused(mesh, name, layers, options):
 @pytest.mark.parametrize(
     ("name", "size"),
     [
-        pytest.param(name, size, marks=() if (name, size) in (("gptj", 2), ("llama", 4)) else sweep)
+        pytest.param(name, size, marks=() if (name, size) == ("gptj", 2) else sweep)
         for name in ("gpt2", "gptj", "clip", "bert", "llama", "neox")
         for size in (2, 4)
     ],
@@ -77,14 +77,13 @@ def unfused(mesh, name, attention):
     return backward["all_reduce"]
 
 
-@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("name", "size", "attention", "in_backward"),
     [
-        ("gpt2", 2, "sdpa", 2),
-        ("clip", 2, "eager", 4),
+        pytest.param("gpt2", 2, "sdpa", 2, marks=pytest.mark.oldest),
         ("bert", 2, "sdpa", 2),
-        ("neox", 2, "eager", 2),
+        pytest.param("clip", 2, "eager", 4, marks=sweep),
+        pytest.param("neox", 2, "eager", 2, marks=sweep),
         ("qwen3", 4, "sdpa", 6),  # also for the norms of q and k, and for k and v, which two ranks hold
         pytest.param("gptj", 4, "eager", 1, marks=sweep),
         pytest.param("llama", 2, "eager", 2, marks=sweep),
@@ -154,14 +153,14 @@ def generate(mesh, name, options):
     assert torch.equal(sampled, whole.generate(**inputs, **settings, do_sample=True))
 
     fxfuse.restore(model)
-    beams = settings | {"num_beams": 2}
-    assert torch.equal(model.generate(**inputs, **beams), whole.generate(**inputs, **beams))
+    for other in (settings | {"num_beams": 2}, settings | {"cache_implementation": "static"}):
+        assert torch.equal(model.generate(**inputs, **other), whole.generate(**inputs, **other))
 
 
 @pytest.mark.parametrize(
     ("name", "size", "options"),
     [
-        pytest.param("gpt2", 2, ON_TORCH, marks=pytest.mark.oldest),
+        pytest.param("gpt2", 2, ON_TORCH, marks=sweep),
         pytest.param("llama", 4, STRICT, marks=sweep),
         pytest.param("gptj", 2, STRICT, marks=sweep),
         pytest.param("neox", 2, STRICT, marks=sweep),
@@ -179,12 +178,13 @@ def one_rank_fused(mesh):
         fxfuse.optimize(model, **ON_TORCH)(**inputs)
     fxfuse.shard(model, mesh)
     assert_same_outputs(model(**inputs), whole(**inputs))
-    return fxfuse.report(model).graphs
+    assert torch.equal(model.generate(**inputs, max_new_tokens=3), whole.generate(**inputs, max_new_tokens=3))
+    return fxfuse.report(model).graphs > 0
 
 
 @sweep
 def test_ranks_stay_in_step_when_only_one_compiles(on_ranks):
-    assert on_ranks(2, one_rank_fused) == [2, 0]
+    assert on_ranks(2, one_rank_fused) == [True, False]
 
 
 @torch.no_grad()

@@ -75,7 +75,7 @@ def data_parallel(mesh, kind, options):
 
 
 @pytest.mark.parametrize("options", BOTH)
-@pytest.mark.parametrize("kind", ["ddp", pytest.param("around ddp", marks=sweep), "fsdp2"])
+@pytest.mark.parametrize("kind", ["fsdp2", *(pytest.param(kind, marks=sweep) for kind in ("ddp", "around ddp"))])
 def test_data_parallel_training_matches_in_outputs_and_gradients(on_ranks, kind, options):
     on_ranks(2, data_parallel, kind, options)
 
@@ -111,7 +111,7 @@ def staged(mesh, kind, options):
 
 
 @pytest.mark.parametrize("options", BOTH)
-@pytest.mark.parametrize("kind", [pytest.param("by hand", marks=sweep), "traced", "2 x 2"])
+@pytest.mark.parametrize("kind", ["traced", *(pytest.param(kind, marks=sweep) for kind in ("by hand", "2 x 2"))])
 def test_pipeline_stages_match_in_outputs_and_gradients(on_ranks, kind, options):
     on_ranks(4 if kind == "2 x 2" else 2, staged, kind, options)
 

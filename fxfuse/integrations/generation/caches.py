@@ -15,6 +15,7 @@ from transformers.cache_utils import StaticLayer
 from fxfuse import torch_private
 from fxfuse.integrations.generation.request import Request
 from fxfuse.optimized import unfused
+from fxfuse.torch_private.distributed import alone
 
 # Room for this many new tokens at a time, however large max_length is.
 HEADROOM = 1024
@@ -124,7 +125,7 @@ def _probe(model: Any, request: Request) -> list[tuple[Tensor, Tensor]] | None:
     mask = torch.arange(2, device=token.device)[None] == 0
     inputs = {"attention_mask": mask, "position_ids": torch.zeros_like(token), request.cache_name: cache}
     try:
-        with unfused():
+        with unfused(), alone():  # the other ranks may have no need of this call
             type(model).forward(model, input_ids=token, use_cache=True, **inputs)
     except torch.OutOfMemoryError:
         raise
