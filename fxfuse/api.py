@@ -27,6 +27,7 @@ from fxfuse.release import weights_to_free
 from fxfuse.remarks import Report
 from fxfuse.sharding import apply, loading, saving, state
 from fxfuse.survey import survey
+from fxfuse.torch_private import tracing
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -105,7 +106,7 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
         raise TypeError(f"expected a torch.fx.GraphModule, not {type(gm).__name__}{remedy}")
     parsed, inputs = Options.parse(options), list(_inputs("example_inputs", example_inputs))
     placeholders = gm.graph.find_nodes(op="placeholder")
-    if torch_private.flattens_inputs(gm):
+    if tracing.flattens_inputs(gm):
         inputs = torch_private.tree_leaves(inputs)
     inputs += [node.args[0] for node in placeholders[len(inputs) :] if node.args]
     if len(inputs) != len(placeholders):

@@ -42,7 +42,7 @@ _RULES: dict[str, Callable[..., list[Expr]]] = {
     "maximum": lambda g, y, a, b: _extreme(g, y, ~(a <= b)),
     "minimum": lambda g, y, a, b: _extreme(g, y, ~(a >= b)),
     "where": lambda g, y, condition, a, b: [g, where(condition, g, 0.0), where(condition, 0.0, g)],
-    **dict.fromkeys(("float16", "bfloat16"), lambda g, y, x: [g]),
+    **dict.fromkeys(("float16", "bfloat16"), lambda g, y, x: [apply(y.op, g)]),  # a gradient has its tensor's dtype
     "row_sum": lambda g, y, x, inside: [g, g],
 }
 _STEPS = ("floor", "number", "uniform")  # constant between their jumps

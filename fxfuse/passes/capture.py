@@ -21,6 +21,7 @@ from fxfuse.precision.quantised import is_freed
 from fxfuse.precision.supply import Supply
 from fxfuse.recipe import FP8Recipe
 from fxfuse.remarks import Remark, summary
+from fxfuse.torch_private import tracing
 
 SHARES_MEMORY = Remark("declined", "graph", "", "", "its inputs share memory, which they did not when it was compiled")
 
@@ -32,7 +33,7 @@ def rewrite_graph(
     from_dynamo = torch_private.is_from_dynamo(gm)
     trains = from_dynamo and torch_private.needs_gradients(gm)
     grad_mode = torch.is_grad_enabled() if trains else None if guarded else True
-    if reason := torch_private.why_untraceable(
+    if reason := tracing.why_untraceable(
         gm,
         [
             leaf
@@ -44,7 +45,7 @@ def rewrite_graph(
     try:
         finish: Callable[[], GraphModule]
         if from_dynamo:
-            traced = torch_private.retrace_dynamo(gm, inputs)
+            traced = tracing.retrace_dynamo(gm, inputs)
             finish = lambda: traced  # noqa: E731
         else:
             standalone = Standalone(gm, inputs)

@@ -9,16 +9,16 @@ from typing import Any
 import torch.utils.checkpoint
 from torch.fx import Graph, GraphModule, Node
 
-from fxfuse import torch_private
+from fxfuse.torch_private import tracing
 
 
 def fold_checkpoints(gm: GraphModule) -> None:
     """As torch's own higher-order op, which is what AOTAutograd knows."""
     graph = gm.graph
-    ends = graph.find_nodes(op="call_function", target=torch_private.leave_checkpoint)
+    ends = graph.find_nodes(op="call_function", target=tracing.leave_checkpoint)
     for number, end in enumerate(ends):  # inner ones first
         steps, begin = [], end.prev
-        while begin.target is not torch_private.enter_checkpoint:
+        while begin.target is not tracing.enter_checkpoint:
             steps.append(begin)
             begin = begin.prev
         inside = dict.fromkeys(step for step in reversed(steps) if step.op != "get_attr")
@@ -26,7 +26,7 @@ def fold_checkpoints(gm: GraphModule) -> None:
         body.meta.update(begin.meta["checkpoint"])
         gm.add_submodule(name := f"checkpoint_{number}", body)
         with graph.inserting_before(end):
-            call = graph.call_function(torch_private.CHECKPOINT, (graph.get_attr(name), *inputs))
+            call = graph.call_function(tracing.CHECKPOINT, (graph.get_attr(name), *inputs))
             call.meta["val"] = tuple(node.meta.get("val") for node in results)
             for index, node in enumerate(results):
                 result = graph.call_function(operator.getitem, (call, index))
@@ -44,7 +44,7 @@ def run_eagerly(gm: GraphModule) -> Callable[..., Any]:
     """Outside AOTAutograd, torch's op recomputes nothing, or in later releases does so with new random numbers."""
     for module in gm.modules():
         if isinstance(module, GraphModule):
-            calls = module.graph.find_nodes(op="call_function", target=torch_private.CHECKPOINT)
+            calls = module.graph.find_nodes(op="call_function", target=tracing.CHECKPOINT)
             for call in calls:
                 call.target, call.kwargs = _checkpoint, {}
             if calls:
@@ -65,4 +65,4 @@ def _outlined(gm: GraphModule, inside: dict[Node, None]) -> tuple[GraphModule, l
         copies[node] = graph.node_copy(node, copies.__getitem__)
     results = [node for node in inside if any(user not in inside for user in node.users)]
     graph.output(tuple(copies[node] for node in results))
-    return torch_private.with_attributes_of(gm, graph), inputs, results
+    return tracing.with_attributes_of(gm, graph), inputs, results

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from fxfuse import torch_private
 from fxfuse.remarks import UnfusedWarning
-from fxfuse.torch_private import tree_flatten, tree_leaves, tree_unflatten
+from fxfuse.torch_private import tracing, tree_flatten, tree_leaves, tree_unflatten
 
 
 class UnlikeExampleError(ValueError):
@@ -28,7 +27,7 @@ class Standalone:
         self.gm, self.inputs = gm, list(inputs)
         self.state = dict(gm.named_parameters(remove_duplicate=False)) | dict(gm.named_buffers(remove_duplicate=False))
         self.flat_inputs = [*_tensors(self.inputs), *self.state.values()]
-        self.traced, self.output_structure, self.sizes_fit = torch_private.retrace_module(gm, self.inputs, self.state)
+        self.traced, self.output_structure, self.sizes_fit = tracing.retrace_module(gm, self.inputs, self.state)
 
     def finish(self) -> GraphModule:
         graph, module = Graph(), GraphModule(torch.nn.Module(), Graph())
@@ -53,12 +52,12 @@ class Standalone:
                 copies[node] = graph.create_node("get_attr", name)
             elif node.op == "output":
                 graph.output(tree_unflatten(map_arg(node.args[0], copies.__getitem__), self.output_structure))
-            elif torch_private.leaves_no_grad(node):
+            elif tracing.leaves_no_grad(node):
                 copies[node] = graph.call_function(node.target, (grad_mode,))
             elif node.op != "placeholder":
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         module.graph = graph
-        torch_private.adopt(module, self.gm)
+        tracing.adopt(module, self.gm)
         module.forward = _with_fallback(module, self.gm)  # type: ignore[method-assign]
         return module
 

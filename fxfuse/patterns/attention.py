@@ -13,6 +13,7 @@ from fxfuse.ir.specs import MAX_HEAD_SIZE
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.factors import Factor, is_refolding, peel
 from fxfuse.patterns.nodes import (
+    RESHAPES,
     Miss,
     agree,
     arguments,
@@ -32,8 +33,7 @@ from fxfuse.patterns.probabilities import DROPOUT, Probabilities, follow, split_
 from fxfuse.patterns.softmax import Softmax, as_softmax
 
 _MAX_SCORE_NODES = 48
-_RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze)
-_MOVES = (*_RESHAPES, aten.permute, aten.cat, aten.slice, aten.to, aten.tril, aten.contiguous)
+_MOVES = (*RESHAPES, aten.permute, aten.cat, aten.slice, aten.to, aten.tril, aten.contiguous)
 
 
 @dataclass(frozen=True, eq=False)  # by identity: symbolic sizes have no hash

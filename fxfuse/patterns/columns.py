@@ -13,9 +13,20 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, rank, shape, sizes, value
+from fxfuse.patterns.nodes import (
+    RESHAPES,
+    arguments,
+    aten,
+    dtype,
+    first_input,
+    is_op,
+    is_tensor,
+    rank,
+    shape,
+    sizes,
+    value,
+)
 
-_RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.unsqueeze, aten.squeeze)
 _SPLITS = (aten.chunk, aten.split, aten.split_with_sizes, aten.unbind)
 _SELECTIONS = (aten.slice, aten.narrow, aten.select, *_SPLITS)
 _SHUFFLES = (aten.cat, aten.concat, aten.stack, aten.flip, aten.roll, aten.repeat_interleave)
@@ -33,13 +44,13 @@ def is_split(node: Node) -> bool:
 def moved_from(node: Node, tail: int) -> tuple[list[Node], int] | None:
     """If `node` only moves columns: the tensors that it takes them from, and their tail."""
     op = _op_of(node)
-    if not is_tensor(node) or not is_op(op, *_RESHAPES, *_SELECTIONS, *_SHUFFLES):
+    if not is_tensor(node) or not is_op(op, *RESHAPES, *_SELECTIONS, *_SHUFFLES):
         return None
     sources = [source for source in op.all_input_nodes if is_tensor(source)]
     their_tail = tail + rank(sources[0]) - rank(node)
     if their_tail < 1 or any(shape(s)[:-their_tail] != shape(node)[:-tail] or dtype(s) != dtype(node) for s in sources):
         return None
-    if not is_op(op, *_RESHAPES):
+    if not is_op(op, *RESHAPES):
         named = arguments(op)
         axes = named.get("dim", named.get("dims"))
         count = max(rank(node), rank(sources[0]))
@@ -56,7 +67,7 @@ def origins(node: Node, tail: int) -> list[tuple[Node, int]]:
     assert found is not None
     sources, their_tail = found
     places = [(source, column) for source in sources for column in range(width(source, their_tail))]
-    if is_op(node, *_RESHAPES):
+    if is_op(node, *RESHAPES):
         return places
 
     def probe(argument: Node) -> Any:

@@ -15,7 +15,8 @@ from fxfuse.ir.specs import FLOATS
 from fxfuse.torch_private import OpOverload, formula, hint, schema
 
 aten = torch.ops.aten
-_VIEWS = (aten.permute, aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze, aten.slice)
+RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze)
+_VIEWS = (*RESHAPES, aten.permute, aten.slice)
 
 
 @dataclass(frozen=True)

@@ -123,3 +123,9 @@ def test_a_model_that_ran_no_kernel_or_lost_a_schedule_fails():
     for kind, reason in [("failed", "did not run"), ("declined", "tile 16x16/1/4 was dropped: it is off")]:
         with pytest.raises(CheckFailed, match=reason):
             require_no_setback(Report([Remark(kind, "mlp", "h.0", "", reason)]))
+
+
+def test_a_training_step_checks_every_kind_of_kernel_and_is_timed():
+    checked = [details for details in run_part(BENCH, "training.bf16-kernels").values() if "errors" in details]
+    assert {name for each in checked for name in each["skeletons"]} >= {"row", "matmul", "heads", "attention_grad"}
+    assert run_part(BENCH, "wide-fp8.recipe") == {"compare/wide-fp8/recipe": {}}

@@ -18,6 +18,7 @@ BLOCKS = {
     "two inputs": (lambda m, x: F.linear(x, m.a) + F.linear(x.flip(-1), m.b, m.bias), 4, 1),
     "one weight twice": (lambda m, x: F.linear(F.relu(F.linear(x, m.a)), m.a), 4, 1),
     "an unused sibling": (lambda m, x: (F.linear(x, m.a), F.linear(x, m.b).detach()), 2, 0),
+    "a narrowing cast": (lambda m, x: F.linear(x, m.a).bfloat16().float() * m.bias, 2, 1),
     "a step in place": (lambda m, x: F.linear(x, m.a).mul_(m.bias).relu_(), 2, 1),
 }
 
