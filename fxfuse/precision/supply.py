@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fxfuse import torch_private
 from fxfuse.precision.quantised import Quantised, quantise
@@ -53,6 +55,20 @@ class _Copy:
 _copies: weakref.WeakValueDictionary[tuple[object, ...], _Copy] = weakref.WeakValueDictionary()
 
 
+@functools.cache
+def _watch_optimisers() -> None:
+    """A fused optimiser's step is a change that autograd does not count."""
+
+    @torch.compiler.disable
+    def forget(optimiser: torch.optim.Optimizer, *_: Any) -> None:
+        stepped = {id(p) for group in optimiser.param_groups for p in group["params"] if p.grad is not None}
+        for key, copy in list(_copies.items()):
+            if key[0] in stepped:
+                copy.forget()
+
+    register_optimizer_step_post_hook(forget)
+
+
 @dataclass
 class Supply:
     """Inputs go by their places. Those that are `freed` leave, and the new ones follow the rest in the order below."""
@@ -88,6 +104,7 @@ class Supply:
     def _copy(self, weight: Tensor, held: torch.dtype, axis: int) -> _Copy:
         if (key := (id(weight), held, axis)) not in self._own:
             copy, supply = _copies.setdefault(key, _Copy(held, axis)), weakref.ref(self)
+            _watch_optimisers()
             copy.forget()  # a new graph may come of a change that left no other sign, such as merging an adapter
             self._own[key] = (
                 copy,

@@ -18,7 +18,15 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_float
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from fxfuse.torch_private import dtensors, needs_gradients, tree_flatten, tree_unflatten, unsaved, version_of
+from fxfuse.torch_private import (
+    dtensors,
+    is_from_dynamo,
+    needs_gradients,
+    tree_flatten,
+    tree_unflatten,
+    unsaved,
+    version_of,
+)
 
 _EXPORT_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 # These higher-order ops write to none of their inputs, so the passes can work around them.
@@ -56,9 +64,18 @@ def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
         if getattr(node.target, "__name__", None) == _EXPORT_REGIONS[0] and node.args[0]:
             return "the graph turns gradients on"
         is_transform = node.op == "call_function" and (node.target.__module__ or "").startswith(_UNTRACEABLE_MODULES)
-        if is_transform and _vmap_step(node.target) is None:
+        if is_transform and _vmap_step(node.target) is None and not _is_idle_marking(node):
             return f"the graph holds a function transform or a stream switch ({node.name})"
     return None
+
+
+def _is_idle_marking(node: Node) -> bool:
+    """A part of `x.requires_grad_()` in a graph that needs no gradients. Dynamo has made sure that x stays inside."""
+    name = getattr(node.target, "__name__", node.target)
+    if name not in ("set_inplace_requires_grad_allowed", "requires_grad_") or node.op == "placeholder":
+        return False
+    gm = node.graph.owning_module
+    return gm is not None and is_from_dynamo(gm) and not needs_gradients(gm)
 
 
 def inside_vmap(graph: torch.fx.Graph) -> Iterator[Node]:
@@ -148,6 +165,8 @@ class _Replay(torch.fx.Interpreter):
             self.env[early] = self._whole(early)
         if dtensors.meets_dtensor(node):
             return self.env[node] if node in self.env else self._whole(node)
+        if _is_idle_marking(node):
+            return next(map(self.env.get, node.all_input_nodes), None)
         result = super().run_node(node)
         is_hooked = any(
             getattr(user.target, "__name__", "") == "register_hook" and user.args[0] is node for user in node.users

@@ -95,7 +95,13 @@ def test_layers_between_graph_breaks_each_get_their_own_choice():
     assert set(kept(fxfuse.report(model))) == {"layers.0.first", "layers.0.last", "layers.1.up", "layers.2.last"}
 
 
+def fused_step(model):
+    model.up.weight.grad = torch.randn(48, 32)
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+
 CHANGES = {
+    "a fused optimiser's step": fused_step,
     "in place": lambda model: model.up.weight.mul_(-2),
     "load_state_dict": lambda model: model.load_state_dict(Stack().state_dict()),
     "a new parameter": lambda model: setattr(model.up, "weight", torch.nn.Parameter(torch.randn(48, 32))),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fxfuse
-from tests.support import STRICT, Block
+from tests.support import STRICT, Block, check
 from tests.training.support import check_step, leaves
 
 pytestmark = pytest.mark.oldest
@@ -113,6 +113,11 @@ def test_what_a_kernel_keeps_may_be_written_afterwards():
 
     ran = check_step(Block(block), *leaves((8, 8)), torch.eye(8).bool())
     assert (ran.backward["attention_grad"], ran.heavy) == (2, {})
+
+
+def test_asking_for_a_gradient_under_no_grad_costs_no_fusion():
+    ran = check(Block(lambda m, x: F.linear((x * 2).requires_grad_(), m.a), **SHAPES), torch.randn(8, 8))
+    assert ran.kernels == {"matmul": 1}
 
 
 def test_a_second_derivative_is_refused():

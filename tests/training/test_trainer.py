@@ -11,7 +11,7 @@ import transformers
 import fxfuse
 from benchmarks.models import build, padded_batch
 from fxfuse.runtime.schedules import launches
-from tests.support import STRICT, assert_same
+from tests.support import STRICT, assert_same, check
 from tests.training.support import check_step
 
 RECIPE = fxfuse.FP8Recipe()
@@ -65,6 +65,13 @@ def test_lora_on_a_frozen_model_with_checkpointing(compiler):
     inputs = padded_batch(model)
     ran = check_step(model, options={"compiler": compiler}, **inputs, labels=inputs["input_ids"], use_cache=False)
     assert (ran.backward["attention"], ran.backward["attention_grad"], ran.heavy) == (1, 1, {})
+
+
+@pytest.mark.sweep
+def test_a_model_that_is_set_up_for_checkpointing_evaluates_fused():
+    model = build("llama", layers=1)
+    model.gradient_checkpointing_enable()
+    assert check(model, **padded_batch(model)).heavy == {}
 
 
 @pytest.mark.sweep
