@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.fx import GraphModule
+from torch.nn.parallel import DistributedDataParallel
 
 from fxfuse import torch_private
 from fxfuse.backend import check_precision
@@ -51,6 +52,7 @@ def optimize(model: Model, **options: Any) -> Model:
     freeing.unfree(model, but=held)
     entries = {module: ["forward"] for module in (*_outermost(model), *filter(optimization_of, model.modules()))}
     entries |= parts.called_directly(model)
+    entries |= {module: [] for module in entries if isinstance(module, DistributedDataParallel)}
     _detach_all(model, keeps_packed=parsed.pack_weights and held is None)
     for module, methods in entries.items():
         attach(module, optimization, methods)
@@ -175,9 +177,9 @@ def _keywords(given: Any) -> dict[str, Any]:
 
 
 def _outermost(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """A container such as `ModuleList` is never called, so its children stand for it."""
+    """A container such as `ModuleList` is never called, so its children stand for it. So they do for DDP."""
     yield model
-    if type(model).forward is torch.nn.Module.forward:
+    if type(model).forward is torch.nn.Module.forward or isinstance(model, DistributedDataParallel):
         for child in model.children():
             yield from _outermost(child)
 

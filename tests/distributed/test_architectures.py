@@ -22,6 +22,7 @@ def from_meta(mesh, name, folder, options):
     remarks = {remark.module.rpartition(".")[2] for remark in fxfuse.report(model).remarks}
     if whole.can_generate():
         prompt = {"input_ids": inputs["input_ids"][:1, :5], "max_new_tokens": 6, "min_new_tokens": 6}
+        prompt |= {"decoder_start_token_id": 0} if whole.config.is_encoder_decoder else {}
         assert torch.equal(model.generate(**prompt), whole.generate(**prompt))
     if options:
         with torch.no_grad():

@@ -80,6 +80,24 @@ def test_data_parallel_training_matches_in_outputs_and_gradients(on_ranks, kind,
     on_ranks(2, data_parallel, kind, options)
 
 
+def fsdp2_on_gpt2(mesh):
+    whole = build("gpt2")
+    model, inputs = copy.deepcopy(whole), padded_batch(whole, 2, 5) | {"use_cache": False}
+    for each in (*model.transformer.h, model):
+        fully_shard(each, mesh=mesh)
+    output, ran = watched(fxfuse.optimize(model, **STRICT), **inputs)
+    assert_same_outputs(output, expected := whole(**inputs))
+    for each in (output, expected):
+        loss_of(each).backward()
+    assert_same_gradients(model, whole)
+    return ran["attention"], ran["matmul"]
+
+
+@sweep
+def test_the_layers_of_a_transformers_model_are_fused_between_fsdp2s_hooks(on_ranks):
+    assert on_ranks(2, fsdp2_on_gpt2) == [(2, 9)] * 2
+
+
 def staged(mesh, kind, options):
     whole, x = stack(), torch.randn(4, 5, blocks.WIDTH)
     if kind == "2 x 2":
