@@ -28,11 +28,13 @@ def attention(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor]) -> Tenso
     core = replace(spec, query=None, statistics="log-sum-exp")
     if spec.finish != RESULT:  # it may replace the NaN of a row that sees no key, which must then reach no gradient
         core = replace(core, finish=RESULT, statistics="peak", zero_if_all_masked=True)
+    elif not spec.zero_if_all_masked:  # written out, its backward pass had an exact `DELTA`, which needs an fp32 result
+        core = replace(core, statistics="peak")
     tensors, missing = [t[(None,) * (4 - t.dim())] for t in parts.joined()], 4 - tensors[0].dim()
     out, statistics = differentiate(functools.partial(_forward, run, core), tensors)
     if spec.finish != RESULT:
         out = _finished(run, spec, out, statistics, tensors[3:])
-    return out[(0,) * missing] if missing else out
+    return (out[(0,) * missing] if missing else out).to(spec.dtype)
 
 
 def _forward(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor], wanted: list[int]) -> Forward:
@@ -41,9 +43,11 @@ def _forward(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor], wanted: l
 
     def backward(saved: Sequence[Tensor], given: Gradients) -> dict[int, Tensor]:
         (out, statistics), (d_out, d_statistics) = saved[-2:], given
-        d_out = torch.zeros_like(out) if d_out is None else d_out
+        d_out = (torch.zeros_like(out) if d_out is None else d_out).to(spec.dtype)
         dot = Output(row_sum(operand(0) * operand(1)), torch.float32, columns=False)
-        (delta,) = run(RowSpec((Operand(out.dtype),) * 2, (dot,)), [_by_rows(spec, out), _by_rows(spec, d_out)])
+        (delta,) = run(
+            RowSpec((Operand(out.dtype), Operand(d_out.dtype)), (dot,)), [_by_rows(spec, out), _by_rows(spec, d_out)]
+        )
         delta = _by_rows(spec, delta)
         if d_statistics is not None:  # the peak counts as a constant, and the sum beside it carries its gradient
             delta = delta - (statistics * d_statistics)[..., 1:]
@@ -67,7 +71,7 @@ def _finished(run: Run, spec: AttentionSpec, out: Tensor, statistics: Tensor, op
         operand(old, dtype): operand(new, dtype) for new, (old, dtype) in enumerate(zip(used, dtypes, strict=True), 3)
     }
     by_row = (Operand(dtype, columns=False) for dtype in (torch.float32, torch.float32, *dtypes))
-    finish = RowSpec((Operand(out.dtype), *by_row), (Output(substitute(spec.finish, moved), out.dtype),))
+    finish = RowSpec((Operand(out.dtype), *by_row), (Output(substitute(spec.finish, moved), spec.dtype),))
     others = (statistics[..., :1].detach(), statistics[..., 1:], *(operands[index - 1] for index in used))
     tensors = [_by_rows(spec, t) for t in (out, *(other.expand(*out.shape[:-1], 1) for other in others))]
     return _by_rows(spec, row(run, finish, tensors)[0])

@@ -148,10 +148,10 @@ def attention(spec: AttentionSpec, tensors: Sequence[Tensor], *, exact: bool = F
         else:
             probabilities = scores.softmax(-1)
         (weights,) = evaluate([spec.weight], variables | {WEIGHT.name: probabilities}, q.device)
-        out = weights @ v.float() if exact else weights.to(spec.dtype) @ v
+        out = weights @ v.float() if exact or spec.result != spec.dtype else weights.to(spec.dtype) @ v
         if spec.finish != RESULT:
             (out,) = evaluate([spec.finish], variables | _statistics(scores) | {RESULT.name: out}, q.device)
-        out = out.to(spec.dtype)
+        out = out.to(spec.result)
         if spec.statistics:
             peak, total = _statistics(scores).values()
             log_total = peak if spec.statistics == "peak" else peak + total.log()

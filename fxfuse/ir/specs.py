@@ -245,6 +245,7 @@ class AttentionSpec:
 
     With `statistics`, a second result has two numbers for each query: that statistic of its scores, and the sum of
     `exp(score - that)`. After a log-sum-exp the sum is 1, but for rounding where a finite number hides every key.
+    With the peak, the first result stays in fp32.
     """
 
     skeleton: ClassVar[str] = "attention"
@@ -262,6 +263,10 @@ class AttentionSpec:
     finish: Expr = RESULT
     statistics: Literal["", "log-sum-exp", "peak"] = ""
 
+    @property
+    def result(self) -> torch.dtype:
+        return torch.float32 if self.statistics == "peak" else self.dtype
+
     def split(self, tensors: Sequence[Tensor]) -> AttentionTensors:
         q, k, v, *others = tensors
         rest = iter(others)
@@ -275,7 +280,7 @@ class AttentionSpec:
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         q, _, v = tensors[:3]
         shape = (*q.shape[:-1], v.shape[-1])
-        out = _heads_inner(q, shape, self.dtype) if self.heads_inner else q.new_empty(shape, dtype=self.dtype)
+        out = _heads_inner(q, shape, self.result) if self.heads_inner else q.new_empty(shape, dtype=self.result)
         return [out, q.new_empty((*q.shape[:-1], 2), dtype=torch.float32)] if self.statistics else [out]
 
 
