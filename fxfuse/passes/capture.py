@@ -33,14 +33,10 @@ def rewrite_graph(
     from_dynamo = torch_private.is_from_dynamo(gm)
     trains = from_dynamo and torch_private.needs_gradients(gm)
     grad_mode = torch.is_grad_enabled() if trains else None if guarded else True
-    if reason := tracing.why_untraceable(
-        gm,
-        [
-            leaf
-            for leaf in torch_private.tree_leaves(list(inputs))
-            if not (guarded and is_freed(leaf) and not leaf.requires_grad)
-        ],
-    ):
+    # A freed weight is a tensor subclass too, but one that the passes take apart.
+    leaves = torch_private.tree_leaves(list(inputs))
+    leaves = [leaf for leaf in leaves if not (guarded and is_freed(leaf) and not leaf.requires_grad)]
+    if reason := tracing.why_untraceable(gm, leaves):
         return gm, Outcome([Remark("declined", "graph", "", "", reason)])
     try:
         finish: Callable[[], GraphModule]

@@ -100,13 +100,8 @@ def fuse(
             # PyTorch's own ops cannot skip keys, so they keep the mask as it is.
             lowered = lower(each, position, summary_of(mask) if mask and policy.kernels != "torch" else None)
             calls, linears = _Calls(policy, said), [match for match in each.matches if isinstance(match, Linear)]
-            hand_over(
-                lowered,
-                functools.partial(precision.call, calls, linears) if "precision" in root.meta else calls,
-                each.nodes,
-                current,
-                trains=trains,
-            )
+            call = functools.partial(precision.call, calls, linears) if "precision" in root.meta else calls
+            hand_over(lowered, call, each.nodes, current, trains=trains)
             outcome.uses += calls.uses
             history.rewrote(outcome.uses[-1], each, current)
         except Exception as error:

@@ -84,7 +84,7 @@ class Precision:
                 linear.root.meta["precision"] = "fp8" if self.recipe else self.options.precision
 
     def call(
-        self, call: Call, linears: Sequence[Linear], spec: MatmulSpec, tensors: list[Node], new: Builder
+        self, call: Call, linears: Sequence[Linear], spec: MatmulSpec, tensors: list[Any], new: Builder
     ) -> list[Node]:
         """Puts a group of chosen `linears` into the graph, through `call`."""
         stored = [self._stored[linear.root] for linear in linears]
@@ -98,10 +98,10 @@ class Precision:
         if self.options.precision == "fp8" and not self.trains:
             for x in range(spec.inputs):
                 plain = RowSpec((Operand(dtype(tensors[x])),), (Output(operand(0), dtype(tensors[x])),))
-                sources = spec.prologue_tensors(tensors) if spec.prologue else [tensors[x]]  # type: ignore[arg-type]
+                sources = spec.prologue_tensors(tensors) if spec.prologue else [tensors[x]]
                 codes, scales = call(rows_in_fp8(spec.prologue or plain), sources, new)
                 factors[x] = Scaled(codes, scales, by_row=True)
-            spec, tensors = spec.after_prologue(tensors, tensors[0]) if spec.prologue else (spec, tensors)  # type: ignore[arg-type,assignment]
+            spec, tensors = spec.after_prologue(tensors, tensors[0]) if spec.prologue else (spec, tensors)
         return call(*rescaled(spec, tensors, factors), new)
 
     def finish(self) -> Supply:

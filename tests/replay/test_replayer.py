@@ -317,3 +317,22 @@ def test_the_backend_captures_only_when_asked(gpu, wrap, captures):
     for _ in range(3):
         model(torch.randn(3, 8))
     assert gpu.captures == captures
+
+
+def test_a_replay_sees_a_quantised_weight_change(gpu):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(8)))
+    plain = fxfuse.optimize(copy.deepcopy(model), **FAST, precision="int8", cuda_graphs=False)
+    fxfuse.optimize(model, **FAST, precision="int8")
+    for _ in range(2):
+        for x in torch.randn(3, 5, 8):
+            assert torch.equal(model(x), plain(x))
+        for each in (model, plain):
+            each[3].weight.neg_()
+    assert (gpu.replays >= 4, reasons(model)) == (True, "")
+
+
+def test_a_training_step_is_not_replayed(gpu):
+    model, _ = pair()
+    with torch.enable_grad():
+        sum(model(x).sum() for x in torch.randn(3, 5, 8)).backward()
+    assert (gpu.captures, fxfuse.report(model).graphs) == (0, 1)

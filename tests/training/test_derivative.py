@@ -31,8 +31,15 @@ KEYWORDS |= {aten.addcmul: "value", aten.addcdiv: "value", aten.clone: "memory_f
 POSITIVE = (aten.log, aten.log2, aten.log1p, aten.sqrt, aten.rsqrt, aten.reciprocal)
 
 
-@pytest.mark.oldest
-@pytest.mark.parametrize("op", [op for op in POINTWISE if op not in (aten.where, aten.masked_fill)], ids=str)
+@pytest.mark.parametrize(
+    "op",
+    [
+        pytest.param(op, marks=[pytest.mark.oldest] * ("clamp" in str(op)))
+        for op in POINTWISE
+        if op not in (aten.where, aten.masked_fill)
+    ],
+    ids=str,
+)
 def test_each_pointwise_op_has_torchs_gradient(op):
     x = (POINTS[POINTS > 0] if op in POSITIVE else POINTS[POINTS >= 0] if op is aten.pow else POINTS).clone()
     y = torch.full_like(x, 0.5)

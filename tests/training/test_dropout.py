@@ -30,10 +30,11 @@ def test_dropout_joins_the_epilogue(inplace):
 
 
 @pytest.mark.oldest
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", ATTENTIONS)
-def test_a_gpus_hashed_mask_has_the_rate_and_is_the_same_in_both_directions(name, monkeypatch):
+def test_a_gpus_hashed_mask_has_the_rate_and_is_the_same_in_both_directions(name, compiler, monkeypatch):
     monkeypatch.setattr("fxfuse.passes.dropout.hashes_masks", lambda device: True)
-    model = fxfuse.optimize(Block(ATTENTIONS[name]), **STRICT)
+    model = fxfuse.optimize(Block(ATTENTIONS[name]), **STRICT | {"compiler": compiler})
     # With the identity for values, the result is the dropped probabilities themselves.
     q, k = (t * 0.3 for t in leaves(*[(2, 3, 64, 16)] * 2))
     inputs = [q, k, torch.eye(64).repeat(2, 3, 1, 1).requires_grad_()]
