@@ -38,7 +38,8 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: str) -> Tensor:
         ctx.group = group
-        return all_reduce(term, group)
+        # The wait returns its input. Traced by torch 2.11, a result that is also a step before it gets no gradient.
+        return all_reduce(term, group).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -114,10 +114,10 @@ class Surrounded:
         return self.replaced or types.MethodType(type(self.module).forward, self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.cuts:
+        if len(self.cuts) > 0:
             args, kwargs = cut_arguments(self.cuts, args, kwargs, self.rank, self.group)
         # In training, dropout comes between a term and the sum. A hook would see that the term is missing.
-        may_defer = bool(self.watched) and not any(m.training or has_forward_hooks(m) for m in self.watched)
+        may_defer = len(self.watched) > 0 and not any(m.training or has_forward_hooks(m) for m in self.watched)
         if not (may_defer or torch.is_grad_enabled()):
             return self._forward(args, kwargs)
         scope, swapped = self.scope, []

@@ -30,7 +30,8 @@ def peaks(weight: Tensor, axis: int) -> Tensor:
 def part_of(whole: Tensor, split: Split, rank: int) -> Tensor:
     """A weight that is quantised already keeps its values and its scales."""
     if not isinstance(whole, Quantised):
-        return split.take(whole.detach(), rank)
+        with torch.inference_mode(whole.is_inference()), torch.no_grad():
+            return split.take(whole, rank)
     is_by_output = split.axis == whole.axis
     codes = Split(tuple(whole.codes.shape), int(not is_by_output), split.runs).take(whole.codes, rank)
     scales = Split(tuple(whole.scales.shape), 0, split.runs).take(whole.scales, rank) if is_by_output else whole.scales

@@ -35,7 +35,9 @@ def fake_errors_unlogged() -> Iterator[None]:
 
 
 def run_op(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The product of a mixture of experts runs in any dtype, but its fake kernel takes only bfloat16."""
+    """As on real tensors. On fake ones, an idle dropout may copy, and a product of experts takes only bfloat16."""
+    if op is torch.ops.aten.dropout.default and not (args[1] and args[2]):
+        return args[0]
     if op is torch.ops.aten._grouped_mm.default and isinstance(args[0], FakeTensor):
         return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
     return op(*args, **kwargs)

@@ -22,6 +22,7 @@ def split(mesh, name, options=None):
             x = torch.randn(3, 5, WIDTH)
             assert_same_outputs(fxfuse.optimize(model, **options)(x), whole(x))
         assert {remark.kind for remark in fxfuse.report(model).remarks} == {"fused"}
+        assert fxfuse.report(model).graphs == 1 or name == "branches on values"
         fxfuse.restore(model)
     ours = torch.randn(3, 5, WIDTH, requires_grad=True)
     theirs = ours.detach().requires_grad_()
@@ -72,9 +73,19 @@ def checkpointed(mesh):
     return report.graphs, {remark.rule for remark in report.remarks if remark.kind == "fused"}
 
 
-@pytest.mark.sweep
+@pytest.mark.oldest
 def test_a_split_block_is_fused_inside_an_activation_checkpoint(on_ranks):
     assert on_ranks(2, checkpointed)[0] == (1, {"projection", "attention"})
+
+
+@torch.inference_mode()
+def made_for_inference(mesh):
+    whole, x = SPLIT["packed gate"][0](), torch.randn(2, WIDTH)
+    assert_same_outputs(fxfuse.shard(copy.deepcopy(whole), mesh, x)(x), whole(x))
+
+
+def test_a_model_that_was_built_in_inference_mode_is_split_too(on_ranks):
+    on_ranks(2, made_for_inference)
 
 
 @torch.no_grad()
