@@ -80,7 +80,7 @@ def unfused(mesh, name, attention):
 @pytest.mark.parametrize(
     ("name", "size", "attention", "in_backward"),
     [
-        ("gpt2", 2, "sdpa", 2),
+        pytest.param("gpt2", 2, "sdpa", 2, marks=sweep),
         pytest.param("gptj", 2, "eager", 1, marks=pytest.mark.oldest),
         ("bert", 2, "sdpa", 2),
         pytest.param("clip", 2, "eager", 4, marks=sweep),
