@@ -53,7 +53,6 @@ def test_fifty_steps_follow_eagers_loss_and_in_fp8_resume_exactly(kernels, tmp_p
     assert in_fp8 != eager
     assert math.isclose(in_fp8[-1], eager[-1], rel_tol=0.05)
     assert losses(tmp_path / "again", 50, tmp_path / "checkpoint-25", kernels=kernels, precision=RECIPE) == in_fp8
-    print(f"last loss: eager {eager[-1]}, FP8 {in_fp8[-1]}")
 
 
 @pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.sweep)])
