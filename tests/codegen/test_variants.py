@@ -1,6 +1,5 @@
 """The backward, int8 and FP8 kernels at the models' real widths, compiled for GPUs that need not be there."""
 
-import dataclasses
 import re
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from benchmarks.models import NAMES
 from fxfuse import FP8Recipe
 from fxfuse.ir.expr import COLUMN, WEIGHT, apply, operand
-from fxfuse.ir.specs import FP8, Operand
+from fxfuse.ir.specs import FP8, AttentionSpec, Operand
 from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
 from tests.codegen.real_kernels import Kernel, in_training, kernels_of
 
@@ -55,10 +54,18 @@ def test_the_backward_pass_of_a_model(name, dtype, target):
 @pytest.mark.oldest
 @pytest.mark.parametrize("target", [pytest.param("sm_80", marks=SWEEP), "sm_90"])
 def test_the_backward_pass_of_an_attention_with_dropout(target):
-    (kernel,) = resized(kernels_of("bert", BF16, padded=False), (32, 512), skeleton="attention")
+    factors = torch.empty(3, 32, 512, 12, 64, dtype=BF16, device="meta").transpose(2, 3)
     kept = WEIGHT * (apply("uniform", operand(1), COLUMN) < 0.9) * (1 / 0.9)
-    spec = dataclasses.replace(kernel.spec, weight=kept, operands=(Operand(F32, columns=False),))
-    kernels = in_training([Kernel(spec, (*kernel.tensors, torch.empty(32, 12, 512, 1, device="meta")))])
+    spec = AttentionSpec(
+        operand(0) * 0.125,
+        (Operand(F32, columns=False),),
+        BF16,
+        BF16,
+        zero_if_all_masked=True,
+        heads_inner=True,
+        weight=kept,
+    )
+    kernels = in_training([Kernel(spec, (*factors, torch.empty(32, 12, 512, 1, device="meta")))])
     assert [each.spec.skeleton for each in kernels] == ["attention", "row", "attention_grad"]
     assert list(faults(kernels, target)) == []
 

@@ -12,10 +12,11 @@ from torch import nn
 
 import fxfuse
 from benchmarks.models import build, padded_batch
-from fxfuse import dispatch, torch_private
+from fxfuse import dispatch
 from fxfuse.passes import pipeline
 from fxfuse.runtime import devices
 from fxfuse.runtime.schedules import launches
+from fxfuse.torch_private import tracing
 from tests.support import Block, assert_same
 from tests.usage.pairs import Pair, mlp, rows, unfused_reasons
 
@@ -132,7 +133,7 @@ def test_a_model_of_which_dynamo_captures_nothing_says_so():
     ("owner", "name"),
     [
         (torch._dynamo.output_graph.OutputGraph, "compile_subgraph"),
-        (torch_private._Replay, "call_function"),
+        (tracing._Replay, "call_function"),
         (pipeline, "hand_over"),
     ],
     ids=["trace", "re-trace", "passes"],
