@@ -90,7 +90,11 @@ class Frame:
         self._converter.watched = set(map(id, watched))
         with _settings(dynamic), _sizes_fixed(fixed), _encoder_layer_traceable():
             verdict = self._converter.stock(*self._offer)
-        return None if verdict.guarded_code is None else Graph(verdict, self.code, dict(self._offer[0].f_locals))
+        if verdict.guarded_code is None:
+            return None
+        graph = Graph(verdict, self.code, dict(self._offer[0].f_locals))
+        _drop_temporaries(graph.guards.closure_vars or {})
+        return graph
 
 
 @dataclass(eq=False)
@@ -214,10 +218,13 @@ def _settings(dynamic: bool) -> Iterator[None]:
             yield
         finally:
             sys.setrecursionlimit(recursion_limit)  # Inductor raises it for good
-            # A guard whose value cannot be read for our filter leaves a part of the model in this global.
-            scope = _get_closure_vars()
-            for name in [name for name in scope if name.rstrip("0123456789") == "tmp"]:
-                del scope[name]
+            _drop_temporaries(_get_closure_vars())
+
+
+def _drop_temporaries(scope: dict[str, Any]) -> None:
+    """A guard whose value cannot be read for our filter leaves a part of the model in a global, and in its copies."""
+    for name in [name for name in scope if name.rstrip("0123456789") == "tmp"]:
+        del scope[name]
 
 
 def prepare_for_threads() -> None:
