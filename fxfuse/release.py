@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import torch
 
-from fxfuse.integrations.inputs import made_up_inputs
 from fxfuse.integrations.parts import derives_from
 from fxfuse.optimized import optimization_of, unfused
 from fxfuse.survey import survey
@@ -18,6 +17,8 @@ def weights_to_free(model: torch.nn.Module) -> dict[str, int]:
     optimization = optimization_of(model)
     if optimization is None or not optimization.freeable or not derives_from(model, "PreTrainedModel"):
         return {}
+    from fxfuse.integrations.inputs import made_up_inputs  # which imports transformers
+
     try:
         inputs = {name: tensor.to(next(model.parameters()).device) for name, tensor in made_up_inputs(model).items()}
         with unfused():

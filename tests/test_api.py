@@ -71,7 +71,7 @@ def test_a_disabled_rule_stays_with_torch(rule, kernels):
 @pytest.mark.parametrize(
     ("options", "error", "names"),
     [
-        ({"kernel": "triton"}, TypeError, "'kernels', 'compiler', 'cuda_graphs', 'tune', 'pack_weights', 'disable'"),
+        ({"kernel": "triton"}, TypeError, "'kernels', 'compiler', 'cuda_graphs', 'tune', 'precision', 'exclude'"),
         ({"kernels": "cuda"}, ValueError, "'auto', 'triton', 'torch'"),
         ({"compiler": None}, ValueError, "'inductor', 'eager'"),
         ({"strict": 1}, ValueError, "False, True"),

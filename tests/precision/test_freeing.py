@@ -80,7 +80,7 @@ def test_int8_nearly_halves_a_bf16_model_at_once_and_it_saves_in_its_own_format(
     before, inputs = layer_bytes(), padded_batch(model)
     fxfuse.optimize(model, **FREEING)
     assert layer_bytes() < 0.57 * before  # one of 14 linears stays, and at this width the scales are 3%
-    ran = observe(model, **inputs)
+    _, ran = (observe(model, **inputs) for _ in range(2))  # the first call compiles
     assert (ran.heavy, fxfuse.report(model).graphs) == ({}, 1)
     with pytest.warns(UserWarning, match="saving gives back their quantised values"):
         model.save_pretrained(tmp_path)
