@@ -45,7 +45,7 @@ def decode_step(name, layers, slots=300, attention=None, **options):
 
 @pytest.mark.parametrize(
     ("name", "attention"),
-    [*((name, None) if name in ("gptj", "qwen3") else swept(name, None) for name in DECODERS), swept("llama", "eager")],
+    [*((name, None) if name == "qwen3" else swept(name, None) for name in DECODERS), swept("llama", "eager")],
 )
 def test_a_further_decoder_layer_adds_at_most_six_launches(name, attention):
     one, two = (decode_step(name, layers, attention=attention) for layers in (1, 2))

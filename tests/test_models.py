@@ -65,7 +65,7 @@ def test_without_a_gpu_the_rewritten_graph_runs_on_torch(kernels):
     ("name", "attention", "cache"),
     [
         ("gpt2", "sdpa", "dynamic"),
-        ("gptj", "eager", "dynamic"),
+        swept("gptj", "eager", "dynamic"),
         pytest.param("llama", "sdpa", "static", marks=pytest.mark.oldest),
         swept("gpt2", "sdpa", "static"),
         swept("gptj", "eager", "static"),

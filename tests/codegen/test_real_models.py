@@ -65,7 +65,7 @@ def _faults(call, compiled, is_default):
     [
         ("gpt2", BF16, "eager", True, "sm_80", (27, 77)),
         pytest.param("gptj", F32, "eager", True, "sm_89", (1, 50), marks=pytest.mark.oldest),
-        ("clip", F16, "sdpa", False, "sm_89", (8, 50)),
+        pytest.param("clip", F16, "sdpa", False, "sm_89", (8, 50), marks=pytest.mark.sweep),
         ("bert", F32, "sdpa", True, "sm_80", (2, 7)),
         pytest.param("llama", BF16, "sdpa", True, "sm_90", (4, 512), marks=pytest.mark.oldest),
     ],

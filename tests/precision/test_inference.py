@@ -38,8 +38,8 @@ def test_the_kernels_do_the_promised_rounding_for_any_number_of_rows(precision, 
     ("precision", "options"),
     [
         ("int8", {"compiler": "inductor"}),
-        ("fp8", {"kernels": "auto", "compiler": "inductor"}),
-        ("int8", {"kernels": "torch"}),
+        pytest.param("fp8", {"kernels": "auto", "compiler": "inductor"}, marks=pytest.mark.sweep),
+        ("fp8", {"kernels": "torch"}),
     ],
 )
 def test_the_references_and_inductor_round_alike(precision, options):

@@ -77,6 +77,7 @@ def test_active_disabled_switched_merged_and_unmerged(when, targets):
     torch.testing.assert_close((merged, unmerged), (other, other), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.sweep
 def test_a_wrapper_that_was_optimised_generates_fused_and_unloads_to_an_optimised_model():
     pair = attached("before", "all-linear")
     settings = {"max_new_tokens": 2, "eos_token_id": None, "do_sample": True, **padded_batch(pair.ours)}
