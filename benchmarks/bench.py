@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import fxfuse
 from benchmarks import models
@@ -19,11 +20,14 @@ from benchmarks.cases import require
 from fxfuse.accuracy import compare
 from fxfuse.backend import backend
 from fxfuse.codegen.tiles import Sizes, Tile, gpu_tiles
+from fxfuse.ir.specs import FP8
+from fxfuse.runtime import tuner
 from fxfuse.runtime.devices import Device, Interpreter, device_for
 from fxfuse.runtime.offline import SHARED_BYTES
 from fxfuse.runtime.schedules import Launch
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp16": torch.float16}
+PRECISIONS: dict[str, Any] = {"int8": "int8", "fp8": "fp8", "recipe": fxfuse.FP8Recipe()}
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,17 @@ def require_same(actual: Any, untouched: Any, exact: Any = None, *, who: str = "
     for c in comparisons:
         require(c.passed, f"{who}, {c.name}: {c.mismatch or f'off by {c.error:.2e}, where {c.allowed:.2e} is allowed'}")
     return max(c.error for c in comparisons)
+
+
+def worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """In the 2-norm or the maximum norm, whichever is worse: the first would hide one wrong element in millions."""
+    worst = tuner.disagreement(actual, expected)
+    for got, want in zip(actual, expected, strict=True):
+        if got.dtype in FP8:  # where a last digit that tips one rounding moves that element by an eighth
+            continue
+        got, want = (t.float().nan_to_num(0.0, 0.0, 0.0) for t in (got, want))
+        worst = max(worst, ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item())
+    return worst
 
 
 def require_generated(seen: Sequence[Launch], kernels: str) -> dict[str, int]:

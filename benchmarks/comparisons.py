@@ -11,10 +11,9 @@ import torch
 
 import fxfuse
 from benchmarks import models
-from benchmarks.bench import Bench, require_no_setback
+from benchmarks.bench import PRECISIONS, Bench, require_no_setback
 from benchmarks.cases import Outcome, require
 from benchmarks.contenders import EAGER, OURS, Contender
-from benchmarks.training_checks import PRECISIONS
 from benchmarks.workloads import Workload, prepare
 from fxfuse.timing import time_interleaved
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import models
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, worst_error
 from benchmarks.calls import Sample, samples
 from benchmarks.cases import Case, Outcome, require
 from benchmarks.workloads import static_cache, step_inputs
@@ -21,7 +21,7 @@ from fxfuse.accuracy import relative_error
 from fxfuse.codegen.launch import bind
 from fxfuse.ir.expr import apply, operand
 from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import FP8, AttentionSpec, Branch, MatmulSpec, Operand, Output, Product, RowSpec, Span, Spec
+from fxfuse.ir.specs import AttentionSpec, Branch, MatmulSpec, Operand, Output, Product, RowSpec, Span, Spec
 from fxfuse.remarks import summary
 from fxfuse.runtime import scratch, tuner
 from fxfuse.runtime.schedules import Library, Schedule, Split, candidates, launches
@@ -125,17 +125,6 @@ def _other_slots(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _identical(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
     return all(torch.allclose(a.float(), b.float(), 0, 0, equal_nan=True) for a, b in zip(these, those, strict=True))
-
-
-def worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """In the 2-norm or the maximum norm, whichever is worse: the first would hide one wrong element in millions."""
-    worst = tuner.disagreement(actual, expected)
-    for got, want in zip(actual, expected, strict=True):
-        if got.dtype in FP8:  # where a last digit that tips one rounding moves that element by an eighth
-            continue
-        got, want = (t.float().nan_to_num(0.0, 0.0, 0.0) for t in (got, want))
-        worst = max(worst, ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item())
-    return worst
 
 
 def check_spans(bench: Bench, kind: str) -> Outcome:

@@ -12,11 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, worst_error
 from benchmarks.calls import Sample, samples
 from benchmarks.cases import Case, Outcome, require
 from benchmarks.ceilings import kernel_work, measure_ceilings, spanned_keys
-from benchmarks.kernel_checks import worst_error
 from benchmarks.workloads import Workload, prepare, step_inputs
 from fxfuse.codegen.launch import bind
 from fxfuse.ir.specs import AttentionSpec, MatmulSpec, Spec, writes_cache

@@ -7,9 +7,8 @@ from torch import Tensor
 
 import fxfuse
 from benchmarks import models
-from benchmarks.bench import Bench, require_generated, require_same
+from benchmarks.bench import Bench, require_generated, require_same, worst_error
 from benchmarks.cases import Outcome, require
-from benchmarks.kernel_checks import worst_error
 from fxfuse.codegen.launch import bind
 from fxfuse.ir.expr import operand, row_sum
 from fxfuse.ir.reference import reference

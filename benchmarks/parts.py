@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from benchmarks import models
-from benchmarks.bench import Bench
+from benchmarks.bench import PRECISIONS, Bench
 from benchmarks.cases import Case, Outcome, Part
 from benchmarks.comparisons import COMPARISONS, Comparison, time_contender
 from benchmarks.contenders import OURS, RIVALS
@@ -18,7 +18,7 @@ from benchmarks.limit_checks import SKELETONS, check_another_device, check_far_o
 from benchmarks.model_checks import check_cuda_graphs, check_forward, check_generate, check_packed
 from benchmarks.replay_checks import replay_cases
 from benchmarks.timings import measure
-from benchmarks.training_checks import PRECISIONS, check_gradients, check_precision, find_variant_kernels
+from benchmarks.training_checks import check_gradients, check_precision, find_variant_kernels
 from benchmarks.usage_checks import usage_cases
 from benchmarks.warm_ups import warm_up
 from benchmarks.workloads import TARGETS, Target

@@ -10,7 +10,7 @@ import torch
 
 import fxfuse
 from benchmarks import models
-from benchmarks.bench import Bench, require_generated, require_no_setback, require_same
+from benchmarks.bench import PRECISIONS, Bench, require_generated, require_no_setback, require_same
 from benchmarks.calls import samples
 from benchmarks.cases import Case, Outcome, require
 from benchmarks.kernel_checks import SHAPES, check_kernel, inputs_of
@@ -19,7 +19,6 @@ from fxfuse.accuracy import relative_error
 from fxfuse.ir.specs import FP8, MatmulSpec
 from fxfuse.runtime.schedules import launches
 
-PRECISIONS: dict[str, Any] = {"int8": "int8", "fp8": "fp8", "recipe": fxfuse.FP8Recipe()}
 # Two layers of rounding stay well under these, and a wrong scale or layout does not.
 _ERRORS = {"int8": 0.05, "fp8": 0.2, "recipe": 0.3}
 
