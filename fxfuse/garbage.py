@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
+
+_lock = threading.Lock()
+_pauses, _was_enabled = 0, False
 
 
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """The collector serves all threads, so the last pause to end restores what the first one found."""
+    global _pauses, _was_enabled
+    with _lock:
+        if not _pauses:
+            _was_enabled = gc.isenabled()
+        _pauses += 1
+        gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        with _lock:
+            _pauses -= 1
+            if not _pauses and _was_enabled:
+                gc.enable()

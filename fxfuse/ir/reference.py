@@ -137,7 +137,10 @@ def attention(spec: AttentionSpec, tensors: Sequence[Tensor], *, exact: bool = F
     grouped = min(q.dim(), k.dim(), v.dim()) > 2 and bool(k.shape[-3] != q.shape[-3])
     if not exact and not spec.statistics and (form := as_sdpa(spec)):
         scale, mask = form[0], _sdpa_mask(form[1], variables, q)
-        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=spec.causal, scale=scale, enable_gqa=grouped)
+        if grouped and mask is not None:
+            out = _masked_groups(q, k, v, mask, scale)
+        else:
+            out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=spec.causal, scale=scale, enable_gqa=grouped)
     else:
         if grouped:
             k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
@@ -229,6 +232,16 @@ def as_sdpa(spec: AttentionSpec) -> tuple[float, Expr | None] | None:
         return None
     scale = scaled.args[-1].value if scaled.args else 1.0
     return (scale, mask) if number(operand(0) * scale) == scaled else None
+
+
+def _masked_groups(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Given a mask and `enable_gqa`, SDPA may fall back to its math backend, which stores the scores."""
+    key_heads = k.shape[-3]
+    if q.shape[-2] == 1 and mask.shape[-3:-2] in ((), (1,)):  # a group's heads become queries, so K and V are read once
+        queries = q.squeeze(-2).unflatten(-2, (key_heads, -1))
+        return F.scaled_dot_product_attention(queries, k, v, mask, scale=scale).flatten(-3, -2).unsqueeze(-2)
+    k, v = (t.repeat_interleave(q.shape[-3] // key_heads, -3) for t in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 
 def _sdpa_mask(mask: Expr | None, variables: dict[str, Tensor], q: Tensor) -> Tensor | None:

@@ -5,26 +5,26 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from fxfuse.codegen.launch import Call
+from fxfuse.codegen.launch import Call, dot_precision
 from fxfuse.remarks import Choice, Origin, summary
-from fxfuse.runtime import store, tuner
+from fxfuse.runtime import launch_cache, store, tuner, vendor
 from fxfuse.runtime.buckets import Bucket, bucket
-from fxfuse.runtime.devices import Device
+from fxfuse.runtime.capture import DEVICE_LOCK
+from fxfuse.runtime.devices import Device, Gpu
 from fxfuse.runtime.progress import Progress
-from fxfuse.runtime.schedules import Schedule, candidates
+from fxfuse.runtime.schedules import Schedule, Split, candidates
 from fxfuse.runtime.store import Measurements
 
 log = logging.getLogger("fxfuse")
 
-_tuning = threading.RLock()  # two tunings at once would spoil each other's times
+_MAX_LAYOUTS = 512  # for each op; a dynamic cache brings a new one with every token
 _progress = Progress()
 
 
@@ -77,8 +77,17 @@ class Chooser:
 
     def __init__(self, *, vendor: bool, tune: bool, strict: bool) -> None:
         self._vendor, self._tune, self._strict = vendor, tune, strict
-        self._decisions: dict[tuple[Device, Bucket], Decision] = {}
+        self._decisions: dict[tuple[Device, Bucket, Hashable], Decision] = {}
         self._untuned: dict[str, None] = {}
+        self._recorded: dict[Hashable, tuple[Decision, launch_cache.Steps]] = {}
+
+    def repeat(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        """Runs the steps of an earlier call with the same layouts, if there was one."""
+        if not self._recorded or (found := self._recorded.get(_circumstances(tensors))) is None:
+            return None
+        if (used := _used.get()) is not None:
+            used[found[0]] = None
+        return found[1](tensors)
 
     def run(self, device: Device, call: Call) -> list[Tensor]:
         decision = self._decide(device, call)
@@ -86,12 +95,25 @@ class Chooser:
             used[decision] = None
         for schedule in decision.ranking:
             try:
-                return schedule.run(device, call)
+                return self._run(decision, schedule, device, call)
             except torch.OutOfMemoryError:  # which says nothing against the schedule
                 raise
             except Exception as error:
                 decision.drop(schedule, summary(error))
         raise RuntimeError(f"every schedule was dropped, the first because {next(iter(decision.dropped.values()))}")
+
+    def _run(self, decision: Decision, schedule: Schedule, device: Device, call: Call) -> list[Tensor]:
+        # Only the tensors themselves show whether weights are still adjacent.
+        is_settled = isinstance(device, Gpu) and not decision.awaits_tuning and schedule != Split(packed=True)
+        if not is_settled or (key := _circumstances(call.tensors)) is None:
+            return schedule.run(device, call)
+        assert isinstance(device, Gpu)
+        outputs, steps = launch_cache.record(schedule, device, call)
+        if steps is not None:
+            if len(self._recorded) >= _MAX_LAYOUTS:
+                self._recorded.clear()
+            self._recorded[key] = decision, steps
+        return outputs
 
     @property
     def decisions(self) -> list[Decision]:
@@ -102,11 +124,11 @@ class Chooser:
         return [*(f"{name} was dropped: {reason}" for name, reason in dict.fromkeys(dropped)), *self._untuned]
 
     def _decide(self, device: Device, call: Call) -> Decision:
-        key = (device, bucket(call))
+        key = (device, bucket(call), tuple(vendor.attention_kernels(call)))
         if (decision := self._decisions.get(key)) is None:
             decision = self._decisions.setdefault(key, self._recall(device, call, key[1]))
         if decision.awaits_tuning and device.can_time():
-            with _tuning:
+            with DEVICE_LOCK:
                 if decision.awaits_tuning:  # unless another thread got here first
                     self._measure(decision, device, call)
                     decision.awaits_tuning = False
@@ -143,6 +165,16 @@ class Chooser:
         compiles = any(str(schedule) in measured.milliseconds for schedule in candidates(device, call, vendor=False))
         if compiles and (gpu := device.identity()) is not None:
             store.save(store.key_for(gpu, _kernel(call), decision.bucket), measured)
+
+
+def _circumstances(tensors: Sequence[Tensor]) -> Hashable:
+    """All that the steps of a call depend on. None where they would have to switch the device or autocast."""
+    first = tensors[0]
+    if not first.is_cuda or (index := first.get_device()) != torch.cuda.current_device():
+        return None
+    if torch.is_autocast_enabled("cuda"):
+        return None
+    return index, dot_precision(), vendor.allowed_attention(), launch_cache.layouts(tensors)
 
 
 def _kernel(call: Call) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from fxfuse.codegen.launch import Call
 from fxfuse.codegen.source import Source
 from fxfuse.codegen.tiles import Sizes, Tile, gpu_tiles, interpreter_tile
 from fxfuse.ir.specs import KernelSpec
+from fxfuse.runtime.capture import TIMER_PRIORITY, capture
 from fxfuse.runtime.loader import TRITON_LOCK, load
 
 # A timed graph repeats a run until it takes about this long, and is replayed for a median.
@@ -21,12 +22,16 @@ _GRAPH_MILLISECONDS, _MAX_REPEATS, _REPLAYS = 1.0, 16, 7
 _MIN_L2_BYTES = 32 << 20  # some drivers report only a part of the last cache
 
 
-class Device(Protocol):
+class Launcher(Protocol):
+    """What a schedule needs of a device."""
+
     def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
         """The candidates, the default first."""
 
     def launch(self, source: Source, call: Call, tile: Tile) -> None: ...
 
+
+class Device(Launcher, Protocol):
     def identity(self) -> str | None:
         """The same for all devices, on any machine, that can share timings. None if timings mean nothing."""
 
@@ -71,8 +76,16 @@ class Gpu:
         return gpu_tiles(spec, sizes, shared)
 
     def launch(self, source: Source, call: Call, tile: Tile) -> None:
-        with TRITON_LOCK, torch.cuda.device(self.device):
-            load(source)[(call.programs(tile),)](**call.keywords(tile))
+        with torch.cuda.device(self.device):
+            launcher, arguments = self.launcher(source, call, tile)
+            launcher(*arguments)
+
+    def launcher(self, source: Source, call: Call, tile: Tile) -> tuple[Callable[..., None], list[Any]]:
+        """The compiled kernel as a function, and this call's arguments. Both need this device to be current."""
+        from fxfuse.runtime import triton_private
+
+        with TRITON_LOCK:
+            return triton_private.launcher(load(source), call.programs(tile), call.keywords(tile), self.device.index)
 
     def identity(self) -> str | None:
         gpu = torch.cuda.get_device_properties(self.device)
@@ -103,19 +116,21 @@ class Gpu:
                     times = [_elapsed(whole.replay) - _elapsed(rest.replay) for _ in range(_REPLAYS)]
             finally:
                 torch.cuda.synchronize()
+        del whole, rest
+        torch.cuda.empty_cache()  # or the memory of each graph would stay reserved
         return max(statistics.median(times) / repeats, 0.0)
 
     @functools.cached_property
     def _stream(self) -> torch.cuda.Stream:
         """The default stream cannot be captured, and cuBLAS keeps a workspace for each stream that it has seen."""
-        return torch.cuda.Stream(self.device)
+        return torch.cuda.Stream(self.device, priority=TIMER_PRIORITY)
 
     def _capture(self, steps: list[Callable[[], object]]) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+        def run() -> None:
             for step in steps:
                 step()
-        return graph
+
+        return capture(run, self.device, self._stream, torch.cuda.graph_pool_handle())[0]
 
 
 def _elapsed(run: Callable[[], object]) -> float:

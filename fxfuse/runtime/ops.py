@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fxfuse import __version__
+from fxfuse import torch_private
 from fxfuse.backward import with_gradients
 from fxfuse.backward.fp8 import fp8_matmul
 from fxfuse.codegen.launch import bind
@@ -24,6 +24,7 @@ from fxfuse.recipe import FP8Recipe
 from fxfuse.remarks import Kind, UnfusedWarning, summary
 from fxfuse.runtime import devices
 from fxfuse.runtime.chooser import Chooser, Decision
+from fxfuse.runtime.fingerprint import fingerprint
 
 _SCHEMA = "(Tensor[] tensors) -> Tensor[]"
 _WRITING_SCHEMA = "(Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor[] others) -> Tensor"  # which cannot return a list
@@ -45,8 +46,7 @@ class Op:
         self.chooser = Chooser(vendor=policy.kernels == "auto", tune=policy.tune, strict=policy.strict)
         self.failures: dict[str, None] = {}
         self.parts: dict[Spec, Op] = {}  # those that a differentiable op has called
-        # Inductor's caches know an op by name alone, so the name covers all that decides its behaviour.
-        content = repr((__version__, spec, policy, self.source.text))
+        content = repr((fingerprint(), spec, policy))
         self.name = f"{spec.skeleton}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
 
         schema = _WRITING_SCHEMA if writes_cache(spec) else _SCHEMA
@@ -59,6 +59,7 @@ class Op:
             return
         _library.impl(self.name, self._in_schema(self.run), "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._in_schema(spec.allocate), lib=_library)
+        torch_private.call_from_inductor(self.overload)
 
     @property
     def setbacks(self) -> list[tuple[Kind, str]]:
@@ -72,6 +73,8 @@ class Op:
         return [decision for part in list(self.parts.values()) for decision in part.chooser.decisions]
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if (outputs := self.chooser.repeat(tensors)) is not None:
+            return outputs
         if not all(tensor.numel() for tensor in tensors) or self._writes_out_of_range(tensors):
             return reference(self.spec, tensors)
         call = bind(self.spec, tensors, self.source)

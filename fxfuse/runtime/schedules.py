@@ -15,7 +15,7 @@ from fxfuse.codegen.tiles import DECODE_PAIRS, DECODE_ROWS, Tile
 from fxfuse.ir import reference
 from fxfuse.ir.specs import FP8, AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, RowSpec, Spec, writes_cache
 from fxfuse.runtime import vendor as library
-from fxfuse.runtime.devices import Device
+from fxfuse.runtime.devices import Device, Launcher
 from fxfuse.runtime.packed import adjacency, products
 
 _PROLOGUE_ROWS = 128  # up to which a repeated norm may still cost less than a launch
@@ -42,6 +42,11 @@ def launches() -> Iterator[list[Launch]]:
         del _observers[id(seen)]
 
 
+def announce(launched: Sequence[Launch]) -> None:
+    for seen in list(_observers.values()):
+        seen.extend(launched)
+
+
 @dataclass(frozen=True)
 class Fused:
     """One launch of the generated kernel, and a second to merge its splits if it has any."""
@@ -51,7 +56,7 @@ class Fused:
     def __str__(self) -> str:
         return f"tile {self.tile}"
 
-    def run(self, device: Device, call: Call) -> list[Tensor]:
+    def run(self, device: Launcher, call: Call) -> list[Tensor]:
         if isinstance(call.spec, RowSpec) and call.spec.sums_rows:
             summing, shares = bind_shares(call, self.tile)
             _launch(device, summing, self.tile)
@@ -78,7 +83,7 @@ class Staged:
     def __str__(self) -> str:
         return f"staged, tile {self.tile}"
 
-    def run(self, device: Device, call: Call) -> list[Tensor]:
+    def run(self, device: Launcher, call: Call) -> list[Tensor]:
         spec, tensors = _after_first_stage(device, call)
         return Fused(self.tile).run(device, bind(spec, tensors, outputs=call.outputs))
 
@@ -92,7 +97,7 @@ class Split:
     def __str__(self) -> str:
         return "vendor library, packed" if self.packed else "vendor library"
 
-    def run(self, device: Device, call: Call) -> list[Tensor]:
+    def run(self, device: Launcher, call: Call) -> list[Tensor]:
         spec, tensors = _after_first_stage(device, call)
         if isinstance(spec, MatmulSpec):
             multiply = products if self.packed else library.fp8_products if spec.dtype in FP8 else None
@@ -113,7 +118,7 @@ class Library:
     def __str__(self) -> str:
         return f"vendor library, {self.name}"
 
-    def run(self, device: Device, call: Call) -> list[Tensor]:
+    def run(self, device: Launcher, call: Call) -> list[Tensor]:
         return library.attention(self.name, call)
 
 
@@ -137,7 +142,7 @@ def candidates(device: Device, call: Call, *, vendor: bool) -> list[Schedule]:
     return offered
 
 
-def _after_first_stage(device: Device, call: Call) -> tuple[MatmulSpec | AttentionSpec, Sequence[Tensor]]:
+def _after_first_stage(device: Launcher, call: Call) -> tuple[MatmulSpec | AttentionSpec, Sequence[Tensor]]:
     spec, tensors = call.spec, call.tensors
     assert isinstance(spec, MatmulSpec | AttentionSpec)
     if isinstance(spec, MatmulSpec) and spec.prologue is not None:
@@ -151,14 +156,13 @@ def _after_first_stage(device: Device, call: Call) -> tuple[MatmulSpec | Attenti
     return spec, tensors
 
 
-def _run(device: Device, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _run(device: Launcher, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
     call = bind(spec, tensors)
     _launch(device, call)
     return call.outputs
 
 
-def _launch(device: Device, call: Call, tile: Tile | None = None) -> None:
+def _launch(device: Launcher, call: Call, tile: Tile | None = None) -> None:
     tile = tile or device.tiles(call.spec, call.sizes)[0]
     device.launch(call.source, call, tile)
-    for seen in list(_observers.values()):
-        seen.append(Launch(call.source.name, call.spec, tile))
+    announce([Launch(call.source.name, call.spec, tile)])

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fxfuse import __version__
 from fxfuse.ir.specs import Span
+from fxfuse.runtime.fingerprint import fingerprint
 
 
 def spans(
@@ -35,10 +35,10 @@ def spans(
     if mask is not None:
         lowest = 0.0 if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
         live, clear = (mask, mask) if mask.dtype == torch.bool else (~(mask <= lowest), mask == 0)
-        index = torch.arange(keys, dtype=torch.int32, device=device)
+        index = torch.arange(keys, device=device)  # on int32 here, Inductor 2.11 writes a loop that does not compile
         first_live = torch.where(live, index, keys).amin(-1, keepdim=True)
         last_live = torch.where(live, index, -1).amax(-1, keepdim=True)
-        solid = clear.sum(-1, keepdim=True, dtype=torch.int32) == last_live + 1 - first_live
+        solid = clear.sum(-1, keepdim=True) == last_live + 1 - first_live
         first, end = torch.maximum(first, first_live), torch.minimum(end, last_live + 1)
         if mask.dtype == torch.bool:  # the bounds might have left nothing but a hole
             sure = solid | (first == first_live) | (end == last_live + 1)
@@ -50,8 +50,7 @@ def spans(
     return torch.cat([part.int() for part in torch.broadcast_tensors(first, end, kind)], -1)
 
 
-# Inductor's caches know an op by name alone.
-_NAME = f"spans_{__version__.replace('.', '_')}"
+_NAME = f"spans_{fingerprint()}"
 _library = torch.library.Library("fxfuse", "FRAGMENT")
 _library.define(
     f"{_NAME}(Tensor? mask, Tensor[] firsts, Tensor[] ends, Tensor[] rows, SymInt keys, bool is_finite, Device device)"

@@ -1,4 +1,4 @@
-"""Every call into Triton's internals: the interpreter's hooks, and compiling without a driver."""
+"""Every call into Triton's internals: launches, the interpreter's hooks, and compiling without a driver."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from fxfuse.torch_private import raw_stream
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 Watcher = Callable[[np.ndarray], None]
@@ -47,6 +49,20 @@ def interpret(kernel: Any, programs: int, keywords: Mapping[str, Any], watcher: 
         # Triton's own library functions see `tl.core`, which a kernel that imports only `tl` leaves unpatched.
         stack.callback(interpreter._patch_lang(tl.standard.sum.fn).restore)
         _interpreted(kernel.fn)[(programs,)](**keywords)
+
+
+def launcher(
+    kernel: Any, programs: int, keywords: Mapping[str, Any], device_index: int
+) -> tuple[Callable[..., None], list[Any]]:
+    """Compiles for the current device. The function launches on the current stream, past Triton's JIT wrapper."""
+    compiled = kernel.warmup(grid=(programs,), **keywords)
+    run = compiled.run  # which loads it, and so sets `function`
+    function, metadata = compiled.function, compiled.packed_metadata
+
+    def launch(*arguments: Any) -> None:
+        run(programs, 1, 1, raw_stream(device_index), function, metadata, None, None, None, *arguments)
+
+    return launch, [keywords[name] for name in kernel.arg_names]
 
 
 def compile_for(kernel: Any, capability: int, keywords: Mapping[str, Any]) -> Any:

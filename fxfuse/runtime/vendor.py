@@ -23,7 +23,15 @@ def attention_kernels(call: Call) -> Sequence[str]:
         return ()
     if spec.operands or spec.solid_score or not as_sdpa(spec):
         return ()
-    return () if q.is_cuda and spec.dtype == torch.float32 else kernels.KERNELS.get(q.device.type, ())
+    if q.is_cuda:
+        return () if spec.dtype == torch.float32 else allowed_attention()
+    return ("cpu",) * q.is_cpu
+
+
+def allowed_attention() -> tuple[str, ...]:
+    """The CUDA kernels that torch's settings allow. As in SDPA, deterministic mode rules out cuDNN's."""
+    cudnn = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
+    return ("cudnn",) * cudnn + ("flash",) * torch.backends.cuda.flash_sdp_enabled()
 
 
 def attention(name: str, call: Call) -> list[Tensor]:

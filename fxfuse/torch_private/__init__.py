@@ -157,6 +157,17 @@ def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[s
     return compile_fx(gm, list(example_inputs), config_patches=dict(settings))  # type: ignore[return-value]
 
 
+def call_from_inductor(op: Any) -> None:
+    """Has Inductor call `op` as it is.
+
+    It would arrive at that by itself. But torch 2.11 then formats the whole graph behind the op's inputs for a log
+    message, in a time that grows exponentially with the model's depth.
+    """
+    from torch._inductor.lowering import make_fallback
+
+    make_fallback(op, warn=False)
+
+
 @torch.fx.has_side_effect
 def bypass_autograd_cache() -> None:
     """AOTAutograd traces a graph that calls this anew in each process. Inductor's own cache still serves it."""
@@ -197,6 +208,11 @@ def is_compiled_wrapper(model: torch.nn.Module) -> bool:
 def has_static_address(placeholder: Node) -> bool:
     """Dynamo marks what it reads from a module, and a user may mark more with `mark_static_address`."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def raw_stream(device_index: int) -> int:
+    """The current stream's handle, without the `Stream` object that takes microseconds to make."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
 
 
 def switches_mode(node: Node) -> bool:

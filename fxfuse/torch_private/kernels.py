@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
-KERNELS = {"cuda": ("cudnn", "flash"), "cpu": ("cpu",)}
 
 
 def forward(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fxfuse.replay import cuda
-from fxfuse.runtime import chooser
+from fxfuse.runtime import capture
 
 pytestmark = pytest.mark.oldest
 DEVICE = torch.device("cuda", 0)
@@ -45,7 +45,7 @@ class Simulated:
         monkeypatch.setattr(torch.cuda, "default_generators", (SimpleNamespace(**generator),))
         assert hasattr(torch._C, "_cuda_endAllocateToPool") or not torch.backends.cuda.is_built()
         monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", lambda *a: self.abandoned.append(a), raising=False)
-        monkeypatch.setattr(cuda, "_unended", [])
+        monkeypatch.setattr(capture, "_unended", [])
 
     @contextlib.contextmanager
     def _setting(self, name, value):
@@ -91,7 +91,7 @@ def test_a_capture_keeps_out_collections_and_the_tuner_but_not_sampling(simulate
 
     def function(x):
         could_tune = []
-        other = threading.Thread(target=lambda: could_tune.append(chooser._tuning.acquire(blocking=False)))
+        other = threading.Thread(target=lambda: could_tune.append(capture.DEVICE_LOCK.acquire(blocking=False)))
         other.start(), other.join()
         return x, recorder.stream(), simulated.state, gc.isenabled(), *could_tune
 

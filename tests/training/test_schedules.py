@@ -57,7 +57,7 @@ def test_an_overflowed_first_step_in_fp8_drops_no_schedule(tuned):
     assert ("matmul", "vendor") in winners(model)
 
 
-@pytest.mark.parametrize("name", kernels.KERNELS["cuda"])
+@pytest.mark.parametrize("name", ["cudnn", "flash"])
 def test_a_gpus_attention_kernels_take_the_arguments_that_they_are_given(name):
     with new_fake_mode():
         factors = torch.empty(3, 2, 4, 32, 64, dtype=torch.bfloat16).unbind()
