@@ -1,0 +1,114 @@
+"""Triton's interpreter with fxfuse's patches, and with what Inductor's kernels and GPU-only instructions also need."""
+
+import contextlib
+import dataclasses
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.extra import cuda, libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from fxfuse.runtime import triton_private
+from fxfuse.runtime.loader import TRITON_LOCK
+from fxfuse.runtime.triton_private import _HELD, Builder, Handle, _handle, _numbers
+
+_LIBDEVICE = (
+    *("rsqrt", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "cos", "sin", "pow"),
+    *("floor", "ceil", "trunc", "isinf", "isnan", "signbit", "fmod"),
+)
+# Work runs in order here, so there is nothing to wait for.
+_DEPENDENT_LAUNCH = dict.fromkeys(("gdc_wait", "gdc_launch_dependents"), lambda *_, **__: None)
+
+
+def run(source, grid, arguments):
+    """`arguments` are by name, with addresses for pointers."""
+    function = source.fn.fn
+    typed = {name: _typed(value, source.signature.get(name, "constexpr")) for name, value in arguments.items()}
+    with TRITON_LOCK, contextlib.ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
+        scope = interpreter._LangPatchScope()
+        stack.callback(scope.restore)
+        for patch in (triton_private._mend_calls, triton_private._mend_numbers, _add_arithmetic, _add_gpu_functions):
+            patch(scope)
+        _poison_masked_loads(scope)
+        builder = interpreter.interpreter_builder
+        scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        for name in _DEPENDENT_LAUNCH.keys() & function.__globals__.keys():
+            stack.callback(function.__globals__.update, {name: function.__globals__[name]})
+            function.__globals__[name] = _DEPENDENT_LAUNCH[name]
+        stack.callback(interpreter._patch_lang(tl.standard.sum.fn).restore)
+        triton_private._interpreted(function)[grid](**typed)
+
+
+def _typed(value, kind):
+    """The interpreter would take an address for an integer, and choose an integer's width by its value."""
+    if kind == "constexpr" or value is None:
+        return value
+    dtype = tl.str_to_ty(kind, None)
+    return tl.tensor(Handle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
+
+
+def _add_arithmetic(scope):
+    """Unlike fxfuse's kernels, Inductor's may compute in bf16, and call `x.sum()` for `tl.sum(x)`."""
+
+    def binary_op(builder, left, right, op, stock=Builder.binary_op):
+        if left.dtype.scalar not in _HELD:
+            return stock(builder, left, right, op)
+        result = op(_numbers(left), _numbers(right))
+        return _handle(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
+
+    scope.set_attr(Builder, "binary_op", binary_op)
+    scope.set_attr(Builder, "get_bf16", lambda builder, value: _handle(np.array([value]), tl.bfloat16))
+    if hasattr(Builder, "create_fneg"):
+        scope.set_attr(Builder, "create_fneg", lambda builder, x: _handle(-_numbers(x), x.dtype.scalar))
+    for name, method in list(vars(tl.tensor).items()):
+        if isinstance(method, JITFunction):
+            scope.set_attr(tl.tensor, name, lambda *args, _method=method, **kwargs: _method(*args, **kwargs))
+
+
+def _add_gpu_functions(scope):
+    for name in _LIBDEVICE:
+        for module in (libdevice, cuda.libdevice):
+            scope.set_attr(module, name, _elementwise(getattr(torch, name)))
+    for name, nothing in _DEPENDENT_LAUNCH.items():
+        scope.set_attr(cuda, name, nothing)
+    scope.set_attr(Builder, "create_inline_asm", _inline_asm)
+
+
+def _elementwise(function):
+    def operand(x):
+        return torch.from_numpy(np.array(_numbers(x.handle))) if isinstance(x, tl.tensor) else getattr(x, "value", x)
+
+    def call(*operands, **_):
+        like = next(x for x in operands if isinstance(x, tl.tensor))
+        result = function(*map(operand, operands))
+        dtype = tl.int1 if result.dtype == torch.bool else like.dtype
+        kind = tl.block_type(dtype, list(result.shape)) if like.type.is_block() else dtype
+        return tl.tensor(_handle(result.numpy(), dtype), kind)
+
+    return call
+
+
+def _inline_asm(builder, asm, constraints, operands, *_):
+    """A hint changes no value. Triton makes it return something, which no kernel reads."""
+    if not any(hint in asm for hint in ("prefetch", "griddepcontrol")):
+        raise NotImplementedError(f"the simulator cannot run {asm!r}")
+    unread = Handle(np.zeros(operands[0].data.shape if operands else 1, np.int32), tl.int32)
+    return SimpleNamespace(get_result=lambda index: unread)
+
+
+def _poison_masked_loads(scope):
+    """With no `other`, what a masked load gives is undefined on a GPU. The interpreter's zeros would hide a use."""
+
+    def load(builder, pointers, mask, other, *args, stock=Builder.create_masked_load, **kwargs):
+        dtype = pointers.get_element_ty()
+        if other is None and dtype.is_floating() and not mask.data.all():
+            other = _handle(np.full(pointers.data.shape, np.nan, np.float32), dtype)
+        return stock(builder, pointers, mask, other, *args, **kwargs)
+
+    scope.set_attr(Builder, "create_masked_load", load)
