@@ -42,6 +42,11 @@ class Bench:
         return torch.device("cuda", 0) if self.gpu else torch.device("cpu")
 
     @property
+    def tiny(self) -> bool:
+        """A simulated GPU computes on the CPU too."""
+        return not self.gpu or torch.cuda.get_device_name(self.device).startswith("Simulated")
+
+    @property
     def compiler(self) -> str:
         """Inductor takes a minute for each graph on a CPU."""
         return "inductor" if self.gpu else "eager"
@@ -71,7 +76,7 @@ class Bench:
     def build(self, name: str, dtype: str, attention: str | None = None, layers: int | None = None) -> Any:
         """Made in `dtype` from the start, as `from_pretrained` does: GPT-J would take 24 GB in fp32."""
         with default_dtype(DTYPES[dtype]), self.device:
-            return models.build(name, tiny=not self.gpu, layers=layers if self.gpu else 1, attention=attention)
+            return models.build(name, tiny=self.tiny, layers=1 if self.tiny else layers, attention=attention)
 
 
 class InterpretedH100(Interpreter):

@@ -98,7 +98,7 @@ def samples(model: Any, inputs: dict[str, Any], *, precision: Any = None, trains
         return reference(sample.spec, call.tensors)
 
     fxfuse.optimize(model, kernels="triton", compiler="eager", cuda_graphs=False, precision=precision, strict=True)
-    with mock.patch.object(Chooser, "run", record), torch.set_grad_enabled(trains):
+    with mock.patch.multiple(Chooser, run=record, repeat=lambda *_: None), torch.set_grad_enabled(trains):
         step(model, (), inputs) if trains else model(**inputs)
     fxfuse.restore(model)
     require(found, "nothing was fused")

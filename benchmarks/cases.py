@@ -32,7 +32,6 @@ class Case:
     name: str
     run: Callable[[], Outcome]
     finds_cases: bool = False  # then a resumed run needs it again
-    prepares: str = ""  # the case that needs the files it leaves, and until that passes, a resumed run needs it again
     alone: bool = False  # it has a new process, all the cores and the whole GPU
 
 

@@ -41,7 +41,7 @@ class Ceilings:
 
 def measure_ceilings(bench: Bench) -> Ceilings:
     """A large bf16 product of random numbers, and a copy far larger than L2, counting bytes read and written."""
-    side = 8192 if bench.gpu else 32
+    side = 32 if bench.tiny else 8192
     a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=bench.device)
     source, copy = torch.randn(2, 8, side, side, dtype=torch.bfloat16, device=bench.device)
     runs = {

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import fxfuse
-from benchmarks import models
+from benchmarks import attention, inductor_private, models
 from benchmarks.bench import PRECISIONS, Bench, require_no_setback
 from benchmarks.cases import Outcome, require
 from benchmarks.contenders import EAGER, OURS, Contender
@@ -61,7 +61,7 @@ COMPARISONS = (
 
 def time_contender(bench: Bench, comparison: Comparison, name: str) -> Outcome:
     """The median time of a step, a token or a pass, and the peak of the memory that is allocated meanwhile."""
-    workload = comparison.workload if bench.gpu else comparison.workload.tiny()
+    workload = comparison.workload.tiny() if bench.tiny else comparison.workload
     with torch.set_grad_enabled(comparison.trains):
         model, runs = (_training if comparison.trains else _inference)(bench, workload, name)
         for run in [*runs.values()] * (3 if bench.gpu else 1):
@@ -86,6 +86,7 @@ def _training(bench: Bench, workload: Workload, name: str) -> tuple[Any, dict[st
     inputs = {"input_ids": tokens, "labels": tokens} | ({"use_cache": False} if model.can_generate() else {})
     with torch.no_grad():
         expected = model(**inputs).loss.item()
+    kernel = attention.use_fastest(bench, model, workload).get("attention") if name in (COMPILED, EAGER) else None
     forward = (
         torch.compile(model, backend=bench.compiler, dynamic=False) if name == COMPILED else _set_up(bench, model, name)
     )
@@ -98,7 +99,10 @@ def _training(bench: Bench, workload: Workload, name: str) -> tuple[Any, dict[st
         return loss.detach()
 
     torch.manual_seed(0)
-    require(math.isclose(loss := step().item(), expected, rel_tol=0.1), f"the loss is {loss}, and eager's {expected}")
+    with inductor_private.generated_code() as modules:
+        loss = step().item()
+    attention.require_called(kernel if name == COMPILED else None, "\n".join(modules))
+    require(math.isclose(loss, expected, rel_tol=0.1), f"the loss is {loss}, and eager's {expected}")
     return model, {"call": step}
 
 

@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -18,9 +18,11 @@ import torch
 from benchmarks import report
 from benchmarks.bench import Bench
 from benchmarks.cases import Part
+from benchmarks.contest import Contest
 from benchmarks.parts import parts
 from benchmarks.results import Results, environment
-from benchmarks.workers import Pool
+from benchmarks.workers import Pool, Result
+from benchmarks.workloads import QUICK, TARGETS
 
 FAILED, INCOMPLETE = 1, 3  # argparse exits with 2
 _BYTES_PER_WORKER = 6 << 30
@@ -31,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help="parts, or what their names have before the dot (default: all)"
     )
+    parser.add_argument("--quick", action="store_true", help=f"time {', '.join(QUICK)}, all within one budget")
     parser.add_argument("--list", action="store_true", help="list the parts")
     parser.add_argument("--cpu", action="store_true", help="a sample of tiny cases on the interpreter; no timings")
     parser.add_argument("--output", type=Path, default=Path("gpu-check"), metavar="DIR", help="default: %(default)s")
@@ -43,6 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     groups = dict.fromkeys(part.group for part in every)
     if unknown := [word for word in args.parts if word not in {*groups, *(part.name for part in every)}]:
         parser.error(f"unknown part {unknown[0]!r}; --list names the parts of {', '.join(groups)}")
+    if args.quick and args.parts:
+        parser.error("--quick chooses its own parts")
+    args.parts = QUICK if args.quick else args.parts
     chosen = [part for part in every if not args.parts or part.name in args.parts or part.group in args.parts]
     if args.list:
         print("\n".join(f"{part.name:32}{part.about}" for part in chosen))
@@ -59,20 +65,44 @@ def main(argv: Sequence[str] | None = None) -> int:
     pool = Pool(args.workers or _workers(bench), args.output / "workers.log", args.timeout)
     # Workers that share the GPU disturb each other's tuning, which must not reach the user's cache.
     with mock.patch.dict(os.environ, FXFUSE_CACHE_DIR=str(bench.caches.resolve() / f"checks-{where['source']}")):
-        return check(chosen, pool, Results(args.output / "results.jsonl", where), args.budget)
+        results = Results(args.output / "results.jsonl", where)
+        timed = _contests(bench, chosen, results, args.output / "workers.log", args.budget, quick=args.quick)
+        return check(chosen, pool, results, args.budget, timed)
 
 
-def check(chosen: Sequence[Part], pool: Pool, results: Results, budget_s: float) -> int:
-    """Returns the exit status."""
+def _contests(
+    bench: Bench, chosen: Sequence[Part], results: Results, log: Path, budget_s: float, *, quick: bool
+) -> Iterator[tuple[str, Result]]:
+    """One for each target that has not passed yet. `quick` has one for all of them."""
+    targets = {target.name: target for target in TARGETS}
+    wanted = {}
+    for name in QUICK if quick else targets:
+        parts = [part.name for part in chosen if part.group == name]
+        if not all(results.of([part]) and results.of([part]) == results.of([part], "passed") for part in parts):
+            wanted[targets[name]] = [part.partition(".")[2] for part in parts]
+    for group in [list(wanted)] if quick else [[target] for target in wanted]:
+        yield from Contest(bench, {target: wanted[target] for target in group}, log, quick=quick).run(budget_s)
+
+
+def check(
+    chosen: Sequence[Part], pool: Pool, results: Results, budget_s: float, timed: Iterable[tuple[str, Result]] = ()
+) -> int:
+    """Runs the cases of the parts, and then records the `timed` results. Returns the exit status."""
+
+    def record(part: str, result: Result) -> None:
+        results.add(part, result)
+        if result.seconds:
+            print(f"{result.status:8}{result.seconds:6.1f} s  {part}: {result.case}", flush=True)
+        for line in report.brief(each for each in results.of([part], "passed") if each["case"] == result.case):
+            print(line, flush=True)
+
     with contextlib.closing(pool):
         for part in chosen:
             passed = [record["case"] for record in results.of([part.name], "passed")]
-            served = {record["case"] for record in results.of(status="passed")}
-            due = [case for case in part.cases if case.prepares not in served]
-            for result in pool.run(due, budget_s, passed):
-                results.add(part.name, result)
-                if result.seconds:
-                    print(f"{result.status:8}{result.seconds:6.1f} s  {part.name}: {result.case}", flush=True)
+            for result in pool.run(part.cases, budget_s, passed):
+                record(part.name, result)
+    for name, result in timed:
+        record(name, result)
     names = [part.name for part in chosen]
     print("", *report.brief(results.of(names, "passed")), *results.table(names), sep="\n")
     return FAILED if results.of(names, "failed") else INCOMPLETE if results.of(names, "not run") else 0

@@ -49,6 +49,23 @@ def cuda_graph_skips() -> int:
     return counters["inductor"]["cudagraph_skips"]
 
 
+@contextlib.contextmanager
+def generated_code() -> Iterator[list[str]]:
+    """Collects the modules that Inductor writes or finds in its cache."""
+    from torch._inductor.graph import GraphLowering
+
+    modules: list[str] = []
+    with mock.patch.object(GraphLowering, "save_output_code", modules.append):
+        yield modules
+
+
+def timer_wrapped(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Inside, Inductor times its candidates through `wrap(timer)`."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    return mock.patch.object(benchmarker, "benchmark_gpu", wrap(benchmarker.benchmark_gpu))
+
+
 class _Generated(BaseException):
     """Leaves the compiler with the code. Not an `Exception`, so that no handler on the way takes it."""
 

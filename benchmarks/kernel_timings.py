@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.attention import masked_sdpa
 from benchmarks.bench import Bench, worst_error
 from benchmarks.calls import Sample, samples
-from benchmarks.cases import Case, Outcome, require
-from benchmarks.ceilings import kernel_work, measure_ceilings, spanned_keys
+from benchmarks.cases import require
+from benchmarks.ceilings import Ceilings, kernel_work, spanned_keys
 from benchmarks.workloads import Workload, prepare, step_inputs
 from fxfuse.codegen.launch import bind
 from fxfuse.ir.specs import AttentionSpec, MatmulSpec, Spec, writes_cache
@@ -29,40 +30,41 @@ GENERATED, VENDOR, INDUCTOR, BARE = "generated", str(Split()), "Inductor", "bare
 Run = Callable[[], Sequence[Tensor]]
 
 
-def list_kernels(bench: Bench, workload: Workload) -> Outcome:
-    """A case for each kernel of the forward pass, or of the decode step halfway through the generation."""
+def of(bench: Bench, workload: Workload) -> list[Sample]:
+    """Those of the forward pass, or of the decode step halfway through the generation."""
     model, inputs = prepare(bench, workload, layers=2)
     if workload.new_tokens:
         seen = F.pad(inputs["attention_mask"], (0, workload.new_tokens // 2), value=1)
         inputs = step_inputs(model, seen, workload.length + workload.new_tokens)
-    cases = (
-        Case(f"time/{each}", partial(time_kernel, bench, each), alone=bench.gpu) for each in samples(model, inputs)
-    )
-    return Outcome(cases=tuple(cases))
+    return samples(model, inputs)
 
 
-def time_kernel(bench: Bench, sample: Sample) -> Outcome:
-    """All but the bare library call compute the whole op, and are checked first."""
-    spec, tensors, device = sample.spec, sample.tensors(bench.device), bench.runner
-    expected, call = scratch.expected(spec, tensors), bind(spec, tensors)
-    runs: dict[str, Run] = {str(s): partial(s.run, device, call) for s in candidates(device, call, vendor=True)}
-    runs[INDUCTOR] = _compiled_reference(bench, spec, tensors)
-    errors, allowed = {}, tuner.tolerance(spec, [*tensors, *expected])
-    for name, run in runs.items():
-        scratch.spoil(call)
-        errors[name] = error = worst_error([*run(), *scratch.written(spec, tensors)], expected)
-        require(error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed")
-    if isinstance(spec, MatmulSpec | AttentionSpec):
-        runs[BARE] = _products(spec, tensors) if isinstance(spec, MatmulSpec) else _sdpa(spec, tensors)
+class Kernel:
+    """Compiles the ways to run one call. All but the bare library call compute the whole op, and are checked."""
 
-    times = _time(bench, runs)
-    schedules = {name: times.pop(name) for name in runs if name not in (VENDOR, INDUCTOR, BARE)}
-    best = min(schedules, key=lambda name: schedules[name]["median_ms"])
-    ceilings = measure_ceilings(bench)
-    figures = {"schedule": best, "schedules": schedules, "contenders": {GENERATED: schedules[best], **times}}
-    figures |= ceilings.floor(kernel_work(spec, tensors)) | dataclasses.asdict(ceilings)
-    details = {"kernel": sample.kernel, "bucket": str(bucket(call)), "errors": errors}
-    return Outcome(details | figures if bench.keeps_times else details)
+    def __init__(self, bench: Bench, sample: Sample, with_inductor: bool) -> None:
+        spec, tensors, device = sample.spec, sample.tensors(bench.device), bench.runner
+        expected, call = scratch.expected(spec, tensors), bind(spec, tensors)
+        runs: dict[str, Run] = {str(s): partial(s.run, device, call) for s in candidates(device, call, vendor=True)}
+        if with_inductor:
+            runs[INDUCTOR] = _compiled_reference(bench, spec, tensors)
+        errors, allowed = {}, tuner.tolerance(spec, [*tensors, *expected])
+        for name, run in runs.items():
+            scratch.spoil(call)
+            errors[name] = error = worst_error([*run(), *scratch.written(spec, tensors)], expected)
+            require(error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed")
+        if isinstance(spec, MatmulSpec | AttentionSpec):
+            runs[BARE] = _products(spec, tensors) if isinstance(spec, MatmulSpec) else _sdpa(spec, tensors)
+        self.name, self._bench, self._runs, self._work = str(sample), bench, runs, kernel_work(spec, tensors)
+        self._details = {"kernel": sample.kernel, "bucket": str(bucket(call)), "errors": errors}
+
+    def time(self, ceilings: Ceilings) -> dict[str, Any]:
+        times = _time(self._bench, self._runs)
+        schedules = {name: times.pop(name) for name in self._runs if name not in (VENDOR, INDUCTOR, BARE)}
+        best = min(schedules, key=lambda name: schedules[name]["median_ms"])
+        figures = {"schedule": best, "schedules": schedules, "contenders": {GENERATED: schedules[best], **times}}
+        figures |= ceilings.floor(self._work) | dataclasses.asdict(ceilings)
+        return self._details | figures if self._bench.keeps_times else self._details
 
 
 def _compiled_reference(bench: Bench, spec: Spec, tensors: Sequence[Tensor]) -> Run:
@@ -84,10 +86,7 @@ def _products(spec: MatmulSpec, tensors: Sequence[Tensor]) -> Run:
 
 
 def _sdpa(spec: AttentionSpec, tensors: Sequence[Tensor]) -> Run:
-    """One call of SDPA, with no rotary embedding or cache write, and with its mask at hand.
-
-    Not all of its kernels take a mask together with grouped heads, so then K and V are repeated beforehand.
-    """
+    """One call of SDPA, with no rotary embedding or cache write, and with its mask at hand."""
     parts = spec.split(tensors)
     k, v = parts.k.to(spec.dtype), parts.v.to(spec.dtype)
     q = k.new_empty((*tensors[0].shape[:-1], k.shape[-1])).normal_()
@@ -95,15 +94,14 @@ def _sdpa(spec: AttentionSpec, tensors: Sequence[Tensor]) -> Run:
     if parts.spans is None:
         return lambda: [F.scaled_dot_product_attention(q, k, v, is_causal=spec.causal, enable_gqa=group > 1)]
     mask = torch.where(spanned_keys(parts.spans, k.shape[-2]), 0.0, -torch.inf).to(q.dtype)
-    k, v = k.repeat_interleave(group, -3), v.repeat_interleave(group, -3)
-    return lambda: [F.scaled_dot_product_attention(q, k, v, mask)]
+    return lambda: [masked_sdpa(q, k, v, mask)]
 
 
 def _time(bench: Bench, runs: Mapping[str, Run]) -> dict[str, dict[str, float]]:
     """In turns, each round starting with another. The spread is the interquartile range."""
     names = list(runs)
     rounds: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(7 if bench.gpu else 2):
+    for turn in range(2 if bench.tiny else 3):
         for name in names[turn:] + names[:turn]:
             rounds[name].append(bench.kernel_ms(runs[name]))
     quartiles = {name: statistics.quantiles(ms, n=4, method="inclusive") for name, ms in rounds.items()}

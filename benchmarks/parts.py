@@ -11,16 +11,13 @@ from benchmarks import models
 from benchmarks.bench import PRECISIONS, Bench
 from benchmarks.cases import Case, Outcome, Part
 from benchmarks.comparisons import COMPARISONS, Comparison, time_contender
-from benchmarks.contenders import OURS, RIVALS
+from benchmarks.contest import KERNELS, TIME, stages
 from benchmarks.kernel_checks import SHAPES, check_nan_survives, check_no_tf32, check_spans, find_kernels
-from benchmarks.kernel_timings import list_kernels
 from benchmarks.limit_checks import SKELETONS, check_another_device, check_far_offsets, check_many_blocks
 from benchmarks.model_checks import check_cuda_graphs, check_forward, check_generate, check_packed
 from benchmarks.replay_checks import replay_cases
-from benchmarks.timings import measure
 from benchmarks.training_checks import check_gradients, check_precision, find_variant_kernels
 from benchmarks.usage_checks import usage_cases
-from benchmarks.warm_ups import warm_up
 from benchmarks.workloads import TARGETS, Target
 
 _MODELS = [
@@ -55,7 +52,7 @@ def parts(bench: Bench) -> list[Part]:
         *_by_dtype(bench, "fp16"),
         *_training(bench, "fp32"),
         *_training(bench, "fp16"),
-        *(part for target in TARGETS for part in _timings(bench, target)),
+        *(part for target in TARGETS for part in _timings(target)),
         *(part for comparison in COMPARISONS for part in _comparison(bench, comparison)),
     ]
 
@@ -143,16 +140,14 @@ def _generate(bench: Bench) -> list[Case]:
     ]
 
 
-def _timings(bench: Bench, target: Target) -> Iterator[Part]:
-    """Each warm-up may take minutes, so it is a part. Tuning beside another process would choose badly."""
-    workload = target.workload if bench.gpu else target.workload.tiny()
-    timed = Case(f"measure/{target.name}", partial(measure, bench, workload), alone=bench.gpu)
-    for name in (*RIVALS, OURS):
-        case = _case(warm_up, bench, workload, name, prepares=timed.name, alone=bench.gpu)
-        yield Part(f"{target.name}.{name}", f"{name} warms up on {workload}", [case])
-    yield Part(f"{target.name}.time", "all contenders are checked, and then timed in turns", [timed])
-    listed = _case(list_kernels, bench, workload, finds_cases=True)
-    yield Part(f"{target.name}.kernels", "each kernel beside cuBLAS or SDPA, and Inductor's own", [listed])
+def _timings(target: Target) -> Iterator[Part]:
+    """These parts have no cases, since a `Contest` runs them together."""
+    abouts = {
+        TIME: "all contenders warm up side by side, are checked, and are timed in turns",
+        KERNELS: "each kernel beside its floor, cuBLAS or SDPA, and Inductor's own",
+    }
+    for stage in stages(target):
+        yield Part(f"{target.name}.{stage}", abouts.get(stage, f"{stage} warms up on {target.workload}"), [])
 
 
 def _comparison(bench: Bench, comparison: Comparison) -> Iterator[Part]:

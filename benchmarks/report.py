@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,12 +15,12 @@ if not __package__:  # run as a script, which puts this folder on the path in pl
 
 from benchmarks import results
 from benchmarks.comparisons import COMPARISONS, COMPILED
-from benchmarks.contenders import OURS, RIVALS
+from benchmarks.contenders import EAGER, OURS, RIVALS
 from benchmarks.kernel_timings import BARE, GENERATED, INDUCTOR, VENDOR
 from benchmarks.workloads import TARGETS, Target
 
 MAX_MEMORY = 1.05  # over the rival's
-_TARGET_GPU = "H100"
+_TARGET_GPU = "NVIDIA H100"
 
 Record = dict[str, Any]
 
@@ -38,7 +39,16 @@ class Row:
 
     @property
     def rival(self) -> str:
-        return min(RIVALS, key=lambda name: self.contenders[name]["median_ms"])
+        """Eager PyTorch, if no mode of torch.compile was ready."""
+        present = [name for name in RIVALS if name in self.contenders] or [EAGER]
+        return min(present, key=lambda name: self.contenders[name]["median_ms"])
+
+    @property
+    def unbeaten(self) -> dict[str, str]:
+        """Why each rival that did not show its best did not."""
+        skipped = [name for name, figures in self.contenders.items() if figures.get("cuda_graph_skips")]
+        absent = {name: f"is absent ({reason})" for name, reason in self.details.get("absent", {}).items()}
+        return dict.fromkeys(skipped, "skipped its CUDA graphs") | absent
 
     def over_rival(self, figure: str) -> float:
         return self.contenders[OURS][figure] / self.contenders[self.rival][figure]
@@ -52,13 +62,17 @@ class Row:
         if _TARGET_GPU not in self.device:
             return [None] * 4
         ours, limit, origins = self.contenders[OURS], self.target.max_ms, self.details["origins"]
-        warm_ups = ours["warm_up_s"], self.contenders["max-autotune"]["warm_up_s"]
+        is_fast = self.ratio >= self.target.ratio and (limit is None or ours["median_ms"] <= limit)
         return [
-            self.ratio >= self.target.ratio and (limit is None or ours["median_ms"] <= limit),
+            None if is_fast and not self.unbeaten.keys().isdisjoint(RIVALS) else is_fast,
             self.over_rival("peak_bytes") <= MAX_MEMORY,
-            None if None in warm_ups else warm_ups[0] <= warm_ups[1],
-            "stored" in origins and "measured" not in origins,
+            None if None in self.warm_ups else self.warm_ups[0] <= self.warm_ups[1],
+            ("stored" in origins and "measured" not in origins) if origins else None,
         ]
+
+    @property
+    def warm_ups(self) -> list[Any]:
+        return [self.contenders.get(name, {}).get("warm_up_s") for name in (OURS, "max-autotune")]
 
 
 def latest(path: Path) -> list[Record]:
@@ -74,10 +88,19 @@ def rows(records: Iterable[Record]) -> list[Row]:
     return [Row(target, record["environment"]["device"], record["details"]) for target, record in found if record]
 
 
-def brief(records: Sequence[Record]) -> Iterator[str]:
-    for row in rows(records):
-        times = ", ".join(f"{name} {figures['median_ms']:.3f}" for name, figures in row.contenders.items())
-        yield f"{row.target.name} (ms): {times}; {row.ratio:.2f}x over {row.rival}, for a target of {_goal(row.target)}"
+def brief(records: Iterable[Record]) -> Iterator[str]:
+    """A line for each target, each rival that it leaves unbeaten, and each kernel."""
+    for record in records:
+        for row in rows([record]):
+            name, goal = row.target.name, _goal(row.target)
+            times = ", ".join(f"{who} {figures['median_ms']:.3f}" for who, figures in row.contenders.items())
+            yield f"{name}: {row.ratio:.2f}x over {row.rival}, for a target of {goal}"
+            yield f"  ms: {times}, floor {row.details['floor_ms']:.3f}"
+            yield from (f"  {who} {reason}" for who, reason in row.unbeaten.items())
+        if "schedule" in (details := record["details"]):
+            times = ", ".join(f"{who} {1e3 * each['median_ms']:.1f}" for who, each in details["contenders"].items())
+            kernel = f"{record['part']} {details['kernel'].rpartition('_')[0]} {details['bucket']}"
+            yield f"  {kernel} (µs): floor {1e3 * details['floor_ms']:.1f}, {times}"
 
 
 def markdown(records: Sequence[Record]) -> Iterator[str]:
@@ -99,9 +122,10 @@ def _targets(measured: Sequence[Row]) -> Iterator[str]:
         if row := by_target.get(target):
             whole = f", {1 / row.over_rival('call_ms'):.2f}x with the prompt" if target.workload.new_tokens else ""
             figures = [
-                f"{row.ratio:.2f}x over {row.rival}{whole}",
+                f"{row.ratio:.2f}x over {row.rival}{whole}"
+                + "".join(f"; {who} {why}" for who, why in row.unbeaten.items()),
                 f"{row.over_rival('peak_bytes'):.2f} of the rival's",
-                " against ".join(_seconds(row.contenders[name]["warm_up_s"]) for name in (OURS, "max-autotune")),
+                " against ".join(map(_seconds, row.warm_ups)),
                 f"{row.details['origins'].get('measured', 0)} tuned",
             ]
             words = {True: "met", False: "**missed**", None: "unmeasured"}
@@ -132,12 +156,15 @@ def _contenders(measured: Sequence[Row]) -> Iterator[str]:
     lines = [
         [
             f"`{row.target.name}`",
-            name + (" (CUDA graphs skipped)" if figures.get("cuda_graph_skips") else ""),
+            name + (f", {figures['attention']} attention" if "attention" in figures else ""),
             f"{figures['median_ms']:.3f}",
             f"{figures['spread_ms']:.3f}",
             f"{row.details['floor_ms'] / figures['median_ms']:.0%} of {row.details['bound']}",
             f"{figures['peak_bytes'] / 2**20:,.0f}" if "peak_bytes" in figures else "",
-            *(_seconds(figures[key]) if "warm_up_s" in figures else "" for key in ("warm_up_s", "second_warm_up_s")),
+            *(
+                _seconds(figures[key]) if key in figures and name != EAGER else ""
+                for key in ("warm_up_s", "second_warm_up_s")
+            ),
         ]
         for row in measured
         for name, figures in row.contenders.items()
@@ -155,12 +182,15 @@ def _kernels(records: Sequence[Record]) -> Iterator[str]:
             [
                 f"`{record['part'].partition('.')[0]}`",
                 *(details[key] for key in ("kernel", "bucket", "schedule")),
+                f"{1e3 * details['floor_ms']:.1f}",
                 f"{details['floor_ms'] / ours:.0%} of {details['bound']}" if ours else "",
                 *(_microseconds(times.get(name)) for name in (GENERATED, VENDOR, BARE, INDUCTOR)),
             ]
         )
     contenders = ["Generated", "Vendor schedule", "Bare cuBLAS or SDPA", "Inductor"]
-    return _table(["Name", "Kernel", "Bucket", "Schedule", "Ceiling", *(f"{c} (µs)" for c in contenders)], lines)
+    return _table(
+        ["Name", "Kernel", "Bucket", "Schedule", "Floor (µs)", "Ceiling", *(f"{c} (µs)" for c in contenders)], lines
+    )
 
 
 def _microseconds(figures: dict[str, float] | None) -> str:
@@ -172,7 +202,7 @@ def _goal(target: Target) -> str:
 
 
 def _seconds(seconds: float | None) -> str:
-    return "an interrupted one" if seconds is None else f"{seconds:.0f} s"
+    return "none from a cold start" if seconds is None else f"{seconds:.0f} s"
 
 
 def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> Iterator[str]:
@@ -188,8 +218,9 @@ def plot(measured: Sequence[Row], path: Path) -> None:
     colours = dict(zip((*RIVALS, OURS), ("#c9ccd1", "#9aa0a8", "#666d77", "#1f6fd0"), strict=True))
     figure = Figure(figsize=(8, 1.4 + 0.8 * len(measured)), layout="constrained")
     axes, places, height = figure.subplots(), range(len(measured)), 0.8 / len(colours)
+    absent = {"median_ms": math.inf, "spread_ms": 0.0}
     for index, (name, colour) in enumerate(colours.items()):
-        times = [row.contenders[name] for row in measured]
+        times = [row.contenders.get(name, absent) for row in measured]
         speeds = [r.contenders[r.rival]["median_ms"] / t["median_ms"] for r, t in zip(measured, times, strict=True)]
         errors = [speed * t["spread_ms"] / t["median_ms"] / 2 for speed, t in zip(speeds, times, strict=True)]
         bars = axes.barh([p + index * height for p in places], speeds, height, xerr=errors, color=colour, label=name)

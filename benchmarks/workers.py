@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import multiprocessing
 import os
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Literal
 from unittest import mock
+
+import psutil
 
 from benchmarks.cases import Case, Outcome
 
@@ -61,12 +64,12 @@ def _serve(pipe: Connection, log: Path, run: Callable[[Case], Outcome]) -> None:
             pipe.send((f"{type(error).__name__}: {error}", traceback.format_exc()))
 
 
-class _Worker:
-    def __init__(self, log: Path, run: Callable[[Case], Outcome], *, alone: bool) -> None:
+class Worker:
+    def __init__(self, log: Path, run: Callable[[Case], Outcome], variables: Mapping[str, str]) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, log, run))
-        with mock.patch.dict(os.environ, {} if alone else _ONE_CORE | dict(os.environ)):
+        with mock.patch.dict(os.environ, variables):
             self.process.start()
         theirs.close()
 
@@ -81,6 +84,9 @@ class _Worker:
     def stop(self, grace_s: float = 0) -> None:
         self.pipe.close()
         self.process.join(grace_s)
+        with contextlib.suppress(psutil.Error):  # Inductor's compilers would go on, and disturb a timing
+            for child in psutil.Process(self.process.pid).children(recursive=True) if self.process.is_alive() else ():
+                child.kill()
         self.process.kill()
         self.process.join(10)
 
@@ -92,8 +98,8 @@ class Pool:
         self, size: int, log: Path, case_timeout_s: float, run: Callable[[Case], Outcome] = run_on_clean_state
     ) -> None:
         self._size, self._log, self._timeout, self._run = size, log, case_timeout_s, run
-        self._idle: list[_Worker] = []
-        self._busy: dict[_Worker, tuple[Case, float]] = {}
+        self._idle: list[Worker] = []
+        self._busy: dict[Worker, tuple[Case, float]] = {}
 
     def close(self) -> None:
         for worker in self._idle:
@@ -110,7 +116,7 @@ class Pool:
 
         def enqueue(news: Iterable[Case]) -> None:
             for case in news:
-                if case.name not in known and (case.finds_cases or case.prepares or case.name not in done):
+                if case.name not in known and (case.finds_cases or case.name not in done):
                     known.add(case.name)
                     queue.append(case)
 
@@ -155,6 +161,7 @@ class Pool:
             self.close()
         while self._idle and not self._idle[-1].process.is_alive():
             self._idle.pop().stop()
-        worker = self._idle.pop() if self._idle else _Worker(self._log, self._run, alone=case.alone)
+        variables = {} if case.alone else _ONE_CORE | dict(os.environ)
+        worker = self._idle.pop() if self._idle else Worker(self._log, self._run, variables)
         self._busy[worker] = case, time.monotonic()
         worker.pipe.send(case)

@@ -74,6 +74,7 @@ TARGETS = (
     Target("other-prefill", "Other size: Llama-3.2-1B shape, prefill of 3 x 333", Workload("llama", 3, 333), _OTHER),
     Target("other-batch", "Other size: BERT-base, 200 x 90, no padding", Workload("bert", 200, 90), _OTHER),
 )
+QUICK = ("llama-decode", "gpt2-decode", "bert-small", "llama-prefill")  # the most valuable first
 
 
 def prepare(bench: Bench, workload: Workload, layers: int | None = None) -> tuple[Any, dict[str, Any]]:

@@ -149,6 +149,8 @@ class Chooser:
     def _measure(self, decision: Decision, device: Device, call: Call) -> None:
         offered = candidates(device, call, vendor=self._vendor)
         try:
+            if isinstance(device, Gpu):
+                tuner.compile_ahead(device, call)
             with _progress.over(offered, f"{decision.kernel} at {decision.bucket}") as schedules:
                 measured = tuner.measure(device, call, schedules)
         except torch.OutOfMemoryError:  # the reference stores what the kernel does not

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -86,6 +86,13 @@ class Gpu:
 
         with TRITON_LOCK:
             return triton_private.launcher(load(source), call.programs(tile), call.keywords(tile), self.device.index)
+
+    def compile(self, launches: Sequence[tuple[Call, Tile]]) -> None:
+        """Side by side, ahead of their launches."""
+        from fxfuse.runtime import triton_private
+
+        with TRITON_LOCK, torch.cuda.device(self.device):
+            triton_private.compile_together([(load(call.source), call.keywords(tile)) for call, tile in launches])
 
     def identity(self) -> str | None:
         gpu = torch.cuda.get_device_properties(self.device)

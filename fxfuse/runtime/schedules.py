@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from fxfuse.codegen.launch import Call, bind, bind_shares, bind_splits
-from fxfuse.codegen.tiles import DECODE_PAIRS, DECODE_ROWS, Tile
+from fxfuse.codegen.source import Source
+from fxfuse.codegen.tiles import DECODE_PAIRS, DECODE_ROWS, Sizes, Tile
 from fxfuse.ir import reference
 from fxfuse.ir.specs import FP8, AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, RowSpec, Spec, writes_cache
 from fxfuse.runtime import vendor as library
@@ -142,6 +143,20 @@ def candidates(device: Device, call: Call, *, vendor: bool) -> list[Schedule]:
     return offered
 
 
+@dataclass
+class DryRun:
+    """Notes the launches that schedules would make on `device`."""
+
+    device: Launcher
+    launched: list[tuple[Call, Tile]] = field(default_factory=list)
+
+    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
+        return self.device.tiles(spec, sizes)
+
+    def launch(self, source: Source, call: Call, tile: Tile) -> None:
+        self.launched.append((call, tile))
+
+
 def _after_first_stage(device: Launcher, call: Call) -> tuple[MatmulSpec | AttentionSpec, Sequence[Tensor]]:
     spec, tensors = call.spec, call.tensors
     assert isinstance(spec, MatmulSpec | AttentionSpec)
@@ -165,4 +180,5 @@ def _run(device: Launcher, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor
 def _launch(device: Launcher, call: Call, tile: Tile | None = None) -> None:
     tile = tile or device.tiles(call.spec, call.sizes)[0]
     device.launch(call.source, call, tile)
-    announce([Launch(call.source.name, call.spec, tile)])
+    if not isinstance(device, DryRun):
+        announce([Launch(call.source.name, call.spec, tile)])

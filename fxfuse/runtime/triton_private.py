@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
+import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +19,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
+from triton.runtime._async_compile import AsyncCompileMode
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from fxfuse.torch_private import raw_stream
@@ -63,6 +67,17 @@ def launcher(
         run(programs, 1, 1, raw_stream(device_index), function, metadata, None, None, None, *arguments)
 
     return launch, [keywords[name] for name in kernel.arg_names]
+
+
+def compile_together(launches: Sequence[tuple[Any, Mapping[str, Any]]]) -> None:
+    """Compiles kernels for the current device in threads. One that fails says why when it is launched."""
+
+    def compile_all() -> None:
+        with ThreadPoolExecutor(os.cpu_count()) as pool, AsyncCompileMode(pool, ignore_errors=True):
+            for kernel, keywords in launches:
+                kernel.warmup(grid=(1,), **keywords)
+
+    contextvars.copy_context().run(compile_all)  # after Ctrl-C, Triton 3.6 would leave the mode on
 
 
 def compile_for(kernel: Any, capability: int, keywords: Mapping[str, Any]) -> Any:

@@ -14,21 +14,29 @@ from fxfuse.codegen.launch import Call, bind, dot_precision
 from fxfuse.ir.specs import FP8, AttentionGradSpec, AttentionSpec, MatmulSpec, MergeSpec, Spec
 from fxfuse.remarks import summary
 from fxfuse.runtime import scratch
-from fxfuse.runtime.devices import Device
-from fxfuse.runtime.schedules import Schedule
+from fxfuse.runtime.devices import Device, Gpu
+from fxfuse.runtime.schedules import DryRun, Schedule, candidates
 from fxfuse.runtime.store import Measurements
 
 # These catch a broken schedule. A few roundings in the narrowest dtype that the spec touches stay well inside them.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2} | dict.fromkeys(FP8, 3e-2)
 
 
-def measure(device: Device, call: Call, candidates: Iterable[Schedule]) -> Measurements:
+def compile_ahead(gpu: Gpu, call: Call) -> None:
+    """The kernels of all candidates at once. Compiling takes most of a tuning, and leaves Python's lock free."""
+    dry_run = DryRun(gpu)
+    for schedule in candidates(gpu, call, vendor=False):
+        schedule.run(dry_run, call)
+    gpu.compile(dry_run.launched)
+
+
+def measure(device: Device, call: Call, offered: Iterable[Schedule]) -> Measurements:
     spec = call.spec
     assert not isinstance(spec, MergeSpec)
     tensors = scratch.scratch(spec, call.tensors)
     expected = scratch.expected(spec, tensors)
     milliseconds, dropped = {}, {}
-    for schedule in candidates:
+    for schedule in offered:
         trial = bind(spec, tensors, call.source)
         scratch.spoil(trial)
         try:
