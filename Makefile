@@ -1,15 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0
-PYTEST := -m pytest -n 2 --dist worksteal
+PYTEST := -m pytest -n 2
 
-.PHONY: demo test lint test-oldest sweep zoo guards check-install
+# The tests with the `gpu` marker, in the environment $(1) and with the markers $(2). Without a GPU they simulate one.
+gpu_tests = $(1)/bin/python $$($(1)/bin/python -c 'import torch; torch.cuda.is_available() or print("-m tests.simgpu")') \
+	$(PYTEST) tests/gpu -m "$(2)"
+
+.PHONY: demo test test-gpu lint test-oldest sweep sweep-gpu zoo guards check-install
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/.installed
 	$(BIN)/python $(PYTEST)
+
+test-gpu: .venv/.installed .venv-oldest/.installed
+	$(call gpu_tests,.venv-oldest,not sweep)
+	$(call gpu_tests,.venv,not sweep)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -18,10 +26,13 @@ lint: .venv/.installed
 	$(BIN)/lint-imports
 
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/python $(PYTEST) -m "oldest and not sweep"
+	.venv-oldest/bin/python $(PYTEST) -m "oldest and not sweep and not gpu"
 
 sweep: .venv/.installed
-	$(BIN)/python $(PYTEST) -m sweep
+	$(BIN)/python $(PYTEST) -m "sweep and not gpu"
+
+sweep-gpu: .venv/.installed
+	$(call gpu_tests,.venv,sweep)
 
 # Breaks each guard of the patterns and passes in turn, and lists those that no test notices.
 guards: .venv/.installed

@@ -7,7 +7,7 @@ import torch
 from fxfuse.runtime import devices
 from tests.watched import Watched
 
-pytest.register_assert_rewrite("tests.support", "tests.near_misses.tables")
+pytest.register_assert_rewrite("tests.support", "tests.gpu.support", "tests.near_misses.tables")
 
 # pytest gives each logger that does not propagate a handler, and torch then prints every graph and guard for this one.
 logging.getLogger("torch.__trace").handlers.clear()

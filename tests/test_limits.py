@@ -7,12 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks import limit_checks
-from benchmarks.bench import Bench
 from fxfuse.codegen.launch import bind
 from fxfuse.runtime import triton_private
 from fxfuse.runtime.loader import load
 from fxfuse.runtime.offline import Absent
+from tests import large_calls
 from tests.support import Block, assert_same, check, observe
 
 sdpa = F.scaled_dot_product_attention
@@ -122,15 +121,15 @@ def test_a_scale_that_is_a_tensor_or_depends_on_a_size(name):
     assert ran.kernels == {"attention": 1}
 
 
-@pytest.mark.parametrize("skeleton", limit_checks.SKELETONS)
+@pytest.mark.parametrize("skeleton", large_calls.SKELETONS)
 class TestSizesThatOnlyAGpuHolds:
     def test_offsets_past_two_to_the_31(self, skeleton):
-        assert limit_checks.check_far_offsets(Bench(gpu=False), skeleton).details["error"] < 2**-6
+        assert large_calls.error_at_far_offsets(skeleton, torch.device("cpu")) < large_calls.TOLERANCE
 
     def test_a_long_grid_has_one_axis_and_no_stride_is_multiplied_in_32_bits(self, skeleton):
-        spec, meta = limit_checks.spec_of(skeleton), torch.device("meta")
-        ((call, tile),) = Absent("sm_90").launches(spec, limit_checks.many_blocks(skeleton, meta))
-        assert limit_checks.MAX_BLOCKS < call.programs(tile) < 2**31
+        spec, meta = large_calls.spec_of(skeleton), torch.device("meta")
+        ((call, tile),) = Absent("sm_90").launches(spec, large_calls.many_blocks(skeleton, meta))
+        assert large_calls.MAX_BLOCKS < call.programs(tile) < 2**31
         strided = bind(spec, [torch.empty(*t.shape, 2, dtype=t.dtype, device=meta)[..., 0] for t in call.tensors])
         code = triton_private.compile_for(load(call.source), 90, strided.keywords(tile)).asm
         assert set(re.findall(r"%ctaid\.(\w)", code["ptx"])) == {"x"}

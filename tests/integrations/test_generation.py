@@ -22,7 +22,6 @@ from benchmarks.models import build, padded_batch, randomise
 from fxfuse import dispatch
 from fxfuse.integrations.generation import caches, loop
 from fxfuse.optimized import unfused
-from tests.replay.stand_in import StandIn
 from tests.support import STRICT, assert_same, observe
 
 FAST = STRICT | {"kernels": "torch"}
@@ -350,30 +349,6 @@ def test_concurrent_calls_never_share_a_cache(calls):
         outputs = list(threads.map(lambda b: model.generate(**b, **settings, logits_processor=[in_step]), batches))
     assert all(torch.equal(out, untouched.generate(**b, **settings)) for out, b in zip(outputs, batches, strict=True))
     assert len(set(map(id, calls))) == 2
-
-
-@pytest.mark.oldest
-def test_varied_prompts_take_two_graphs_and_captured_steps_outlive_a_call(monkeypatch):
-    monkeypatch.setattr(loop.Download, "is_ready", lambda self: False)
-    gpu, guarded, call = StandIn.install(monkeypatch), [], dispatch.Dispatcher.__call__
-    monkeypatch.setattr(dispatch.Dispatcher, "__call__", lambda *args: guarded.append(1) or call(*args))
-    monkeypatch.setattr(caches, "HEADROOM", 20)
-    model, untouched = pair(build("llama", layers=1))
-
-    def counts(shape, new, padded=True, **settings):
-        settings |= {"max_new_tokens": new, "min_new_tokens": new, **padded_batch(model, *shape)}
-        settings["attention_mask"] |= not padded
-        before = (gpu.captures, gpu.replays, len(guarded))
-        assert torch.equal(model.generate(**settings), untouched.generate(**settings))
-        return tuple(b - a for a, b in zip(before, (gpu.captures, gpu.replays, len(guarded)), strict=True))
-
-    assert counts((4, 20), 10) == (1, 8, 4)
-    assert counts((2, 1), 10) == (1, 9, 3)  # the prompt is a step
-    assert counts((4, 16), 10, padded=False) == (0, 9, 3)
-    assert counts((4, 17), 10, logits_processor=[lambda ids, scores: scores]) == (0, 9, 10)
-    assert counts((4, 18), 10, stopping_criteria=[Witness().stop]) == (0, 9, 10)
-    assert counts((3, 9), 40) == (2, 37, 7)
-    assert fxfuse.report(model).graphs == 2
 
 
 def test_generated_kernels_run_on_the_static_cache():

@@ -18,7 +18,6 @@ from fxfuse.runtime import devices
 from fxfuse.runtime.devices import Gpu, Interpreter, device_for
 from fxfuse.runtime.offline import SHARED_BYTES
 from tests.codegen import specs
-from tests.runtime.simulated_cuda import SimulatedCuda
 
 pytestmark = pytest.mark.oldest
 
@@ -114,15 +113,3 @@ class TestGpu:
         monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
         first, second, sliced = (Gpu(torch.device("cuda", index)).identity() for index in range(3))
         assert first == second == "H100, capability 9.0, 132 multiprocessors" != sliced
-
-    @pytest.mark.parametrize(("milliseconds", "repeats"), [(0.004, 16), (5.0, 1)])
-    def test_timing_leaves_out_pythons_cost_and_the_emptying_of_l2(self, monkeypatch, milliseconds, repeats):
-        cuda = SimulatedCuda(monkeypatch)
-        gpu = Gpu(torch.device("cuda", 1))
-        assert gpu.time(lambda: cuda.launch("run", milliseconds)) == pytest.approx(milliseconds)
-        assert [[name for name, _ in graph.kernels] for graph in cuda.graphs] == [
-            ["read 100 MiB", "run"] * repeats,
-            ["read 100 MiB"] * repeats,
-        ]
-        assert cuda.places == {(gpu.device, gpu._stream)}
-        assert cuda.device is cuda.stream is None

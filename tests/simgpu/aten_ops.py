@@ -54,20 +54,23 @@ class Kernel:
         self.on_cuda, self.on_cpu = torch.library.get_kernel(op, "CUDA"), cuda_only.ON_CPU.get(name, op)
         self.in_place = op._schema.is_mutable and not any(argument.is_out for argument in op._schema.arguments)
         self.takes_tensor = [isinstance(argument.type, torch.TensorType) for argument in op._schema.arguments]
+        self.takes_numbers = torch._C._should_allow_numbers_as_tensors(name.partition(".")[0])
         self.tags = set(op.tags)
 
     def run(self, keys, *args, **kwargs):
         if self.name == "pow.Scalar":  # which would wrap its base in a CUDA tensor that cannot reach Python
             return args[1].new_full((), args[0], dtype=torch.result_type(*args)) ** args[1]
+        boxed = self._boxed(args, kwargs)
+        args = args if self.takes_numbers else boxed  # a number keeps its digits beside a half-precision tensor
         if getattr(_thread, "in_kernel", False):
-            return self._launch(keys, args, kwargs)
+            return self.on_cuda.call_boxed(keys, *boxed, **kwargs)
         if self._host_needs_values(args):
             return self._run_now(args, kwargs)
 
         given, seed = _placed((args, kwargs)), self._seed(kwargs)
         _thread.in_kernel = True
         try:
-            result = self._launch(keys, args, kwargs)
+            result = self.on_cuda.call_boxed(keys, *boxed, **kwargs)
         finally:
             _thread.in_kernel = False
         outputs = [] if self.in_place else _placed(_tensors(result))
@@ -86,15 +89,14 @@ class Kernel:
             enqueue(lambda: [output.on_cpu().zero_() for output in integers])  # so that they are valid indices
         return result
 
-    def _launch(self, keys, args, kwargs):
+    def _boxed(self, args, kwargs):
         """Python sees a number where the dispatcher had wrapped one in a tensor."""
-        boxed = [
+        return [
             torch.tensor(x, dtype=torch.result_type(_tensors((args, kwargs))[0], x), device=_CPU)
             if is_tensor and isinstance(x, int | float)
             else x
             for is_tensor, x in zip(self.takes_tensor, args, strict=False)
         ]
-        return self.on_cuda.call_boxed(keys, *boxed, **kwargs)
 
     def _host_needs_values(self, args):
         if self.name.startswith(("index.", "_index_put")):

@@ -5,20 +5,46 @@ import math
 import torch
 
 
-def _attention(q, k, v, bias, causal, scale):
-    k, v = (t.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
-    scores = q.float() @ k.mT * (scale or q.shape[-1] ** -0.5) + (0 if bias is None else bias)
-    if causal:
-        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool, device="cpu").tril(), -math.inf)
-    return scores.softmax(-1).nan_to_num(0) @ v
+def _scores(q, k, bias, dropout, causal, scale):
+    assert not dropout, "the simulator has no dropout in the vendor's attention"
+    scores = q.float() @ _for_each_query_head(k, q).mT * (scale or q.shape[-1] ** -0.5) + (0 if bias is None else bias)
+    visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device="cpu")
+    return scores.masked_fill(~visible.tril(), -math.inf) if causal else scores
+
+
+def _for_each_query_head(tensor, q):
+    return tensor.float().repeat_interleave(q.shape[1] // tensor.shape[1], 1)
+
+
+def _weights(scores):
+    return scores.softmax(-1).nan_to_num(0)
+
+
+def _gradients(d_out, q, k, v, scores, scale):
+    weights, d_out = _weights(scores), d_out.float()
+    d_weights = d_out @ _for_each_query_head(v, q).mT
+    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True)) * (scale or q.shape[-1] ** -0.5)
+    d_k, d_v = (t.unflatten(1, (k.shape[1], -1)).sum(2) for t in (d_scores.mT @ q.float(), weights.mT @ d_out))
+    return d_scores @ _for_each_query_head(k, q), d_k, d_v
 
 
 def _flash(q, k, v, dropout=0.0, causal=False, *_, scale=None):
-    return _attention(q, k, v, None, causal, scale)
+    scores = _scores(q, k, None, dropout, causal, scale)
+    return _weights(scores) @ _for_each_query_head(v, q), scores.logsumexp(-1)
+
+
+def _flash_backward(d_out, q, k, v, *others, scale=None):
+    *_, dropout, causal, _seed, _offset = others
+    return _gradients(d_out, q, k, v, _scores(q, k, None, dropout, causal, scale), scale)
 
 
 def _efficient(q, k, v, bias, _, dropout=0.0, causal=False, *, scale=None):
-    return _attention(q, k, v, bias, causal, scale)
+    return _weights(_scores(q, k, bias, dropout, causal, scale)) @ _for_each_query_head(v, q)
+
+
+def _efficient_backward(d_out, q, k, v, bias, _out, _total, _seed, _offset, dropout, needed, causal=False, scale=None):
+    assert not needed[3], "the simulator has no gradient for the bias of the vendor's attention"
+    return _gradients(d_out, q, k, v, _scores(q, k, bias, dropout, causal, scale), scale)
 
 
 def _product(left, right, _):
@@ -27,7 +53,9 @@ def _product(left, right, _):
 
 ON_CPU = {
     "_scaled_dot_product_flash_attention": _flash,
+    "_scaled_dot_product_flash_attention_backward": _flash_backward,
     "_scaled_dot_product_efficient_attention": _efficient,
+    "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
     "mm.dtype": _product,
     "bmm.dtype": _product,
     "histc": lambda x, *args: x.float().histc(*args),

@@ -1,3 +1,4 @@
+<<<<<<< Updated upstream
 """The calls that a capture makes, against the real signatures of `torch.cuda`. What they do needs a GPU."""
 
 import contextlib
@@ -6,10 +7,17 @@ import inspect
 import itertools
 import threading
 from types import SimpleNamespace
+=======
+"""What a capture keeps out while it lasts, and what it leaves behind."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+>>>>>>> Stashed changes
 
 import pytest
 import torch
 
+<<<<<<< Updated upstream
 from fxfuse.replay import cuda
 from fxfuse.runtime import capture
 
@@ -109,12 +117,48 @@ def test_graphs_share_a_pool_only_on_one_stream(simulated):
     assert first == second
     assert (first[0] != third[0], first[1] != third[1]) == (True, True)
     assert cuda.recorder_for(torch.device("cpu")) is None
+=======
+from fxfuse.replay.cuda import recorder_for
+from fxfuse.runtime.capture import DEVICE_LOCK
+from tests.gpu.support import CUDA, randn, reserved
+
+pytestmark = pytest.mark.gpu
+
+
+def test_a_capture_keeps_out_collections_and_the_tuner_but_not_sampling():
+    recorder = recorder_for(CUDA)
+    torch.manual_seed(0)
+    expected, x = randn(4), torch.ones(4, device=CUDA)
+    torch.manual_seed(0)
+
+    def function(x):
+        with ThreadPoolExecutor(1) as other:
+            could_tune, drawn = other.submit(DEVICE_LOCK.acquire, blocking=False), other.submit(randn, 4)
+        return x + 1, drawn.result(), could_tune.result(), recorder.stream(), gc.isenabled()
+
+    replay, (output, drawn, *state) = recorder.pool().capture(function, [x])
+    assert (state, gc.isenabled(), drawn.tolist()) == ([False, None, False], True, expected.tolist())
+    x.add_(1)
+    replay()
+    assert output.tolist() == [3] * 4
+
+
+def test_graphs_share_a_pool_only_on_one_stream():
+    x, pools, addresses = randn(4), [], []
+    for stream in (None, None, torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            pools.append(recorder_for(CUDA).pool())
+            addresses.append(pools[-1].capture(lambda: (x + 1).data_ptr(), [])[1])
+    assert addresses[0] == addresses[1] != addresses[2]
+    assert recorder_for(torch.device("cpu")) is None
+>>>>>>> Stashed changes
 
 
 @pytest.mark.parametrize(
     ("error", "invalidates"),
     [(torch.OutOfMemoryError, False), (KeyboardInterrupt, False), (ValueError, True), (None, True)],
 )
+<<<<<<< Updated upstream
 def test_a_failed_capture_raises_its_first_error_and_leaves_nothing_behind(simulated, error, invalidates):
     def function():
         simulated.invalidated = invalidates
@@ -128,3 +172,25 @@ def test_a_failed_capture_raises_its_first_error_and_leaves_nothing_behind(simul
     assert simulated.abandoned == [(0, simulated.begun[0][0])] * invalidates
     pool.capture(list, [])
     assert simulated.begun[0][0] != simulated.begun[1][0]
+=======
+def test_a_failed_capture_raises_its_first_error_and_leaves_nothing_behind(error, invalidates):
+    def function(x):
+        x.sin()
+        if invalidates:
+            with pytest.raises(RuntimeError, match="captur"):
+                torch.cuda.current_stream().synchronize()
+        if error:
+            raise error
+
+    pool, stream, x = recorder_for(CUDA).pool(), torch.cuda.current_stream(), torch.ones(4, device=CUDA)
+    with pytest.raises(error or RuntimeError):
+        pool.capture(function, [x])
+    assert (torch.cuda.current_stream(), torch.cuda.is_current_stream_capturing()) == (stream, False)
+    assert gc.isenabled()
+    before = reserved()
+    randn(1 << 23)
+    assert reserved() <= before
+    replay, output = pool.capture(lambda x: x + 1, [x])
+    replay()
+    assert output.tolist() == [2] * 4
+>>>>>>> Stashed changes
