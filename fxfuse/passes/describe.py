@@ -61,7 +61,7 @@ def _attention(match: Attention, mask: Mask | None) -> str:
         "causal": match.causal or (mask is not None and mask.is_causal),
         "mask or bias": masked and mask is None,
         "mask as a predicate": mask is not None and bool(mask.bounds) and not mask.is_causal,
-        "summarised mask": mask is not None and not mask.bounds,
+        "summarised mask": mask is not None and not mask.bounds and not mask.hides_nothing,
         "grouped heads": not agree(match.k.heads, match.q.heads),
     }
     name = "SDPA" if match.product is None else "written-out attention"

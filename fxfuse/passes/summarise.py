@@ -17,7 +17,7 @@ from fxfuse.runtime.spans import SPANS
 
 @dataclass(frozen=True)
 class Summary:
-    """A causal mask needs no `spans`. `seen` is what is left of a boolean mask once its bounds are taken out."""
+    """A mask that is causal or hides nothing needs no `spans`. `seen` is a boolean mask without its bounds."""
 
     mask: Mask
     spans: Node | None = None
@@ -26,7 +26,7 @@ class Summary:
 
 def summarise(mask: Mask, current: Mapping[Node, Node]) -> Summary:
     """Reads only what the mask was built from, so that a mask which nothing else reads is never built."""
-    if mask.is_causal:
+    if mask.is_causal or mask.hides_nothing:
         return Summary(mask)
     new = Builder(mask.node.next, origin=mask.node)
     while new.place.op == "placeholder":

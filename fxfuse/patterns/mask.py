@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.factors import is_refolding
+from fxfuse.patterns.indices import only_value
 from fxfuse.patterns.nodes import (
     agree,
     arguments,
@@ -79,6 +80,10 @@ class Mask:
     @property
     def is_causal(self) -> bool:
         return bool(self.bounds) and all(bound.is_causal for bound in self.bounds) and not self.terms
+
+    @property
+    def hides_nothing(self) -> bool:
+        return self.is_boolean_at_heart and not self.bounds and not self.terms
 
 
 def find_mask(attention: Attention) -> Mask | None:
@@ -180,7 +185,7 @@ def _factored(mask: Mask, whole: Term) -> Mask:
     while waiting:
         term = waiting.pop()
         node, seen = term.node, term.seen
-        if term in done or constant(node) == float(seen):
+        if term in done or float(seen) in (constant(node), only_value(node)):
             continue
         done.add(term)
         sources = node.all_input_nodes

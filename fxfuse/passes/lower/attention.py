@@ -38,9 +38,9 @@ from fxfuse.patterns.probabilities import Probabilities, zeroed_where
 
 def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lowered:
     operands: list[Node] = [match.product or match.root]
-    causal = summary is not None and summary.spans is None
-    score = _score(match, part, operands, summary, unmasked=causal)
-    solid_score = _score(match, part, operands, summary, unmasked=True) if summary and not causal else None
+    needs_no_spans = summary is not None and summary.spans is None
+    score = _score(match, part, operands, summary, unmasked=needs_no_spans)
+    solid_score = _score(match, part, operands, summary, unmasked=True) if summary and not needs_no_spans else None
     folded = set(match.folded)
     draws: list[Node] = []
     if match.after:
@@ -73,7 +73,7 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
         tuple(as_operand(node, slice(-3, -1)) for node in operands),
         key_dtype=match.key_dtype,
         dtype=dtype(match.root),
-        causal=match.causal or causal,
+        causal=match.causal or (summary is not None and summary.mask.is_causal),
         zero_if_all_masked=match.product is None,
         heads_inner=_wants_heads_inner(match.root),
         query=query,

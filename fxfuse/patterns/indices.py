@@ -1,0 +1,78 @@
+"""Proves that a tensor which the graph builds from indices alone holds one value, whatever the sizes are.
+
+transformers looks for the ends of packed sequences even in positions that it has just made with `arange`, and writes
+"no mask" as `index >= 0`. Unproven, either would keep an attention from the kernels that take no mask.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, rank, shape
+
+_DEPTH = 16  # of the steps that are followed
+
+
+@dataclass(frozen=True)
+class _Ramp:
+    """`start + step * index`, along an `axis` that counts from the end."""
+
+    start: int
+    step: int = 0
+    axis: int = -1
+
+
+def only_value(node: Node) -> int | None:
+    """Of an int64 or a boolean tensor."""
+    return _value(node, _DEPTH)
+
+
+def _value(node: Any, depth: int) -> int | None:
+    ramp = _ramp(node, depth)
+    return None if ramp is None or ramp.step else ramp.start
+
+
+def _ramp(node: Any, depth: int) -> _Ramp | None:
+    if not is_tensor(node):
+        return _Ramp(node) if type(node) is int else None
+    if not depth or node.meta.get("is_written") or dtype(node) not in (torch.int64, torch.bool):
+        return None
+    ramp = _arange(node) if is_op(node, aten.arange) else _after(node, depth - 1)
+    return _Ramp(ramp.start) if ramp and ramp.step and shape(node)[ramp.axis] == 1 else ramp
+
+
+def _arange(node: Node) -> _Ramp | None:
+    start, step = (arguments(node).get(name, default) for name, default in (("start", 0), ("step", 1)))
+    return _Ramp(start, step) if type(start) is type(step) is int else None
+
+
+def _after(node: Node, depth: int) -> _Ramp | None:
+    """What an op makes of a ramp."""
+    ops = (aten.expand, aten.unsqueeze, aten.slice, aten.index, aten.add, aten.sub, aten.diff, aten.cumsum)
+    if not is_op(node, *ops, aten.eq, aten.ne, aten.ge) or (ramp := _ramp(first_input(node), depth)) is None:
+        return None
+    named = arguments(node)
+    axis = named["dim"] % rank(node) - rank(node) if "dim" in named and rank(node) else None
+    if is_op(node, aten.expand) or (not ramp.step and is_op(node, aten.unsqueeze, aten.slice, aten.index)):
+        return ramp
+    if is_op(node, aten.unsqueeze) and axis is not None:
+        return replace(ramp, axis=ramp.axis - (axis >= ramp.axis))
+    if is_op(node, aten.slice):
+        return ramp if axis != ramp.axis or (named["start"] in (0, None) and named["step"] == 1) else None
+    if is_op(node, aten.cumsum):
+        return None if ramp.start or ramp.step else ramp
+    if is_op(node, aten.diff) and (named["n"], named["append"], axis) == (1, None, ramp.axis):
+        before = named["prepend"]
+        continues = before is None or (shape(before)[axis] == 1 and _value(before, depth) == ramp.start - ramp.step)
+        return _Ramp(ramp.step) if continues and dtype(node) == torch.int64 else None
+    if (other := _value(named.get("other"), depth)) is None:
+        return None
+    if is_op(node, aten.add, aten.sub) and named["alpha"] == 1 and dtype(node) == torch.int64:
+        return replace(ramp, start=ramp.start + (other if is_op(node, aten.add) else -other))
+    if is_op(node, aten.eq, aten.ne) and not ramp.step:
+        return _Ramp(int((ramp.start == other) == is_op(node, aten.eq)))
+    return _Ramp(1) if is_op(node, aten.ge) and ramp.start >= other and ramp.step >= 0 else None

@@ -1,0 +1,78 @@
+"""A part of a mask that provably hides nothing is dropped, and no other part is."""
+
+import pytest
+import torch
+
+from benchmarks import models
+from fxfuse.runtime.schedules import launches
+from tests.patterns.test_mask import APPLIED
+from tests.support import Block, check, swept
+
+pytestmark = pytest.mark.oldest
+LENGTH = 6
+
+
+def same_sequence(positions, before=1, step=1, change=lambda ends: ends):
+    """As transformers finds packed sequences."""
+    positions = positions[None].expand(2, -1)
+    ends = change(torch.diff(positions, prepend=positions[:, :1] - before) != step).cumsum(-1)
+    batch, index = torch.arange(2)[:, None, None, None], torch.arange(positions.shape[1])
+    return ends[batch, index[:, None]] == ends[batch, index]
+
+
+def ended_in_place(ends):
+    ends[:, 3] = True
+    return ends
+
+
+# Each takes the keys' indices. The flag says whether the term is proven to hold everywhere.
+TERMS = {
+    "one sequence": (lambda k: same_sequence(k + 0), True),
+    "one sequence, from 5": (lambda k: same_sequence(k + 5), True),
+    "no index is negative": (lambda k: k[None] >= 0, True),
+    "steps of two": (lambda k: same_sequence(torch.arange(0, 2 * len(k), 2), before=2), False),
+    "another step is expected": (lambda k: same_sequence(k, step=2), False),
+    "the first starts a sequence": (lambda k: same_sequence(k, before=0), False),
+    "positions restart": (lambda k: same_sequence(k % 4), False),
+    "an end is written": (lambda k: same_sequence(k, change=ended_in_place), False),
+    "the first key is hidden": (lambda k: (k[None] >= 1) | (k[:, None] == 0), False),
+    "indices fall": (lambda k: torch.arange(3, 3 - len(k), -1)[None] >= 0, False),
+    "one index": (lambda k: (k[None] != 2), False),
+}
+
+
+def attentions(model, *args, **kwargs):
+    with launches() as seen:
+        check(model, *args, **kwargs)
+    return {(each.spec.causal, each.spec.solid_score is None) for each in seen if each.spec.skeleton == "attention"}
+
+
+@pytest.mark.parametrize(
+    ("term", "applied", "causal"),
+    [
+        *((term, "sdpa", True) for term in TERMS),
+        *(("one sequence", applied, False) for applied in ("sdpa", "added")),
+        *(swept(term, applied, False) for term in TERMS for applied in ("filled", "selected")),
+    ],
+)
+def test_only_a_term_that_holds_everywhere_is_dropped(term, applied, causal):
+    built, is_proven = TERMS[term]
+
+    def forward(self, q, k, v):
+        keys = torch.arange(k.shape[2])
+        seen = built(keys).expand(2, 1, len(keys), len(keys))
+        return APPLIED[applied](q, k, v, seen & (keys <= keys[:, None]) if causal else seen)
+
+    assert attentions(Block(forward), *torch.randn(3, 2, 1, LENGTH, 16)) == {(causal and is_proven, is_proven)}
+
+
+@pytest.mark.parametrize(("name", "causal"), [("llama", True), swept("gpt2", True), ("bert", False)])
+def test_a_call_with_no_mask_needs_no_summary(name, causal):
+    model = models.build(name, layers=1)
+    inputs = {"input_ids": models.padded_batch(model)["input_ids"]} | ({"use_cache": False} if causal else {})
+    assert attentions(model, **inputs) == {(causal, True)}
+
+
+def test_positions_from_the_caller_still_separate_packed_sequences():
+    model, positions = models.build("llama", layers=1), torch.tensor([[0, 1, 2, 0, 1, 2, 3]])
+    assert attentions(model, input_ids=positions + 2, position_ids=positions, use_cache=False) == {(False, False)}
