@@ -1,4 +1,7 @@
-"""CPU versions of the ops that torch has only for CUDA. Each returns the leading outputs of its op."""
+"""CPU versions of the ops that torch has only for CUDA, or that take more dtypes there.
+
+Each returns the leading outputs of its op.
+"""
 
 import math
 
@@ -58,5 +61,8 @@ ON_CPU = {
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
     "mm.dtype": _product,
     "bmm.dtype": _product,
+    "_softmax": lambda x, dim, widens: (x.float() if widens else x).softmax(dim),
+    "_log_softmax": lambda x, dim, widens: (x.float() if widens else x).log_softmax(dim),
+    "_softmax_backward_data": lambda *args: torch.ops.aten._softmax_backward_data(*args[:3], args[0].dtype),
     "histc": lambda x, *args: x.float().histc(*args),
 }
