@@ -5,7 +5,7 @@ PYTEST := -m pytest -n 2
 
 # The tests with the `gpu` marker, in the environment $(1) and with the markers $(2). Without a GPU they simulate one.
 gpu_tests = $(1)/bin/python $$($(1)/bin/python -c 'import torch; torch.cuda.is_available() or print("-m tests.simgpu")') \
-	$(PYTEST) tests/gpu -m "$(2)"
+	$(PYTEST) tests/gpu -m "gpu and $(2)"
 
 .PHONY: demo test test-gpu lint test-oldest sweep sweep-gpu zoo guards check-install
 

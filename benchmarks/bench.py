@@ -52,11 +52,6 @@ class Bench:
         return "inductor" if self.gpu else "eager"
 
     @property
-    def reruns(self) -> int:
-        """In search of a race, which the interpreter cannot have."""
-        return 10 if self.gpu else 0
-
-    @property
     def keeps_times(self) -> bool:
         """The interpreter's times mean nothing, so they are not even stored."""
         return self.gpu

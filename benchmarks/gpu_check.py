@@ -23,6 +23,7 @@ from benchmarks.parts import parts
 from benchmarks.results import Results, environment
 from benchmarks.workers import Pool, Result
 from benchmarks.workloads import QUICK, TARGETS
+from tests.simgpu import launcher as simulator
 
 FAILED, INCOMPLETE = 1, 3  # argparse exits with 2
 _BYTES_PER_WORKER = 6 << 30
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--quick", action="store_true", help=f"time {', '.join(QUICK)}, all within one budget")
     parser.add_argument("--list", action="store_true", help="list the parts")
-    parser.add_argument("--cpu", action="store_true", help="a sample of tiny cases on the interpreter; no timings")
+    parser.add_argument("--cpu", action="store_true", help="tiny cases with no GPU, the tests on a simulated one")
     parser.add_argument("--output", type=Path, default=Path("gpu-check"), metavar="DIR", help="default: %(default)s")
     parser.add_argument("--budget", type=_positive, default=450, metavar="S", help="seconds a part (%(default)s)")
     parser.add_argument("--timeout", type=_positive, default=440, metavar="S", help="seconds a case (%(default)s)")
@@ -54,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\n".join(f"{part.name:32}{part.about}" for part in chosen))
         return 0
     if not args.cpu and not torch.cuda.is_available():
-        parser.error("torch sees no GPU; --cpu runs a tiny sample of the check on Triton's interpreter")
+        parser.error("torch sees no GPU; --cpu runs a tiny sample of the check without one")
     try:
         args.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -62,7 +63,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     where = environment(bench)
     print(", ".join(f"{key} {value}" for key, value in where.items()), flush=True)
-    pool = Pool(args.workers or _workers(bench), args.output / "workers.log", args.timeout)
+    has_tests = any(case.finds_cases for part in chosen for case in part.cases)
+    variables = simulator.environment() if args.cpu and has_tests else {}
+    pool = Pool(args.workers or _workers(bench), args.output / "workers.log", args.timeout, variables=variables)
     # Workers that share the GPU disturb each other's tuning, which must not reach the user's cache.
     with mock.patch.dict(os.environ, FXFUSE_CACHE_DIR=str(bench.caches.resolve() / f"checks-{where['source']}")):
         results = Results(args.output / "results.jsonl", where)

@@ -92,12 +92,21 @@ class Worker:
 
 
 class Pool:
-    """Compiling takes a core and hardly any of the GPU, so up to `size` cases share it. Workers print to `log`."""
+    """Compiling takes a core and hardly any of the GPU, so up to `size` cases share it. Workers print to `log`.
+
+    `variables` are set in the environment of each worker.
+    """
 
     def __init__(
-        self, size: int, log: Path, case_timeout_s: float, run: Callable[[Case], Outcome] = run_on_clean_state
+        self,
+        size: int,
+        log: Path,
+        case_timeout_s: float,
+        run: Callable[[Case], Outcome] = run_on_clean_state,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         self._size, self._log, self._timeout, self._run = size, log, case_timeout_s, run
+        self._variables = dict(variables or {})
         self._idle: list[Worker] = []
         self._busy: dict[Worker, tuple[Case, float]] = {}
 
@@ -161,7 +170,7 @@ class Pool:
             self.close()
         while self._idle and not self._idle[-1].process.is_alive():
             self._idle.pop().stop()
-        variables = {} if case.alone else _ONE_CORE | dict(os.environ)
+        variables = ({} if case.alone else _ONE_CORE | dict(os.environ)) | self._variables
         worker = self._idle.pop() if self._idle else Worker(self._log, self._run, variables)
         self._busy[worker] = case, time.monotonic()
         worker.pipe.send(case)

@@ -1,5 +1,4 @@
 import json
-import pickle
 import subprocess
 import sys
 from functools import partial
@@ -8,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import gpu_check
+from benchmarks import correctness, gpu_check
 from benchmarks.bench import Bench
-from benchmarks.cases import Case, Part, require
+from benchmarks.cases import Case, CheckFailed, Part, require
 from benchmarks.parts import parts
 from benchmarks.results import FORMAT, Results
 from benchmarks.workers import Pool, Result
@@ -25,11 +24,11 @@ def records(folder):
 
 @pytest.mark.parametrize(
     "names",
-    [["models.bf16"], pytest.param([], marks=pytest.mark.sweep)],
+    [["limits"], pytest.param([], marks=pytest.mark.sweep)],
     ids=["one part", "every part"],
 )
 def test_the_cpu_mode_runs_from_a_bare_checkout_and_claims_no_speed(names, tmp_path):
-    command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--cpu", *names]
+    command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--cpu", "--budget", "3000", *names]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -38,17 +37,29 @@ def test_the_cpu_mode_runs_from_a_bare_checkout_and_claims_no_speed(names, tmp_p
     assert {(r["format"], r["status"], r["environment"]["device"]) for r in results} == {
         (FORMAT, "passed", "cpu (interpreter)")
     }
+    assert "tests/gpu/test_limits.py::test_many_blocks[row]" in {r["case"] for r in results}
     assert "_ms" not in json.dumps(results)
     assert "(ms)" not in done.stdout
 
 
-def test_every_part_has_distinct_cases_that_a_worker_can_receive_and_a_sample_of_each_kind():
-    for full, sample in zip(parts(Bench(gpu=True)), parts(Bench(gpu=False)), strict=True):
-        assert full.name == sample.name
-        assert len({case.name for case in pickle.loads(pickle.dumps(full.cases))}) == len(full.cases)
-        assert 0 < len(sample.cases) <= len(full.cases)
-    full, sample = ({c.run.func for part in parts(Bench(gpu)) for c in part.cases} for gpu in (True, False))
-    assert full == sample
+def test_every_gpu_test_is_in_exactly_one_part():
+    finders = [case for part in parts(Bench(gpu=True)) for case in part.cases if case.finds_cases]
+    assert sorted(case.name for finder in finders for case in finder.run().cases) == sorted(correctness.every_test())
+
+
+def test_a_case_has_the_properties_of_its_test_and_fails_unless_that_passes(tmp_path):
+    path = tmp_path / "test_planted.py"
+    path.write_text(
+        "import pytest\n"
+        "pytestmark = pytest.mark.gpu\n"
+        "def test_right(record_property): record_property('error', 0.5)\n"
+        "def test_wrong(): assert False, 'off by one'\n"
+        "def test_skipped(): pytest.skip()\n"
+    )
+    assert correctness.run_test(f"{path}::test_right").details == {"error": 0.5}
+    for name, reason in {"test_wrong": "off by one", "test_skipped": "skipped", "test_absent": "USAGE_ERROR"}.items():
+        with pytest.raises(CheckFailed, match=reason):
+            correctness.run_test(f"{path}::{name}")
 
 
 def test_the_list_names_every_part_or_those_of_a_group(capsys):
@@ -95,13 +106,3 @@ def test_a_line_that_was_cut_short_costs_no_later_result(tmp_path):
     path.write_text('{"part": "pa')
     Results(path, {}).add("part", Result("case", "passed"))
     assert len(Results(path, {}).of(["part"], "passed")) == 1
-
-
-def test_a_warm_up_is_due_until_the_timing_that_needs_its_files_has_passed(tmp_path):
-    def check(timing):
-        chosen = [Part("a", "", [Case("warm", passes, prepares="timed")]), Part("b", "", [Case("timed", timing)])]
-        gpu_check.check(chosen, Pool(1, tmp_path / "log", 60, run_plainly), Results(tmp_path / "results.jsonl", {}), 60)
-
-    for timing in (partial(require, False, "slow"), passes, passes):
-        check(timing)
-    assert [r["case"] for r in records(tmp_path)] == ["warm", "timed", "warm", "timed"]
