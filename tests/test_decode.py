@@ -16,7 +16,6 @@ LAUNCHES = {name: {"matmul": 4, "attention": 1, "merge": 1} for name in DECODERS
     "gptj": {"matmul": 2, "attention": 1, "merge": 1},
     "neox": {"matmul": 3, "attention": 1, "merge": 1},
 }
-BOOKKEEPING = {"arange": 1, "add": 1, "add_": 1}  # the cache counts its own length in each layer
 LOOKUP = {"index", "gather", "repeat", "to"}  # in some releases, each of GPT-J's layers has its own rotary table
 
 
@@ -48,11 +47,11 @@ def decode_step(name, layers, slots=300, attention=None, **options):
     [*((name, None) if name == "qwen3" else swept(name, None) for name in DECODERS), swept("llama", "eager")],
 )
 def test_a_further_decoder_layer_adds_at_most_six_launches(name, attention):
-    one, two = (decode_step(name, layers, attention=attention) for layers in (1, 2))
-    assert two.kernels - one.kernels == LAUNCHES[name]
-    added = Counter(two.work) - Counter(one.work)
-    assert {op: count for op, count in added.items() if name != "gptj" or op not in LOOKUP} == BOOKKEEPING
-    assert added.total() <= 8
+    two, three = (decode_step(name, layers, attention=attention) for layers in (2, 3))
+    assert three.kernels - two.kernels == LAUNCHES[name]
+    added = Counter(three.work) - Counter(two.work)
+    assert set(added) <= (LOOKUP if name == "gptj" else set())
+    assert added.total() <= 5
 
 
 def test_a_further_bert_layer_adds_seven_launches_and_nothing_else():

@@ -16,6 +16,7 @@ from fxfuse.ir.specs import Spec
 from fxfuse.journal import Journal, Use
 from fxfuse.options import Options, has_triton
 from fxfuse.passes.canonicalise import canonicalise
+from fxfuse.passes.counters import batch_counters
 from fxfuse.passes.describe import describe, remark
 from fxfuse.passes.edit import Builder, remove_dead
 from fxfuse.passes.group import group
@@ -114,6 +115,8 @@ def fuse(
     history.after("hand-over")
 
     remove_dead(graph)
+    if grad_mode is None:
+        batch_counters(graph)
     outcome.supply = precision.finish()
     history.after("clean-up")
     graph.lint()

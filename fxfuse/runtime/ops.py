@@ -50,7 +50,7 @@ class Op:
         self.name = f"{spec.skeleton}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
 
         schema = _WRITING_SCHEMA if writes_cache(spec) else _SCHEMA
-        _library.define(self.name + schema, tags=(torch.Tag.needs_exact_strides,))
+        _library.define(self.name + schema)
         self.overload = getattr(torch.ops.fxfuse, self.name).default
         if policy.differentiable or policy.kernels == "torch":
             # An implicit op dissolves into its parts under Inductor, which can then fuse them.

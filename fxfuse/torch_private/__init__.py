@@ -22,6 +22,7 @@ tree_map = pytree.tree_map
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 CONVERSION = "_apply"  # the method of a module behind `.to()`, `.cuda()` and `.half()`
 OpOverload = torch._ops.OpOverload
+FOREACH_ADD, FOREACH_ADD_ = torch.ops.aten._foreach_add.List, torch.ops.aten._foreach_add_.Scalar
 
 
 @contextlib.contextmanager
@@ -158,14 +159,26 @@ def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[s
 
 
 def call_from_inductor(op: Any) -> None:
-    """Has Inductor call `op` as it is.
+    """Has Inductor call `op` as it is, on tensors with the strides of the trace.
 
     It would arrive at that by itself. But torch 2.11 then formats the whole graph behind the op's inputs for a log
     message, in a time that grows exponentially with the model's depth.
     """
     from torch._inductor.lowering import make_fallback
 
-    make_fallback(op, warn=False)
+    make_fallback(op, _as_traced, warn=False)
+
+
+def _as_traced(node: Node, *args: Any, **kwargs: Any) -> Any:
+    """Like `needs_exact_strides`, but each input is stored once. With that tag it is computed for every reader."""
+    from torch._inductor.ir import TensorBox
+    from torch._inductor.lowering import constrain_to_fake_tensors
+
+    for leaf in tree_leaves((args, kwargs)):
+        if isinstance(leaf, TensorBox):
+            leaf.realize()
+    traced = torch.fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    return constrain_to_fake_tensors(args, kwargs, *traced)
 
 
 @torch.fx.has_side_effect
