@@ -21,6 +21,7 @@ from fxfuse.passes.describe import describe, remark
 from fxfuse.passes.edit import Builder, remove_dead
 from fxfuse.passes.group import group
 from fxfuse.passes.hand_over import call_op, hand_over
+from fxfuse.passes.lookups import batch_tables, embedding_sums, own_tables
 from fxfuse.passes.lower import lower
 from fxfuse.passes.precision import Precision
 from fxfuse.passes.recognise import recognise
@@ -80,6 +81,9 @@ def fuse(
     history.after("canonicalise")
     position = {node: index for index, node in enumerate(graph.nodes)}
     found = recognise(graph, position, options.disable)
+    if options.compiler == "inductor":
+        found.reserved |= embedding_sums(graph)
+    tables = own_tables(found.around.values()) if options.compiler == "inductor" else set()
     precision = Precision(graph, inputs, options, journal, trains=trains)
     precision.choose(found, paths)
     groups = group(graph, position, found)
@@ -113,10 +117,14 @@ def fuse(
     outcome.remarks.extend(remark(miss.kind, miss.rule, miss.node, miss.reason, paths) for miss in found.misses)
     history.said([*(m.root for each in groups for m in each.matches), *(m.node for m in found.misses)], outcome.remarks)
     history.after("hand-over")
+    if options.kernels == "auto":
+        reasons = map(_why_too_old, dict.fromkeys(value(each.parts[0].root).device for each in groups))
+        outcome.remarks += [Remark("declined", "device", "", "", reason) for reason in reasons if reason]
 
     remove_dead(graph)
     if grad_mode is None:
         batch_counters(graph)
+        batch_tables(graph, tables)
     outcome.supply = precision.finish()
     history.after("clean-up")
     graph.lint()
@@ -125,9 +133,21 @@ def fuse(
 
 
 def _kernels(options: Options, device: torch.device) -> Literal["auto", "triton", "torch"]:
-    if options.kernels == "auto" and not (device.type == "cuda" and has_triton()):
+    if options.kernels == "auto" and (device.type != "cuda" or not has_triton() or _why_too_old(device)):
         return "torch"
     return options.kernels
+
+
+def _why_too_old(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    if major >= 8:
+        return None
+    return (
+        f"{device} has compute capability {major}.{minor}. Below 8.0 (sm_80) the generated kernels use no tensor cores "
+        "and spill registers, so PyTorch's ops run in their place; kernels='triton' runs them anyway"
+    )
 
 
 def _example(fake: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 CONVERSION = "_apply"  # the method of a module behind `.to()`, `.cuda()` and `.half()`
 OpOverload = torch._ops.OpOverload
 FOREACH_ADD, FOREACH_ADD_ = torch.ops.aten._foreach_add.List, torch.ops.aten._foreach_add_.Scalar
+FOREACH_MUL = torch.ops.aten._foreach_mul.Scalar
 
 
 @contextlib.contextmanager
