@@ -1,7 +1,7 @@
 """The host's time for calls that are not replayed, beside torch.compile's and eager PyTorch's.
 
-python -m benchmarks.launch_time                        # on a GPU
-python -m tests.simgpu --dry -m benchmarks.launch_time  # without one
+python -m benchmarks.launch_time                         # on a GPU
+python -m tests.simgpu --bare -m benchmarks.launch_time  # without one
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ def main() -> int:
     parser.add_argument("--no-tune", action="store_true", help="run the default schedules, which compiles far less")
     args = parser.parse_args()
     if not torch.cuda.is_available():
-        parser.error("torch sees no GPU; `python -m tests.simgpu --dry -m benchmarks.launch_time` simulates one")
+        parser.error("torch sees no GPU; `python -m tests.simgpu --bare -m benchmarks.launch_time` simulates one")
     ratios = []
     for name in [args.only] if args.only else CASES:
         times = measure(name, tune=not args.no_tune)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fxfuse.codegen.launch import Call, dot_precision
+from fxfuse.codegen.launch import Call
 from fxfuse.remarks import Choice, Origin, summary
 from fxfuse.runtime import launch_cache, store, tuner, vendor
 from fxfuse.runtime.buckets import Bucket, bucket
@@ -83,7 +83,7 @@ class Chooser:
 
     def repeat(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         """Runs the steps of an earlier call with the same layouts, if there was one."""
-        if not self._recorded or (found := self._recorded.get(_circumstances(tensors))) is None:
+        if not self._recorded or (found := self._recorded.get(launch_cache.key_for(tensors))) is None:
             return None
         if (used := _used.get()) is not None:
             used[found[0]] = None
@@ -105,7 +105,7 @@ class Chooser:
     def _run(self, decision: Decision, schedule: Schedule, device: Device, call: Call) -> list[Tensor]:
         # Only the tensors themselves show whether weights are still adjacent.
         is_settled = isinstance(device, Gpu) and not decision.awaits_tuning and schedule != Split(packed=True)
-        if not is_settled or (key := _circumstances(call.tensors)) is None:
+        if not is_settled or (key := launch_cache.key_for(call.tensors)) is None:
             return schedule.run(device, call)
         assert isinstance(device, Gpu)
         outputs, steps = launch_cache.record(schedule, device, call)
@@ -167,16 +167,6 @@ class Chooser:
         compiles = any(str(schedule) in measured.milliseconds for schedule in candidates(device, call, vendor=False))
         if compiles and (gpu := device.identity()) is not None:
             store.save(store.key_for(gpu, _kernel(call), decision.bucket), measured)
-
-
-def _circumstances(tensors: Sequence[Tensor]) -> Hashable:
-    """All that the steps of a call depend on. None where they would have to switch the device or autocast."""
-    first = tensors[0]
-    if not first.is_cuda or (index := first.get_device()) != torch.cuda.current_device():
-        return None
-    if torch.is_autocast_enabled("cuda"):
-        return None
-    return index, dot_precision(), vendor.allowed_attention(), launch_cache.layouts(tensors)
 
 
 def _kernel(call: Call) -> str:

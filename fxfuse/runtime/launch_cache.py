@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -20,12 +21,20 @@ from fxfuse.codegen.tiles import Sizes, Tile
 from fxfuse.ir.specs import KernelSpec
 from fxfuse.runtime.devices import Gpu
 from fxfuse.runtime.schedules import Launch, Schedule, announce
-from fxfuse.torch_private import storage_of
+from fxfuse.torch_private import launching, storage_of
 
 
-def layouts(tensors: Sequence[Tensor]) -> Hashable:
-    """Triton compiles for the alignment of each pointer, and packed weights show in their offsets."""
-    return tuple([(t.shape, t.stride(), t.dtype, t.data_ptr() % 16, not t.storage_offset()) for t in tensors])
+def key_for(tensors: Sequence[Tensor]) -> Hashable:
+    """All that the steps of a call depend on. None where they would have to switch the device or autocast.
+
+    Triton compiles for the alignment of each pointer, and packed weights show in their offsets.
+    """
+    if (index := tensors[0].get_device()) != launching.current_device() or torch.is_autocast_enabled():
+        return None
+    key: list[Any] = [index, launching.fp32_precision(), launching.attention_settings()]
+    for t in tensors:
+        key += t.shape, t.stride(), t.dtype, t.data_ptr() % 16, not t.storage_offset()
+    return tuple(key)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,19 +53,11 @@ class _Step:
         self.reads = [slot.index for slot in _leaves((args, kwargs), _Slot)]
         self.is_flat = len(self.reads) == len(self.places)
 
-    def __call__(self, values: list[Any]) -> None:
-        if self.is_flat:
-            args, kwargs = self.args.copy(), self.kwargs
-            for place, index in self.places:
-                args[place] = values[index]
-        else:
-            args, kwargs = _mapped((self.args, self.kwargs), _Slot, lambda slot: values[slot.index])
-        values[self.result] = self.function(*args, **kwargs)
 
 
 @dataclass(frozen=True)
 class Steps:
-    """One run of a schedule, for any tensors with the same `layouts`."""
+    """One run of a schedule, for any tensors with the same key."""
 
     steps: list[_Step]
     blanks: list[None]  # a slot for each result
@@ -66,7 +67,13 @@ class Steps:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         values: list[Any] = [*tensors, *self.blanks]
         for step in self.steps:
-            step(values)
+            if step.is_flat:
+                args, kwargs = step.args.copy(), step.kwargs
+                for place, index in step.places:
+                    args[place] = values[index]
+            else:
+                args, kwargs = _mapped((step.args, step.kwargs), _Slot, lambda slot: values[slot.index])
+            values[step.result] = step.function(*args, **kwargs)
         announce(self.launches)
         return [values[index] for index in self.outputs]
 
@@ -100,6 +107,8 @@ class _Recorder(TorchFunctionMode):
         results = _leaves(result, Tensor)
         if not writes and all(id(each) in self._slots for each in results):  # such as `shape`, or a `to` that is none
             return result
+        if "empty" in name and result.is_cuda:
+            function, args, kwargs = launching.empty_strided, (tuple(result.shape), result.stride(), result.dtype), {}
         self._add(function, args, kwargs or {}, result, is_pure=not writes)
         if isinstance(result, tuple | list):
             whole = _Slot(len(self._values) - 1)

@@ -44,7 +44,7 @@ def launches() -> Iterator[list[Launch]]:
 
 
 def announce(launched: Sequence[Launch]) -> None:
-    for seen in list(_observers.values()):
+    for seen in list(_observers.values()) if _observers else ():
         seen.extend(launched)
 
 

@@ -22,7 +22,7 @@ from triton.runtime import interpreter
 from triton.runtime._async_compile import AsyncCompileMode
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from fxfuse.torch_private import raw_stream
+from fxfuse.torch_private.launching import current_stream
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 Watcher = Callable[[np.ndarray], None]
@@ -64,7 +64,7 @@ def launcher(
     function, metadata = compiled.function, compiled.packed_metadata
 
     def launch(*arguments: Any) -> None:
-        run(programs, 1, 1, raw_stream(device_index), function, metadata, None, None, None, *arguments)
+        run(programs, 1, 1, current_stream(device_index), function, metadata, None, None, None, *arguments)
 
     return launch, [keywords[name] for name in kernel.arg_names]
 

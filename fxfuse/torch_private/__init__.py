@@ -224,11 +224,6 @@ def has_static_address(placeholder: Node) -> bool:
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
-def raw_stream(device_index: int) -> int:
-    """The current stream's handle, without the `Stream` object that takes microseconds to make."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
-
-
 def switches_mode(node: Node) -> bool:
     return node.target in (torch._C._set_grad_enabled, _enter_autocast, _exit_autocast)
 

@@ -11,7 +11,8 @@ from collections import Counter
 
 # The launcher sets this for the program and its children. A dry run computes no floating-point value.
 MODE_VARIABLE = "SIMGPU_MODE"
-ACTIVE, DRY = MODE_VARIABLE in os.environ, os.environ.get(MODE_VARIABLE) == "dry"
+ACTIVE, DRY = MODE_VARIABLE in os.environ, os.environ.get(MODE_VARIABLE) in ("dry", "bare")
+BARE = os.environ.get(MODE_VARIABLE) == "bare"
 _COUNTS = ("torch", "cublas", "triton", "copies", "graphs", "in_graphs", "waits")  # as in cuda.cpp
 
 

@@ -7,7 +7,7 @@ import warnings
 
 import torch
 
-from tests.simgpu import DRY, cuda_only
+from tests.simgpu import BARE, DRY, cuda_only
 from tests.simgpu.streams import enqueue
 
 _NO_VALUES = {
@@ -22,6 +22,8 @@ _thread = threading.local()
 def install():
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
+    if BARE:
+        return
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
         for qualified in [*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"]:
             namespace, _, name = qualified.partition("::")
