@@ -1,9 +1,13 @@
-"""Counts a layer's launches on an H100, with fxfuse and with stock Inductor, from generated code. It needs no GPU."""
+"""Counts a layer's launches with fxfuse and with stock Inductor, from the code that Inductor writes.
+
+Without a GPU it runs on the simulated H100 of the tests.
+"""
 
 from __future__ import annotations
 
 import argparse
 import ast
+import os
 import re
 import sys
 from collections import Counter
@@ -22,7 +26,7 @@ import fxfuse
 from benchmarks import models
 from benchmarks.bench import InterpretedH100, default_dtype
 from benchmarks.cases import require
-from benchmarks.inductor_private import on_fake_h100, with_cudnn_attention, wrapper_code
+from benchmarks.inductor_private import with_cudnn_attention, wrapper_code
 from benchmarks.workloads import step_inputs
 from fxfuse import backend
 from fxfuse.codegen.launch import bind
@@ -57,8 +61,8 @@ def per_layer(name: str, phase: str, *, fused: bool, depths: tuple[int, int] = _
 
 
 def count(name: str, phase: str, layers: int, *, fused: bool) -> Counter[str]:
-    with default_dtype(torch.bfloat16), torch.device("meta"):
-        empty = models.build(name, tiny=False, layers=layers)
+    with default_dtype(torch.bfloat16), torch.device("cuda"):
+        model = models.build(name, tiny=False, layers=layers)
     uses: list[Use] = []
 
     def rewrite(*args: Any, real: Any = backend.rewrite_graph, **kwargs: Any) -> Any:
@@ -66,7 +70,7 @@ def count(name: str, phase: str, layers: int, *, fused: bool) -> Counter[str]:
         uses.extend(outcome.uses)
         return graph, outcome
 
-    with on_fake_h100(empty) as model, mock.patch.object(backend, "rewrite_graph", rewrite):
+    with torch.no_grad(), mock.patch.object(backend, "rewrite_graph", rewrite):
         inputs = _inputs(model, phase)
         if fused:
             fxfuse.optimize(model, kernels="triton", cuda_graphs=False, strict=True)
@@ -114,6 +118,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     names = parser.parse_args(argv).models or list(TITLES)
     if unknown := [name for name in names if name not in TITLES]:
         parser.error(f"unknown model {unknown[0]!r}; the models are {', '.join(TITLES)}")
+    if not torch.cuda.is_available():
+        os.chdir(Path(__file__).resolve().parents[1])
+        os.execv(
+            sys.executable, [sys.executable, "-m", "tests.simgpu", "--dry", "-m", "benchmarks.launch_counts", *names]
+        )
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
     print("| Model | Phase | fxfuse | Stock Inductor |\n|---|---|---|---|")
     for name in names:

@@ -1,16 +1,13 @@
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from benchmarks import launch_counts, models
 
-PAGE = Path(__file__).parents[2] / "docs/performance.md"
-ROWS = [
-    (name, phase)
-    for name in launch_counts.TITLES
-    for phase in launch_counts.PHASES
-    if phase == "prefill" or name in models.DECODERS
-]
+ROOT = Path(__file__).parents[2]
 
 
 def test_only_calls_that_give_the_gpu_work_are_counted():
@@ -27,20 +24,22 @@ assert_size_stride(buf4, (4, 8), (8, 1))
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("name", "phase"), ROWS)
-def test_the_documented_generated_launches_are_those_of_the_code(name, phase):
-    """Inductor's and the library's counts depend on the release, which the page names."""
-    ours, stock = (launch_counts.per_layer(name, phase, fused=fused) for fused in (True, False))
-    (line,) = (
-        line for line in PAGE.read_text().splitlines() if line.startswith(f"| {launch_counts.TITLES[name]} | {phase} |")
-    )
-    assert f"({ours['generated']:g} generated" in line
-    assert ours["library"] == stock["generated"] == 0
-    assert stock["library"] >= 5  # four products and an attention
+@pytest.mark.parametrize("name", launch_counts.TITLES)
+def test_the_documented_launches_of_fxfuse_are_those_of_the_code(name):
+    """Stock Inductor's counts depend on the release, which the page names."""
+    command = [sys.executable, "-m", "benchmarks.launch_counts", name]
+    printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    rows = [line for line in printed.splitlines() if line.startswith(f"| {launch_counts.TITLES[name]} |")]
+    assert len(rows) == 1 + (name in models.DECODERS)
+    for row in rows:
+        ours, stock = row.removesuffix(" |").rsplit(" | ", 1)
+        assert f"{ours} |" in (ROOT / "docs/performance.md").read_text()
+        assert "generated" not in stock
+        assert float(re.search(r"([\d.]+) library", stock)[1]) >= 5  # four products and an attention
 
 
-@pytest.mark.oldest
-def test_both_sides_are_counted_with_no_gpu():
+@pytest.mark.gpu
+def test_both_sides_are_counted():
     ours, stock = (launch_counts.count("gpt2", "decode", 1, fused=fused) for fused in (True, False))
     assert (ours["library"], stock["library"], stock["generated"]) == (0, 6, 0)  # with the vocabulary's product
     assert ours["generated"] >= 7
