@@ -1,0 +1,110 @@
+"""What Inductor launches around the generated kernels does not grow with a decoder's depth."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+
+import fxfuse
+from benchmarks import models
+from benchmarks.launch_counts import calls_in
+from benchmarks.workloads import step_inputs
+from fxfuse.runtime.schedules import launches
+from tests import simgpu
+from tests.support import assert_same, swept
+
+pytestmark = pytest.mark.gpu
+
+FILLED, SLOTS = 8, 32
+
+
+def pair(name, layers):
+    """A tiny model, untouched and optimised."""
+    model = models.build(name, layers=layers).cuda()
+    options = {"kernels": "triton", "tune": False, "cuda_graphs": False, "strict": True}
+    return model, fxfuse.optimize(copy.deepcopy(model), **options)
+
+
+def other_work(call, layers):
+    """All but our kernels: the calls in Inductor's code, and on the simulator every launch and copy that it saw."""
+    _, (code,) = run_and_get_code(call)
+    work = Counter(origin for origin in calls_in(code) if origin != "fxfuse")
+    with launches() as seen:
+        if simgpu.ACTIVE:
+            with simgpu.counted() as asked:
+                call()
+            work += asked - Counter(triton=len(seen))
+        else:
+            call()
+    assert sum(launch.spec.skeleton == "attention" for launch in seen) == layers
+    return work
+
+
+def state(cache):
+    return [(layer.keys, layer.values, layer.cumulative_length) for layer in cache.layers]
+
+
+def decode_work(name, layers, count):
+    """Also checks `count` steps, in which the layers write at different positions."""
+    untouched, model = pair(name, layers)
+    steps = [step_inputs(model, torch.ones(1, FILLED + n, device="cuda").long(), SLOTS) for n in range(count)]
+    ours, *_ = [step.pop("past_key_values") for step in steps]
+    for index, layer in enumerate(ours.layers):
+        layer.cumulative_length -= index % 5
+    theirs, logits = copy.deepcopy(ours), []
+
+    def advance():
+        logits.append(model(**steps[len(logits)], past_key_values=ours).logits)
+
+    work = other_work(advance, layers)
+    while len(logits) < count:
+        advance()
+    assert_same(logits, [untouched(**step, past_key_values=theirs).logits for step in steps])
+    assert_same(state(ours), state(theirs))
+    return work
+
+
+@pytest.mark.parametrize(
+    ("name", "depth", "most"),
+    [("llama", 16, 4), ("gpt2", 3, 3), swept("gptj", 12, 4), swept("qwen3", 4, 4), swept("neox", 4, 4)],
+)
+def test_a_further_layer_adds_nothing_to_a_decode_step(name, depth, most):
+    """The embedding, the mask's spans, the rotary tables and the counters take one launch each.
+
+    Sixteen layers show a compile time that grows exponentially with the depth.
+    """
+    shallow, deep = decode_work(name, 2, count=4), decode_work(name, depth, count=2)
+    assert deep == shallow
+    assert 0 < deep["Inductor"] <= most
+    assert deep.keys() <= {"Inductor", "triton"}  # so no cache is copied
+
+
+def prefill_work(name, kind, layers):
+    untouched, model = pair(name, layers)
+    inputs, results = models.padded_batch(model, 2, 9), []
+
+    def run(model):
+        if kind == "generate":  # into a static cache, with dynamic sizes
+            return model.generate(**inputs, max_new_tokens=1, do_sample=False)
+        mask = inputs["attention_mask"] if kind == "padded" else None
+        return model(inputs["input_ids"], attention_mask=mask, use_cache=False).logits
+
+    work = other_work(lambda: results.append(run(model)), layers)
+    assert_same(results, [run(untouched)] * 2)
+    return work
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        (name, kind) if (name, kind) == ("llama", "generate") else swept(name, kind)
+        for name in models.DECODERS
+        for kind in ("generate", "padded", "plain")
+    ],
+)
+def test_a_further_layer_adds_nothing_to_a_prefill(name, kind):
+    shallow, deep = (prefill_work(name, kind, layers) for layers in (2, 3))
+    assert deep == shallow
+    assert deep["Inductor"] > deep["library"] == 0
