@@ -1,4 +1,4 @@
-"""The vendor schedule of an attention with grouped heads. A mask with `enable_gqa` can drop SDPA to its math backend."""
+"""The vendor schedule with grouped heads. A mask together with `enable_gqa` can drop SDPA to its math backend."""
 
 import pytest
 import torch
