@@ -106,9 +106,10 @@ class Chooser:
         # Only the tensors themselves show whether weights are still adjacent.
         is_settled = isinstance(device, Gpu) and not decision.awaits_tuning and schedule != Split(packed=True)
         if not is_settled or (key := launch_cache.key_for(call.tensors)) is None:
-            return schedule.run(device, call)
+            return _laid_out(schedule.run(device, call), call)
         assert isinstance(device, Gpu)
         outputs, steps = launch_cache.record(schedule, device, call)
+        _laid_out(outputs, call)
         if steps is not None:
             if len(self._recorded) >= _MAX_LAYOUTS:
                 self._recorded.clear()
@@ -167,6 +168,15 @@ class Chooser:
         compiles = any(str(schedule) in measured.milliseconds for schedule in candidates(device, call, vendor=False))
         if compiles and (gpu := device.identity()) is not None:
             store.save(store.key_for(gpu, _kernel(call), decision.bucket), measured)
+
+
+def _laid_out(outputs: list[Tensor], call: Call) -> list[Tensor]:
+    """Inductor's kernels read the outputs by the strides of the trace, and take them to be aligned."""
+    for got, want in zip(outputs, call.outputs, strict=True):
+        moved = any(n > 1 and a != b for n, a, b in zip(want.shape, got.stride(), want.stride(), strict=True))
+        if moved or got.shape != want.shape or got.dtype != want.dtype or got.data_ptr() % 16:
+            raise RuntimeError("its result does not lie in memory as the op promises")
+    return outputs
 
 
 def _kernel(call: Call) -> str:

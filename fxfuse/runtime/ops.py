@@ -12,7 +12,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fxfuse import torch_private
 from fxfuse.backward import with_gradients
 from fxfuse.backward.fp8 import fp8_matmul
 from fxfuse.codegen.launch import bind
@@ -25,6 +24,7 @@ from fxfuse.remarks import Kind, UnfusedWarning, summary
 from fxfuse.runtime import devices
 from fxfuse.runtime.chooser import Chooser, Decision
 from fxfuse.runtime.fingerprint import fingerprint
+from fxfuse.torch_private import fallbacks
 
 _SCHEMA = "(Tensor[] tensors) -> Tensor[]"
 _WRITING_SCHEMA = "(Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor[] others) -> Tensor"  # which cannot return a list
@@ -59,7 +59,7 @@ class Op:
             return
         _library.impl(self.name, self._in_schema(self.run), "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._in_schema(spec.allocate), lib=_library)
-        torch_private.call_from_inductor(self.overload)
+        fallbacks.register(self.overload, self._in_schema(self.run) if writes_cache(spec) else self.run)
 
     @property
     def setbacks(self) -> list[tuple[Kind, str]]:

@@ -159,29 +159,6 @@ def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[s
     return compile_fx(gm, list(example_inputs), config_patches=dict(settings))  # type: ignore[return-value]
 
 
-def call_from_inductor(op: Any) -> None:
-    """Has Inductor call `op` as it is, on tensors with the strides of the trace.
-
-    It would arrive at that by itself. But torch 2.11 then formats the whole graph behind the op's inputs for a log
-    message, in a time that grows exponentially with the model's depth.
-    """
-    from torch._inductor.lowering import make_fallback
-
-    make_fallback(op, _as_traced, warn=False)
-
-
-def _as_traced(node: Node, *args: Any, **kwargs: Any) -> Any:
-    """Like `needs_exact_strides`, but each input is stored once. With that tag it is computed for every reader."""
-    from torch._inductor.ir import TensorBox
-    from torch._inductor.lowering import constrain_to_fake_tensors
-
-    for leaf in tree_leaves((args, kwargs)):
-        if isinstance(leaf, TensorBox):
-            leaf.realize()
-    traced = torch.fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-    return constrain_to_fake_tensors(args, kwargs, *traced)
-
-
 @torch.fx.has_side_effect
 def bypass_autograd_cache() -> None:
     """AOTAutograd traces a graph that calls this anew in each process. Inductor's own cache still serves it."""

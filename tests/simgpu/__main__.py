@@ -15,4 +15,6 @@ if __name__ == "__main__":
     mode = sys.argv[1][2:] if sys.argv[1:2] in (["--dry"], ["--bare"]) else ""
     if not (arguments := sys.argv[2 if mode else 1 :]):
         sys.exit(__doc__)
-    os.execve(sys.executable, [sys.executable, *arguments], environment(bool(mode)) | ({MODE_VARIABLE: mode} if mode else {}))
+    os.execve(
+        sys.executable, [sys.executable, *arguments], environment(bool(mode)) | ({MODE_VARIABLE: mode} if mode else {})
+    )
