@@ -17,12 +17,16 @@ def parts(bench: Bench) -> list[Part]:
     """Correctness comes first, and of that, what the timings rest on."""
     return [
         *_inference("bf16"),
-        _tests("inductor", "models under Inductor, with packed weights, and through the backend", "test_inductor"),
+        _tests(
+            "inductor",
+            "models under Inductor, with packed weights, through the backend, and what a further layer launches",
+            *("test_inductor", "test_launches"),
+        ),
         _tests("generate", "generate in fp32: the stock loops, the fast one, the demo", "test_generate", "test_demo"),
         _tests(
             "replay",
-            "CUDA graphs in optimize and in the tuner: kept outputs, threads, memory, failures",
-            *("test_replay", "test_capture", "test_tuning"),
+            "CUDA graphs and the choice of schedules: kept outputs, threads, memory, failures",
+            *("test_replay", "test_capture", "test_tuning", "test_vendor"),
         ),
         _tests("usage", "changed, moved, copied and adapted models, other loops, varied requests", "test_usage"),
         _tests("limits", "offsets past 2^31, over 65,535 blocks, and a GPU that is not current", "test_limits"),
