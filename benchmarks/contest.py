@@ -8,7 +8,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -130,6 +130,7 @@ class Contest:
                 try:
                     if not process.absence and not turn:
                         process.figures = process.figures | {"error": self._error(target, name)}
+                        yield Result(f"check/{target.name}/{name}", "passed")
                     for kind, more in ({} if process.absence else self._ask(process, entrant.take_turn)).items():
                         samples[name][kind] += more
                 except CheckFailed as failure:
@@ -159,8 +160,9 @@ class Contest:
         for ours in (each for each in self._processes if each.target == target and each.has_kernels):
             ask = partial(self._ask, ours, entrant.time_kernels)
             result = self._asked(f"time/{target.name}", time.monotonic(), ask)
-            kernels = result.details if result.status == "passed" else {}
-            yield from [Result(f"time/{name}", "passed", details=each) for name, each in kernels.items()] or [result]
+            for name, details in result.details.items() if result.status == "passed" else ():
+                yield Result(f"time/{name}", "passed", details=details)
+            yield replace(result, details={})
 
     def _profile(self) -> Iterator[tuple[str, Result]]:
         """Last, and only as far as the budget goes."""

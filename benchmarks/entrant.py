@@ -25,7 +25,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import fxfuse
 from benchmarks import attention, inductor_private, kernel_timings
-from benchmarks.bench import Bench, require_generated, require_no_setback
+from benchmarks.bench import Bench, require_generated
 from benchmarks.cases import Outcome, require
 from benchmarks.ceilings import measure_ceilings, model_work
 from benchmarks.contenders import EAGER, OURS, Contender
@@ -145,7 +145,9 @@ def _start(bench: Bench, workload: Workload, name: str) -> dict[str, Any]:
     attention.require_called(found.get("attention"), "\n".join(modules))
     if name == OURS:
         require_generated(seen, "auto")
-        require_no_setback(report := fxfuse.report(_contender.model))
+        report = fxfuse.report(_contender.model)
+        for remark in report.remarks:
+            require(remark.kind != "failed", f"{remark.module}: {remark.reason}")
         found["declined"] = sorted({remark.reason for remark in report.remarks if remark.kind == "declined"})
         found["choices"] = [dataclasses.asdict(choice) for choice in report.choices] if bench.keeps_times else []
     return found | {"cuda_graph_skips": inductor_private.cuda_graph_skips() - skips}

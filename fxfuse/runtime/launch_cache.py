@@ -54,7 +54,6 @@ class _Step:
         self.is_flat = len(self.reads) == len(self.places)
 
 
-
 @dataclass(frozen=True)
 class Steps:
     """One run of a schedule, for any tensors with the same key."""

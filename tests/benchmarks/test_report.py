@@ -11,13 +11,16 @@ from benchmarks.workers import Result
 from benchmarks.workloads import TARGETS
 
 
-def write(path, *, device="NVIDIA H100", source="new", origins=None, **ours):
+def write(path, *, device="NVIDIA H100", source="new", origins=None, rival=None, **ours):
     def figures(ms, **changes):
         return {"median_ms": ms, "call_ms": ms, "spread_ms": 0.1, "peak_bytes": 100, "warm_up_s": 60} | changes
 
     times = {"eager": 0.5, "default": 4.0, "reduce-overhead": 2.0, "max-autotune": 3.0}
     contenders = {name: figures(ms) for name, ms in times.items()} | {"fxfuse": figures(1.0, **ours)}
+    contenders["max-autotune"] |= rival or {}
+    absent = {"max-autotune": contenders.pop("max-autotune")["absent"]} if rival and "absent" in rival else {}
     details = {
+        **({"absent": absent} if absent else {}),
         "contenders": {name: each | {"second_warm_up_s": 9} for name, each in contenders.items()},
         "origins": origins or {"stored": 5},
         "floor_ms": 0.8,
@@ -50,7 +53,11 @@ def test_the_ratio_is_over_the_fastest_compiled_rival_and_the_other_targets_are_
         ({"warm_up_s": 61}, [True, True, False, True]),
         ({"warm_up_s": None}, [True, True, None, True]),
         ({"origins": {"stored": 4, "measured": 1}}, [True, True, True, False]),
+        ({"rival": {"cuda_graph_skips": 1}}, [None, True, True, True]),
+        ({"rival": {"cuda_graph_skips": 1}, "median_ms": 1.5}, [False, True, True, True]),
+        ({"rival": {"absent": "it was not ready in time"}}, [None, True, None, True]),
         ({"device": "NVIDIA A100"}, [None] * 4),
+        ({"device": "Simulated H100"}, [None] * 4),
     ],
 )
 def test_each_target_is_met_missed_or_unmeasured(path, changes, verdicts):

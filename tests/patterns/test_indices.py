@@ -37,7 +37,7 @@ TERMS = {
     "an end is written": (lambda k: same_sequence(k, change=ended_in_place), False),
     "the first key is hidden": (lambda k: (k[None] >= 1) | (k[:, None] == 0), False),
     "indices fall": (lambda k: torch.arange(3, 3 - len(k), -1)[None] >= 0, False),
-    "one index": (lambda k: (k[None] != 2), False),
+    "one index": (lambda k: k[None] != 2, False),
 }
 
 
