@@ -36,11 +36,3 @@ def test_the_documented_launches_of_fxfuse_are_those_of_the_code(name):
         assert f"{ours} |" in (ROOT / "docs/performance.md").read_text()
         assert "generated" not in stock
         assert float(re.search(r"([\d.]+) library", stock)[1]) >= 5  # four products and an attention
-
-
-@pytest.mark.gpu
-def test_both_sides_are_counted():
-    ours, stock = (launch_counts.count("gpt2", "decode", 1, fused=fused) for fused in (True, False))
-    assert (ours["library"], stock["library"], stock["generated"]) == (0, 6, 0)  # with the vocabulary's product
-    assert ours["generated"] >= 7
-    assert stock["Inductor"] > ours["Inductor"] > 0

@@ -5,15 +5,15 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import fxfuse
-from benchmarks import models
-from benchmarks.launch_counts import calls_in
+from benchmarks import launch_counts, models
 from benchmarks.workloads import step_inputs
 from fxfuse.runtime.schedules import launches
 from tests import simgpu
-from tests.support import assert_same, swept
+from tests.support import Block, assert_same, swept
 
 pytestmark = pytest.mark.gpu
 
@@ -30,7 +30,7 @@ def pair(name, layers):
 def other_work(call, layers):
     """All but our kernels: the calls in Inductor's code, and on the simulator every launch and copy that it saw."""
     _, (code,) = run_and_get_code(call)
-    work = Counter(origin for origin in calls_in(code) if origin != "fxfuse")
+    work = Counter(origin for origin in launch_counts.calls_in(code) if origin != "fxfuse")
     with launches() as seen:
         if simgpu.ACTIVE:
             with simgpu.counted() as asked:
@@ -108,3 +108,34 @@ def test_a_further_layer_adds_nothing_to_a_prefill(name, kind):
     shallow, deep = (prefill_work(name, kind, layers) for layers in (2, 3))
     assert deep == shallow
     assert deep["Inductor"] > deep["library"] == 0
+
+
+@pytest.mark.sweep
+def test_the_benchmark_counts_both_sides():
+    ours, stock = (launch_counts.count("gpt2", "decode", 1, fused=fused) for fused in (True, False))
+    assert (ours["library"], stock["library"], stock["generated"]) == (0, 6, 0)  # with the vocabulary's product
+    assert ours["generated"] >= 7
+    assert stock["Inductor"] > ours["Inductor"] > 0
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("between", ["nothing", "a write to the positions", "positions from the last layer"])
+def test_a_layers_own_table_is_looked_up_early_only_if_nothing_changes_it(between):
+    def forward(self, x, tables, positions):
+        for table in tables:
+            cos, sin = table[positions].chunk(2, -1)
+            q = x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin
+            x = F.scaled_dot_product_attention(q, x, x)
+            if between == "a write to the positions":
+                positions.add_(1)
+            elif between == "positions from the last layer":
+                positions = x[0, 0].argmax(-1)
+        return x
+
+    x, tables = torch.randn(2, 2, 4, 16, device="cuda"), [torch.randn(16, 32, device="cuda") for _ in range(3)]
+    model = fxfuse.optimize(Block(forward), kernels="triton", tune=False, cuda_graphs=False, strict=True)
+    with launches() as seen:
+        result, (code,) = run_and_get_code(model, x, tables, torch.arange(4, device="cuda"))
+    assert_same(result, forward(None, x, tables, torch.arange(4, device="cuda")))
+    assert [launch.spec.query is not None for launch in seen] == [True] * 3
+    assert ("triton_for_" in code) == (between == "nothing")
