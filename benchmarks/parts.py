@@ -26,7 +26,7 @@ def parts(bench: Bench) -> list[Part]:
         _tests(
             "replay",
             "CUDA graphs and the choice of schedules: kept outputs, threads, memory, failures",
-            *("test_replay", "test_capture", "test_tuning", "test_vendor"),
+            *("test_replay", "test_capture", "test_tuning", "test_vendor", "test_launch_cache"),
         ),
         _tests("usage", "changed, moved, copied and adapted models, other loops, varied requests", "test_usage"),
         _tests("limits", "offsets past 2^31, over 65,535 blocks, and a GPU that is not current", "test_limits"),
