@@ -1,6 +1,6 @@
 """A simulated H100, for code that needs `torch.cuda` on a machine with no GPU. See docs/testing.md.
 
-`python -m tests.simgpu [--dry] ARGS...` runs `python ARGS...` on it.
+`python -m tests.simgpu [--dry | --bare] ARGS...` runs `python ARGS...` on it.
 """
 
 import contextlib

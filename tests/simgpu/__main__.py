@@ -8,13 +8,11 @@ host as long as on a GPU.
 import os
 import sys
 
-from tests.simgpu import MODE_VARIABLE
 from tests.simgpu.launcher import environment
 
 if __name__ == "__main__":
-    mode = sys.argv[1][2:] if sys.argv[1:2] in (["--dry"], ["--bare"]) else ""
-    if not (arguments := sys.argv[2 if mode else 1 :]):
+    arguments = sys.argv[1:]
+    mode = arguments.pop(0).removeprefix("--") if arguments[:1] in (["--dry"], ["--bare"]) else "values"
+    if not arguments:
         sys.exit(__doc__)
-    os.execve(
-        sys.executable, [sys.executable, *arguments], environment(bool(mode)) | ({MODE_VARIABLE: mode} if mode else {})
-    )
+    os.execve(sys.executable, [sys.executable, *arguments], environment(mode))

@@ -31,16 +31,17 @@ def build():
     return unfinished.replace(library)
 
 
-def environment(dry=False):
+def environment(mode="values"):
     library = build()
     # Times from the simulator must not reach the user's caches.
     defaults = {"FXFUSE_CACHE_DIR": library.parent / "fxfuse", "TORCHINDUCTOR_CACHE_DIR": library.parent / "inductor"}
     settings = {
-        MODE_VARIABLE: "dry" if dry else "values",
+        MODE_VARIABLE: mode,
         "LD_PRELOAD": library,
         "TRITON_LIBCUDA_PATH": library.parent,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE / "site"), str(ROOT), os.environ.get("PYTHONPATH")])),
     }
-    if not dry:  # Inductor's own launcher would bypass the interpreter, and its workers would keep the kernels' source
+    # Inductor's own launcher would bypass the interpreter, and its workers would keep the kernels' source.
+    if mode == "values":
         settings |= {"TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": 0, "TORCHINDUCTOR_COMPILE_THREADS": 1}
     return {name: str(value) for name, value in (defaults | dict(os.environ) | settings).items()}
