@@ -27,7 +27,7 @@ def batch_counters(graph: Graph) -> None:
     for nodes, end in list(_between_barriers(graph)):
         batches: dict[Hashable, list[Node]] = defaultdict(list)
         for update in _movable_updates(nodes, storages):
-            step = update.args[1]
+            step = arguments(update)["other"]
             batches[formula(value(step)) if isinstance(step, Node) else step, value(update).device].append(update)
         for updates in (updates for updates in batches.values() if len(updates) > 1):
             counters = [first_input(update) for update in updates]
