@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.ir.specs import Spec
+from fxfuse.torch_private import base_of
 
 Run = Callable[[Spec, Sequence[Tensor]], list[Tensor]]
 Gradients = Sequence[Tensor | None]
@@ -51,4 +52,17 @@ class FusedOp(torch.autograd.Function):
                 "through them; call fxfuse.restore(model) first"
             )
         found = ctx.rule(ctx.saved_tensors, gradients) if any(g is not None for g in gradients) else {}
+        found = _unshared(found, gradients)
         return None, *map(found.get, range(len(ctx.needs_input_grad) - 1))
+
+
+def _unshared(found: dict[int, Tensor], given: Gradients) -> dict[int, Tensor]:
+    """Autograd takes a view that nothing else holds as a `.grad`, and later adds to it in place.
+
+    So no gradient may view the memory of another. Inductor drops each of these copies that does not leave its graph.
+    """
+    taken, own = {id(base_of(gradient)) for gradient in given if gradient is not None}, {}
+    for place, gradient in found.items():
+        own[place] = gradient.clone() if id(base_of(gradient)) in taken else gradient
+        taken.add(id(base_of(gradient)))
+    return own

@@ -46,6 +46,10 @@ def storage_of(tensor: Tensor) -> Hashable:
     return tensor.untyped_storage()._cdata
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def version_of(tensor: Tensor) -> int:
     """Grows with each write that autograd sees. A tensor from inference mode keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
