@@ -19,6 +19,7 @@ from fxfuse.passes.checkpoints import run_eagerly
 from fxfuse.precision.quantised import why_no_fp8
 from fxfuse.remarks import Remark, summary
 from fxfuse.replay.replayer import with_cuda_graphs
+from fxfuse.torch_private import frames
 
 
 @dataclass(eq=False)
@@ -60,11 +61,23 @@ class Compiler:
         # Only now, because Dynamo may have restarted on this graph.
         self.journal.add_graph(outcome.remarks, outcome.uses)
         compiled = self.journal.watched(compiled)
+        original = run_eagerly(gm)
         if not outcome.uses:
-            return compiled
+            return self._unless_ruled_out(compiled, original)
         compiled = replayed(compiled)
         supplied = (lambda *args: compiled(*supply(args))) if supply else compiled
-        return while_apart(supplied, run_eagerly(gm), outcome.kept_apart, self.journal)
+        return self._unless_ruled_out(while_apart(supplied, original, outcome.kept_apart, self.journal), original)
+
+    def _unless_ruled_out(self, compiled: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+        journal = self.journal
+
+        def run(*args: Any) -> Any:
+            if (reason := frames.why_each_op_must_run()) is None:
+                return compiled(*args)
+            journal.note([Remark("declined", "graph", "", "", reason)])
+            return original(*args)
+
+        return run
 
 
 def check_precision(options: Options, tensors: Iterable[Any], *, has_model: bool) -> None:

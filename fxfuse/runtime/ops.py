@@ -24,7 +24,7 @@ from fxfuse.remarks import Kind, UnfusedWarning, summary
 from fxfuse.runtime import devices
 from fxfuse.runtime.chooser import Chooser, Decision
 from fxfuse.runtime.fingerprint import fingerprint
-from fxfuse.torch_private import fallbacks
+from fxfuse.torch_private import fallbacks, frames
 
 _SCHEMA = "(Tensor[] tensors) -> Tensor[]"
 _WRITING_SCHEMA = "(Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor[] others) -> Tensor"  # which cannot return a list
@@ -90,6 +90,8 @@ class Op:
         return reference(self.spec, tensors)
 
     def _run_for_autograd(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if frames.computes_tangents():  # in a graph from `rewrite`, which has no original to fall back to
+            return reference(self.spec, tensors)
         if self.policy.recipe and isinstance(self.spec, MatmulSpec):
             return fp8_matmul(self._call, self.spec, tensors, self.policy.recipe)
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):

@@ -237,17 +237,28 @@ def is_backend_failure(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.ShortenTraceback)
 
 
+def computes_tangents() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def is_switched_off() -> bool:
     """Cheap enough for every call."""
     return eval_frame._stance.stance == "force_eager" or torch._C._is_tracing()
+
+
+def why_each_op_must_run() -> str | None:
+    """What rules out a compiled graph, though no guard sees it. Cheap enough for every call."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._functorch.get_dynamic_layer_stack_depth():
+        return "a dispatch mode or a function transform is active, which must see each op"
+    return "forward-mode AD is active, and kernels have no tangents" if computes_tangents() else None
 
 
 def why_not_now() -> str | None:
     """What keeps this thread from compiling for the moment. Ask under `compile_lock`, or our own traces may show."""
     if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
         return "torch.compile is switched off"
-    if torch._C._len_torch_dispatch_stack() or torch._C._functorch.get_dynamic_layer_stack_depth():
-        return "a dispatch mode or a function transform is active, which must see each op"
+    if reason := why_each_op_must_run():
+        return reason
     if torch.compiler.is_exporting() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
         return "another tracer is recording it"
     return None
