@@ -33,11 +33,18 @@ def faults(kernels, target):
             f"spills {compiled.spill_bytes} bytes": dtype != F32 and compiled.spill_bytes > 0,
             "uses no tensor cores": dtype != F32 and not compiled.tensor_cores,
             "has no FP8 instruction": in_fp8 and not _FP8_PRODUCT.search(compiled.ptx),
+            "sums over 128 FP8 products imprecisely": in_fp8 and target == "sm_90" and not _adds_in_fp32(compiled.ptx),
             "uses TF32": "tf32" in compiled.ptx,
         }
         yield from (
             f"{call.spec.skeleton} {call.sizes}, tile {tile}: {fault}" for fault, found in checks.items() if found
         )
+
+
+def _adds_in_fp32(ptx):
+    """Whether a run of FP8 instructions ever starts from zero, and so leaves the long sum to plain adds."""
+    loop = ptx[ptx.index("wgmma.mma_async") : ptx.rindex("wgmma.wait_group")]
+    return "add.f32" in loop or "add.rn.f32" in loop
 
 
 def resized(kernels, *sizes, skeleton=None):
