@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 import types
 import weakref
 from collections import Counter
@@ -19,6 +20,7 @@ from fxfuse.hooks import HookPlaces
 from fxfuse.journal import Journal
 from fxfuse.options import Options
 from fxfuse.remarks import Kind, Remark, summary
+from fxfuse.runtime.progress import waits
 from fxfuse.torch_private import frames
 from fxfuse.torch_private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
 from fxfuse.unloaded import check_loaded
@@ -54,6 +56,8 @@ class _Lessons:
     """What one call has added. It is kept only if the call succeeds, or one bad input would slow all later ones."""
 
     graphs_before: int
+    # The thread's `waits`, less the clock. The whole call counts as one, since its kernels compile as they first run.
+    waits_offset: float = field(default_factory=lambda: waits.seconds - time.monotonic())
     graphs: list[frames.Graph] = field(default_factory=list)
     skipped: list[types.CodeType] = field(default_factory=list)
     failed: dict[types.CodeType, Exception] = field(default_factory=dict)
@@ -160,6 +164,7 @@ class Dispatcher:
         return graph.verdict
 
     def _learn(self, lessons: _Lessons, model: torch.nn.Module) -> None:
+        waits.seconds = lessons.waits_offset + time.monotonic()
         is_spent = self._current[0].affected and not all(graph.still_holds() for graph in lessons.graphs)
         self._streak = self._streak + 1 if is_spent else 0
         self._verdicts |= dict.fromkeys(lessons.skipped, SKIP_FRAME)

@@ -150,9 +150,9 @@ class Chooser:
     def _measure(self, decision: Decision, device: Device, call: Call) -> None:
         offered = candidates(device, call, vendor=self._vendor)
         try:
-            if isinstance(device, Gpu):
-                tuner.compile_ahead(device, call)
             with _progress.over(offered, f"{decision.kernel} at {decision.bucket}") as schedules:
+                if isinstance(device, Gpu):
+                    tuner.compile_ahead(device, call)
                 measured = tuner.measure(device, call, schedules)
         except torch.OutOfMemoryError:  # the reference stores what the kernel does not
             self._untuned["there was no memory to tune in, so the default tile runs"] = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -14,6 +15,13 @@ Item = TypeVar("Item")
 
 QUIET_SECONDS = 2.0
 _PAUSE_SECONDS = 10.0  # a first call tunes many buckets in a row, and they count as one wait
+
+
+class _Waits(threading.local):
+    seconds = 0.0
+
+
+waits = _Waits()  # how long this thread has spent compiling and tuning
 
 
 class Progress:
@@ -32,3 +40,4 @@ class Progress:
         finally:
             self._ended = time.monotonic()
             self._waited += self._ended - start
+            waits.seconds += self._ended - start

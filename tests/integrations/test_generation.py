@@ -7,6 +7,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 from unittest import mock
@@ -19,10 +20,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import fxfuse
 from benchmarks import host_time
 from benchmarks.models import build, padded_batch, randomise
-from fxfuse import dispatch
+from fxfuse import backend, dispatch
 from fxfuse.integrations.generation import caches, loop
 from fxfuse.optimized import unfused
-from tests.support import STRICT, assert_same, observe
+from tests.support import STRICT, assert_same, observe, swept
 
 FAST = STRICT | {"kernels": "torch"}
 SIZES = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "rotary_dim": 8}
@@ -117,6 +118,74 @@ def test_nobody_can_tell_the_loop_from_the_stock_one(calls, flags, batch, settin
     assert kinds(calls) == {"StaticCache"}
 
 
+def replaces_the_token(ids, scores):
+    ids[:, -1] = ids[:, -1] % 7 + 2
+    return torch.zeros(len(ids), dtype=torch.bool)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("batch", "settings"),
+    [
+        (1, {"stopping_criteria": [lambda ids, scores: torch.full((len(ids), 1), ids.shape[1] == 14)]}),
+        (3, {"stopping_criteria": [lambda ids, scores: torch.full((len(ids), 1), ids.shape[1] == 14)]}),
+        (
+            3,
+            {
+                "stopping_criteria": [lambda ids, scores: (torch.arange(3) + 13 < ids.shape[1]).long()],
+                "eos_token_id": 1,
+            },
+        ),
+        (1, {"stopping_criteria": [lambda ids, scores: torch.tensor([2 + (ids.shape[1] == 14)])]}),
+        (3, {"stopping_criteria": [replaces_the_token]}),
+        (1, {"streamer": mock.Mock(put=lambda tokens: tokens.dim() == 1 and tokens.fill_(5))}),
+    ],
+    ids=["a column", "a longer column", "integers", "even integers", "an editing criterion", "an editing streamer"],
+)
+def test_odd_criteria_and_streamers_do_what_they_do_in_the_stock_loop(calls, flags, batch, settings):
+    given = {"max_new_tokens": 12, "eos_token_id": None} | settings
+    ours, theirs = (model.generate(**padded_batch(model, batch), **given) for model in pair())
+    assert torch.equal(ours, theirs)
+    assert kinds(calls) == {"StaticCache"}
+
+
+@pytest.mark.parametrize("settings", [{}, swept({"num_beams": 2})], ids=["fast loop", "stock loop"])
+def test_compiling_does_not_count_towards_max_time(monkeypatch, settings):
+    def compile_slowly(*args, stock=backend.Compiler.__call__):
+        clock.now += 100.0
+        return stock(*args)
+
+    clock = types.SimpleNamespace(now=0.0, time=lambda: clock.now, monotonic=lambda: clock.now)
+    monkeypatch.setattr(backend.Compiler, "__call__", compile_slowly)
+    for module in (dispatch, transformers.generation.stopping_criteria):
+        monkeypatch.setattr(module, "time", clock)
+    model, _ = pair(build("llama", layers=1))
+    given = {"max_new_tokens": 6, "max_time": 1.0, "eos_token_id": None, **padded_batch(model), **settings}
+    assert model.generate(**given).shape[1] == 9 + 6
+    assert clock.now >= 200
+
+    def slow_step(ids, scores):
+        clock.now += 0.4
+        return scores
+
+    assert model.generate(**given, logits_processor=[slow_step]).shape[1] == 9 + 3
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("where", ["call", "config", "model"])
+def test_disable_compile_compiles_nothing(where):
+    model, untouched = pair()
+    settings = {"call": {"disable_compile": True}, "model": {}}.get(where)
+    if where == "config":
+        settings = {"generation_config": transformers.GenerationConfig(disable_compile=True)}
+    model.generation_config.disable_compile = where == "model"
+    assert torch.equal(
+        *(each.generate(**padded_batch(model), **settings, max_new_tokens=3) for each in (model, untouched))
+    )
+    report = fxfuse.report(model)
+    assert (report.graphs, ["disable_compile" in remark.reason for remark in report.remarks]) == (0, [True])
+
+
 def test_no_step_runs_ahead_beyond_the_position_table(calls, flags):
     model, untouched = pair(tiny("gpt2", max_position_embeddings=12))
     settings = {"max_new_tokens": 30, "eos_token_id": None, "stopping_criteria": [Witness(stop_at=13).stop]}
@@ -173,11 +242,13 @@ def with_own_layer(model):
     ],
 )
 def test_whoever_could_tell_gets_the_stock_loop(calls, settings):
-    ours, theirs = (model.generate(**padded_batch(model, 1) | settings(model), max_new_tokens=4) for model in pair())
+    models = pair()
+    ours, theirs = (model.generate(**padded_batch(model, 1) | settings(model), max_new_tokens=4) for model in models)
     assert type(ours) is type(theirs)
     assert torch.equal(getattr(ours, "sequences", ours), getattr(theirs, "sequences", theirs))
     assert calls
     assert "StaticCache" not in kinds(calls)
+    assert "generate" in {remark.rule for remark in fxfuse.report(models[0]).remarks}
 
 
 @pytest.mark.oldest
@@ -209,8 +280,6 @@ def test_which_models_get_a_static_cache(calls, model_type, changes, kind):
 def test_the_report_says_why_a_plain_call_got_the_stock_loop(calls, monkeypatch, error, kind, reason):
     model, untouched = pair(strict=False)
     settings = {"max_new_tokens": 3, **padded_batch(model)}
-    model.generate(**settings, return_dict_in_generate=True)
-    assert fxfuse.report(model).remarks == []
     monkeypatch.setattr(caches.Slots, "start", mock.Mock(side_effect=error)) if error else hooked(model)
     with pytest.warns(fxfuse.UnfusedWarning) if kind == "failed" else contextlib.nullcontext():
         assert torch.equal(model.generate(**settings), untouched.generate(**settings))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import logging
+import itertools
 from typing import Any
 
 import torch
@@ -13,10 +13,9 @@ from fxfuse.integrations.generation.caches import Caches, Slots
 from fxfuse.integrations.generation.eligibility import obstacles_in_call, obstacles_in_model
 from fxfuse.integrations.generation.loop import decode
 from fxfuse.integrations.generation.request import Request
-from fxfuse.optimized import Attribute, Optimization, optimization_of
+from fxfuse.integrations.generation.time_limit import without_waits
+from fxfuse.optimized import Attribute, Optimization, optimization_of, unfused
 from fxfuse.remarks import Kind, Remark, summary
-
-log = logging.getLogger("fxfuse")
 
 _STOCK = "generate runs its stock loop: "
 
@@ -38,9 +37,22 @@ class OptimizedGenerate(Attribute):
         is_custom = len(args) > 10 or kwargs.get("custom_generate") or kwargs.get("trust_remote_code")
         is_custom = is_custom or type(self.model).generate is not GenerationMixin.generate
         optimization = optimization_of(self.model)
-        if is_custom or optimization is None:
+        if optimization is None:
             return self.__wrapped__(*args, **kwargs)
-        return GenerationMixin.generate(_Steered(self.model, optimization, self.caches), *args, **kwargs)
+        steered = _Steered(self.model, optimization, self.caches)
+        if self._disables_compile(*args, **kwargs):
+            steered._note("declined", "disable_compile is set, so the model runs unfused too")
+            with unfused():
+                return self.__wrapped__(*args, **kwargs)
+        if is_custom:
+            steered._note("declined", "the model or the call has its own generate")
+            return self.__wrapped__(*args, **kwargs)
+        return GenerationMixin.generate(steered, *args, **kwargs)
+
+    def _disables_compile(self, inputs: Any = None, generation_config: Any = None, *_: Any, **kwargs: Any) -> bool:
+        configs = (generation_config, getattr(self.model, "generation_config", None))
+        settings = (kwargs.get("disable_compile"), *(getattr(each, "disable_compile", None) for each in configs))
+        return next((bool(setting) for setting in settings if setting is not None), False)
 
 
 class _StockLoops(type):
@@ -49,6 +61,7 @@ class _StockLoops(type):
 
         @functools.wraps(getattr(GenerationMixin, name))  # `generate` reads the signature
         def loop(self: _Steered, *args: Any, **kwargs: Any) -> Any:
+            self._note("declined", f"the mode is {name.strip('_').replace('_', ' ')}")
             return _stock_loop(self._model, name, *args, **kwargs)
 
         return loop
@@ -79,6 +92,9 @@ class _Steered(metaclass=_StockLoops):
     def __class__(self) -> type:
         return type(self._model)
 
+    def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
+        return without_waits(self._model._get_stopping_criteria(*args, **kwargs))
+
     def _sample(self, input_ids: Any, **kwargs: Any) -> Any:
         slots = None
         try:
@@ -97,10 +113,8 @@ class _Steered(metaclass=_StockLoops):
         return sequences
 
     def _slots_for(self, request: Request) -> Slots | None:
-        if reason := next(obstacles_in_call(self._model, request), None):
-            log.debug("%s%s", _STOCK, reason)  # the caller's own choice, which is no news for the report
-            return None
-        if reason := next(obstacles_in_model(self._model, request), None):
+        obstacles = itertools.chain(obstacles_in_call(self._model, request), obstacles_in_model(self._model, request))
+        if reason := next(obstacles, None):
             self._note("declined", reason)
             return None
         if (slots := self._caches.take(self._model, request)) is None:

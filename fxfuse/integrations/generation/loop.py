@@ -12,6 +12,7 @@ from transformers import MaxLengthCriteria, PrefixConstrainedLogitsProcessor
 
 from fxfuse.integrations.generation.caches import Slots
 from fxfuse.integrations.generation.request import Request
+from fxfuse.integrations.generation.time_limit import TimeLimit
 from fxfuse.integrations.parts import is_stock
 from fxfuse.replay.shortcut import Shortcut
 
@@ -54,7 +55,7 @@ class Steps:
 
         # The caller's code might steer the model between steps, which only Dynamo's guards would notice.
         self._is_steered = any(
-            not is_stock(each) or isinstance(each, PrefixConstrainedLogitsProcessor)
+            not (is_stock(each) or type(each) is TimeLimit) or isinstance(each, PrefixConstrainedLogitsProcessor)
             for each in (*request.processors, *request.criteria)
         )
         self._step = self._new_step()
@@ -105,11 +106,13 @@ def decode(model: Any, request: Request, slots: Slots) -> Tensor:
         logits = None
         if pads and len(tokens) > 1:  # a single row ends the loop when it finishes
             tokens = torch.where(finished, request.config._pad_token_tensor, tokens)
-        column = tokens[:, None]
-        sequences = torch.cat([sequences, column], dim=-1)
+        sequences = torch.cat([sequences, tokens[:, None]], dim=-1)
+        column = sequences[:, -1:]  # a criterion's edit shows here, as in the stock loop, and a streamer's does not
         length = sequences.shape[1]
         for criterion in criteria if length <= positions else request.criteria:  # there transformers warns
             finished = finished | criterion(sequences, None)
+        if finished.dtype != torch.bool:  # of an integer, the stock loop reads the lowest bit
+            finished = (finished & 1).bool()
 
         goes_on = length < limit
         if streamer is not None or (criteria and goes_on):
@@ -122,7 +125,7 @@ def decode(model: Any, request: Request, slots: Slots) -> Tensor:
             on_host = download.wait()
             if streamer is not None:
                 streamer.put(on_host[1])
-            goes_on = goes_on and not all(on_host[0].tolist())
+            goes_on = goes_on and not on_host[0].all()
         if not goes_on:
             break
         if logits is None:

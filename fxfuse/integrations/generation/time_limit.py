@@ -1,0 +1,23 @@
+"""`max_time` without the time that fxfuse takes to compile and tune, which would end a first call after one token."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from transformers import MaxTimeCriteria
+
+from fxfuse.runtime.progress import waits
+
+
+class TimeLimit:
+    def __init__(self, stock: Any) -> None:
+        self._stock, self._start = copy.copy(stock), stock.initial_timestamp - waits.seconds
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._stock.initial_timestamp = self._start + waits.seconds
+        return self._stock(*args, **kwargs)
+
+
+def without_waits(criteria: Any) -> Any:
+    return type(criteria)(TimeLimit(each) if type(each) is MaxTimeCriteria else each for each in criteria)
