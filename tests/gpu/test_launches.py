@@ -68,7 +68,7 @@ def decode_work(name, layers, count):
 
 @pytest.mark.parametrize(
     ("name", "depth", "most"),
-    [("llama", 16, 4), ("gpt2", 3, 3), swept("gptj", 12, 4), swept("qwen3", 4, 4), swept("neox", 4, 4)],
+    [("llama", 16, 4), swept("gpt2", 3, 3), swept("gptj", 12, 4), swept("qwen3", 4, 4), swept("neox", 4, 4)],
 )
 def test_a_further_layer_adds_nothing_to_a_decode_step(name, depth, most):
     """The embedding, the mask's spans, the rotary tables and the counters take one launch each.
