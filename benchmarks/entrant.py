@@ -142,7 +142,7 @@ def _start(bench: Bench, workload: Workload, name: str) -> dict[str, Any]:
     found = _contender.set_up | {"warm_up_s": time.perf_counter() - start}
     _contender.prompt()  # which is timed too, and must find nothing left to tune
     require(name == EAGER or inductor_private.graphs_compiled() > graphs, f"{name} compiled nothing")
-    attention.require_called(found.get("attention"), "\n".join(modules))
+    attention.require_called(_contender.set_up.get("attention"), "\n".join(modules))
     if name == OURS:
         require_generated(seen, "auto")
         report = fxfuse.report(_contender.model)

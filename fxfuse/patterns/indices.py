@@ -67,7 +67,9 @@ def _after(node: Node, depth: int) -> _Ramp | None:
         return None if ramp.start or ramp.step else ramp
     if is_op(node, aten.diff) and (named["n"], named["append"], axis) == (1, None, ramp.axis):
         before = named["prepend"]
-        continues = before is None or (shape(before)[axis] == 1 and _value(before, depth) == ramp.start - ramp.step)
+        continues = before is None or (
+            shape(before)[ramp.axis] == 1 and _value(before, depth) == ramp.start - ramp.step
+        )
         return _Ramp(ramp.step) if continues and dtype(node) == torch.int64 else None
     if (other := _value(named.get("other"), depth)) is None:
         return None

@@ -22,7 +22,7 @@ def register(op: Any, function: Callable[..., Any]) -> None:
 
     lowering.make_fallback(op, _as_traced, warn=False)
     stock = lowering.lowerings[op]
-    op.overloadpacket.run = function
+    op.overloadpacket.run, name = function, f"torch.ops.{op.overloadpacket}.run"
 
     def lower(*args: Any, **kwargs: Any) -> Any:
         before = len(V.graph.operations)
@@ -31,7 +31,7 @@ def register(op: Any, function: Callable[..., Any]) -> None:
             if isinstance(node, ir.MultiOutput):
                 node.skip_size_stride_alignment_checks = True
             elif isinstance(node, ir.FallbackKernel) and node.op_overload is op:
-                node.python_kernel_name = f"torch.ops.{op.overloadpacket}.run"
+                node.python_kernel_name = name
         return outputs
 
     lowering.lowerings[op] = lower
