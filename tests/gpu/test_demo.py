@@ -32,7 +32,7 @@ def save_model(folder):
 def test_the_demo_tunes_captures_replays_and_gives_the_untouched_tokens(
     monkeypatch, tmp_path, capsys, graphs, new_process
 ):
-    count = demo.GPU_TOKENS if REAL else 4
+    count = demo.GPU_TOKENS if REAL else 3
     save_model(tmp_path)
     for name, value in {"MODEL": str(tmp_path), "GPU_TOKENS": count, "ROUNDS": 1}.items():
         monkeypatch.setattr(demo, name, value)

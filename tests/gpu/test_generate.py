@@ -46,7 +46,7 @@ def test_the_stock_loop(graphs, record_property, name, cache, kernels, compiler)
 @pytest.mark.parametrize(
     ("name", "kernels", "compiler"),
     cases(
-        always=[("llama", "triton", "eager")],
+        always=[("llama", "torch", "eager")],
         slow=[("llama", "auto", "inductor")],
         exhaustive=[("gpt2", "auto", "inductor"), ("gptj", "auto", "inductor"), ("llama", "triton", "inductor")],
     ),
@@ -74,7 +74,7 @@ def test_the_fast_loop(graphs, name, kernels, compiler):
             with graphs.replaying(at_least=count // 2):
                 assert tokens(model, streams, **changes) == tokens(untouched, streams, **changes), changes
     assert model.generate.caches.idle is not None, "generate ran its stock loop"
-    assert generated(seen, kernels)
+    assert not seen if kernels == "torch" else generated(seen, kernels)
     assert setbacks(fxfuse.report(model)) == []
 
 

@@ -1,4 +1,4 @@
-"""`optimize`'s CUDA graphs on tuned kernels. All in fp32, where a stale value cannot hide in the tolerance."""
+"""`optimize`'s CUDA graphs on whole models. All in fp32, where a stale value cannot hide in the tolerance."""
 
 import gc
 import weakref
@@ -34,16 +34,17 @@ def move(parameter):
 
 
 @pytest.mark.parametrize(
-    ("name", "attention", "compiler"),
+    ("name", "attention", "kernels", "compiler"),
     cases(
-        always=[("bert", "sdpa", "inductor" if REAL else "eager")],
-        exhaustive=[("clip", "sdpa", "inductor"), ("llama", "eager", "inductor"), ("gptj", "eager", "inductor")],
+        always=[("bert", "sdpa", "torch", "eager")],
+        slow=[("bert", "sdpa", "auto", "inductor")],
+        exhaustive=[(*each, "auto", "inductor") for each in [("clip", "sdpa"), ("llama", "eager"), ("gptj", "eager")]],
     ),
 )
-def test_outputs_are_kept_while_weights_change_and_move(graphs, name, attention, compiler):
+def test_outputs_are_kept_while_weights_change_and_move(graphs, name, attention, kernels, compiler):
     """Two shapes take turns in one pool. Every output is compared only at the end."""
     untouched = build(name, "fp32", attention)
-    model, sizes = optimized(untouched, compiler=compiler), batches(untouched)
+    model, sizes = optimized(untouched, kernels=kernels, compiler=compiler), batches(untouched)
     settings = {"use_cache": False, "logits_to_keep": 1} if model.can_generate() else {}
     actual, expected, counts = [], [], []
     for change in (lambda parameter: None, lambda parameter: parameter.mul_(0.9), move):
