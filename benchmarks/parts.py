@@ -30,6 +30,7 @@ def parts(bench: Bench) -> list[Part]:
         ),
         _tests("usage", "changed, moved, copied and adapted models, other loops, varied requests", "test_usage"),
         _tests("limits", "offsets past 2^31, over 65,535 blocks, and a GPU that is not current", "test_limits"),
+        _tests("rivals", "the attention kernels and the values of the timings' rivals", "test_rivals"),
         *_training("bf16"),
         *(
             _tests(f"precision.{name}", "every schedule of every kernel, then whole models", f"test_precision[{name}")
