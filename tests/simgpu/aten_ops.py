@@ -82,7 +82,7 @@ class Kernel:
             positional, keywords = _on_cpu(given)
             with _seeded(seed):
                 values = self.on_cpu(*positional, **keywords)
-            for output, value in zip(_on_cpu(outputs), _leaves(values), strict=False):
+            for output, value in zip(_on_cpu(outputs), _tensors(values), strict=False):
                 output.copy_(value)
 
         if not (DRY and any(tensor.is_floating_point() for tensor in _tensors((args, kwargs, result)))):

@@ -54,6 +54,11 @@ def _product(left, right, _):
     return left.float() @ right.float()
 
 
+def _layer_norm_backward(*args):
+    """On CUDA the statistics are in fp32 whatever the weights are in."""
+    return torch.ops.aten.native_layer_norm_backward(*(x.float() if torch.is_tensor(x) else x for x in args))
+
+
 ON_CPU = {
     "_scaled_dot_product_flash_attention": _flash,
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
@@ -64,5 +69,6 @@ ON_CPU = {
     "_softmax": lambda x, dim, widens: (x.float() if widens else x).softmax(dim),
     "_log_softmax": lambda x, dim, widens: (x.float() if widens else x).log_softmax(dim),
     "_softmax_backward_data": lambda *args: torch.ops.aten._softmax_backward_data(*args[:3], args[0].dtype),
+    "native_layer_norm_backward": _layer_norm_backward,
     "histc": lambda x, *args: x.float().histc(*args),
 }
