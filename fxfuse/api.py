@@ -123,13 +123,13 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
 
 def scaling_state(model: torch.nn.Module) -> dict[str, Any]:
     """A copy of the amax histories of a model that is optimised with an `FP8Recipe`. `torch.save` can write it."""
-    return scaling.as_state(_histories(model))
+    return scaling.as_state(*_histories_and_shapes(model))
 
 
 def load_scaling_state(model: torch.nn.Module, state: Mapping[str, Any]) -> None:
     """Replaces the model's amax histories with those from `scaling_state`, so that a run goes on as it would have."""
-    histories = _histories(model)
-    histories.load(scaling.from_state(state, histories.recipe, dict(model.named_parameters())))
+    histories, shapes = _histories_and_shapes(model)
+    scaling.load_state(histories, state, shapes)
 
 
 def shard(model: Model, mesh: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Model:
@@ -158,12 +158,16 @@ def save(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
     saving.save(model, path)
 
 
-def _histories(model: torch.nn.Module) -> scaling.Histories:
+def _histories_and_shapes(model: torch.nn.Module) -> tuple[scaling.Histories, scaling.Shapes]:
+    """Both go by the names in the outermost optimised model. A sharded parameter has the shape of the whole."""
     _check_module(model)
     optimization = optimization_of(model)
     if optimization is None or not isinstance(recipe := optimization.options.precision, FP8Recipe):
         raise ValueError("the model has no scaling state; call fxfuse.optimize(model, precision=FP8Recipe()) first")
-    return optimization.journal_of(model).ledger.histories_for(recipe)
+    journal = optimization.journal_of(model)
+    root = model if journal.model is None else journal.model
+    shapes = {name: (state.split_of(root, name) or parameter).shape for name, parameter in root.named_parameters()}
+    return journal.ledger.histories_for(recipe), shapes
 
 
 def _with_shard_remarks(found: Report, model: torch.nn.Module) -> Report:

@@ -4,6 +4,7 @@ import collections
 import copy
 import io
 import math
+import warnings
 
 import pytest
 import torch
@@ -116,6 +117,7 @@ def state(name="up.weight", history=None, version=1):
         ([], "expected what fxfuse.scaling_state returned"),
         (state(version=2), "version 2, and this release reads 1"),
         (state("side.weight"), "no parameter 'side.weight'"),
+        (state() | {"matrices": 3}, "not a mapping from names to shapes"),
         (state(history=torch.ones(3, 9)), "amax_history_len is 4"),
         (state(history=torch.full((3, 4), math.nan)), "not finite"),
     ],
@@ -126,6 +128,61 @@ def test_version_1_loads_and_a_bad_state_changes_nothing(bad, cause):
     with pytest.raises(ValueError, match=cause):
         fxfuse.load_scaling_state(model, bad)
     assert_same(fxfuse.scaling_state(model), state())
+
+
+def layered(depth, width=16, called=None, **options):
+    model = Block(lambda m, x: m.layers[:called](x))
+    model.layers = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth)))
+    return fxfuse.optimize(model, precision=FP8Recipe(amax_history_len=4), **STRICT | {"kernels": "torch"}, **options)
+
+
+def without_matrices(*layers):
+    return {"version": 1, "amax_history": {f"layers.{n}.weight": torch.full((3, 4), 50.0) for n in layers}}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("depth", "width", "steps", "cause"),
+    [
+        (3, 16, 1, "'layers.3.weight' is absent in that one"),
+        (3, 16, 0, "'layers.3.weight' is absent in that one"),
+        (5, 16, 0, "'layers.4.weight' is .16, 16. in that one and absent here"),
+        (4, 32, 0, "'layers.0.weight' is .32, 32. in that one and .16, 16. here"),
+    ],
+)
+def test_the_state_of_a_model_of_another_size_is_refused(depth, width, steps, cause):
+    other, model = layered(depth, width), layered(4)
+    for _ in range(steps):
+        gradients(other, torch.randn(4, width))
+    with pytest.raises(ValueError, match=f"of another model: {cause}"):
+        fxfuse.load_scaling_state(model, fxfuse.scaling_state(other))
+    assert fxfuse.scaling_state(model)["amax_history"] == {}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("options", "saved", "running"),
+    [({}, [], [1, 2, 3]), ({"exclude": ["layers.2", "layers.3"]}, [1], [1]), ({"called": 3}, [1], [1])],
+    ids=["before any step", "excluded", "never called"],
+)
+def test_a_state_of_the_same_model_loads_with_or_without_matrices(options, saved, running):
+    model = layered(5, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*scaling state")
+        fxfuse.load_scaling_state(model, without_matrices(*saved))
+        gradients(model, torch.randn(4, 16))
+        fxfuse.load_scaling_state(resumed := layered(5, **options), after := fxfuse.scaling_state(model))
+    assert "layers.4.weight" in after["matrices"]
+    histories = fxfuse.scaling_state(resumed)["amax_history"]
+    older = {name: history[0, 1].item() for name, history in histories.items()}
+    assert older == {f"layers.{n}.weight": 50.0 * (n in saved) for n in running}
+
+
+@pytest.mark.oldest
+def test_a_smaller_models_state_without_matrices_warns_at_the_first_step():
+    fxfuse.load_scaling_state(model := layered(4), without_matrices(1))
+    with pytest.warns(UserWarning, match="no history for 'layers.2.weight'.*fewer layers"):
+        gradients(model, torch.randn(4, 16))
 
 
 @pytest.mark.parametrize(
