@@ -1,17 +1,22 @@
-"""What transformers does to a checkpoint's names and tensors as it loads or saves them."""
+"""What transformers does to a checkpoint's names, tensors and configs as it loads or saves them."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import conversion_mapping, core_model_loading
+from transformers import GenerationConfig, conversion_mapping, core_model_loading
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+
+ReadConfig = Callable[[str], dict[str, Any] | None]  # a checkpoint's JSON file by its name, if it has one
 
 
 @dataclass(eq=False)
@@ -51,21 +56,73 @@ def renamed(model: Any, keys: Iterable[str], state: Mapping[str, Tensor]) -> tup
     return found, list(conversions.values())
 
 
+def unexpected(model: Any, keys: Iterable[str]) -> set[str]:
+    """Those of the unused `keys` that the model does not declare harmless, as it does masks that it once saved."""
+    info = SimpleNamespace(missing_keys=set(), unexpected_keys=set(keys))
+    model._adjust_missing_and_unexpected_keys(info)
+    return set(info.unexpected_keys)
+
+
+def loaded_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
+    """Some modules overflow in half precision, such as T5's `wo`, so transformers loads them in fp32."""
+    if not (plan := model._get_dtype_plan(dtype)):
+        return dtype
+    pattern, globs, _ = core_model_loading.build_glob_alternation(list(plan))
+    return plan[globs[str(match.lastgroup)]] if (match := pattern.search(name)) else dtype
+
+
+def quantisation(model: Any, read: ReadConfig) -> str | None:
+    """The method that a checkpoint's config names, unless `from_pretrained` has built the model's layers for one."""
+    fields = {} if _is_quantised(model) else read(CONFIG_NAME) or {}
+    for config in (fields, *(each for each in fields.values() if isinstance(each, dict))):
+        if settings := config.get("quantization_config"):
+            return str(settings.get("quant_method", "an unnamed method") if isinstance(settings, dict) else settings)
+    return None
+
+
+def _is_quantised(model: Any) -> bool:
+    return getattr(model, "hf_quantizer", None) is not None
+
+
+def generation_config(model: Any, read: ReadConfig) -> GenerationConfig | None:
+    """As `from_pretrained` chooses it. Its own reader takes a file with a byte order mark to be absent."""
+    if not model.can_generate():
+        return None
+    if (fields := read(GENERATION_CONFIG_NAME)) is not None:
+        new = GenerationConfig.from_dict(fields)
+        new._original_object_hash = hash(new)
+    elif (fields := read(CONFIG_NAME)) is not None:
+        new = GenerationConfig.from_model_config(fields)
+    else:
+        return None
+    old = model.generation_config
+    if getattr(old, "_original_object_hash", None) != hash(old) and old not in (new, GenerationConfig()):
+        warnings.warn(
+            "the checkpoint's generation settings replace the changes to model.generation_config; "
+            "make them after fxfuse.load",
+            stacklevel=1,
+        )
+    return new
+
+
 def as_saved(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return core_model_loading.revert_weight_conversion(model, dict(tensors))
 
 
-def tied_copies(model: Any) -> set[str]:
-    """The names that a checkpoint leaves out."""
-    return set(getattr(model, "all_tied_weights_keys", None) or ())
+def tied_copies(model: Any) -> dict[str, str]:
+    """The model's own table of the names that a checkpoint leaves out, each with the name that it is tied to."""
+    return getattr(model, "all_tied_weights_keys", None) or {}
 
 
 def save_configs(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
+    if not _is_quantised(model):  # it may be built from a quantised checkpoint's config, but its weights are plain
+        vars(config).pop("quantization_config", None)
     config.save_pretrained(folder)
     if model.can_generate() and getattr(model, "generation_config", None) is not None:
-        model.generation_config.save_pretrained(folder)
+        # `save_pretrained` refuses settings that many checkpoints have, such as a temperature without sampling.
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
 
 
 def fill_buffers(model: Any, module: torch.nn.Module) -> None:

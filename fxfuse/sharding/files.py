@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -20,11 +22,14 @@ class Files:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}  # as safetensors spells them, such as BF16 or F8_E4M3
         self._places: dict[str, Path] = {}
         for file in _files(Path(self.path).expanduser() if _is_local(self.path) else _downloaded(self.path)):
             try:
                 with safe_open(file, "pt") as opened:
-                    shapes = {key: tuple(opened.get_slice(key).get_shape()) for key in opened.keys()}  # noqa: SIM118
+                    slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+                    shapes = {key: tuple(each.get_shape()) for key, each in slices.items()}
+                    self.dtypes |= {key: each.get_dtype() for key, each in slices.items()}
             except SafetensorError as error:
                 raise ValueError(f"{file} is not a whole safetensors file ({error})") from error
             if twice := sorted(shapes.keys() & self.shapes.keys()):
@@ -36,6 +41,17 @@ class Files:
         """A copy. The file is mapped anew each time, or all that has been read would stay resident."""
         with safe_open(self._places[key], "pt") as opened:
             return opened.get_tensor(key).clone() if split is None else split.take(opened.get_slice(key), rank)
+
+    def config(self, name: str) -> dict[str, Any] | None:
+        """The JSON file `name` beside the weights. A file that `from_pretrained` would not open has none."""
+        path = Path(self.path).expanduser()
+        if not _is_local(self.path):
+            file = _downloaded_if_there(self.path, name)
+        elif path.is_dir():
+            file = path / name
+        else:
+            file = path.with_name(name) if path.name in (SINGLE, INDEX) else None
+        return _json_object(file) if file is not None and file.is_file() else None
 
 
 def _is_local(path: str) -> bool:
@@ -63,6 +79,19 @@ def _downloaded(name: str) -> Path:
         ) from error
 
 
+def _downloaded_if_there(repository: str, name: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        return Path(hf_hub_download(repository, name))
+    except errors.LocalEntryNotFoundError:
+        if try_to_load_from_cache(repository, name) is None:  # the cache also records files that do not exist
+            warnings.warn(f"the Hub cannot be reached, so any {name} of {repository} is not read", stacklevel=1)
+    except errors.EntryNotFoundError:
+        pass
+    return None
+
+
 def _files(path: Path) -> list[Path]:
     if path.is_dir():
         named = [path / name for name in (SINGLE, INDEX) if (path / name).is_file()]
@@ -82,6 +111,16 @@ def _files(path: Path) -> list[Path]:
 
 def _listed(index: Path) -> list[str]:
     try:
-        return sorted(set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        return sorted(set(_json_object(index)["weight_map"].values()))
+    except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{index} is not an index with a weight_map") from error
+
+
+def _json_object(file: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(file.read_bytes())  # given bytes, json accepts a byte order mark
+    except ValueError as error:
+        raise ValueError(f"{file} is not valid JSON ({error})") from error
+    if not isinstance(fields, dict):
+        raise ValueError(f"{file} holds no JSON object")
+    return fields
