@@ -14,7 +14,7 @@ from fxfuse.codegen.launch import bind
 from fxfuse.codegen.tiles import Tile, gpu_tiles
 from fxfuse.ir.expr import rounded
 from fxfuse.ir.specs import Operand, Output, RowSpec
-from fxfuse.runtime import devices
+from fxfuse.runtime import devices, triton_private
 from fxfuse.runtime.devices import Gpu, Interpreter, device_for
 from fxfuse.runtime.offline import SHARED_BYTES
 from tests.codegen import specs
@@ -93,10 +93,12 @@ class TestGpu:
     def test_a_launch_goes_to_the_tensors_device(self, second_gpu, monkeypatch):
         (gpu, current), call, seen = second_gpu, attention_call(), []
         kernel = devices.load(call.source)
-        monkeypatch.setattr(kernel, "run", lambda *, grid, warmup, **keywords: seen.append((grid, keywords, *current)))
+        compiled = SimpleNamespace(function=None, packed_metadata=None, run=lambda *args: seen.append((args, *current)))
+        monkeypatch.setattr(kernel, "warmup", lambda *, grid, **keywords: seen.append((keywords, *current)) or compiled)
+        monkeypatch.setattr(triton_private, "current_stream", lambda index: f"the stream of GPU {index}")
         gpu.launch(call.source, call, Tile(64, 32, 128, 3, 8, 255))
-        ((grid, keywords, device),) = seen
-        assert (grid, device) == ((4,), gpu.device)
+        (keywords, compiled_on), (args, launched_on) = seen
+        assert (args[:4], compiled_on, launched_on) == ((4, 1, 1, "the stream of GPU 1"), gpu.device, gpu.device)
         options = {name: value for name, value in keywords.items() if name not in kernel.arg_names}
         assert options == {"num_stages": 3, "num_warps": 8, "maxnreg": 255, "enable_fp_fusion": True}
         assert keywords.keys() >= set(kernel.arg_names)
