@@ -31,6 +31,17 @@ def only_value(node: Node) -> int | None:
     return _value(node, _DEPTH)
 
 
+def looked_up(node: Node) -> tuple[Node, int] | None:
+    """If `node` indexes every axis of positions that count up by one: the index that it equals, and by what offset."""
+    if not is_op(node, aten.index) or (table := _ramp(first_input(node), _DEPTH)) is None or table.step != 1:
+        return None
+    indices = arguments(node)["indices"]
+    if len(indices) != rank(first_input(node)) or not all(is_tensor(i) and dtype(i) == torch.int64 for i in indices):
+        return None
+    index = _ramp(indices[table.axis], _DEPTH)  # a negative one would count from the end
+    return (indices[table.axis], table.start) if index and min(index.start, index.step) >= 0 else None
+
+
 def _value(node: Any, depth: int) -> int | None:
     ramp = _ramp(node, depth)
     return None if ramp is None or ramp.step else ramp.start

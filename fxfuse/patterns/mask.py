@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.factors import is_refolding
-from fxfuse.patterns.indices import only_value
+from fxfuse.patterns.indices import looked_up, only_value
 from fxfuse.patterns.nodes import (
     agree,
     arguments,
@@ -273,6 +273,8 @@ def _affine_step(node: Node, axes: tuple[int, ...]) -> _Affine | None:
     if is_op(node, aten.arange) and named.get("step", 1) == 1 and axes[0] and shape(node) != (1,):
         start = _affine(named.get("start", 0))
         return start and _Affine(int(axes[0] == _KEYS), int(axes[0] == _QUERIES), start.offset)
+    if (lookup := looked_up(node)) and (index := _affine(lookup[0], axes)):
+        return replace(index, offset=None if index.offset is None else index.offset + lookup[1])
     if is_op(node, aten.unsqueeze):
         place = named["dim"] % rank(node)
         return _affine(named["self"], axes[:place] + axes[place + 1 :])

@@ -68,7 +68,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("target", ["llama-decode", swept("llama-ragged"), swept("bert-padded")])
+@pytest.mark.parametrize("target", ["bert-padded", swept("llama-decode"), swept("llama-ragged")])
 def test_a_target_goes_from_warm_up_to_the_report(run, target):
     results = run(target)
     records = results.of()

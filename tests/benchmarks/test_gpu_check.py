@@ -22,11 +22,8 @@ def records(folder):
     return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize(
-    "names",
-    [["limits"], pytest.param([], marks=pytest.mark.sweep)],
-    ids=["one part", "every part"],
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("names", [["limits"], []], ids=["one part", "every part"])
 def test_the_cpu_mode_runs_from_a_bare_checkout_and_claims_no_speed(names, tmp_path):
     command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--cpu", "--budget", "3000", *names]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

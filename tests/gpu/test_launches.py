@@ -18,6 +18,8 @@ from tests.support import Block, assert_same, swept
 pytestmark = pytest.mark.gpu
 
 FILLED, SLOTS = 8, 32
+# Only torch 2.11 took exponential time over a deep model.
+LLAMAS = [("llama", 16, 4)] if torch.__version__ < "2.12" else [("llama", 3, 4), swept("llama", 16, 4)]
 
 
 def pair(name, layers):
@@ -68,7 +70,7 @@ def decode_work(name, layers, count):
 
 @pytest.mark.parametrize(
     ("name", "depth", "most"),
-    [("llama", 16, 4), swept("gpt2", 3, 3), swept("gptj", 12, 4), swept("qwen3", 4, 4), swept("neox", 4, 4)],
+    [*LLAMAS, swept("gpt2", 3, 3), swept("gptj", 12, 4), swept("qwen3", 4, 4), swept("neox", 4, 4)],
 )
 def test_a_further_layer_adds_nothing_to_a_decode_step(name, depth, most):
     """The embedding, the mask's spans, the rotary tables and the counters take one launch each.

@@ -8,7 +8,6 @@ from fxfuse.runtime.schedules import launches
 from tests.patterns.test_mask import APPLIED
 from tests.support import Block, check, swept
 
-pytestmark = pytest.mark.oldest
 LENGTH = 6
 
 
@@ -66,6 +65,27 @@ def test_only_a_term_that_holds_everywhere_is_dropped(term, applied, causal):
     assert attentions(Block(forward), *torch.randn(3, 2, 1, LENGTH, 16)) == {(causal and is_proven, is_proven)}
 
 
+@pytest.mark.parametrize(
+    ("positions", "shift", "ahead", "is_causal"),
+    [
+        (lambda k: k + 3, 0, 0, True),
+        (lambda k: k + 3, 0, 1, False),
+        (lambda k: k, 2, 0, False),
+        (lambda k: k % 4, 0, 0, False),
+        (lambda k: torch.arange(0, -len(k), -1), 0, 0, False),
+    ],
+    ids=["counting", "one ahead", "negative indices", "restarting", "falling"],
+)
+def test_positions_that_count_up_compare_as_their_indices_do(positions, shift, ahead, is_causal):
+    def forward(self, q, k, v):
+        index, batch = torch.arange(k.shape[2]), torch.arange(2)[:, None, None, None]
+        table, index = positions(index)[None].expand(2, -1), index - shift
+        return APPLIED["sdpa"](q, k, v, table[batch, index] <= table[batch, index[:, None]] + ahead)
+
+    assert attentions(Block(forward), *torch.randn(3, 2, 1, LENGTH, 16)) == {(is_causal, is_causal)}
+
+
+@pytest.mark.oldest
 @pytest.mark.parametrize(("name", "causal"), [("llama", True), swept("gpt2", True), ("bert", False)])
 def test_a_call_with_no_mask_needs_no_summary(name, causal):
     model = models.build(name, layers=1)

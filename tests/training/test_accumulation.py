@@ -12,7 +12,6 @@ from fxfuse.runtime.schedules import launches
 from tests.support import STRICT, Block, swept
 from tests.training.support import leaves
 
-pytestmark = pytest.mark.oldest
 WEIGHTS = {"a": (32, 32), "b": (32, 32), "c": (32,), "d": (32,), "row": (1, 32), "whole": (2, 3, 32)}
 BLOCKS = {
     "two biases": lambda m, x, y: F.linear(x, m.a, m.c) + F.linear(x, m.b, m.d) + y,
