@@ -21,7 +21,7 @@ from benchmarks.bench import Bench, require_same
 from benchmarks.cases import Case, CheckFailed, Outcome
 from benchmarks.contenders import EAGER, OURS, names_for
 from benchmarks.workers import Result, Worker
-from benchmarks.workloads import Target
+from benchmarks.workloads import Target, Workload
 
 TIME, KERNELS = "time", "kernels"
 _RESTART = "second process"  # of fxfuse, which also times the kernels one by one
@@ -79,8 +79,11 @@ class Contest:
             for process in self._processes:
                 process.worker.stop()
 
+    def _workload(self, target: Target) -> Workload:
+        return target.workload.tiny() if self._bench.tiny else target.workload
+
     def _enter(self, target: Target, name: str) -> None:
-        bench, workload = self._bench, target.workload.tiny() if self._bench.tiny else target.workload
+        bench, workload = self._bench, self._workload(target)
         own = entrant.folder(bench, workload, OURS if name == _RESTART else name)
         first = (
             partial(entrant.restart, bench, workload)
@@ -88,6 +91,8 @@ class Contest:
             else partial(entrant.warm_up, bench, workload, name, own)
         )
         due: deque[tuple[str, Callable[[], Outcome]]] = deque([(name, first)])
+        if name == _RESTART and self._quick:  # tracing the model again would delay the verdict
+            due.clear()
         if name == _RESTART and KERNELS in self._wanted[target]:
             due.append((KERNELS, partial(entrant.prepare_kernels, bench, workload, not self._quick)))
         threads = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": str(max((os.cpu_count() or 1) // 4, 1))}
@@ -136,7 +141,9 @@ class Contest:
                 except CheckFailed as failure:
                     process.absence = str(failure)
                     yield Result(f"check/{target.name}/{name}", "failed", reason=process.absence)
-        contenders = {n: p.figures | _times(samples[n], target) for n, p in ready.items() if not p.absence}
+        contenders = {
+            n: p.figures | _times(samples[n], self._workload(target)) for n, p in ready.items() if not p.absence
+        }
         if EAGER not in contenders or OURS not in contenders:
             yield Result(case, "failed", reason=ready[OURS].absence or ready[EAGER].absence)
             return
@@ -151,13 +158,16 @@ class Contest:
         yield self._asked(case, start, lambda: details | self._ask(ready[EAGER], entrant.floor))
 
     def _error(self, target: Target, name: str) -> float:
-        workload = target.workload.tiny() if self._bench.tiny else target.workload
+        workload = self._workload(target)
         files = ((name, entrant.VALUES), (EAGER, entrant.VALUES), (EAGER, entrant.EXACT))
         values = (torch.load(entrant.folder(self._bench, workload, whose) / file) for whose, file in files)
         return require_same(*values, who=name)
 
     def _time_kernels(self, target: Target) -> Iterator[Result]:
-        for ours in (each for each in self._processes if each.target == target and each.has_kernels):
+        ready = [each for each in self._processes if each.target == target and each.has_kernels]
+        if not ready:
+            yield Result(f"time/{target.name}", "not run", reason="its kernels were not ready")
+        for ours in ready:
             ask = partial(self._ask, ours, entrant.time_kernels)
             result = self._asked(f"time/{target.name}", time.monotonic(), ask)
             for name, details in result.details.items() if result.status == "passed" else ():
@@ -208,10 +218,10 @@ def _part(target: Target, stage: str) -> str:
     return f"{target.name}.{TIME if stage in (EAGER, _RESTART) else stage}"
 
 
-def _times(samples: dict[str, list[float]], target: Target) -> dict[str, float]:
+def _times(samples: dict[str, list[float]], workload: Workload) -> dict[str, float]:
     """A token's time is that of a whole `generate`, less that of one which ends with the prompt's own token."""
     (call, call_spread), (prompt, prompt_spread) = (_median_and_spread(samples[kind]) for kind in ("call", "prompt"))
-    steps = max(target.workload.new_tokens - 1, 1)
+    steps = max(workload.new_tokens - 1, 1)
     return {"call_ms": call, "median_ms": (call - prompt) / steps, "spread_ms": (call_spread + prompt_spread) / steps}
 
 

@@ -63,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     where = environment(bench)
     print(", ".join(f"{key} {value}" for key, value in where.items()), flush=True)
+    if bench.gpu and bench.tiny:
+        print("This GPU is simulated, so the models are tiny and no time or ratio says anything about speed.")
     has_tests = any(case.finds_cases for part in chosen for case in part.cases)
     variables = simulator.environment() if args.cpu and has_tests else {}
     pool = Pool(args.workers or _workers(bench), args.output / "workers.log", args.timeout, variables=variables)

@@ -58,19 +58,21 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(contest, "Worker", InThisProcess)
     monkeypatch.setattr(entrant, "_peak_bytes", lambda bench, real=entrant._peak_bytes: real(bench) + 1)  # 0 on a CPU
 
-    def run(name, stages=None):
+    def run(name, stages=None, quick=False):
         target, results = BY_NAME[name], Results(tmp_path / "results.jsonl", {"device": "cpu (interpreter)"})
         wanted = {target: stages or contest.stages(target)}
-        for part, result in contest.Contest(Keeping(False, tmp_path), wanted, tmp_path / "log").run(3600):
+        for part, result in contest.Contest(Keeping(False, tmp_path), wanted, tmp_path / "log", quick=quick).run(3600):
             results.add(part, result)
         return results
 
     return run
 
 
-@pytest.mark.parametrize("target", ["bert-padded", swept("llama-decode"), swept("llama-ragged")])
-def test_a_target_goes_from_warm_up_to_the_report(run, target):
-    results = run(target)
+@pytest.mark.parametrize(
+    ("target", "quick"), [("bert-padded", True), swept("llama-decode", False), swept("llama-ragged", False)]
+)
+def test_a_target_goes_from_warm_up_to_the_report(run, target, quick):
+    results = run(target, quick=quick)
     records = results.of()
     assert results.of(status="passed") == records
     (row,) = report.rows(records)
@@ -81,7 +83,8 @@ def test_a_target_goes_from_warm_up_to_the_report(run, target):
     lines = [line.split(" | ") for line in report.markdown(records) if line.startswith(f"| `{target}`")]
     assert [line[1] for line in lines[1:count]] == list(row.contenders)
     kernels = {line[1].split("_")[0]: line[-4:] for line in lines[count:]}
-    assert all("±" in cell for kind in ("matmul", "attention") for cell in kernels[kind])
+    for kind in ("matmul", "attention"):  # a quick run leaves Inductor's kernel out
+        assert ["±" in cell for cell in kernels[kind]] == [True, True, True, not quick]
     assert sum("(µs): floor" in line for line in report.brief(records)) == len(lines) - count
 
 
