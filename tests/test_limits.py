@@ -49,6 +49,24 @@ def test_an_empty_batch_or_sequence(shape):
     assert {remark.kind for remark in ran.remarks} == {"fused"}
 
 
+MASKINGS = {
+    "SDPA": lambda q, k, mask: sdpa(q, k, k, mask),
+    "SDPA, added": lambda q, k, mask: sdpa(q, k, k, torch.where(mask, 0.0, torch.finfo(q.dtype).min)),
+    "causal": lambda q, k, mask: sdpa(q, k, k, mask & mask.new_ones(q.shape[2], k.shape[2]).tril()),
+    "filled": lambda q, k, mask: (q @ k.mT).masked_fill(~mask, -math.inf).softmax(-1) @ k,
+}
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(2, 0, 0), (2, 3, 0), (0, 3, 3)])
+@pytest.mark.parametrize("name", MASKINGS)
+def test_an_empty_call_with_a_padding_mask(name, batch, queries, keys):
+    block = Block(lambda m, q, k, mask: MASKINGS[name](q, k, mask[:, None, None]))
+    ran = check(
+        block, torch.randn(batch, 2, queries, 8), torch.randn(batch, 2, keys, 8), torch.ones(batch, keys).bool()
+    )
+    assert [remark.kind for remark in ran.remarks] == ["fused"]
+
+
 def test_no_keys():
     ran = check(Block(lambda m, q, k: (q @ k.mT).softmax(-1) @ k), torch.randn(2, 3, 8), torch.randn(2, 0, 8))
     assert not ran.output.any()

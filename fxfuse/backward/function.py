@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxfuse.ir.specs import Spec
 from fxfuse.torch_private import base_of
+from fxfuse.torch_private.batching import for_each_sample
 
 Run = Callable[[Spec, Sequence[Tensor]], list[Tensor]]
 Gradients = Sequence[Tensor | None]
@@ -51,9 +52,13 @@ class FusedOp(torch.autograd.Function):
                 "fxfuse's kernels have no second derivative (double backward), so create_graph=True cannot pass "
                 "through them; call fxfuse.restore(model) first"
             )
-        found = ctx.rule(ctx.saved_tensors, gradients) if any(g is not None for g in gradients) else {}
-        found = _unshared(found, gradients)
-        return None, *map(found.get, range(len(ctx.needs_input_grad) - 1))
+        saved = ctx.saved_tensors
+
+        def of_inputs(given: Gradients) -> Gradients:
+            found = _unshared(ctx.rule(saved, given), given) if any(g is not None for g in given) else {}
+            return [found.get(place) for place in range(len(ctx.needs_input_grad) - 1)]
+
+        return None, *for_each_sample(of_inputs, gradients)
 
 
 def _unshared(found: dict[int, Tensor], given: Gradients) -> dict[int, Tensor]:

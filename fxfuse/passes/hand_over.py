@@ -13,7 +13,8 @@ from fxfuse.passes.edit import Builder, inverse
 from fxfuse.passes.lower import Lowered
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, memory_order, rank, value
 from fxfuse.runtime.ops import Op
-from fxfuse.torch_private import faking
+from fxfuse.runtime.snapshot import SNAPSHOT
+from fxfuse.torch_private import faking, storage_of
 
 
 def hand_over(
@@ -39,6 +40,8 @@ def hand_over(
     tensors = []
     for argument in lowered.arguments:
         node = own(current.get(argument.node, argument.node), argument.node)
+        if trains and argument.is_operand and _views_an_input(node):
+            node = _snapshot(node, new)
         if not is_tensor(node):
             node = new.call(aten.scalar_tensor.default, node, dtype=torch.float32, device=value(new.origin).device)
         if argument.tail > 1 and rank(node) > 1:
@@ -67,6 +70,25 @@ def hand_over(
     for draw in lowered.draws:
         draw.meta["is_replaced"] = True
     current.update(replacements)
+
+
+def _views_an_input(node: Node) -> bool:
+    """Whether the tensor lies in the memory of an input that is no parameter and needs no gradient."""
+    if not is_tensor(node) or value(node).requires_grad:
+        return False
+    storage = storage_of(value(node))
+    while node.all_input_nodes:
+        node = node.all_input_nodes[0]
+        if is_tensor(node) and storage_of(value(node)) != storage:
+            return False
+    return node.op == "placeholder" and is_tensor(node) and not node.meta.get("is_parameter")
+
+
+def _snapshot(node: Node, new: Builder) -> Node:
+    """The caller may refill a mask before the backward pass has read it. All layers share one copy."""
+    if "snapshot" not in node.meta:
+        node.meta["snapshot"] = new.call(SNAPSHOT, node)
+    return node.meta["snapshot"]
 
 
 def call_op(op: Op, tensors: Sequence[Node], new: Builder, extras: Sequence[Node] = ()) -> list[Node]:

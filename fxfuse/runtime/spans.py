@@ -32,7 +32,7 @@ def spans(
     first = functools.reduce(torch.maximum, firsts, zero).clamp(max=keys)
     end = functools.reduce(torch.minimum, [*ends, *(row * (zero + keys) for row in rows)], zero + keys).clamp(min=0)
     solid = sure = zero == 0
-    if mask is not None:
+    if mask is not None and keys:
         lowest = 0.0 if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
         live, clear = (mask, mask) if mask.dtype == torch.bool else (~(mask <= lowest), mask == 0)
         index = torch.arange(keys, device=device)  # on int32 here, Inductor 2.11 writes a loop that does not compile

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import GraphModule, Node
 
-from fxfuse.torch_private import dtensors
+from fxfuse.torch_private import batching, dtensors
 
 tree_flatten, tree_leaves, tree_unflatten = pytree.tree_flatten, pytree.tree_leaves, pytree.tree_unflatten
 tree_map = pytree.tree_map
@@ -160,7 +160,7 @@ def inductor_settings(mode: str | None) -> dict[str, Any]:
 def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[str, Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(gm, list(example_inputs), config_patches=dict(settings))  # type: ignore[return-value]
+    return compile_fx(gm, list(example_inputs), batching.compile_graph, dict(settings))  # type: ignore[return-value]
 
 
 @torch.fx.has_side_effect

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fxfuse
-from tests.support import STRICT, Block, check
+from fxfuse.runtime.schedules import launches
+from tests.support import STRICT, Block, check, swept
 from tests.training.support import check_step, leaves
 
 pytestmark = pytest.mark.oldest
@@ -133,3 +134,40 @@ def test_an_output_needs_gradients_only_if_eagers_does(mode):
     with mode():
         expected = [t.requires_grad for t in model(torch.ones(8, 8))]
         assert [t.requires_grad for t in fxfuse.optimize(model, **STRICT)(torch.ones(8, 8))] == expected
+
+
+REFILLED = {
+    "a boolean mask": lambda h, mask: F.scaled_dot_product_attention(h, h, h, mask[:, None] > 0),
+    "a boolean input": lambda h, mask: F.scaled_dot_product_attention(h, h, h, mask[:, None].expand(-1, 8, -1)),
+    "an added mask": lambda h, mask: (h @ h.mT + mask[:, None]).softmax(-1) @ h,
+    "an addend": lambda h, mask: F.gelu(h + mask[:, None]),
+    "a converted factor": lambda h, mask: F.layer_norm(h * mask[..., None].float(), (8,)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "compiler"),
+    [
+        ("a boolean mask", torch.int64, "eager"),
+        ("a boolean input", torch.bool, "eager"),
+        swept("a boolean input", torch.bool, "inductor"),
+        swept("a boolean mask", torch.int64, "inductor"),
+        ("an added mask", torch.float32, "eager"),
+        ("an addend", torch.float32, "eager"),
+        ("a converted factor", torch.bool, "eager"),
+    ],
+)
+def test_an_input_that_eager_does_not_keep_may_be_refilled_before_the_backward_pass(name, dtype, compiler):
+    def block(m, x, mask):
+        return REFILLED[name](F.linear(REFILLED[name](F.linear(x, m.a), mask), m.b), mask)
+
+    model, x, found = Block(block, **SHAPES), torch.randn(2, 8, 8), []
+    for _ in range(2):
+        mask = (torch.arange(8) < torch.tensor([[5], [8]])).to(dtype)
+        with launches() as seen:
+            first = model(x, mask)
+            second = model(x, mask.copy_(mask.flip(0)))
+        found.append(torch.autograd.grad((first * x).sum() + second.sin().sum(), list(model.parameters())))
+        fxfuse.optimize(model, **STRICT | {"compiler": compiler})
+    assert seen
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)

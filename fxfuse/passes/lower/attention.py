@@ -53,7 +53,7 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
         Argument(f.source, f.transposed, match.folded_heads if f.unfolded else None)
         for f in (match.q, match.k, match.v)
     ]
-    tensors += [Argument(node, heads=match.folded_heads if node in folded else None) for node in operands]
+    tensors += [Argument(n, heads=match.folded_heads if n in folded else None, is_operand=True) for n in operands]
     query = new = None
     if part.query is not None:
         query, (tensors[0], *tables) = head_formula(part.query)

@@ -20,6 +20,7 @@ class Argument:
     heads: int | None = None  # its first axis is to be split into batch and this many heads
     tail: int = 1  # so many last axes are to be flattened
     order: tuple[int, ...] | None = None  # of its axes, once it has been given that many
+    is_operand: bool = False  # of a formula. Unlike a product's factor, torch might not keep it for a backward pass.
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def lower_row(part: Part, position: Mapping[Node, int]) -> Lowered:
     row = next(s for s in sorted(read, key=lambda s: shape(s) != full) if agree(sizes(s), sizes(part.root)))
     reader = Reader(part.nodes, dtype(row), [row])
     spec, results = _formulas(reader, ordered, full)
-    return Lowered(spec, [Argument(node) for node in reader.operands], results)
+    return Lowered(spec, [Argument(node, is_operand=node is not row) for node in reader.operands], results)
 
 
 def _formulas(reader: Reader, ordered: Sequence[Node], full: tuple[object, ...]) -> tuple[RowSpec, list[Node]]:
@@ -46,7 +46,7 @@ def lower_matmul(group: Group, position: Mapping[Node, int]) -> Lowered:
             tensors.append(Argument(linear.weight, linear.transposed))
             if linear.bias is not None:
                 tensors.append(Argument(linear.bias))
-        tensors.extend(Argument(node) for node in reader.operands[len(linears) :])
+        tensors.extend(Argument(node, is_operand=True) for node in reader.operands[len(linears) :])
         products = tuple(Product(inputs.index(linear.x), linear.bias is not None) for linear in linears)
         branches.append(Branch(products, epilogue))
         results.extend(stored)
