@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fxfuse.backward.attention import attention
-from fxfuse.backward.function import Run
-from fxfuse.backward.heads import heads
-from fxfuse.backward.matmul import matmul
-from fxfuse.backward.rows import row
+from fxfuse.codegen.attention.backward import attention
+from fxfuse.codegen.autograd import Run
+from fxfuse.codegen.heads.backward import heads
+from fxfuse.codegen.matmul.backward import matmul
+from fxfuse.codegen.row.backward import row
 from fxfuse.ir.specs import AttentionSpec, HeadsSpec, MatmulSpec, RowSpec, Spec
 
 

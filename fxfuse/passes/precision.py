@@ -11,8 +11,8 @@ import torch
 from torch.fx import Graph, Node
 
 from fxfuse import torch_private
+from fxfuse.codegen.matmul.scaled import Scaled, rescaled, rows_in_fp8
 from fxfuse.ir.expr import operand
-from fxfuse.ir.scaled import Scaled, rescaled, rows_in_fp8
 from fxfuse.ir.specs import MAX_ROW_WIDTH, MatmulSpec, Operand, Output, RowSpec
 from fxfuse.journal import Journal
 from fxfuse.options import Options

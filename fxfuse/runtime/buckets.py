@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fxfuse.codegen.launch import Call
+from fxfuse.codegen.matmul.packed import adjacency
 from fxfuse.codegen.tiles import power_of_two
 from fxfuse.ir.specs import AttentionGradSpec, AttentionSpec, MatmulSpec
-from fxfuse.runtime.packed import adjacency
 
 
 class Bucket(NamedTuple):

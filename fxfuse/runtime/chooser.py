@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from fxfuse.codegen.attention import vendor
 from fxfuse.codegen.launch import Call
 from fxfuse.remarks import Choice, Origin, summary
-from fxfuse.runtime import launch_cache, store, tuner, vendor
+from fxfuse.runtime import launch_cache, store, tuner
 from fxfuse.runtime.buckets import Bucket, bucket
 from fxfuse.runtime.capture import DEVICE_LOCK
 from fxfuse.runtime.devices import Device, Gpu

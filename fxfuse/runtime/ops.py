@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fxfuse.backward import with_gradients
-from fxfuse.backward.fp8 import fp8_matmul
 from fxfuse.codegen.launch import bind
+from fxfuse.codegen.matmul.fp8 import fp8_matmul
 from fxfuse.codegen.source import generate
 from fxfuse.ir.expr import RESULT
 from fxfuse.ir.reference import reference

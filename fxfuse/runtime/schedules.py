@@ -10,14 +10,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from fxfuse.codegen.attention import vendor as library
 from fxfuse.codegen.launch import Call, bind, bind_shares, bind_splits
+from fxfuse.codegen.matmul.packed import adjacency, products
 from fxfuse.codegen.source import Source
 from fxfuse.codegen.tiles import DECODE_PAIRS, DECODE_ROWS, Sizes, Tile
 from fxfuse.ir import reference
 from fxfuse.ir.specs import FP8, AttentionSpec, HeadsSpec, KernelSpec, MatmulSpec, RowSpec, Spec, writes_cache
-from fxfuse.runtime import vendor as library
 from fxfuse.runtime.devices import Device, Launcher
-from fxfuse.runtime.packed import adjacency, products
 
 _PROLOGUE_ROWS = 128  # up to which a repeated norm may still cost less than a launch
 

@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks import models
 from fxfuse.backward import with_gradients
-from fxfuse.backward.fp8 import fp8_matmul
+from fxfuse.codegen.matmul.fp8 import fp8_matmul
 from fxfuse.ir.specs import Spec
 from fxfuse.options import Options
 from fxfuse.survey import survey

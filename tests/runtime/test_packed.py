@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from fxfuse.codegen.launch import bind
+from fxfuse.codegen.matmul.packed import adjacency
 from fxfuse.ir.expr import operand
 from fxfuse.ir.reference import reference
 from fxfuse.ir.specs import Branch, MatmulSpec, Operand, Output, Product, RowSpec
 from fxfuse.runtime.devices import Interpreter
-from fxfuse.runtime.packed import adjacency
 from fxfuse.runtime.schedules import Split
 from tests.runtime.stand_in import TILES
 from tests.runtime.test_ops import GATED, run

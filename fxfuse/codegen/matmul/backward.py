@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.backward.function import Forward, Gradients, Run, differentiate
-from fxfuse.backward.rows import Derivative, Request, row, summed_to
+from fxfuse.codegen.autograd import Forward, Gradients, Run, differentiate
+from fxfuse.codegen.row.backward import Derivative, Request, row, summed_to
 from fxfuse.ir.expr import operand
 from fxfuse.ir.specs import FLOATS, Branch, MatmulSpec, Operand, Output, Product, RowSpec
 from fxfuse.torch_private import hint

@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fxfuse.backward.function import Forward, Gradients, Run, differentiate
-from fxfuse.backward.rows import summed_to
+from fxfuse.codegen.autograd import Forward, Gradients, Run, differentiate
+from fxfuse.codegen.row.backward import summed_to
 from fxfuse.ir.derivative import gradients
 from fxfuse.ir.expr import COLUMN, Expr, apply, number, operand, operands_in, substitute, walk, where
 from fxfuse.ir.specs import HeadFormula, HeadsSpec, Read

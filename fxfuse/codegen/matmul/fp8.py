@@ -16,10 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxfuse.backward.function import Run, differentiate
-from fxfuse.backward.matmul import Linear, Products, after_norm, as_matrix, forward, matmul, plain_product
+from fxfuse.codegen.autograd import Run, differentiate
+from fxfuse.codegen.matmul.backward import Linear, Products, after_norm, as_matrix, forward, matmul, plain_product
+from fxfuse.codegen.matmul.scaled import Scaled, rescaled
 from fxfuse.ir.expr import FLOAT32, operand
-from fxfuse.ir.scaled import Scaled, rescaled
 from fxfuse.ir.specs import FP8, MatmulSpec, Operand, Output, RowSpec
 from fxfuse.recipe import FP8Recipe
 

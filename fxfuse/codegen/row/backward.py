@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fxfuse.backward.function import Forward, Gradients, Run, differentiate
+from fxfuse.codegen.autograd import Forward, Gradients, Run, differentiate
 from fxfuse.ir.derivative import gradients
 from fxfuse.ir.expr import Expr, number, operand, operands_in, substitute, walk
 from fxfuse.ir.specs import Operand, Output, RowSpec

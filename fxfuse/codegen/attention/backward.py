@@ -10,9 +10,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fxfuse.backward.function import Forward, Gradients, Run, differentiate
-from fxfuse.backward.heads import heads
-from fxfuse.backward.rows import row, summed_to
+from fxfuse.codegen.autograd import Forward, Gradients, Run, differentiate
+from fxfuse.codegen.heads.backward import heads
+from fxfuse.codegen.row.backward import row, summed_to
 from fxfuse.ir.expr import PEAK, RESULT, TOTAL, apply, operand, operands_in, row_sum, substitute, where
 from fxfuse.ir.reference import reference
 from fxfuse.ir.specs import AttentionGradSpec, AttentionSpec, HeadsSpec, Operand, Output, RowSpec
