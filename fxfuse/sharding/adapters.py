@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from fxfuse.sharding.coordination import sync_rng
 from fxfuse.sharding.forwards import SplitLinear, split_forward
 from fxfuse.sharding.install import keep_split, split_linear, surround
 from fxfuse.sharding.plan import Form, Projection, Split
 from fxfuse.sharding.state import Ranks, shard_of
-from fxfuse.sharding.together import draw_alike
 from fxfuse.torch_private.distributed import child_table
 
 _REMEDY = "add it before fxfuse.shard"
@@ -65,7 +65,7 @@ class _AddsSplit:
         split = shard.splits.get(form.weight)
         if split is not None:
             layer.out_features, layer.in_features = split.shape[:: -1 if form.transposed else 1]
-        draw_alike(shard.ranks)
+        sync_rng(shard.ranks)
         type(layer).update_layer(layer, adapter_name, *args, **kwargs)
         _split(layer.lora_A[adapter_name] if by == "rows" else layer.lora_B[adapter_name], forward, split, shard.ranks)
 

@@ -14,12 +14,12 @@ from torch.nn import Module
 from fxfuse.precision.quantised import is_freed, note_peaks
 from fxfuse.remarks import Report
 from fxfuse.sharding.adapters import adopt_earlier, watch_for_adapters
+from fxfuse.sharding.coordination import all_or_none, gather_objects, sync_rng
 from fxfuse.sharding.install import install, keep_split
 from fxfuse.sharding.plan import joined
 from fxfuse.sharding.planner import make_plan
 from fxfuse.sharding.rounding import part_of, peaks, summed_axis
 from fxfuse.sharding.state import Ranks, mark, shard_of
-from fxfuse.sharding.together import draw_alike, from_all, together
 from fxfuse.sharding.tracing import stored
 from fxfuse.unloaded import guard_until_loaded
 
@@ -28,7 +28,7 @@ log = logging.getLogger("fxfuse")
 
 def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     ranks = _ranks_in(mesh)
-    with together(ranks), torch.inference_mode(False):
+    with all_or_none(ranks), torch.inference_mode(False):
         _check_is_whole(model)
         plan = make_plan(model, ranks.size, args, kwargs)
         tensors = dict(stored(model))
@@ -40,11 +40,11 @@ def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, An
                 noted[name] = peaks(parts[name], axis), peaks(whole, axis)
         digests = {"its plan": _digest((plan.splits, plan.projections, plan.surroundings, plan.attributes))}
         digests |= {name: _sample(parameter) for name, parameter in model.named_parameters()}
-    theirs = from_all(digests, ranks)
+    theirs = gather_objects(digests, ranks)
     for name in [*theirs[0]][::-1]:
         if odd := [rank for rank, each in enumerate(theirs) if each.get(name) != theirs[0][name]]:
             raise ValueError(f"the model differs between ranks 0 and {odd[0]} in {name}; build or load it alike on all")
-    draw_alike(ranks)
+    sync_rng(ranks)
 
     splits = {id(tensors[name]): split for name, split in plan.splits.items()}
     for name, tensor in tensors.items():

@@ -1,7 +1,7 @@
 """Finds the least change that makes a model's code agree with its smaller weights.
 
 The code may take a head count from an attribute, from its config or from a literal. Names say nothing here: a change
-stands only if the rehearsal gets further with it, and in the end every op must be as the plan expects.
+stands only if the dry run gets further with it, and in the end every op must be as the plan expects.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from torch.nn import Module
 
 from fxfuse.patterns.nodes import aten, first_input, is_op
 from fxfuse.remarks import unnumbered
+from fxfuse.sharding.dry_run import DryRun
 from fxfuse.sharding.plan import Plan, Sizes
-from fxfuse.sharding.rehearsal import Script
 from fxfuse.sharding.rules import EXPANSIONS, RESHAPES, shape
 
 MAX_TRIALS = 200  # for one kind of module
@@ -38,32 +38,32 @@ class _Change:
     new: Any = None
 
 
-def fit_constants(script: Script, plan: Plan) -> Plan | None:
+def fit_constants(dry_run: DryRun, plan: Plan) -> Plan | None:
     """The plan with the changes. If there are none that do, the flow is told what to give up, and this gives None."""
-    search, reached = _Search(script), script.rehearse(plan)
+    search, reached = _Search(dry_run), dry_run.first_mismatch(plan)
     while reached is not None:
         kinds = search.kinds_at(reached)
         if (found := search.past(kinds, plan, reached, iter(range(MAX_TRIALS)))) is None:
             nodes = [node for path in search.alike[kinds[0]] for node in search.nodes[path]]
-            script.flow.give_up(nodes, _REASON, script.nodes[reached].meta["source"])
+            dry_run.flow.give_up(nodes, _REASON, dry_run.nodes[reached].meta["source"])
             return None
         plan, reached = found
     return plan
 
 
 class _Search:
-    def __init__(self, script: Script) -> None:
-        self._script, self._model = script, script.flow.trace.model
+    def __init__(self, dry_run: DryRun) -> None:
+        self._dry_run, self._model = dry_run, dry_run.flow.trace.model
         self.nodes: dict[str, list[Node]] = defaultdict(list)  # inside blocks, by the module that runs them
-        for node in (*script.flow.held, *script.flow.rows):
+        for node in (*dry_run.flow.held, *dry_run.flow.rows):
             if node.meta["calls"]:
                 self.nodes[node.meta["calls"][-1].path].append(node)
         self._kinds: dict[str, Hashable] = {}
         self._ratios: dict[Hashable, list[Fraction]] = {}
         self.alike: dict[Hashable, list[str]] = defaultdict(list)
         for path, nodes in self.nodes.items():
-            pairs = {pair for node in nodes for pair in zip(script.shape(node), shape(node), strict=True) if pair[1]}
-            ratios = {Fraction(*pair) for pair in pairs} | {Fraction(1, script.flow.ranks)}
+            pairs = {pair for node in nodes for pair in zip(dry_run.shape(node), shape(node), strict=True) if pair[1]}
+            ratios = {Fraction(*pair) for pair in pairs} | {Fraction(1, dry_run.flow.ranks)}
             ratios = {a / b for a in ratios for b in (*ratios, Fraction(1)) if a < b}
             kind: Any = type(self._model.get_submodule(path)), unnumbered(path), frozenset(ratios)
             self._kinds[path] = kind
@@ -72,7 +72,7 @@ class _Search:
 
     def kinds_at(self, step: int) -> list[Hashable]:
         """Of the modules whose code ran just before a step, the likeliest culprit first."""
-        nodes, found = self._script.nodes, list[str]()
+        nodes, found = self._dry_run.nodes, list[str]()
         for node in itertools.chain(nodes[step::-1], nodes[step:]):
             found += [call.path for call in reversed(node.meta["calls"]) if call.path in self.nodes]
             if found and node is not nodes[step]:
@@ -82,10 +82,10 @@ class _Search:
     def past(
         self, kinds: Sequence[Hashable], plan: Plan, reached: int, budget: Iterator[int]
     ) -> tuple[Plan, int | None] | None:
-        """Changes with which the rehearsal leaves these modules. One that helps at first may lead nowhere."""
+        """Changes with which the dry run leaves these modules. One that helps at first may lead nowhere."""
         for changes, _ in zip(self.trials(kinds, plan), budget, strict=False):
             tried = self.changed(plan, changes)
-            further = self._script.rehearse(tried)
+            further = self._dry_run.first_mismatch(tried)
             if further is None or (further > reached and self.kinds_at(further)[0] not in kinds):
                 return tried, further
             share = itertools.islice(budget, MAX_TRIALS // 4)
@@ -123,7 +123,7 @@ class _Search:
         return plan
 
     def _sizes(self, nodes: Sequence[Node]) -> Sizes:
-        held, local = self._script.flow.held, self._script.shape
+        held, local = self._dry_run.flow.held, self._dry_run.shape
         reshapes: dict[tuple[int, int], set[tuple[int, int, int, int]]] = defaultdict(set)
         bounds, expansions = set(), set()
         for node in nodes:

@@ -11,10 +11,10 @@ from torch.nn import Module
 
 from fxfuse.integrations.parts import derives_from
 from fxfuse.optimized import OptimizedForward
+from fxfuse.sharding.coordination import sync_rng
 from fxfuse.sharding.forwards import Scope, SplitLinear, Surrounded, set_attribute
 from fxfuse.sharding.plan import Plan, Split
 from fxfuse.sharding.state import Ranks, mark, shard_of
-from fxfuse.sharding.together import draw_alike
 
 # Where torch's and transformers' linears keep their sizes, for adapters and for `repr`.
 _WIDTHS = {"rows": ("in_features", "nx"), "columns": ("out_features", "nf")}
@@ -93,5 +93,5 @@ class _SamplesAlike:
 
     def __call__(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         if generation_config.do_sample:
-            draw_alike(self.ranks)
+            sync_rng(self.ranks)
         return type(self.model)._get_logits_processor(self.model, generation_config, *args, **kwargs)

@@ -21,12 +21,12 @@ from fxfuse.precision.freeing import put_quantised
 from fxfuse.precision.quantised import FORMATS, is_freed, note_peaks
 from fxfuse.release import weights_to_free
 from fxfuse.sharding.checks import DEQUANTISE, are_equal, check_casts, check_unused, some, warn_unused
+from fxfuse.sharding.coordination import all_or_none
 from fxfuse.sharding.files import Files
 from fxfuse.sharding.plan import Split, joined
 from fxfuse.sharding.rounding import peaks, summed_axis_in
 from fxfuse.sharding.sources import Source, part, sources_of
 from fxfuse.sharding.state import Ranks, ranks_of, shard_of, split_of
-from fxfuse.sharding.together import together
 from fxfuse.sharding.tracing import stored
 from fxfuse.torch_private.distributed import buffer_table, child_table, group_named, is_persistent, parameter_table
 from fxfuse.unloaded import lift_guards
@@ -88,7 +88,7 @@ def load(model: Module, path: str | os.PathLike[str]) -> None:
     rank, device = (ranks.rank, ranks.device) if ranks else (0, torch.get_default_device())
     device = torch.device("cpu") if device.type == "meta" else device
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
-        with together(ranks):
+        with all_or_none(ranks):
             files, generation = Files(path), None
             if is_pretrained := derives_from(model, "PreTrainedModel"):
                 from fxfuse.integrations import weights
@@ -120,7 +120,7 @@ def _fill(model: Module, reader: _Reader, device: torch.device, channels: int | 
     """A weight with an axis of output `channels` is quantised as it arrives."""
     held = reader.held
     old, axis = held.tensor, summed_axis_in(model, held.names[0])
-    with together(ranks):
+    with all_or_none(ranks):
         new = values = _cast(reader, device if old.is_meta else old.device)
         if not reader.is_new:
             new = old if is_freed(old) else _overwritten(old, values)
@@ -131,7 +131,7 @@ def _fill(model: Module, reader: _Reader, device: torch.device, channels: int | 
         whole = (own := peaks(values, axis)).to(ranks.device, copy=True)
         dist.all_reduce(whole, dist.ReduceOp.MAX, group_named(ranks.group))
         note_peaks(values if is_freed(old) else new, own, whole)
-    with together(ranks):
+    with all_or_none(ranks):
         if is_freed(old):
             put_quantised(model, held.names[0], values, old.axis, old.codes.dtype)  # type: ignore[attr-defined]
         elif channels is not None and (optimization := optimization_of(model)):

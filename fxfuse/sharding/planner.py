@@ -16,9 +16,9 @@ from fxfuse.patterns.nodes import dtype, first_input
 from fxfuse.remarks import Remark, counted, unnumbered
 from fxfuse.sharding.blocks import Ending, find_blocks
 from fxfuse.sharding.constants import fit_constants
+from fxfuse.sharding.dry_run import DryRun
 from fxfuse.sharding.flow import Flow, Obstacle, is_shared, runs_of
 from fxfuse.sharding.plan import Block, Plan, Projection, Split, joined
-from fxfuse.sharding.rehearsal import Script
 from fxfuse.sharding.rules import shape
 from fxfuse.sharding.siblings import join_parallel_blocks, share_inputs
 from fxfuse.sharding.trace import Trace, trace
@@ -42,7 +42,7 @@ def make_plan(model: Module, ranks: int, args: Sequence[Any], kwargs: Mapping[st
     plan = None
     while plan is None:
         flow.settle()
-        plan = fit_constants(Script(flow), _draft(flow)) if flow.rows else Plan(ranks)
+        plan = fit_constants(DryRun(flow), _draft(flow)) if flow.rows else Plan(ranks)
     join_parallel_blocks(flow, plan)
     share_inputs(flow, plan)
 

@@ -21,10 +21,10 @@ from torch.nn import Module
 
 from fxfuse.integrations.parts import derives_from
 from fxfuse.precision.quantised import Quantised
+from fxfuse.sharding.coordination import all_or_none
 from fxfuse.sharding.files import INDEX, SINGLE
 from fxfuse.sharding.loading import KEYS, Held, saved_tensors, tensors_of
 from fxfuse.sharding.state import Ranks, ranks_of
-from fxfuse.sharding.together import together
 from fxfuse.torch_private.distributed import group_named
 from fxfuse.unloaded import check_loaded
 
@@ -40,7 +40,7 @@ def save(model: Module, path: str | os.PathLike[str]) -> None:
     is_adapted = hasattr(model, "peft_config") and not derives_from(model, "PreTrainedModel")
     folder, scratch = target.parent if is_file else target, None
     try:
-        with together(ranks):
+        with all_or_none(ranks):
             check_loaded(model)
             tensors = [held for held in tensors_of(model) if held.is_saved]
             if not is_adapted and any(isinstance(held.tensor, Quantised) for held in tensors):
@@ -54,7 +54,7 @@ def save(model: Module, path: str | os.PathLike[str]) -> None:
         else:
             batches = [tensors] if is_file else list(_batches(tensors, ranks.size if ranks else 1))
             _write(model, batches, ranks, staged, target.name if is_file else None)
-        with together(ranks):
+        with all_or_none(ranks):
             if staged is not None:
                 _move_in(staged, folder, clears=not (is_file or is_adapted))
     finally:
@@ -69,7 +69,7 @@ def _write(
     for number, batch in enumerate(batches, 1):
         file = name or (SINGLE if len(batches) == 1 else f"model-{number:05}-of-{len(batches):05}.safetensors")
         whole = [(held, _gathered(held, ranks)) for held in batch]
-        with together(ranks):
+        with all_or_none(ranks):
             if folder is not None:
                 named = _named(model, whole)
                 save_file(named, folder / file, metadata={"format": "pt"})
@@ -77,7 +77,7 @@ def _write(
                 total += sum(tensor.nbytes for tensor in named.values())
                 del named
         del whole
-    with together(ranks):
+    with all_or_none(ranks):
         if folder is not None and len(batches) > 1:
             index = {"metadata": {"total_size": total}, "weight_map": places}
             (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
@@ -91,7 +91,7 @@ def _write_adapter(model: Any, tensors: Sequence[Held], ranks: Ranks | None, fol
     """As PEFT's `save_pretrained` does, it leaves the base model's weights out."""
     small = [held for held in tensors if held.split and (".lora_" in held.names[0] or len(held.shape) == 1)]
     whole = {held.names[0]: _gathered(held, ranks) for held in small}
-    with together(ranks):
+    with all_or_none(ranks):
         if folder is not None:
             model.save_pretrained(str(folder), state_dict=saved_tensors(model) | whole)
 

@@ -15,7 +15,7 @@ from fxfuse.torch_private.distributed import group_named
 _ERRORS = (FileNotFoundError, OSError, ValueError, TypeError, RuntimeError)
 
 
-def from_all(value: Any, ranks: Ranks) -> list[Any]:
+def gather_objects(value: Any, ranks: Ranks) -> list[Any]:
     values: list[Any] = [None] * ranks.size
     with torch.device("cpu"):
         dist.all_gather_object(values, value, group=group_named(ranks.group))
@@ -23,7 +23,7 @@ def from_all(value: Any, ranks: Ranks) -> list[Any]:
 
 
 @contextlib.contextmanager
-def together(ranks: Ranks | None) -> Iterator[None]:
+def all_or_none(ranks: Ranks | None) -> Iterator[None]:
     """An error inside on any rank is raised on all, so that none waits for one that has left. No collective inside."""
     if ranks is None:
         yield
@@ -31,17 +31,17 @@ def together(ranks: Ranks | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        from_all((next((kind for kind in _ERRORS if isinstance(error, kind)), RuntimeError), str(error)), ranks)
+        gather_objects((next((kind for kind in _ERRORS if isinstance(error, kind)), RuntimeError), str(error)), ranks)
         raise
-    for rank, failure in enumerate(from_all(None, ranks)):
+    for rank, failure in enumerate(gather_objects(None, ranks)):
         if failure is not None:
             raise failure[0](f"on rank {rank}: {failure[1]}")
 
 
-def draw_alike(ranks: Ranks) -> None:
+def sync_rng(ranks: Ranks) -> None:
     """Gives all ranks the first one's random state. Tensors that all of them hold must see the same draws."""
     device = torch.get_device_module(ranks.device_type) if ranks.device_type != "cpu" else None
-    on_host, on_device = from_all((torch.get_rng_state(), device and device.get_rng_state()), ranks)[0]
+    on_host, on_device = gather_objects((torch.get_rng_state(), device and device.get_rng_state()), ranks)[0]
     torch.set_rng_state(on_host)
     if device is not None:
         device.set_rng_state(on_device)

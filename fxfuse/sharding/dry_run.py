@@ -41,7 +41,7 @@ class _Departed(BaseException):
     """Not an `Exception`, so that no handler in the model takes it."""
 
 
-class Script:
+class DryRun:
     """The steps that a rank must take, and the `nodes` of the whole model that they stand for."""
 
     def __init__(self, flow: Flow) -> None:
@@ -71,8 +71,8 @@ class Script:
     def _needs(self, node: Node) -> Iterator[Any]:
         return (edge for source in read_by(node) for edge in self.flow.edges[source] if edge[0] is node)
 
-    def rehearse(self, plan: Plan) -> int | None:
-        """The number of the first step at which the code departs from the script or raises, if it does."""
+    def first_mismatch(self, plan: Plan) -> int | None:
+        """The number of the first step at which the code departs from the plan or raises, if it does."""
         trace, follower = self.flow.trace, _Follower(self, plan)
         placeholders = [node for node in trace.graph.find_nodes(op="placeholder") if self.flow.held.get(node)]
         parts = {node.meta["name"] or node.meta["input"]: self.shape(node) for node in placeholders}
@@ -135,16 +135,16 @@ def _is_shaping(node: Node) -> bool:
 
 
 class _Follower(Recorder):
-    def __init__(self, script: Script, plan: Plan) -> None:
+    def __init__(self, dry_run: DryRun, plan: Plan) -> None:
         super().__init__()
-        self.done, self._script, self._plan, self._origins = 0, script, plan, _Origins()
+        self.done, self._dry_run, self._plan, self._origins = 0, dry_run, plan, _Origins()
 
     def add(self, target: Any, args: Any, kwargs: Any, result: Any) -> Node:
         node = super().add(target, args, kwargs, result)
         if not _is_shaping(node):
-            if self.done == len(self._script.steps):
+            if self.done == len(self._dry_run.steps):
                 raise _Departed
-            expected = self._script.steps[self.done]
+            expected = self._dry_run.steps[self.done]
             shapes = expected.shapes and (*map(shape, read_by(node)), shape(node))
             start = node.args[2] if is_op(node, aten.slice) and shapes else expected.start
             with self.muted():
@@ -154,13 +154,13 @@ class _Follower(Recorder):
         return node
 
     def run(self, call: Call, module: Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        calls = self._script.flow.trace.calls
+        calls = self._dry_run.flow.trace.calls
         if len(self.calls) > len(calls) or (original := calls[len(self.calls) - 1]).path != call.path:
             raise _Departed
         if original.form is not None:
             output = product(args[0], module, original.form)
-            node = self._script.nodes[self.done - 1]
-            if node in self._script.rows and not self._script.flow.trace.is_fake:
+            node = self._dry_run.nodes[self.done - 1]
+            if node in self._dry_run.rows and not self._dry_run.flow.trace.is_fake:
                 with self.muted():  # the all-reduce, so that branches on values go as they did
                     output.copy_(node.meta["result"])
             return output
