@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch.nn import Module
 
 from fxfuse.sharding.coordination import sync_rng
 from fxfuse.sharding.forwards import SplitLinear, split_forward
 from fxfuse.sharding.install import keep_split, split_linear, surround
+from fxfuse.sharding.misuse import CHECKS, CallChecks, check_calls
 from fxfuse.sharding.plan import Form, Projection, Split
 from fxfuse.sharding.state import Ranks, shard_of
 from fxfuse.torch_private.distributed import child_table
@@ -19,15 +18,12 @@ from fxfuse.torch_private.distributed import child_table
 _REMEDY = "add it before fxfuse.shard"
 
 
-@functools.cache
-def watch_for_adapters() -> None:
-    """An adapter beside a split linear would add a rank's own term after the all-reduce, and nothing would fail."""
-    torch.nn.modules.module.register_module_module_registration_hook(_on_new_child)
-
-
-def _on_new_child(parent: Module, name: str, child: Module | None) -> None:
+def adopt_new_child(parent: Module, name: str, child: Module | None) -> None:
+    """Runs when any module gets a child. An adapter beside a split linear would add a term after the all-reduce."""
     if child is None:
         return
+    if CHECKS in vars(child) and CHECKS not in vars(parent) and type(parent).__module__.startswith("peft."):
+        check_calls(parent, CallChecks(vars(child)[CHECKS].inner))  # PEFT calls `forward`, which skips the hooks
     if split_forward(child) and _is_lora(parent):
         vars(parent)["update_layer"] = _AddsSplit(parent, child)
     old = child_table(parent).get(name)

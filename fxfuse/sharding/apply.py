@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,9 +14,11 @@ from torch.nn import Module
 
 from fxfuse.precision.quantised import is_freed, note_peaks
 from fxfuse.remarks import Report
-from fxfuse.sharding.adapters import adopt_earlier, watch_for_adapters
+from fxfuse.sharding.adapters import adopt_earlier
 from fxfuse.sharding.coordination import all_or_none, gather_objects, sync_rng
 from fxfuse.sharding.install import install, keep_split
+from fxfuse.sharding.misuse import check_calls, checks_for, is_custom
+from fxfuse.sharding.patches import patch_libraries
 from fxfuse.sharding.plan import joined
 from fxfuse.sharding.planner import make_plan
 from fxfuse.sharding.rounding import part_of, peaks, summed_axis
@@ -24,13 +27,21 @@ from fxfuse.sharding.tracing import stored
 from fxfuse.unloaded import guard_until_loaded
 
 log = logging.getLogger("fxfuse")
+_BRANCHES = (
+    "the model branches on the values of tensors, and fxfuse.shard saw only the branches that these inputs take. "
+    "If another branch does something else with a block's heads or channels, its result is wrong"
+)
 
 
 def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     ranks = _ranks_in(mesh)
     with all_or_none(ranks), torch.inference_mode(False):
         _check_is_whole(model)
+        patch_libraries()
         plan = make_plan(model, ranks.size, args, kwargs)
+        checks = checks_for(model, plan.inner, args, kwargs)
+        if plan.projections and plan.branches_on_values and any(map(is_custom, model.modules())):
+            warnings.warn(_BRANCHES, stacklevel=3)
         tensors = dict(stored(model))
         parts = {name: part_of(tensors[name], split, ranks.rank) for name, split in plan.splits.items()}
         noted = {}
@@ -63,7 +74,8 @@ def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, An
         tensor.grad = None if gradient is None else plan.splits[name].take(gradient, ranks.rank)
     install(model, plan, ranks)
     adopt_earlier(model)
-    watch_for_adapters()
+    if plan.projections:
+        check_calls(model, checks)
     mark(model, ranks).remarks = plan.remarks
     guard_until_loaded(model)
     if plan.remarks and ranks.rank == 0:

@@ -1,25 +1,69 @@
-"""Steps that all ranks finish, or that all of them fail."""
+"""How the ranks exchange values and errors outside of the model's `forward`."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import json
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from fxfuse.sharding.plan import Split
 from fxfuse.sharding.state import Ranks
-from fxfuse.torch_private.distributed import group_named
+from fxfuse.torch_private.distributed import group_named, store_of
 
 _ERRORS = (FileNotFoundError, OSError, ValueError, TypeError, RuntimeError)
 
 
 def gather_objects(value: Any, ranks: Ranks) -> list[Any]:
     values: list[Any] = [None] * ranks.size
-    with torch.device("cpu"):
+    with torch.device("cpu"), _on_own_device(ranks):
         dist.all_gather_object(values, value, group=group_named(ranks.group))
     return values
+
+
+def _on_own_device(ranks: Ranks) -> contextlib.AbstractContextManager[Any]:
+    """NCCL sends objects through the current device, which in a new thread is device 0 on every rank."""
+    if ranks.device_index is None:
+        return contextlib.nullcontext()
+    return torch.get_device_module(ranks.device_type).device(ranks.device_index)
+
+
+def barrier(ranks: Ranks) -> None:
+    gather_objects(None, ranks)
+
+
+def gather_tensors(tensor: Tensor, ranks: Ranks) -> Tensor:
+    """Every rank gets all ranks' tensors, stacked."""
+    own = tensor.to(ranks.device).contiguous()
+    tensors = [torch.empty_like(own) for _ in range(ranks.size)]
+    dist.all_gather(tensors, own, group=group_named(ranks.group))
+    return torch.stack(tensors).to(tensor.device)
+
+
+def broadcast(tensor: Tensor, ranks: Ranks) -> Tensor:
+    """Every rank gets a copy of the first rank's tensor."""
+    copy = tensor.to(ranks.device, copy=True).contiguous()
+    dist.broadcast(copy, group=group_named(ranks.group), group_src=0)
+    return copy.to(tensor.device)
+
+
+def gather_whole(part: Tensor, split: Split, ranks: Ranks) -> Tensor | None:
+    """The first rank gets the whole tensor, on the CPU, and the others get None."""
+    own = part.detach().to(ranks.device).contiguous()
+    parts = [torch.empty_like(own) for _ in range(ranks.size)] if ranks.rank == 0 else None
+    dist.gather(own, parts, group=group_named(ranks.group), group_dst=0)
+    if parts is None:
+        return None
+    whole = torch.empty(split.shape, dtype=own.dtype, device="cpu")
+    for rank, each in enumerate(parts):
+        split.put(whole, each, rank)
+    return whole
 
 
 @contextlib.contextmanager
@@ -40,8 +84,34 @@ def all_or_none(ranks: Ranks | None) -> Iterator[None]:
 
 def sync_rng(ranks: Ranks) -> None:
     """Gives all ranks the first one's random state. Tensors that all of them hold must see the same draws."""
-    device = torch.get_device_module(ranks.device_type) if ranks.device_type != "cpu" else None
-    on_host, on_device = gather_objects((torch.get_rng_state(), device and device.get_rng_state()), ranks)[0]
-    torch.set_rng_state(on_host)
-    if device is not None:
-        device.set_rng_state(on_device)
+    with _on_own_device(ranks):
+        on_host, *on_device = gather_objects(rng_states(ranks), ranks)[0]
+        torch.set_rng_state(on_host)
+        for state in on_device:
+            torch.get_device_module(ranks.device_type).set_rng_state(state)
+
+
+def rng_states(ranks: Ranks) -> list[Tensor]:
+    """The host's, and then that of the rank's device if it has one."""
+    if ranks.device_type == "cpu":
+        return [torch.get_rng_state()]
+    with _on_own_device(ranks):
+        return [torch.get_rng_state(), torch.get_device_module(ranks.device_type).get_rng_state()]
+
+
+def all_arrive(ranks: Ranks, seconds: float) -> bool:
+    """Whether every rank calls this within `seconds`. All that call it get the same answer.
+
+    It goes through the group's store, because a collective that some rank never joins cannot be taken back.
+    """
+    store, deadline = store_of(ranks.group), time.monotonic() + seconds
+    outcome = next(key for n in itertools.count() if not store.check([key := f"fxfuse/rendezvous/{n}"]))
+    is_last = store.add(f"{outcome}/arrived", 1) == ranks.size
+    while not (is_last or store.check([outcome]) or time.monotonic() > deadline):
+        time.sleep(0.01)
+    return store.compare_set(outcome, "", "complete" if is_last else "timed out") == b"complete"
+
+
+def first_posted(ranks: Ranks, key: str, value: Any) -> Any:
+    """Posts a JSON `value`, and returns that of the first rank to post under `key`. It waits for no other rank."""
+    return json.loads(store_of(ranks.group).compare_set(f"fxfuse/{key}", "", json.dumps(value)))

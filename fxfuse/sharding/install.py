@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch.nn import Module
 
-from fxfuse.integrations.parts import derives_from
 from fxfuse.optimized import OptimizedForward
-from fxfuse.sharding.coordination import sync_rng
 from fxfuse.sharding.forwards import Scope, SplitLinear, Surrounded, set_attribute
+from fxfuse.sharding.misuse import check_is_own_part
 from fxfuse.sharding.plan import Plan, Split
 from fxfuse.sharding.state import Ranks, mark, shard_of
 
@@ -40,9 +38,6 @@ def install(model: Module, plan: Plan, ranks: Ranks) -> None:
             scope=scopes[path] if around.is_scope else None,
             watched=[model.get_submodule(each) for each in around.watched],
         )
-    for module in model.modules():
-        if derives_from(module, "GenerationMixin"):
-            vars(module)["_get_logits_processor"] = _SamplesAlike(module, ranks)
 
 
 def surround(module: Module, ranks: Ranks, **settings: Any) -> None:
@@ -61,8 +56,10 @@ def _take_parts(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> 
     """So `load_state_dict` takes whole tensors too, as when PEFT loads an adapter."""
     if (shard := shard_of(module)) is not None:
         for name, split in shard.splits.items():
-            if getattr(whole := state.get(prefix + name), "shape", None) == split.shape:
-                state[prefix + name] = split.take(whole, shard.ranks.rank)
+            if getattr(given := state.get(prefix + name), "shape", None) == split.shape:
+                state[prefix + name] = split.take(given, shard.ranks.rank)
+            else:
+                check_is_own_part(given, split, shard.ranks, prefix + name)
 
 
 def split_linear(forward: SplitLinear) -> None:
@@ -84,14 +81,10 @@ def _set_forward(module: Module, forward: Callable[..., Any]) -> Callable[..., A
     return before
 
 
-@dataclass(eq=False, repr=False)
 class _SamplesAlike:
-    """`generate` asks for its processors once, whichever loop it runs. Ranks that drew other tokens would hang."""
+    """Pickles of version 0.1.0 have this as the model's `_get_logits_processor`. `patches.py` now does its work."""
 
     model: Any
-    ranks: Ranks
 
-    def __call__(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        if generation_config.do_sample:
-            sync_rng(self.ranks)
-        return type(self.model)._get_logits_processor(self.model, generation_config, *args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.model)._get_logits_processor(self.model, *args, **kwargs)

@@ -38,6 +38,10 @@ class Split:
         """As when there are fewer key and value heads than ranks."""
         return self.local_shape[self.axis] * len(self.runs) > self.shape[self.axis]
 
+    def rows(self, rank: int) -> list[int]:
+        """The positions along `axis` that a rank holds, in its own order."""
+        return [row for start, stop in self.runs[rank] for row in range(start, stop)]
+
     def take(self, whole: Any, rank: int) -> Tensor:
         """A copy of one rank's part, from a tensor or anything else that slices like one."""
         before = (slice(None),) * self.axis
@@ -123,6 +127,8 @@ class Plan:
     surroundings: dict[str, Surroundings] = field(default_factory=dict)
     attributes: dict[tuple[str, tuple[str, ...]], Any] = field(default_factory=dict)  # by module and names under it
     blocks: list[Block] = field(default_factory=list)
+    inner: list[str] = field(default_factory=list)  # the modules inside blocks, whose hooks would see a rank's part
+    branches_on_values: bool = False
     cache_bytes: tuple[int, int] = (0, 0)  # for each token: in all, and on one rank
     remarks: list[Remark] = field(default_factory=list)
 

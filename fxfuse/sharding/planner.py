@@ -47,6 +47,8 @@ def make_plan(model: Module, ranks: int, args: Sequence[Any], kwargs: Mapping[st
     share_inputs(flow, plan)
 
     plan.blocks = list(_blocks(flow, plan, endings))
+    inner = [call.path for call in traced.calls if call.outputs and all(map(flow.held.get, call.outputs))]
+    plan.inner, plan.branches_on_values = sorted({*plan.projections, *inner}), not traced.is_fake
     plan.cache_bytes = _cache_bytes(traced, plan, endings) if found.caches else (0, 0)
     if ranks > 1:
         strays = [name for name in (*found.endings, *found.stacks) if name not in linears]

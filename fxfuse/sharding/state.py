@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import gc
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from fxfuse.remarks import Remark
 from fxfuse.sharding.plan import Split, joined
 
 _MARK = "_fxfuse_shard"
+_shards: weakref.WeakSet[Shard] = weakref.WeakSet()  # of all models in this process
 
 
 @dataclass(frozen=True)
@@ -23,20 +27,38 @@ class Ranks:
     rank: int
     size: int
     device_type: str
+    device_index: int | None = None  # None stands for the thread's current device
 
     @property
     def device(self) -> torch.device:
-        return torch.empty(0, device=self.device_type).device
+        if self.device_index is None:
+            return torch.empty(0, device=self.device_type).device
+        return torch.device(self.device_type, self.device_index)
+
+    def on_device_of(self, tensor: Tensor) -> Ranks:
+        return replace(self, device_index=tensor.device.index) if tensor.device.type == self.device_type else self
 
 
-@dataclass
+@dataclass(eq=False)
 class Shard:
-    """Of one module: the `splits` of its own tensors, and the `attributes` that it had when it was whole."""
+    """Of one `module`: the `splits` of its own tensors, and the `attributes` that it had when it was whole."""
 
     ranks: Ranks
+    module: Module | None = None  # which a pickle of version 0.1.0 lacks
     splits: dict[str, Split] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        _shards.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A process may get its first sharded model from a pickle."""
+        from fxfuse.sharding.patches import patch_libraries
+
+        vars(self).update(state)
+        _shards.add(self)
+        patch_libraries()
 
 
 def shard_of(module: Module) -> Shard | None:
@@ -44,14 +66,38 @@ def shard_of(module: Module) -> Shard | None:
 
 
 def mark(module: Module, ranks: Ranks) -> Shard:
-    return vars(module).setdefault(_MARK, Shard(ranks))
+    return shard_of(module) or vars(module).setdefault(_MARK, Shard(replace(ranks, device_index=None), module))
 
 
 def ranks_of(model: Module) -> Ranks | None:
+    """The device is that of the weights, because a new thread's current device is not the rank's own."""
     found = {shard.ranks for module in model.modules() if (shard := shard_of(module))}
     if len(found) > 1:
         raise ValueError("parts of the model are sharded over different meshes; handle each part by itself")
-    return next(iter(found), None)
+    for ranks in found:
+        return next((ranks.on_device_of(p) for p in model.parameters() if p.device.type == ranks.device_type), ranks)
+    return None
+
+
+def find_parts(tensors: Sequence[Tensor]) -> dict[int, tuple[Split, Ranks]]:
+    """By their positions, those of `tensors` that are a split weight of any model or the gradient of one."""
+    if any(shard.module is None for shard in list(_shards)):
+        for module in gc.get_objects():
+            if issubclass(type(module), Module) and (shard := shard_of(module)):
+                shard.module = module
+    known: dict[Hashable, tuple[Split, Ranks]] = {}
+    for shard in (shard for shard in list(_shards) if shard.ranks.size > 1):
+        for name, split in shard.splits.items():
+            if (weight := getattr(shard.module, name, None)) is not None:
+                held = [weight, weight.grad] if weight.is_leaf and weight.grad is not None else [weight]
+                known |= dict.fromkeys(map(identity, held), (split, shard.ranks.on_device_of(weight)))
+    return {place: known[key] for place, key in enumerate(map(identity, tensors)) if key in known}
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """A tensor's memory, which it shares with its `detach()` and its `data`."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+    return (tensor.device, tensor.data_ptr(), tensor.shape) if is_plain else id(tensor)
 
 
 def split_of(model: Module, name: str) -> Split | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -63,6 +64,34 @@ def all_reduce(x: Tensor, group: str) -> Tensor:
 
 def group_named(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def store_of(group: str) -> Any:
+    """The key-value store through which the ranks of a process group found each other."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group_named(group))
+
+
+def collective_count(group: str) -> int:
+    """How many collectives this rank has started on the group, or 0 with a backend that does not count them."""
+    try:
+        return group_named(group)._get_sequence_number_for_group()
+    except RuntimeError:
+        return 0
+
+
+def wrap_total_norm(wrapper: Callable[..., Tensor]) -> None:
+    """Makes `get_total_norm`, which `clip_grad_norm_` calls, run `wrapper(stock, ...)`.
+
+    The function is replaced inside its `no_grad` decorator, so a name that was imported earlier gets it too.
+    """
+    (cell,) = torch.nn.utils.clip_grad._get_total_norm.__closure__  # type: ignore[misc]
+    cell.cell_contents = functools.partial(wrapper, cell.cell_contents)
+
+
+def wrap_inf_check(wrapper: Callable[..., Any]) -> None:
+    """Makes GradScaler run `wrapper(stock, scaler, optimizer, ...)`, which returns the inf flag of each device."""
+    stock = torch.amp.GradScaler._unscale_grads_
+    torch.amp.GradScaler._unscale_grads_ = lambda *args, **kwargs: wrapper(stock, *args, **kwargs)  # type: ignore[method-assign]
 
 
 def for_now(change: Callable[..., None], *args: Any) -> None:

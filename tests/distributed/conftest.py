@@ -5,17 +5,28 @@ from tests.distributed.ranks import Pool
 
 @pytest.fixture(scope="package")
 def pools():
-    made = []
+    made = {}
     yield made
-    for pool in made:
+    for pool in made.values():
         pool.close()
+
+
+def _runner(pools, processes):
+    """After a failure the ranks may be out of step, so new ones take over."""
+    if processes in pools and not pools[processes].is_sound:
+        pools.pop(processes).close()
+    if processes not in pools:
+        pools[processes] = Pool(processes)
+    return pools[processes].run
 
 
 @pytest.fixture
 def on_ranks(pools):
-    """`on_ranks(size, function, *args)`. After a failure the ranks may be out of step, so new ones take over."""
-    if pools and not pools[0].is_sound:
-        pools.pop().close()
-    if not pools:
-        pools.append(Pool(4))
-    return pools[0].run
+    """`on_ranks(size, function, *args)`, for up to four ranks."""
+    return _runner(pools, 4)
+
+
+@pytest.fixture
+def on_two_ranks(pools):
+    """The same in a world of just two processes, for libraries that count them all."""
+    return _runner(pools, 2)

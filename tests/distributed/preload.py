@@ -10,7 +10,7 @@ import fxfuse.integrations.inputs
 import fxfuse.integrations.weights
 from tests.distributed.checks import ON_TORCH
 
-for name in ("GPT2LMHeadModel", "GPTJForCausalLM", "CLIPModel", "BertModel", "LlamaModel", "GPTNeoXModel"):
+for name in ("GPT2LMHeadModel", "GPTJForCausalLM", "CLIPModel", "BertModel", "LlamaModel", "GPTNeoXModel", "Trainer"):
     getattr(transformers, name)
 
 torch.set_num_threads(1)

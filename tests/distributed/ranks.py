@@ -61,6 +61,8 @@ class Pool:
 
 def _serve(pipe, rank, size, store, timeout, environment):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(LOCAL_WORLD_SIZE=str(size), OMP_NUM_THREADS="1")  # as torchrun sets them, for accelerate
+    multiprocessing.current_process().daemon = False  # so that a DataLoader may start workers
     torch.set_num_threads(1)
     limit = datetime.timedelta(seconds=timeout)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=limit)
@@ -88,3 +90,10 @@ def watched(function, *args, **kwargs):
         output = function(*args, **kwargs)
     ran = Counter(event.name.removeprefix("gloo:") for event in trace.events() if event.name.startswith("gloo:"))
     return output, ran + Counter(launch.spec.skeleton for launch in launched)
+
+
+def warnings_of(function, *args, **kwargs):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", category=UserWarning, append=True)
+        function(*args, **kwargs)
+    return [str(each.message) for each in caught]

@@ -47,7 +47,8 @@ def test_it_is_also_split_on_four_ranks(on_ranks, name):
     on_ranks(4, split, name)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if "input" in n else pytest.mark.sweep) for n in SPLIT])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", SPLIT)
 def test_it_is_also_fused(on_ranks, name):
     on_ranks(2, split, name, ON_TORCH)
 

@@ -4,11 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import transformers
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.sweep
 def test_the_torchrun_example_generates_the_untouched_tokens(tmp_path):
     """On the first layer of its model, since each one adds to the compilation on both ranks."""
     name = "distilbert/distilgpt2"

@@ -277,6 +277,7 @@ def sharded_t5(mesh, folder):
     assert_same_outputs(model.float()(**inputs), expected.float()(**inputs))
 
 
+@pytest.mark.sweep
 def test_a_sharded_t5_gets_its_own_head_and_wo_in_fp32(on_ranks, tmp_path):
     (whole := t5()).save_pretrained(tmp_path)
     edit_weights(tmp_path, {"lm_head.weight": HEAD})

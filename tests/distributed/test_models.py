@@ -82,10 +82,11 @@ def unfused(mesh, name, attention):
     [
         pytest.param("gpt2", 2, "sdpa", 2, marks=sweep),
         pytest.param("gptj", 2, "eager", 1, marks=pytest.mark.oldest),
-        ("bert", 2, "sdpa", 2),
+        pytest.param("bert", 2, "sdpa", 2, marks=sweep),
         pytest.param("clip", 2, "eager", 4, marks=sweep),
         pytest.param("neox", 2, "eager", 2, marks=sweep),
-        ("qwen3", 4, "sdpa", 6),  # also for the norms of q and k, and for k and v, which two ranks hold
+        # also for the norms of q and k, and for k and v, which two ranks hold
+        pytest.param("qwen3", 4, "sdpa", 6, marks=sweep),
         pytest.param("gptj", 4, "eager", 1, marks=sweep),
         pytest.param("llama", 2, "eager", 2, marks=sweep),
     ],

@@ -71,7 +71,7 @@ def obstacles_in_model(model: Any, request: Request) -> Iterator[str]:
     if hasattr(model, "create_masks_for_generate"):
         yield "the model has its own create_masks_for_generate"
     modules = list(model.modules())
-    if not all(map(is_stock, torch_private.forward_hooks(modules))):
+    if not all(is_stock(hook) or _is_ours(hook) for hook in torch_private.forward_hooks(modules)):
         yield "a forward hook could see the cache"
     for module in modules:
         attributes = vars(module)
@@ -89,6 +89,10 @@ def obstacles_in_model(model: Any, request: Request) -> Iterator[str]:
 def _own_forward(module: torch.nn.Module) -> Any:
     """What someone other than fxfuse has set on the instance."""
     forward = vars(module).get("forward")
-    while type(forward).__module__.startswith("fxfuse."):
+    while _is_ours(type(forward)):
         forward = getattr(forward, "replaced", None)
     return forward
+
+
+def _is_ours(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("fxfuse.")

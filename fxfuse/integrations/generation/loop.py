@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import MaxLengthCriteria, PrefixConstrainedLogitsProcessor
+from transformers import MaxLengthCriteria, PrefixConstrainedLogitsProcessor, StoppingCriteriaList
 
 from fxfuse.integrations.generation.caches import Slots
 from fxfuse.integrations.generation.request import Request
@@ -95,6 +95,8 @@ def decode(model: Any, request: Request, slots: Slots) -> Tensor:
     criteria = [each for each in request.criteria if type(each) is not MaxLengthCriteria]
     positions = getattr(model.config, "max_position_embeddings", None) or limit
     pads = any(hasattr(each, "eos_token_id") for each in criteria)
+    if type(request.criteria) is not StoppingCriteriaList:  # a sharded model's list combines the flags of all ranks
+        criteria = [request.criteria]
     # Whether a step runs ahead depends on timing, on which the ranks of a sharded model would disagree.
     may_run_ahead = not (torch.distributed.is_available() and torch.distributed.is_initialized())
     finished = sequences.new_zeros(len(sequences), dtype=torch.bool)
@@ -109,7 +111,7 @@ def decode(model: Any, request: Request, slots: Slots) -> Tensor:
         sequences = torch.cat([sequences, tokens[:, None]], dim=-1)
         column = sequences[:, -1:]  # a criterion's edit shows here, as in the stock loop, and a streamer's does not
         length = sequences.shape[1]
-        for criterion in criteria if length <= positions else request.criteria:  # there transformers warns
+        for criterion in criteria if length <= positions else [request.criteria]:  # there transformers warns
             finished = finished | criterion(sequences, None)
         if finished.dtype != torch.bool:  # of an integer, the stock loop reads the lowest bit
             finished = (finished & 1).bool()

@@ -20,4 +20,6 @@ class TimeLimit:
 
 
 def without_waits(criteria: Any) -> Any:
-    return type(criteria)(TimeLimit(each) if type(each) is MaxTimeCriteria else each for each in criteria)
+    criteria = copy.copy(criteria)
+    criteria[:] = [TimeLimit(each) if type(each) is MaxTimeCriteria else each for each in criteria]
+    return criteria

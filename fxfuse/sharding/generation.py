@@ -1,0 +1,62 @@
+"""Keeps the ranks on the same tokens in `generate`, although their logits may differ in the last bits.
+
+Every decoding loop calls the logits processors and the stopping criteria once in a step. The collectives are in those,
+so the ranks stay in step even if one runs the fast loop and another the stock loop.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MaxTimeCriteria, StoppingCriteriaList
+
+from fxfuse.runtime.progress import waits
+from fxfuse.sharding.coordination import broadcast, gather_tensors, sync_rng
+from fxfuse.sharding.state import Ranks
+
+
+def logits_processors(stock: Callable[..., Any], model: Any, ranks: Ranks, *args: Any, **kwargs: Any) -> Any:
+    processors, config = stock(model, *args, **kwargs), args[0] if args else kwargs["generation_config"]
+    return type(processors)([*processors, FirstRankScores(ranks, bool(config.do_sample))])
+
+
+def stopping_criteria(stock: Callable[..., Any], model: Any, ranks: Ranks, *args: Any, **kwargs: Any) -> Any:
+    return AnyRankStops(stock(model, *args, **kwargs), ranks)
+
+
+@dataclass
+class FirstRankScores:
+    """The last logits processor. All ranks choose from the first one's scores, and sample with its random state."""
+
+    ranks: Ranks
+    samples: bool
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self.samples:
+            sync_rng(self.ranks)
+        return broadcast(scores, self.ranks)
+
+
+class AnyRankStops(StoppingCriteriaList):
+    """A sequence stops on all ranks when a criterion stops it on any.
+
+    While one rank compiles, the others wait for it. So `max_time` leaves out the longest wait of any rank.
+    """
+
+    def __init__(self, criteria: Any, ranks: Ranks) -> None:
+        super().__init__(each for each in criteria if type(each) is not MaxTimeCriteria)
+        ends = [each.initial_timestamp + each.max_time for each in criteria if type(each) is MaxTimeCriteria]
+        self._ranks, self._deadline, self._waited_before = ranks, min(ends, default=math.inf), waits.seconds
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        flags = super().__call__(input_ids, scores, **kwargs) & 1  # of an integer, the stock loop reads the lowest bit
+        times = [time.time() - self._deadline, waits.seconds - self._waited_before]
+        own = torch.cat([flags.flatten().float(), torch.tensor(times, dtype=torch.float32, device=flags.device)])
+        stops, overrun, waited = gather_tensors(own, self._ranks).amax(0).split([flags.numel(), 1, 1])
+        return (stops.bool() | (overrun > waited)).view(flags.shape)

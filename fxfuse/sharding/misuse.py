@@ -1,0 +1,243 @@
+"""Warns of the uses of a sharded model that would not give one process's results.
+
+No check here runs a collective, because Dynamo leaves the checks out of a graph, and so one rank may skip a check that
+another makes. The ranks compare values through the process group's store instead.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import math
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, optim
+from torch.nn import Module
+
+from fxfuse.integrations.parts import is_stock
+from fxfuse.sharding.coordination import first_posted, rng_states
+from fxfuse.sharding.gradients import parameters_of
+from fxfuse.sharding.plan import Split, joined
+from fxfuse.sharding.state import Ranks, find_parts, ranks_of
+from fxfuse.sharding.tracing import tensor_arguments
+from fxfuse.torch_private import forward_hooks
+from fxfuse.torch_private.distributed import collective_count, group_named, has_forward_hooks
+
+CHECKS = "_fxfuse_checks"
+_LIBRARIES = ("transformers.", "torch.", "peft.")
+_ELEMENTWISE = (
+    *(optim.SGD, optim.ASGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam),  # AdamW is an Adam
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop),
+)
+_posts = Counter[str]()
+_steps: weakref.WeakKeyDictionary[optim.Optimizer, int] = weakref.WeakKeyDictionary()
+
+
+@dataclass(eq=False, repr=False)
+class CallChecks:
+    """What the hooks of one model compare its calls with."""
+
+    inner: Mapping[str, Module] = field(default_factory=dict)  # the modules whose input or output is split
+    arguments: Mapping[str, Any] | None = None  # the flags of the traced call
+    attributes: Sequence[tuple[str, Module, str, Any]] = ()  # the flags of its modules: path, module, name and value
+    calls: int = 0  # since the model's mode last changed
+    is_training: bool = False
+    rng: str | None = None  # the random state before a call that is being compared
+
+
+def checks_for(model: Module, inner: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallChecks:
+    """The flags of transformers' own models are left out, since their traces cover the paths that touch heads."""
+    attributes = [
+        (path, module, name, value)
+        for path, module in model.named_modules()
+        if is_custom(module)
+        for name, value in vars(module).items()
+        if isinstance(value, bool | str) and name != "training" and not name.startswith("_")
+    ]
+    arguments = _flags(model, args, kwargs) if is_custom(model) and (args or kwargs) else None
+    return CallChecks({path: model.get_submodule(path) for path in inner}, arguments, attributes)
+
+
+def is_custom(module: Module) -> bool:
+    return not type(module).forward.__module__.startswith(_LIBRARIES)
+
+
+def check_calls(model: Module, checks: CallChecks) -> None:
+    vars(model)[CHECKS] = checks
+    model.register_forward_pre_hook(_before_call, with_kwargs=True)
+    model.register_forward_hook(_after_call)
+
+
+def _before_call(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return
+    checks = vars(model)[CHECKS]
+    _check_flags(model, checks, args, kwargs)
+    _check_observers(model, checks, kwargs)
+    checks.calls = checks.calls + 1 if checks.is_training == model.training else 1
+    checks.is_training, checks.rng = model.training, None
+    if _is_due(checks.calls) and (ranks := ranks_of(model)) and not _is_capturing(ranks):
+        checks.rng = _digest(*rng_states(ranks))
+        _compare_inputs(ranks, args, kwargs)
+
+
+def _after_call(model: Module, args: Any, output: Any) -> None:
+    if torch.compiler.is_dynamo_compiling() or (before := vars(model)[CHECKS].rng) is None:
+        return
+    ranks, vars(model)[CHECKS].rng = ranks_of(model), None
+    if ranks and _digest(*rng_states(ranks)) != before != _first_value(ranks, "rng", before):
+        _warn(
+            "the ranks of a sharded model drew different random numbers, as for dropout, so its results are wrong; "
+            "use one seed for all ranks of the mesh"
+        )
+
+
+def _check_flags(model: Module, checks: CallChecks, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    changed = [
+        joined(path, name) for path, owner, name, was in checks.attributes if _flag(vars(owner).get(name)) != was
+    ]
+    if checks.arguments is not None:
+        given = _flags(model, args, kwargs)
+        changed += [name for name in {**checks.arguments, **given} if given.get(name) != checks.arguments.get(name)]
+    if changed:
+        _warn(
+            f"{changed[0]} is not what it was in the call that fxfuse.shard traced. If that makes a block do something "
+            "else with its heads or channels, the result is wrong; shard the model with the value that you use"
+        )
+
+
+def _flags(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        bound = inspect.signature(type(model).forward).bind(model, *args, **kwargs)
+    except TypeError:  # the call itself will raise it
+        return {}
+    bound.apply_defaults()
+    named: dict[str, Any] = {}
+    for name, value in bound.arguments.items():
+        kind = bound.signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_POSITIONAL:
+            named |= {f"{name}[{place}]": each for place, each in enumerate(value)}
+        else:
+            named |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+    return {name: _flag(each) for name, each in named.items()}
+
+
+def _flag(value: Any) -> Any:
+    """Of a value other than a boolean or a string, it only matters whether there is one."""
+    return value if isinstance(value, bool | str | None) else ...
+
+
+def _check_observers(model: Module, checks: CallChecks, kwargs: Mapping[str, Any]) -> None:
+    if kwargs.get("output_attentions", getattr(getattr(model, "config", None), "output_attentions", False)):
+        _warn("output_attentions gives each rank of a sharded model the weights of its own heads only")
+    for path, module in checks.inner.items():
+        if has_forward_hooks(module) and not all(map(is_stock, forward_hooks([module]))):
+            _warn(f"{path} is inside a block that fxfuse.shard has split, so its hook sees only this rank's channels")
+
+
+def _compare_inputs(ranks: Ranks, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Only like tensors are compared, because the fast loop of `generate` passes another mask than the stock loop."""
+    own = {
+        f"{place[0]} {list(x.shape)} {x.dtype}": _sample(x) if x.is_floating_point() else _digest(x)
+        for place, x in tensor_arguments(args, kwargs)
+        if _has_values(x)
+    }
+    for name, theirs in _first_value(ranks, "inputs", own).items():
+        ours = own.get(name, theirs)
+        # Floats may be the activations of an earlier stage, which each rank has rounded in its own way.
+        if ours != theirs and (isinstance(ours, str) or math.dist(ours, theirs) > 0.1 * math.hypot(*ours)):
+            _warn(
+                f"the ranks of a sharded model were given different inputs (argument {name}), so its results are "
+                "wrong; give all ranks of the mesh the same batch, with no DistributedSampler among them"
+            )
+
+
+def check_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    """Runs before each step of every optimiser."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    _steps[optimizer] = step = _steps.get(optimizer, 0) + 1
+    if not _is_due(step) or not (parts := find_parts(parameters := parameters_of(optimizer))):
+        return
+    if not isinstance(optimizer, _ELEMENTWISE):
+        _warn(
+            f"{type(optimizer).__name__} sees only this rank's part of each weight that fxfuse.shard has split. Unless "
+            "it updates each element by itself, as Adam does, its steps are not those of one process"
+        )
+    place, (split, ranks) = next(iter(parts.items()))
+    if _is_capturing(ranks):
+        return
+    for state in optimizer.state.get(parameters[place], {}).values() if step == 1 else ():
+        check_is_own_part(state, split, ranks, f"the state of {type(optimizer).__name__}")
+    whole: list[Any] = [p.grad for place, p in enumerate(parameters) if place not in parts and _has_values(p.grad)]
+    norm = math.hypot(*(torch.linalg.vector_norm(gradient.float()).item() for gradient in whole))
+    first = _first_value(ranks, "gradients", norm)
+    if abs(norm - first) > 2e-3 * norm:  # more than rounding in half precision explains
+        _warn(
+            "the weights that all ranks of a sharded model hold have different gradients on each, so they drift apart. "
+            "Give all ranks the same batch, and clip with torch.nn.utils.clip_grad_norm_ or get_total_norm"
+        )
+
+
+def check_is_own_part(part: Any, split: Split, ranks: Ranks, name: str) -> None:
+    """Notices that ranks which hold different rows were given the same values, as from a file that one rank saved."""
+    if not (dist.is_initialized() and _has_values(part) and part.shape == split.local_shape):
+        return
+    if len(set(sample := _sample(part))) < 8:  # parts may well be alike if they are constant, as a new adapter's are
+        return
+    rows = [list(run) for run in split.runs[ranks.rank]]
+    if first_posted(ranks, f"part/{_digest(torch.tensor(sample, device='cpu'))}", rows) != rows:
+        _warn(
+            f"two ranks of a sharded model loaded the same values for their different parts of {name}. A state_dict "
+            "holds one rank's parts: save one for each rank, or save the whole model with fxfuse.save"
+        )
+
+
+def refuse_data_parallel(parent: Module, name: str, child: Module | None) -> None:
+    """Runs when any module gets a child. DDP would next overwrite every rank's parts with those of the first."""
+    if isinstance(parent, torch.nn.parallel.DistributedDataParallel) and child and (ranks := ranks_of(child)):
+        replicas, mesh = (dist.get_process_group_ranks(g) for g in (parent.process_group, group_named(ranks.group)))
+        if len(set(replicas) & set(mesh)) > 1:
+            raise ValueError(
+                "DistributedDataParallel cannot span ranks among which fxfuse.shard has split the model, since they "
+                "hold different weights; train it without DDP or accelerate's prepare, or pass a group across meshes"
+            )
+
+
+def _is_due(count: int) -> bool:
+    """A comparison makes the host wait for the device, so it is made at the counts 1, 2, 4, 8 and so on."""
+    return count.bit_count() == 1
+
+
+def _first_value(ranks: Ranks, topic: str, value: Any) -> Any:
+    """The group's count of collectives tells which posts belong together, even if a rank has skipped some."""
+    key = f"{ranks.group}/{topic}/{collective_count(ranks.group)}"
+    _posts[key] += 1
+    return first_posted(ranks, f"{key}/{_posts[key]}", value)
+
+
+def _is_capturing(ranks: Ranks) -> bool:
+    return ranks.device_type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _has_values(x: Any) -> bool:
+    return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not (x.is_meta or x.is_nested)
+
+
+def _sample(x: Tensor) -> list[float]:
+    return x.detach().flatten()[:: x.numel() // 61 + 1].float().tolist()
+
+
+def _digest(*tensors: Tensor) -> str:
+    return hashlib.sha256(b"".join(each.numpy(force=True).tobytes() for each in tensors)).hexdigest()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
