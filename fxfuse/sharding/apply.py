@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,24 +14,34 @@ from torch.nn import Module
 
 from fxfuse.precision.quantised import is_freed, note_peaks
 from fxfuse.remarks import Report
-from fxfuse.sharding.adapters import adopt_earlier, watch_for_adapters
+from fxfuse.sharding.adapters import adopt_earlier
+from fxfuse.sharding.coordination import all_or_none, gather_objects, sync_rng
 from fxfuse.sharding.install import install, keep_split
+from fxfuse.sharding.misuse import check_calls, checks_for, is_custom
+from fxfuse.sharding.patches import patch_libraries
 from fxfuse.sharding.plan import joined
 from fxfuse.sharding.planner import make_plan
 from fxfuse.sharding.rounding import part_of, peaks, summed_axis
 from fxfuse.sharding.state import Ranks, mark, shard_of
-from fxfuse.sharding.together import draw_alike, from_all, together
 from fxfuse.sharding.tracing import stored
 from fxfuse.unloaded import guard_until_loaded
 
 log = logging.getLogger("fxfuse")
+_BRANCHES = (
+    "the model branches on the values of tensors, and fxfuse.shard saw only the branches that these inputs take. "
+    "If another branch does something else with a block's heads or channels, its result is wrong"
+)
 
 
 def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     ranks = _ranks_in(mesh)
-    with together(ranks), torch.inference_mode(False):
+    with all_or_none(ranks), torch.inference_mode(False):
         _check_is_whole(model)
+        patch_libraries()
         plan = make_plan(model, ranks.size, args, kwargs)
+        checks = checks_for(model, plan.inner, args, kwargs)
+        if plan.projections and plan.branches_on_values and any(map(is_custom, model.modules())):
+            warnings.warn(_BRANCHES, stacklevel=3)
         tensors = dict(stored(model))
         parts = {name: part_of(tensors[name], split, ranks.rank) for name, split in plan.splits.items()}
         noted = {}
@@ -40,11 +51,11 @@ def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, An
                 noted[name] = peaks(parts[name], axis), peaks(whole, axis)
         digests = {"its plan": _digest((plan.splits, plan.projections, plan.surroundings, plan.attributes))}
         digests |= {name: _sample(parameter) for name, parameter in model.named_parameters()}
-    theirs = from_all(digests, ranks)
+    theirs = gather_objects(digests, ranks)
     for name in [*theirs[0]][::-1]:
         if odd := [rank for rank, each in enumerate(theirs) if each.get(name) != theirs[0][name]]:
             raise ValueError(f"the model differs between ranks 0 and {odd[0]} in {name}; build or load it alike on all")
-    draw_alike(ranks)
+    sync_rng(ranks)
 
     splits = {id(tensors[name]): split for name, split in plan.splits.items()}
     for name, tensor in tensors.items():
@@ -63,7 +74,8 @@ def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, An
         tensor.grad = None if gradient is None else plan.splits[name].take(gradient, ranks.rank)
     install(model, plan, ranks)
     adopt_earlier(model)
-    watch_for_adapters()
+    if plan.projections:
+        check_calls(model, checks)
     mark(model, ranks).remarks = plan.remarks
     guard_until_loaded(model)
     if plan.remarks and ranks.rank == 0:
