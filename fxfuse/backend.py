@@ -36,7 +36,7 @@ class Compiler:
         supply, inputs = outcome.supply, example_inputs
         if supply:
             added = [node.meta["val"] for node in fused.graph.find_nodes(op="placeholder")]
-            inputs = [each for place, each in enumerate(example_inputs) if place not in supply.freed]
+            inputs = [each for place, each in enumerate(example_inputs) if place not in supply.dropped]
             inputs += added[len(inputs) :]
         if self.options.precision and self.entry and not torch_private.is_whole_frame(gm, self.entry):
             # Layers would otherwise share this graph, and with it the choice of what keeps its precision.

@@ -6,10 +6,12 @@ Each parameter keeps its shape and strides, so Dynamo's guards still hold and a 
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
@@ -20,7 +22,7 @@ from fxfuse.ir.specs import MatmulSpec
 from fxfuse.journal import Use
 from fxfuse.patterns.nodes import aten, first_input, is_op, value
 from fxfuse.remarks import Remark, summary
-from fxfuse.torch_private import storage_of
+from fxfuse.torch_private import storage_of, storages
 
 # Where `pack` put a parameter. It is kept on the parameter, so that a pickle of a packed model can be unpacked too.
 _PLACE = "_fxfuse_place"
@@ -34,10 +36,11 @@ def pack(
     packed: list[Parameter] = []
     try:
         free = _movable(fused, inputs, model)
-        for siblings in _siblings(fused, uses):
-            for group in _groups(siblings, free):
-                _join(group)
-                packed.extend(group)
+        groups = [group for siblings in _siblings(fused, uses) for group in _groups(siblings, free)]
+        _warn_of_aliases([parameter for group in groups for parameter in group])
+        for group in groups:
+            _join(group)
+            packed.extend(group)
     except Exception as error:
         with contextlib.suppress(torch.OutOfMemoryError):  # what stays packed is still right
             _separate(packed)
@@ -49,7 +52,28 @@ def pack(
 
 
 def unpack(model: torch.nn.Module) -> None:
-    _separate([parameter for parameter in model.parameters() if hasattr(parameter, _PLACE)])
+    packed = [parameter for parameter in model.parameters() if hasattr(parameter, _PLACE)]
+    _warn_of_aliases([parameter for parameter in packed if _is_in_place(parameter)])
+    _separate(packed)
+
+
+def _warn_of_aliases(moving: Sequence[Parameter]) -> None:
+    # torch cannot resize memory that an array shares, nor that of a mapped checkpoint, to which nobody writes.
+    foreign = [parameter.data_ptr() for parameter in moving if not parameter.untyped_storage().resizable()]
+    files = _mapped_files() if foreign else []
+    if storages.with_aliases(moving) or not all(any(start in file for file in files) for start in foreign):
+        warnings.warn(
+            "pack_weights moves weights whose memory a tensor or an array outside the model shares, such as a kept "
+            ".data or state_dict; it no longer follows the weights, and a write to it no longer reaches them",
+            stacklevel=1,
+        )
+
+
+def _mapped_files() -> list[range]:
+    """The addresses of this process's private mappings of files, where the system tells them."""
+    mappings = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
+    private = (each for each in mappings if each.path.startswith("/") and each.perms.endswith("p"))
+    return [range(*(int(end, 16) for end in each.addr.split("-"))) for each in private]
 
 
 def _movable(fused: GraphModule, inputs: Sequence[Any], model: torch.nn.Module | None) -> dict[Node, Parameter]:
@@ -117,11 +141,16 @@ def _join(group: Sequence[Parameter]) -> None:
 
 def _separate(parameters: Sequence[Parameter]) -> None:
     for parameter in parameters:
-        if getattr(parameter, _PLACE) == _place(parameter):  # or `.to()` or the user has moved it since
+        if _is_in_place(parameter):
             with _moving(parameter):
                 _swap([parameter], [parameter.clone()])
         delattr(parameter, _PLACE)
     _release(parameters)
+
+
+def _is_in_place(parameter: Parameter) -> bool:
+    """False if `.to()` or the user has moved it since it was packed."""
+    return getattr(parameter, _PLACE) == _place(parameter)
 
 
 def _place(parameter: Parameter) -> tuple[int, int]:

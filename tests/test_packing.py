@@ -114,6 +114,7 @@ def test_siblings_become_one_product_and_nothing_else_changes(vendor, linear):
     assert not any("fxfuse" in name for parameter in parameters for name in vars(parameter))
 
 
+@pytest.mark.filterwarnings("ignore:pack_weights")  # `state` is an alias of what is loaded with assign=True
 def test_a_model_that_is_unpacked_behind_our_back_stays_right(vendor):
     model = packed()
     twin, state = copy.deepcopy(model), Siblings().state_dict()
@@ -206,6 +207,41 @@ def test_ties_are_kept(change, expected):
     assert sharing(packed(model)) == expected
 
 
+def from_numpy(weight):
+    weight.data = torch.from_numpy(array := weight.detach().numpy().copy())
+    return array
+
+
+ALIASES = {"data": lambda w: w.data, "numpy": lambda w: w.detach().numpy(), "from_numpy": from_numpy}
+
+
+@pytest.mark.parametrize("kind", ALIASES)
+def test_packing_warns_that_it_unties_an_alias(kind):
+    model = Siblings()
+    alias = ALIASES[kind](model.a.weight)
+    with pytest.warns(UserWarning, match="a write to it no longer reaches them"):
+        assert sharing(packed(model)) == PACKED
+    assert alias.tolist() == model.a.weight.tolist()
+
+
+def test_a_write_through_an_alias_reaches_a_packed_weight_until_restore_warns():
+    model = packed()
+    alias = model.a.weight.data
+    alias.fill_(1)
+    assert call(model).a.weight.eq(1).all()
+    with pytest.warns(UserWarning, match="a write to it no longer reaches them"):
+        assert sharing(fxfuse.restore(model)) == []
+
+
+@pytest.mark.filterwarnings("error:pack_weights")
+def test_what_a_backward_pass_has_saved_is_no_alias():
+    model = Siblings()
+    x = torch.randn(3, WIDTH, requires_grad=True)
+    output = model(x)[0]
+    assert sharing(packed(model)) == PACKED
+    assert_same(torch.autograd.grad(output.sum(), x)[0], model.a.weight.detach().sum(0).expand(3, -1).contiguous())
+
+
 def test_products_with_a_bias_lie_together(vendor):
     model = Siblings()
     model.b.bias = None
@@ -263,6 +299,7 @@ def llama():
     return transformers.LlamaForCausalLM(config).eval()
 
 
+@pytest.mark.filterwarnings("error:pack_weights")
 def test_a_loaded_llama_packs_and_saves(tmp_path):
     llama().save_pretrained(tmp_path / "before")
     model, tokens = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "before"), torch.randint(32, (2, 5))

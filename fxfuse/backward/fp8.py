@@ -55,7 +55,10 @@ class _Fp8Products(Products):
                 kept[known] = tensors[known]
             for role, place, other in ((_INPUT, each.x, each.weight), (_WEIGHT, each.weight, each.x)):
                 if place not in factors:
-                    factors[place] = self._cast(tensors[place], FP8[0], tensors[known][role] if known else None)
+                    amax = tensors[known][role] if known else None
+                    if amax is not None and role == _WEIGHT:
+                        amax = _unless_outdated(amax, tensors[place])
+                    factors[place] = self._cast(tensors[place], FP8[0], amax)
                     kept |= {(place, "amax"): _amax(tensors[place])} if known in self.wanted else {}
                 if other in self.wanted and place not in kept:
                     kept[place], kept[place, "scale"] = _transposed(factors[place].values), factors[place].scale
@@ -94,6 +97,12 @@ class _Fp8Products(Products):
         scale = (amax * (2.0**self.recipe.margin / largest)).clamp(min=FLOAT32.tiny)
         values = torch.where(is_finite, (x / scale).clamp(-largest, largest), math.nan)
         return Scaled(values.to(dtype).contiguous(), scale)
+
+
+def _unless_outdated(known: Tensor, weight: Tensor) -> Tensor:
+    """0, which is no history, for a weight that has been replaced by one that its old scale would clip or flush."""
+    own = _amax(weight)
+    return torch.where((own <= 2 * known) & (own >= known / 256), known, 0.0)
 
 
 def _amax(tensor: Tensor) -> Tensor:

@@ -55,7 +55,9 @@ def rewrite_graph(
             trains |= not from_dynamo and isinstance(options.precision, FP8Recipe)  # its ops decide in each call
             outcome = fuse(traced, options, journal, inputs, grad_mode=grad_mode, trains=trains)
         fold_checkpoints(traced)
-        if outcome.supply and not guarded:
+        if outcome.supply and guarded:
+            _drop_originals(traced, outcome.supply, len(inputs))
+        elif outcome.supply:
             _supply_inside(traced, outcome.supply, checks_gradients=not from_dynamo and not trains)
         if not outcome.uses:
             outcome.supply = Supply()
@@ -69,6 +71,17 @@ def rewrite_graph(
         if options.strict or torch_private.is_dynamo_signal(error):
             raise
         return gm, Outcome([Remark("failed", "graph", "", "", summary(error))])
+
+
+def _drop_originals(gm: GraphModule, supply: Supply, count: int) -> None:
+    """Inductor's CUDA graphs take the address even of an input that nothing reads, which counts as a write to it."""
+    quantised = {place for place, _, _ in supply.weights}
+    places = [place for place in range(count) if place not in supply.dropped]
+    for place, node in zip(places, gm.graph.find_nodes(op="placeholder"), strict=False):
+        if place in quantised and not node.users:
+            gm.graph.erase_node(node)
+            supply.dropped.add(place)
+    gm.recompile()
 
 
 def _supply_inside(gm: GraphModule, supply: Supply, *, checks_gradients: bool) -> None:

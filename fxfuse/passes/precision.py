@@ -119,12 +119,12 @@ class Precision:
                     weight = new.permute(new.call(aten.to.dtype, rows, given.dtype), [given.axis, 1 - given.axis])
                     user.replace_input_with(node, new.call(aten.contiguous.default, weight))
                 self.graph.erase_node(node)
-                self.supply.freed.add(self.places[node])
+                self.supply.dropped.add(self.places[node])
         if not self.options.keep_weights:
             unread = (
                 (node, axis)
                 for node, axis in self._codes
-                if not node.users and self.places[node] not in self.supply.freed
+                if not node.users and self.places[node] not in self.supply.dropped
             )
             self.journal.ledger.unfreed |= {self.journal.name_of(self.given[node]): axis for node, axis in unread}
         return self.supply
@@ -183,11 +183,9 @@ class Precision:
             given, sizes = self.given[parameter], shape(parameter)[:: -1 if axis else 1]
             held = given.codes.dtype if isinstance(given, Quantised) else FORMATS[str(self.options.precision)]
             self.supply.weights.append((self.places[parameter], held, axis))
-            codes = self._input(f"{parameter.name}_codes", parameter, sizes, held)
-            self._codes[parameter, axis] = (
-                codes,
-                self._input(f"{parameter.name}_scales", parameter, sizes[:1], torch.float32),
-            )
+            name = parameter.name + "_t" * axis  # a tied weight may be quantised along both axes
+            codes = self._input(f"{name}_codes", parameter, sizes, held)
+            self._codes[parameter, axis] = codes, self._input(f"{name}_scales", parameter, sizes[:1], torch.float32)
         return self._codes[parameter, axis]
 
     def _input(self, name: str, like: Node, sizes: Sequence[int], held: torch.dtype) -> Node:

@@ -14,6 +14,7 @@ from torch.nn import Module, Parameter
 
 from fxfuse import torch_private
 from fxfuse.precision.quantised import Quantised, is_freed, quantise
+from fxfuse.torch_private.storages import with_aliases
 
 _LOST = "keep_weights=False freed the original weights, so {} gives back their quantised values, in the original dtype"
 
@@ -28,9 +29,16 @@ def freeable(model: Module) -> set[str]:
 
 def free(model: Module, axes: Mapping[str, int], held: torch.dtype) -> None:
     """One weight at a time is held twice. `axes` names the weights, each with the axis of its output channels."""
+    axes = {name: axis for name, axis in axes.items() if not is_freed(model.get_parameter(name))}
+    aliased = with_aliases(model.parameters())
+    if shared := next((name for name in axes if id(model.get_parameter(name)) in aliased), None):
+        warnings.warn(
+            f"keep_weights=False replaces {shared}, whose memory another tensor shares, such as one in a kept "
+            "state_dict; that memory is not freed, and a write to that tensor no longer reaches the model",
+            stacklevel=3,
+        )
     for name, axis in axes.items():
-        if not isinstance(weight := model.get_parameter(name), Quantised):
-            put_quantised(model, name, weight, axis, held)
+        put_quantised(model, name, model.get_parameter(name), axis, held)
 
 
 def put_quantised(model: Module, name: str, weight: Tensor, axis: int, held: torch.dtype) -> None:

@@ -52,7 +52,7 @@ def why_no_fp8(devices: Iterable[torch.device]) -> str | None:
 
 class Quantised(Tensor):
     """Stands in for a weight whose original was freed. Any op that reads it gets it dequantised, so unfused code stays
-    right. It can be moved, copied and loaded into, but not changed in place.
+    right. It can be moved, copied and loaded into, but not changed in place, nor through a view.
     """
 
     codes: Tensor
@@ -68,6 +68,18 @@ class Quantised(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Quantised({list(self.shape)}, {self.dtype} held as {self.codes.dtype}, device={self.device})"
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """torch would take over only the shape, the dtype and the device."""
+        if not isinstance(new, Quantised):
+            raise _read_only("assigning to .data")
+        super(Quantised, Quantised).data.__set__(self, new)  # type: ignore[attr-defined]
+        self.codes, self.scales, self.axis = new.codes, new.scales, new.axis
 
     def dequantised(self) -> Tensor:
         return (self.codes.float() * self.scales[:, None]).to(self.dtype).movedim(0, self.axis).contiguous()
@@ -99,17 +111,56 @@ class Quantised(Tensor):
                 ):
                     own.copy_(new)
                 return self
-        if torch_private.schema(op).is_mutable and any(
-            map(is_freed, torch_private.tree_leaves((self, kwargs.get("out"))))
-        ):
-            raise RuntimeError(
-                f"{op} cannot change a weight that keep_weights=False has freed; call fxfuse.restore first"
-            )
+        return _on_values(op, args, kwargs)
+
+
+class _View(Tensor):
+    """A view of a freed weight. It holds dequantised values, so a write to it would never reach the weight."""
+
+    values_held: Tensor
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION
+
+    def __new__(cls, values: Tensor) -> _View:
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        view = torch_private.wrapper_tensor(cls, values.shape, values.dtype, values.device, **layout)
+        view.values_held = values
+        return view
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.values_held)
+
+    def tolist(self) -> Any:
+        return self.values_held.tolist()
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["values_held"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> _View:
+        return _View(inner["values_held"])
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _on_values(op, args, kwargs or {})
+
+
+def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an op that reads freed weights or their views, and refuses one that writes to them."""
+    written = torch_private.tree_leaves((args[0], kwargs.get("out")))
+    if torch_private.schema(op).is_mutable and any(isinstance(each, Quantised | _View) for each in written):
+        raise _read_only(op)
+    # A collective's schema does not say that it writes. DDP broadcasts into a view, and copies that to the weight.
+    if op.namespace == "c10d" and op.name().endswith("_") and any(map(is_freed, written)):
+        raise _read_only(op)
+    if not op.is_view:
         args, kwargs = torch_private.tree_map(_plain, (args, kwargs))
-        if op.is_view and torch.is_inference_mode_enabled():  # a view of a normal tensor must be a normal one
-            with torch.inference_mode(self.is_inference()):
-                return op(args[0].clone(), *args[1:], **kwargs)
         return op(*args, **kwargs)
+    with torch.inference_mode(args[0].is_inference()):  # a view of a normal tensor must be a normal one
+        return torch_private.tree_map(_View, op(_plain(args[0]), *args[1:], **kwargs))
+
+
+def _read_only(writer: object) -> RuntimeError:
+    return RuntimeError(f"{writer} cannot change a weight that keep_weights=False has freed; call fxfuse.restore first")
 
 
 def is_freed(tensor: object) -> bool:
@@ -117,4 +168,6 @@ def is_freed(tensor: object) -> bool:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, _View):
+        return value.values_held
     return value.dequantised() if isinstance(value, Quantised) else value

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+import threading
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fxfuse import torch_private
+from fxfuse.precision.changes import Watch
 from fxfuse.precision.quantised import Quantised, quantise
 from fxfuse.precision.scaling import Histories
 from fxfuse.recipe import FP8Recipe
@@ -32,49 +32,41 @@ class Ledger:
 
 
 class _Copy:
-    """A weight's quantised form. It follows what autograd counts as a change, and a move to other memory."""
+    """A weight's quantised form, which follows its changes."""
 
     def __init__(self, held: torch.dtype, axis: int) -> None:
         self.held, self.axis = held, axis
-        self.tensors: tuple[Tensor, ...] = ()
-        self.forget()
-
-    def forget(self) -> None:
-        self._seen: Any = None
-        self._storage: Callable[[], object] = lambda: None
+        self._tensors: tuple[Tensor, ...] = ()
+        self._watch, self._lock = Watch(), threading.Lock()
 
     def of(self, weight: Tensor) -> tuple[Tensor, ...]:
-        if (seen := (torch_private.version_of(weight), weight.data_ptr())) != self._seen or self._storage() is None:
-            self.tensors = ()
-            self.tensors = quantise(weight, self.held, self.axis)
-            self._seen, self._storage = seen, weakref.ref(weight.untyped_storage())
-        return self.tensors
+        with self._lock:
+            if not (self._tensors and self._watch.is_untouched(weight)):
+                self._update(weight)
+            return self._tensors
+
+    def _update(self, weight: Tensor) -> None:
+        has_changed = True
+        if not self._tensors or self._watch.is_replaced(weight):
+            self._tensors = ()  # first, so that both are not held at once
+            self._tensors = quantise(weight, self.held, self.axis)
+        elif has_changed := not self._watch.has_same_values(weight):
+            # In place and uncounted, as the write to the weight was. CUDA graphs that read the copy stay valid.
+            for old, new in zip(self._tensors, quantise(weight, self.held, self.axis), strict=True):
+                old.data.copy_(new)
+        self._watch.reset(weight, has_changed=has_changed)
 
 
 # A weight's graphs share its copy, which goes with the last of them.
 _copies: weakref.WeakValueDictionary[tuple[object, ...], _Copy] = weakref.WeakValueDictionary()
 
 
-@functools.cache
-def _watch_optimisers() -> None:
-    """A fused optimiser's step is a change that autograd does not count."""
-
-    @torch.compiler.disable
-    def forget(optimiser: torch.optim.Optimizer, *_: Any) -> None:
-        stepped = {id(p) for group in optimiser.param_groups for p in group["params"] if p.grad is not None}
-        for key, copy in list(_copies.items()):
-            if key[0] in stepped:
-                copy.forget()
-
-    register_optimizer_step_post_hook(forget)
-
-
 @dataclass
 class Supply:
-    """Inputs go by their places. Those that are `freed` leave, and the new ones follow the rest in the order below."""
+    """Inputs go by their places. Those that are `dropped` leave, and the new ones follow the rest in the order below."""
 
     weights: list[tuple[int, torch.dtype, int]] = field(default_factory=list)  # each gives its codes and its scales
-    freed: set[int] = field(default_factory=set)
+    dropped: set[int] = field(default_factory=set)
     scaled: list[int] = field(default_factory=list)  # the weights whose rows make up one tensor of amaxes
     histories: Histories | None = None
     name_of: Callable[[Tensor], str] = lambda weight: str(id(weight))
@@ -85,7 +77,7 @@ class Supply:
         return bool(self.weights or self.scaled)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        return [*(each for place, each in enumerate(inputs) if place not in self.freed), *self.extras(inputs)]
+        return [*(each for place, each in enumerate(inputs) if place not in self.dropped), *self.extras(inputs)]
 
     def extras(self, inputs: Sequence[Any]) -> list[Tensor]:
         found: list[Tensor] = []
@@ -96,6 +88,12 @@ class Supply:
                 if isinstance(weight, Quantised)
                 else self._copy(weight, held, axis).of(weight)
             )
+        if self._own and found[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            warnings.warn(
+                "the CUDA graph that you are capturing reads quantised copies of the weights, so its replays will not "
+                "see a change of the weights; capture it again after one",
+                stacklevel=1,
+            )
         if self.histories is not None:
             names = [self.name_of(inputs[place]) for place in self.scaled]
             found.append(self.histories.amaxes(names, inputs[self.scaled[0]].device, records=self.records))
@@ -104,8 +102,6 @@ class Supply:
     def _copy(self, weight: Tensor, held: torch.dtype, axis: int) -> _Copy:
         if (key := (id(weight), held, axis)) not in self._own:
             copy, supply = _copies.setdefault(key, _Copy(held, axis)), weakref.ref(self)
-            _watch_optimisers()
-            copy.forget()  # a new graph may come of a change that left no other sign, such as merging an adapter
             self._own[key] = (
                 copy,
                 weakref.ref(weight, lambda _: (alive := supply()) is not None and alive._own.pop(key)),

@@ -55,8 +55,8 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, **layout: Any) -> Any:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, **layout)
 
 
 def state_dict_hooks(module: torch.nn.Module) -> Any:

@@ -308,18 +308,6 @@ def test_the_backend_captures_only_when_asked(graphs, wrap, captures):
     assert graphs.captures == captures
 
 
-def test_a_replay_sees_a_quantised_weight_change(graphs):
-    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(8))).to(CUDA)
-    plain = fxfuse.optimize(copy.deepcopy(model), **FAST, precision="int8", cuda_graphs=False)
-    fxfuse.optimize(model, **FAST, precision="int8")
-    for _ in range(2):
-        for x in randn(3, 5, 8):
-            assert torch.equal(model(x), plain(x))
-        for each in (model, plain):
-            each[3].weight.neg_()
-    assert (graphs.replays >= 4, reasons(model)) == (True, "")
-
-
 def test_a_training_step_is_not_replayed(graphs):
     model, _ = pair()
     with torch.enable_grad():

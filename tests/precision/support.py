@@ -1,5 +1,6 @@
 """A small stack of linears, and the rounding that each precision promises, written out by hand."""
 
+import contextlib
 import copy
 
 import torch
@@ -44,6 +45,15 @@ BY_HAND = {
     "int8": lambda module, x: F.linear(x, rounded(module.weight, torch.int8), module.bias),
     "fp8": lambda module, x: F.linear(rounded(x, E4M3), rounded(module.weight, E4M3), module.bias),
 }
+
+
+@contextlib.contextmanager
+def one_rank():
+    torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def factor_dtypes(watched):

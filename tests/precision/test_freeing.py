@@ -12,7 +12,7 @@ import transformers
 import fxfuse
 from benchmarks.models import build, padded_batch
 from fxfuse.precision.quantised import is_freed
-from tests.precision.support import BY_HAND, Stack, with_linear
+from tests.precision.support import BY_HAND, Stack, one_rank, with_linear
 from tests.support import STRICT, assert_same, observe
 
 FREEING = STRICT | {"precision": "int8", "keep_weights": False}
@@ -60,6 +60,50 @@ def test_a_freed_model_is_copied_converted_loaded_into_and_trained_around():
     with pytest.raises(RuntimeError, match="keep_weights=False has freed"):
         model.up.weight.data.add_(1)
     assert observe(model.to("cpu").bfloat16(), X.bfloat16()).output.dtype == model.up.weight.dtype == torch.bfloat16
+
+
+WRITES = {
+    "an element": lambda weight: weight.__setitem__((0, 0), 1.0),
+    "a row of .data": lambda weight: weight.data[0].zero_(),
+    "a view of a view": lambda weight: weight.t()[:2].mul_(2),
+    "a chunk": lambda weight: weight.chunk(2)[1].copy_(torch.ones(24, 32)),
+    "out=": lambda weight: torch.neg(X, out=weight[:5]),
+    "new data": lambda weight: setattr(weight, "data", torch.ones(48, 32)),
+    "a collective": lambda weight: torch.distributed.broadcast(weight.data, 0),
+}
+
+
+@pytest.fixture(scope="module")
+def freed_stack():
+    observe(model := fxfuse.optimize(Stack(), **FREEING), X)
+    return model
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_that_would_be_lost_raises(freed_stack, write):
+    weight = freed_stack.up.weight
+    before = weight.dequantised()
+    for mode in (torch.no_grad, torch.inference_mode):
+        with one_rank(), mode(), pytest.raises(RuntimeError, match="keep_weights=False has freed"):
+            WRITES[write](weight)
+    assert torch.equal(weight.t()[:, 3:5].contiguous(), before.t()[:, 3:5])
+    assert weight[0].tolist() == before[0].tolist()
+
+
+def test_a_freed_weight_takes_over_the_data_of_another(freed_stack):
+    model = copy.deepcopy(freed_stack)
+    model.up.weight.data = model.gate.weight.data
+    assert torch.equal(model.up.weight.dequantised(), model.gate.weight.dequantised())
+
+
+def test_freeing_a_weight_that_has_an_alias_warns():
+    model = fxfuse.optimize(Stack(), **FREEING)
+    alias = model.up.weight.data
+    with pytest.warns(UserWarning, match="replaces up.weight, whose memory another tensor shares"):
+        observe(model, X)
+    assert is_freed(model.up.weight)
+    assert not is_freed(alias)
 
 
 def test_weights_that_are_tied_or_being_trained_stay():

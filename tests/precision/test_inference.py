@@ -1,6 +1,5 @@
 """`precision="int8"` and `"fp8"`."""
 
-import copy
 import math
 
 import pytest
@@ -93,33 +92,6 @@ def test_layers_between_graph_breaks_each_get_their_own_choice():
     model.layers = torch.nn.ModuleList(Stack() for _ in range(3))
     observe(fxfuse.optimize(model, precision="int8", exclude="layers.1.up", **STRICT), torch.randn(2, 32))
     assert set(kept(fxfuse.report(model))) == {"layers.0.first", "layers.0.last", "layers.1.up", "layers.2.last"}
-
-
-def fused_step(model):
-    model.up.weight.grad = torch.randn(48, 32)
-    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
-
-
-CHANGES = {
-    "a fused optimiser's step": fused_step,
-    "in place": lambda model: model.up.weight.mul_(-2),
-    "load_state_dict": lambda model: model.load_state_dict(Stack().state_dict()),
-    "a new parameter": lambda model: setattr(model.up, "weight", torch.nn.Parameter(torch.randn(48, 32))),
-    "new data, twice": lambda model: [setattr(model.up.weight, "data", torch.randn(48, 32)) for _ in range(2)],
-}
-
-
-def test_changed_weights_are_quantised_anew(monkeypatch):
-    model, x = fxfuse.optimize(Stack(), precision="int8", **STRICT), torch.randn(3, 32)
-    observe(model, x)
-    for change in CHANGES.values():
-        with torch.no_grad():
-            change(model)
-        expected = with_linear(fxfuse.restore(copy.deepcopy(model)), BY_HAND["int8"])(x).detach()
-        assert_same(observe(model, x).output, expected)
-    monkeypatch.setattr("fxfuse.precision.supply.quantise", None)
-    assert_same(observe(model, x).output, expected)
-    assert fxfuse.report(model).graphs == 1
 
 
 @PRECISIONS

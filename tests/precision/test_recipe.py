@@ -97,6 +97,16 @@ def test_an_overflowed_step_shows_and_leaves_the_scales_alone():
     assert max(relative_error(gradient, before[name]) for name, gradient in gradients(model, x).items()) < 0.05
 
 
+def test_a_weight_that_outgrew_its_history_is_neither_clipped_nor_flushed():
+    model = Block(lambda m, x: (x @ m.a, x @ m.b, x @ m.c), a=(16, 16), b=(16, 16), c=(16, 16))
+    x, weight = torch.randn(4, 16), model.b.detach().clone()
+    fxfuse.optimize(model, precision=FP8Recipe(in_eval=True), **STRICT)
+    sum(model(x)).sum().backward()
+    for factor in (10, 1e-6):
+        model.b.data.copy_(weight * factor)
+        assert 0.01 < relative_error(observe(model, x).output[1] / factor, x @ weight) < 0.1
+
+
 def test_a_saved_state_continues_identically():
     model, inputs = fxfuse.optimize(Stack(), precision=FP8Recipe(), **STRICT), torch.randn(2, 4, 32)
     gradients(model, 9 * inputs[0])

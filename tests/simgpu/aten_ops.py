@@ -39,8 +39,8 @@ class Place:
     """Where a tensor lies. Like a CUDA graph, it does not keep that memory alive."""
 
     def __init__(self, tensor):
-        storage = tensor.untyped_storage()
-        self.memory, self.dtype = (storage.data_ptr(), _CPU, storage.nbytes()), tensor.dtype
+        address = torch._C._data_address(tensor)  # `data_ptr` would end a storage's copy-on-write state
+        self.memory, self.dtype = (address, _CPU, tensor.untyped_storage().nbytes()), tensor.dtype
         self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
 
     def on_cpu(self):
