@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
 
-from fxfuse import torch_private
+from fxfuse import abilities, torch_private
 from fxfuse.backend import check_precision
 from fxfuse.integrations import generation, parts
 from fxfuse.journal import Journal
@@ -41,7 +41,10 @@ def optimize(model: Model, **options: Any) -> Model:
     (rule names) and `strict`. A second call replaces the options of the first.
     """
     _check_model(model)
-    optimization = Optimization(parsed := Options.parse(options))
+    optimization = Optimization(Options.parse(options))
+    if not optimization.can_run:
+        return model
+    parsed = optimization.options
     check_precision(parsed, model.parameters(), has_model=True)
     matched = {
         glob for name, _ in model.named_parameters(remove_duplicate=False) for glob in excluded_by(parsed.exclude, name)
@@ -83,6 +86,8 @@ def is_optimized(model: torch.nn.Module) -> bool:
 def report(model: torch.nn.Module) -> Report:
     """What has been compiled for an optimised model so far."""
     _check_module(model)
+    if abilities.why_not(abilities.FUSING):
+        return Report(abilities.usable(Options())[1])
     if (optimization := optimization_of(model)) is None and not any(map(state.shard_of, model.modules())):
         raise ValueError("the model is not optimised; call fxfuse.optimize(model) first, or use fxfuse.explain")
     return _with_shard_remarks(optimization.journal_of(model).report() if optimization else Report(), model)
@@ -93,8 +98,11 @@ def explain(
 ) -> Report:
     """What `optimize` would fuse in `model(*args, **kwargs)` at inference. Runs no kernel and needs no GPU."""
     _check_model(model)
+    parsed, remarks = abilities.usable(Options.parse(options, to_run=False), to_run=False)
+    if parsed is None:
+        return Report(remarks)
     with unfused():
-        found = survey(model, _inputs("args", args), _keywords(kwargs), Options.parse(options, to_run=False))
+        found = survey(model, _inputs("args", args), _keywords(kwargs), parsed)
     return _with_shard_remarks(found.report(), model)
 
 
@@ -106,7 +114,9 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
     if not isinstance(gm, GraphModule):
         remedy = "; pass its .module()" if isinstance(gm, torch.export.ExportedProgram) else ""
         raise TypeError(f"expected a torch.fx.GraphModule, not {type(gm).__name__}{remedy}")
-    parsed, inputs = Options.parse(options), list(_inputs("example_inputs", example_inputs))
+    parsed, inputs = abilities.usable(Options.parse(options))[0], list(_inputs("example_inputs", example_inputs))
+    if parsed is None:
+        return gm
     placeholders = gm.graph.find_nodes(op="placeholder")
     if tracing.flattens_inputs(gm):
         inputs = torch_private.tree_leaves(inputs)
@@ -138,6 +148,7 @@ def shard(model: Model, mesh: Any, args: Sequence[Any] = (), kwargs: Mapping[str
     Every rank calls it. The plan comes from a trace of `model(*args, **kwargs)`; a transformers model needs no inputs.
     """
     _check_model(model)
+    abilities.require(abilities.FUSING, abilities.SHARDING)
     apply.shard(model, mesh, _inputs("args", args), _keywords(kwargs))
     return model
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxfuse import torch_private
+from fxfuse import abilities, torch_private
 from fxfuse.journal import Journal
 from fxfuse.options import Options
 from fxfuse.packing import pack
@@ -92,8 +92,10 @@ def backend(
     gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`options` are fxfuse's own. `mode` is one of torch.compile's, and goes to Inductor with its CUDA graphs."""
-    settings = torch_private.inductor_settings(mode)
-    parsed = Options.parse({"cuda_graphs": False, **(options or {})})
+    parsed, _ = abilities.usable(Options.parse({"cuda_graphs": False, **(options or {})}))
+    if parsed is None:
+        return gm.forward
+    settings = torch_private.inductor_settings(mode) if parsed.compiler == "inductor" else {}
     check_precision(parsed, example_inputs, has_model=False)
     compiler = Compiler(
         replace(parsed, cuda_graphs=False) if settings.get("triton.cudagraphs") else parsed, Journal(), settings

@@ -32,10 +32,13 @@ class Use:
 class Journal:
     keeps_history = False  # whether the pipeline is to record a `History` of each graph
 
-    def __init__(self, model: torch.nn.Module | None = None, *, quiet: bool = False) -> None:
+    def __init__(
+        self, model: torch.nn.Module | None = None, *, quiet: bool = False, known: Iterable[Remark] = ()
+    ) -> None:
+        """The user has already been told of the `known` remarks."""
         # Dynamo's caches keep the backend, and so this journal, alive. They must not keep the model.
         self._model = None if model is None else weakref.ref(model)
-        self._remarks: Counter[Remark] = Counter()
+        self._remarks: Counter[Remark] = Counter(known)
         self._quiet = quiet
         self._warned: set[str] = set()
         self._decisions: dict[Decision, None] = {}

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from fxfuse import abilities
 from fxfuse.backend import Compiler
 from fxfuse.dispatch import Dispatcher, call, whole_call
 from fxfuse.dispatch import own_entry as own_entry
@@ -21,7 +22,7 @@ from fxfuse.options import Options
 from fxfuse.precision.freeing import free
 from fxfuse.precision.quantised import FORMATS
 from fxfuse.precision.supply import Ledger
-from fxfuse.torch_private import frames
+from fxfuse.torch_private import REPLICATION, frames
 
 _MARK = "_fxfuse"
 _unfused = ContextVar("fxfuse_unfused", default=False)
@@ -32,16 +33,19 @@ class Optimization:
     """One call of `optimize`, which a model shares with those of its submodules that are also called directly."""
 
     def __init__(self, options: Options) -> None:
-        self.options, self.key = options, uuid.uuid4().hex
+        usable, self.remarks = abilities.usable(options)
+        self.asked, self.options, self.key = options, usable or options, uuid.uuid4().hex
+        self.can_run = usable is not None
         self.restless: set[int] = set()
         self.journal: Journal | None = None
         self.freeable: set[str] = set()  # the weights that `keep_weights=False` may free
         _by_key[self.key] = self
-        frames.prepare_for_threads()
+        if self.can_run:
+            frames.prepare_for_threads()
 
     def journal_of(self, model: Module) -> Journal:
         """Remarks name submodules from the first `model` that asks, which is the outermost."""
-        self.journal = self.journal or Journal(model)
+        self.journal = self.journal or Journal(model, known=self.remarks)
         return self.journal
 
     def free(self, ledger: Ledger) -> None:
@@ -53,11 +57,13 @@ class Optimization:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A deep copy or a pickle compiles for itself."""
-        return type(self), (self.options,), {"freeable": self.freeable}
+        return type(self), (self.asked,), {"freeable": self.freeable}
 
 
 def optimization_of(module: Module) -> Optimization | None:
-    return module.__dict__.get(_MARK)
+    """None also for a model that was pickled optimised, and opened with a torch on which nothing can be fused."""
+    found = module.__dict__.get(_MARK)
+    return found if found is not None and found.can_run else None
 
 
 def attach(module: Module, optimization: Optimization, methods: Iterable[str]) -> None:
@@ -65,7 +71,7 @@ def attach(module: Module, optimization: Optimization, methods: Iterable[str]) -
     optimization.journal_of(module)
     own[_MARK] = optimization
     own.update({name: OptimizedForward(module, name, own.get(name)) for name in methods})
-    for name, kind in (("__reduce_ex__", _Copier), ("_replicate_for_data_parallel", _Replicator)):
+    for name, kind in (("__reduce_ex__", _Copier), (REPLICATION, _Replicator)):
         own.setdefault(name, kind(module, name))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.table import Table
 
+from fxfuse import abilities
 from fxfuse.cli.files import write
 from fxfuse.cli.flags import Request, check_choice
 from fxfuse.cli.subject import META, load_subject, traced
@@ -55,6 +56,7 @@ def show_kernels(
             "compiling kernels needs Triton, which is not installed",
             "Install it (Linux only). `fxfuse inspect` works without it.",
         )
+    abilities.require(abilities.KERNELS)
     subject = load_subject(terminal, request, META)
     found = traced(terminal, subject, options, dynamic=request.dynamic)
     terminal.unseen(found.report().remarks)

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from fxfuse import torch_private
+from fxfuse import abilities, torch_private
 from fxfuse.api import restore
 from fxfuse.cli.factory import Inputs, call_factory, names_factory
 from fxfuse.cli.flags import Request
@@ -67,6 +67,7 @@ def pick_device(name: str | None) -> torch.device:
 
 def load_subject(terminal: Terminal, request: Request, device: torch.device) -> Subject:
     """On `META` no weights are loaded, except by a factory, which runs as it is written."""
+    abilities.require(abilities.FUSING)
     dtype = getattr(torch, request.dtype_name) if request.dtype_name else None
     torch.manual_seed(0)
     with terminal.progress(f"Loading {request.model}"), no_bars_in_a_pipe():

@@ -11,6 +11,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from fxfuse import abilities
 from fxfuse.accuracy import Comparison
 from fxfuse.api import report
 from fxfuse.cli.flags import Request
@@ -27,6 +28,7 @@ from fxfuse.survey import survey
 
 def check_model(terminal: Terminal, request: Request, options: Options, device_name: str | None) -> None:
     device = pick_device(device_name)
+    abilities.usable(options)  # they are strict, so a moved name raises
     subject = load_subject(terminal, request, device)
     baseline = baseline_of(terminal, subject)
     findings = _audited(terminal, subject, options)

@@ -33,7 +33,7 @@ from fxfuse.patterns.nodes import (
     sizes,
     value,
 )
-from fxfuse.torch_private import OpOverload, formula, schema, storage_of, under_autocast
+from fxfuse.torch_private import ASSERT_METADATA, OpOverload, formula, schema, storage_of, under_autocast
 
 _VIEWS = (aten.alias, aten.view, aten.reshape, aten.slice, aten.expand, aten.permute, aten.flatten, aten.squeeze)
 _CONVERSIONS = (aten.to, aten.type_as, aten.contiguous)
@@ -70,7 +70,7 @@ def detach_sizes(graph: Graph) -> None:
     first_with: dict[Any, tuple[Node, int]] = {}
     sizes_last = not any(map(_changes_shape, graph.nodes))
     for node in graph.nodes:
-        if is_op(node, aten._assert_tensor_metadata):  # the trace has checked it
+        if is_op(node, ASSERT_METADATA):  # the trace has checked it
             graph.erase_node(node)
         elif is_tensor(node) and not node.meta.get("is_parameter"):
             for axis, size in enumerate(shape(node)):

@@ -11,16 +11,17 @@ from torch.fx import Graph, Node
 
 from fxfuse.passes.edit import Builder
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_getitem, is_op, rank, value
+from fxfuse.torch_private import ENCODER_LAYER, NATIVE_ATTENTION
 
 _PADDING = 1  # the `mask_type` of a [batch, keys] mask
 
 
 def open_native_ops(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if is_op(node, aten._transformer_encoder_layer_fwd):
+        if is_op(node, ENCODER_LAYER):
             node.replace_all_uses_with(_encoder_layer(node))
             graph.erase_node(node)
-        elif is_op(node, aten._native_multi_head_attention) and all(map(is_getitem, node.users)):
+        elif is_op(node, NATIVE_ATTENTION) and all(map(is_getitem, node.users)):
             named = arguments(node)
             wants_weights = any(user.users and user.args[1] != 0 for user in node.users)
             if not wants_weights and named["query"] is named["key"] is named["value"]:
@@ -31,7 +32,7 @@ def open_native_ops(graph: Graph) -> None:
 
 def zero_padding(graph: Graph, model: torch.nn.Module | None) -> None:
     """Uncompiled, `nn.TransformerEncoder` drops right-padded tokens and returns zeros for them. Its trace does not."""
-    layers = graph.find_nodes(op="call_function", target=aten._transformer_encoder_layer_fwd.default)
+    layers = graph.find_nodes(op="call_function", target=ENCODER_LAYER.default)
     modules: Iterable[Any] = model.modules() if layers and model is not None else ()
     stacks = [
         m

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from fxfuse.patterns.nodes import Miss, arguments, aten, first_input, is_op, is_parameter, rank, shape, why_unsupported
+from fxfuse.torch_private import GROUPED_MM
 
-_OTHER_PRODUCTS = (aten._grouped_mm, aten.baddbmm, aten.einsum, aten.tensordot, aten.bilinear)
+_OTHER_PRODUCTS = (GROUPED_MM, aten.baddbmm, aten.einsum, aten.tensordot, aten.bilinear)
 
 
 @dataclass(frozen=True)

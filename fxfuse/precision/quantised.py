@@ -58,7 +58,6 @@ class Quantised(Tensor):
     codes: Tensor
     scales: Tensor
     axis: int
-    __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     def __new__(cls, codes: Tensor, scales: Tensor, axis: int, dtype: torch.dtype) -> Quantised:
         return torch_private.wrapper_tensor(cls, codes.shape[::-1] if axis else codes.shape, dtype, codes.device)
@@ -99,7 +98,7 @@ class Quantised(Tensor):
             if op.overloadpacket in (aten.detach, aten.alias):
                 with torch.inference_mode(self.is_inference()):
                     return cls(self.codes, self.scales, self.axis, dtype)
-            if op.overloadpacket in (aten.clone, aten._to_copy) and dtype.is_floating_point:
+            if op.overloadpacket in (aten.clone, torch_private.TO_COPY) and dtype.is_floating_point:
                 codes, scales = (
                     t.to(kwargs.get("device") or self.device, copy=True) for t in (self.codes, self.scales)
                 )
@@ -118,7 +117,6 @@ class _View(Tensor):
     """A view of a freed weight. It holds dequantised values, so a write to it would never reach the weight."""
 
     values_held: Tensor
-    __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     def __new__(cls, values: Tensor) -> _View:
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}

@@ -63,7 +63,7 @@ _copies: weakref.WeakValueDictionary[tuple[object, ...], _Copy] = weakref.WeakVa
 
 @dataclass
 class Supply:
-    """Inputs go by their places. Those that are `dropped` leave, and the new ones follow the rest in the order below."""
+    """Inputs go by their places. The `dropped` ones leave, and the new ones follow the rest in the order below."""
 
     weights: list[tuple[int, torch.dtype, int]] = field(default_factory=list)  # each gives its codes and its scales
     dropped: set[int] = field(default_factory=set)

@@ -135,7 +135,7 @@ def _obstacles(graph: Graph, inputs: Sequence[Node], device: torch.device, folds
             ):
                 yield f"{node.name} is not on {device}"
             constants.add(node)
-        elif is_op(node, aten.to, aten._to_copy) and first_input(node) in constants and not folds_constants:
+        elif is_op(node, aten.to, torch_private.TO_COPY) and first_input(node) in constants and not folds_constants:
             yield f"{node.name} copies a constant from the CPU"
     if constants.intersection(graph.output_node().all_input_nodes):
         yield f"an output is not on {device}"

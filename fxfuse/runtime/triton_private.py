@@ -19,12 +19,12 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
-from triton.runtime._async_compile import AsyncCompileMode
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from fxfuse.torch_private.launching import current_stream
 
-Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+Builder = interpreter.InterpreterBuilder
+Handle = interpreter.TensorHandle
 Watcher = Callable[[np.ndarray], None]
 
 # The interpreter holds these as integers.
@@ -73,7 +73,7 @@ def compile_together(launches: Sequence[tuple[Any, Mapping[str, Any]]]) -> None:
     """Compiles kernels for the current device in threads. One that fails says why when it is launched."""
 
     def compile_all() -> None:
-        with ThreadPoolExecutor(os.cpu_count()) as pool, AsyncCompileMode(pool, ignore_errors=True):
+        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
             for kernel, keywords in launches:
                 kernel.warmup(grid=(1,), **keywords)
 

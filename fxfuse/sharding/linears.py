@@ -12,8 +12,9 @@ from torch.nn import Module
 
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, shape, value
 from fxfuse.sharding.plan import Form
+from fxfuse.torch_private import UNSAFE_VIEW
 
-_RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, aten._unsafe_view, aten.contiguous)
+_RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, UNSAFE_VIEW, aten.contiguous)
 
 
 def product(x: Tensor, module: Module, form: Form) -> Tensor:

@@ -15,15 +15,16 @@ from torch.fx import Node
 
 from fxfuse.patterns.formulas import COMPARISONS, LOGIC, POINTWISE
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op
+from fxfuse.torch_private import SOFTMAX, TO_COPY, UNSAFE_VIEW
 
 # For each axis that is split, a [ranks, size] table of who holds which index. A rank holds their product, in order.
 Held = dict[int, np.ndarray]
 
 RESHAPES = (
-    *(aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze),
+    *(aten.view, aten.reshape, UNSAFE_VIEW, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze),
     *(aten.view_as, aten.reshape_as),
 )
-COPIES = (aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone, aten.detach, aten.detach_, aten.alias)
+COPIES = (aten.to, TO_COPY, aten.type_as, aten.contiguous, aten.clone, aten.detach, aten.detach_, aten.alias)
 EXPANSIONS = (aten.expand, aten.expand_as, aten.broadcast_to)
 REPEATS = (aten.repeat, aten.repeat_interleave)
 PERMUTES = (aten.t, aten.transpose, aten.permute, aten.mT, aten.numpy_T, aten.movedim, aten.moveaxis, aten.swapaxes)
@@ -226,7 +227,7 @@ def _glu(node: Node, held: Held) -> Iterable[Need]:
     return [Need(first_input(node), {a: np.tile(table, 2) if a == axis else table for a, table in held.items()})]
 
 
-@_rule(aten.softmax, aten._softmax, aten.log_softmax, aten.cumsum, aten.flip, aten.roll, aten.tril, aten.triu)
+@_rule(aten.softmax, SOFTMAX, aten.log_softmax, aten.cumsum, aten.flip, aten.roll, aten.tril, aten.triu)
 @_rule(aten.layer_norm, aten.rms_norm, aten.pad, aten.constant_pad_nd, aten.index_select, aten.gather)
 @_rule(aten.index_copy, aten.index_copy_, aten.slice_scatter)
 def _along(node: Node, held: Held) -> Iterable[Need]:

@@ -1,4 +1,7 @@
-"""Every call into torch's internals. `frames` drives Dynamo, and `tracing` re-traces its graphs."""
+"""Every call into torch's internals. `frames` drives Dynamo, and `tracing` re-traces its graphs.
+
+At import, take a private name from `names.find`, and call none. `fxfuse.abilities` then copes with one that has moved.
+"""
 
 from __future__ import annotations
 
@@ -8,22 +11,42 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import GraphModule, Node
 
 from fxfuse.torch_private import dtensors
+from fxfuse.torch_private.names import find
 
-tree_flatten, tree_leaves, tree_unflatten = pytree.tree_flatten, pytree.tree_leaves, pytree.tree_unflatten
-tree_map = pytree.tree_map
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+tree_flatten, tree_unflatten = find("torch.utils._pytree.tree_flatten"), find("torch.utils._pytree.tree_unflatten")
+tree_leaves, tree_map = find("torch.utils._pytree.tree_leaves"), find("torch.utils._pytree.tree_map")
+enable_python_dispatcher = find("torch._dispatch.python.enable_python_dispatcher")
+FakeTensor: Any = find("torch._subclasses.fake_tensor.FakeTensor")
+FakeTensorMode: Any = find("torch._subclasses.fake_tensor.FakeTensorMode")
+OpOverload: Any = find("torch._ops.OpOverload")
+enter_autocast = find("torch.amp.autocast_mode._enter_autocast")
+exit_autocast = find("torch.amp.autocast_mode._exit_autocast")
+
+FOREACH_ADD, FOREACH_ADD_ = find("torch.ops.aten._foreach_add.List"), find("torch.ops.aten._foreach_add_.Scalar")
+FOREACH_MUL = find("torch.ops.aten._foreach_mul.Scalar")
+TO_COPY, UNSAFE_VIEW = find("torch.ops.aten._to_copy"), find("torch.ops.aten._unsafe_view")
+SOFTMAX, GROUPED_MM = find("torch.ops.aten._softmax"), find("torch.ops.aten._grouped_mm")
+ASSERT_METADATA = find("torch.ops.aten._assert_tensor_metadata")
+ENCODER_LAYER = find("torch.ops.aten._transformer_encoder_layer_fwd")
+NATIVE_ATTENTION = find("torch.ops.aten._native_multi_head_attention")
+
 CONVERSION = "_apply"  # the method of a module behind `.to()`, `.cuda()` and `.half()`
-OpOverload = torch._ops.OpOverload
-FOREACH_ADD, FOREACH_ADD_ = torch.ops.aten._foreach_add.List, torch.ops.aten._foreach_add_.Scalar
-FOREACH_MUL = torch.ops.aten._foreach_mul.Scalar
+REPLICATION = "_replicate_for_data_parallel"  # the one through which `DataParallel` copies it
+# What every call reads from instances, where the source does not show whose attribute it is.
+_ATTRIBUTES = (
+    *(find("torch.Tensor._version"), find("torch.Tensor._base"), find("torch.ops.aten.add.Tensor._schema")),
+    *(find("torch.nn.Module._apply"), find("torch.nn.Module()._modules")),
+    *(find("torch.nn.Module()._forward_hooks"), find("torch.nn.Module()._forward_pre_hooks")),
+    *(find("torch.nn.Module()._backward_hooks"), find("torch.nn.Module()._backward_pre_hooks")),
+    *(
+        find("torch.nn.modules.module._global_backward_hooks"),
+        find("torch.nn.modules.module._global_backward_pre_hooks"),
+    ),
+)
 
 
 @contextlib.contextmanager
@@ -43,7 +66,8 @@ def schema(op: Any) -> Any:
 
 
 def storage_of(tensor: Tensor) -> Hashable:
-    return tensor.untyped_storage()._cdata
+    """A storage keeps one Python object for as long as it lives."""
+    return id(tensor.untyped_storage())
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -64,7 +88,7 @@ def state_dict_hooks(module: torch.nn.Module) -> Any:
 
 
 def count_storages(tensors: Iterable[Tensor]) -> int:
-    return len(set(map(torch._C._storage_address, tensors)))  # type: ignore[attr-defined]
+    return len(set(map(Tensor.untyped_storage, tensors)))
 
 
 def hint(size: Any) -> Any:
@@ -92,9 +116,9 @@ def under_autocast(graph: torch.fx.Graph, device_type: str) -> Iterator[Node]:
     """The nodes that ran under autocast, whether the caller or the graph turned it on."""
     states = [torch.is_autocast_enabled(device_type)]
     for node in list(graph.nodes):
-        if node.target is _enter_autocast:
+        if node.target is enter_autocast:
             states.append(all(node.args[2:3]) if node.args[0] == device_type else states[-1])
-        elif node.target is _exit_autocast and len(states) > 1:
+        elif node.target is exit_autocast and len(states) > 1:
             states.pop()
         elif states[-1]:
             yield node
@@ -194,7 +218,7 @@ def guard_identity(placeholder: Node) -> None:
 
 
 def is_compiled_wrapper(model: torch.nn.Module) -> bool:
-    return isinstance(model, torch._dynamo.OptimizedModule)
+    return isinstance(model, find("torch._dynamo.OptimizedModule"))
 
 
 # CUDA graphs
@@ -206,21 +230,21 @@ def has_static_address(placeholder: Node) -> bool:
 
 
 def switches_mode(node: Node) -> bool:
-    return node.target in (torch._C._set_grad_enabled, _enter_autocast, _exit_autocast)
+    return node.target in (torch._C._set_grad_enabled, enter_autocast, exit_autocast)
 
 
 def restores_modes(graph: torch.fx.Graph) -> bool:
     """In a backend: whether the graph ends in the grad mode and the autocast region in which it began."""
     targets = [node.target for node in graph.nodes]
     switches = [node.args[0] for node in graph.nodes if node.target is torch._C._set_grad_enabled]
-    balanced = targets.count(_enter_autocast) == targets.count(_exit_autocast)
+    balanced = targets.count(enter_autocast) == targets.count(exit_autocast)
     return balanced and switches[-1:] in ([], [torch.is_grad_enabled()])
 
 
 def abandon_capture(device: torch.device, pool: Any) -> None:
     """After `capture_end` has raised, torch 2.11's allocator still waits for it, and gives no memory back meanwhile."""
-    with contextlib.suppress(RuntimeError):  # a later torch has seen to it
-        torch._C._cuda_endAllocateToPool(device.index, pool)
+    with contextlib.suppress(RuntimeError, KeyError):  # a later torch has seen to it
+        vars(torch._C)["_cuda_endAllocateToPool"](device.index, pool)  # which a build without CUDA lacks
 
 
 # Generation

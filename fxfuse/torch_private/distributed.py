@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import Module
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
 
-without_modes = _disable_current_modes
+from fxfuse.torch_private import FakeTensor
+from fxfuse.torch_private.names import find
+
+TorchDispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode")
+without_modes = find("torch.utils._python_dispatch._disable_current_modes")
 _is_alone = ContextVar("fxfuse_alone", default=False)
 
 

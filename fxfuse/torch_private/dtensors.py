@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental import proxy_tensor
+
+from fxfuse.torch_private.names import find
+
+pytree = find("torch.utils._pytree")
+proxy_tensor = find("torch.fx.experimental.proxy_tensor")
 
 _WRITES = ("setitem", "iadd", "isub", "imul", "itruediv")
 

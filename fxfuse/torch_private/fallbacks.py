@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
+
+from fxfuse.torch_private import names, tree_leaves
 
 
 def register(op: Any, function: Callable[..., Any]) -> None:
@@ -17,6 +19,8 @@ def register(op: Any, function: Callable[..., Any]) -> None:
     message, in a time that grows exponentially with the model's depth. And at run time the dispatcher and the checks of
     each output take as long as a launch, so `function` must vouch for its outputs' strides and alignment.
     """
+    if not all(map(names.exists, names.used_in(Path(__file__)))):  # then no graph goes to Inductor
+        return
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
 

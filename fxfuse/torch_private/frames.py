@@ -16,23 +16,39 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame as c_frames
-from torch._C._dynamo.guards import dict_version
-from torch._dynamo import convert_frame, decorators, eval_frame, trace_rules
-from torch._dynamo.guards import DeletedGuardManagerWrapper, _get_closure_vars
-from torch._dynamo.hooks import Hooks
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch.fx.experimental import _config as shapes_config
 
-Verdict = ConvertFrameReturn
-# Both hold for one call. Dynamo's own would mark the code, for every model and for `torch.compile`.
-SKIP_FRAME = Verdict(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT), apply_to_code=False)
-SKIP_WITH_CALLEES = Verdict(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+from fxfuse.torch_private.names import find, is_missing
 
-compile_lock = convert_frame.compile_lock
-skip_code = eval_frame.skip_code
-version_of = dict_version  # changes with each write to a dict
+c_frames = find("torch._C._dynamo.eval_frame")
+convert_frame = find("torch._dynamo.convert_frame")
+decorators = find("torch._dynamo.decorators")
+eval_frame = find("torch._dynamo.eval_frame")
+trace_rules = find("torch._dynamo.trace_rules")
+shapes_config = find("torch.fx.experimental._config")
+DeletedGuardManagerWrapper = find("torch._dynamo.guards.DeletedGuardManagerWrapper")
+_get_closure_vars = find("torch._dynamo.guards._get_closure_vars")
+Hooks = find("torch._dynamo.hooks.Hooks")
+InstructionTranslator = find("torch._dynamo.symbolic_convert.InstructionTranslator")
+Verdict: Any = find("torch._dynamo.types.ConvertFrameReturn")
+compile_lock = find("torch._dynamo.convert_frame.compile_lock")
+version_of = find("torch._C._dynamo.guards.dict_version")  # changes with each write to a dict
+
+
+def _skip(callees: Any) -> Any:
+    """It holds for one call. Dynamo's own would mark the code, for every model and for `torch.compile`."""
+    strategy, skip = find("torch._dynamo.types.FrameExecStrategy"), find("torch._dynamo.types.FrameAction.SKIP")
+    if is_missing(Verdict, strategy, skip, callees):
+        return None
+    return Verdict(strategy(skip, callees), apply_to_code=False)
+
+
+def skip_code(code: CodeType) -> None:
+    if not is_missing(stock := find("torch._dynamo.eval_frame.skip_code")):
+        stock(code)
+
+
+SKIP_FRAME = _skip(find("torch._dynamo.types.FrameAction.DEFAULT"))
+SKIP_WITH_CALLEES = _skip(find("torch._dynamo.types.FrameAction.SKIP"))
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # torch 2.11 has no regions. There our graphs count towards the limit of a `torch.compile` of the same function.
@@ -243,7 +259,7 @@ def computes_tangents() -> bool:
 
 def is_switched_off() -> bool:
     """Cheap enough for every call."""
-    return eval_frame._stance.stance == "force_eager" or torch._C._is_tracing()
+    return eval_frame._stance.stance == "force_eager" or torch.jit.is_tracing()
 
 
 def why_each_op_must_run() -> str | None:

@@ -14,13 +14,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fxfuse.torch_private import storage_of
+from fxfuse.torch_private.names import find
 
 _MARK = "_fxfuse_mark"
+_is_copy_on_write = find("torch._C._is_cow_tensor")
+_handle = find("torch.UntypedStorage._cdata")
 
 
 def count_sharers(tensor: Tensor) -> int:
     """The tensors that lie in its storage, itself included. A NumPy array or a DLPack capsule holds one too."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1  # one is the storage's Python object
+    return torch._C._storage_Use_Count(_handle.__get__(tensor.untyped_storage())) - 1  # less the Python object's
 
 
 def with_aliases(tensors: Iterable[Tensor]) -> set[int]:
@@ -49,7 +52,7 @@ def mark(tensor: Tensor) -> object | None:
     The storage becomes copy-on-write. With the clone gone, a write ends that state and neither copies nor moves it.
     Returns None for memory that torch did not allocate, such as a mapped file's.
     """
-    if not torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
+    if not _is_copy_on_write(tensor):
         try:
             torch._lazy_clone(tensor.detach())
         except RuntimeError:
@@ -60,8 +63,7 @@ def mark(tensor: Tensor) -> object | None:
 
 
 def mark_of(tensor: Tensor) -> object | None:
-    is_marked = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
-    return vars(tensor.untyped_storage()).get(_MARK) if is_marked else None
+    return vars(tensor.untyped_storage()).get(_MARK) if _is_copy_on_write(tensor) else None
 
 
 def _resize(reference: weakref.ref[UntypedStorage], size: int) -> UntypedStorage:

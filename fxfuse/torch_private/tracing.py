@@ -7,19 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import TracingContext, detect_fake_mode
-from torch._higher_order_ops import wrap
-from torch._ops import HigherOrderOperator
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import GraphModule, Node
-from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_float
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fxfuse.torch_private import (
+    FakeTensor,
+    FakeTensorMode,
     dtensors,
+    enable_python_dispatcher,
+    enter_autocast,
+    exit_autocast,
     is_from_dynamo,
     needs_gradients,
     tree_flatten,
@@ -27,13 +23,22 @@ from fxfuse.torch_private import (
     unsaved,
     version_of,
 )
+from fxfuse.torch_private.names import find
+
+TracingContext = find("torch._guards.TracingContext")
+detect_fake_mode = find("torch._guards.detect_fake_mode")
+HigherOrderOperator = find("torch._ops.HigherOrderOperator")
+is_traceable_wrapper_subclass = find("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
+proxy_tensor = find("torch.fx.experimental.proxy_tensor")
+ShapeEnv = find("torch.fx.experimental.symbolic_shapes.ShapeEnv")
+guard_float = find("torch.fx.experimental.symbolic_shapes.guard_float")
 
 _EXPORT_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 # These higher-order ops write to none of their inputs, so the passes can work around them.
 _KNOWN_OPS = (*_EXPORT_REGIONS, "cond", "associative_scan", "scan", "map_impl")
 # A user's `autograd.Function` and gradient hook. A trace through them would keep only the forward pass.
 _OPAQUE_OPS = ("autograd_function_apply", "register_hook")
-CHECKPOINT = wrap.tag_activation_checkpoint
+CHECKPOINT = find("torch._higher_order_ops.wrap.tag_activation_checkpoint")
 _VMAP_LEVELS = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
 _VMAP_STEPS = (*_VMAP_LEVELS, "lazy_load_decompositions", "_add_batch_dim", "_remove_batch_dim")
 _UNTRACEABLE_MODULES = (
@@ -123,7 +128,7 @@ class _Replay(torch.fx.Interpreter):
         except BaseException:
             with torch._C.DisableTorchFunction():
                 while self.regions:
-                    _exit_autocast(self.regions.pop())
+                    exit_autocast(self.regions.pop())
             raise
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -145,10 +150,10 @@ class _Replay(torch.fx.Interpreter):
         result = super().call_function(target, args, kwargs)
         # The tracer records an autocast region without entering it, which would leave wrong dtypes inside.
         with torch._C.DisableTorchFunction():
-            if target is _enter_autocast:
-                self.regions.append(_enter_autocast(*args))
-            elif target is _exit_autocast and self.regions:
-                _exit_autocast(self.regions.pop())
+            if target is enter_autocast:
+                self.regions.append(enter_autocast(*args))
+            elif target is exit_autocast and self.regions:
+                exit_autocast(self.regions.pop())
         return result
 
     def _whole(self, node: Node) -> Any:
