@@ -16,6 +16,7 @@ from fxfuse.options import Options
 from fxfuse.packing import pack
 from fxfuse.passes.capture import rewrite_graph, while_apart
 from fxfuse.passes.checkpoints import run_eagerly
+from fxfuse.passes.intermediates import watch_intermediates
 from fxfuse.precision.quantised import why_no_fp8
 from fxfuse.remarks import Remark, summary
 from fxfuse.replay.replayer import with_cuda_graphs
@@ -61,6 +62,8 @@ class Compiler:
         # Only now, because Dynamo may have restarted on this graph.
         self.journal.add_graph(outcome.remarks, outcome.uses)
         compiled = self.journal.watched(compiled)
+        if torch_private.needs_gradients(gm):
+            compiled = watch_intermediates(gm, compiled)
         original = run_eagerly(gm)
         if not outcome.uses:
             return self._unless_ruled_out(compiled, original)
@@ -97,6 +100,7 @@ def backend(
         return gm.forward
     settings = torch_private.inductor_settings(mode) if parsed.compiler == "inductor" else {}
     check_precision(parsed, example_inputs, has_model=False)
+    torch_private.add_skipped_guards(gm, example_inputs)
     compiler = Compiler(
         replace(parsed, cuda_graphs=False) if settings.get("triton.cudagraphs") else parsed, Journal(), settings
     )

@@ -217,6 +217,23 @@ def guard_identity(placeholder: Node) -> None:
     install_guard(placeholder._dynamo_source.make_guard(GuardBuilder.ID_MATCH))  # type: ignore[attr-defined]
 
 
+def add_skipped_guards(gm: GraphModule, example_inputs: Sequence[Any]) -> None:
+    """In a backend of `torch.compile`, whose own guards miss a new hook, and in torch 2.11 a parameter's new dtype."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    if (context := torch._guards.TracingContext.try_get()) is None:
+        return
+    for guard in list(context.guards_context.dynamo_guards):
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+    for node, given in zip(gm.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
+        source = getattr(node, "_dynamo_source", None)
+        if source is not None and isinstance(given, torch.nn.Parameter) and torch.__version__ < "2.14":
+            # Dynamo skips a tensor's guard while its dict is unchanged, unless one of its attributes has a guard too.
+            install_guard(AttrSource(source, "requires_grad").make_guard(GuardBuilder.CONSTANT_MATCH))
+
+
 def is_compiled_wrapper(model: torch.nn.Module) -> bool:
     return isinstance(model, find("torch._dynamo.OptimizedModule"))
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from fxfuse.torch_private.names import find, is_missing
+from fxfuse.torch_private.threads import RandomDraws, compiling_here_only
 
 c_frames = find("torch._C._dynamo.eval_frame")
 convert_frame = find("torch._dynamo.convert_frame")
@@ -104,8 +105,10 @@ class Frame:
         Of the tensors in `fixed`, only the first size is dynamic.
         """
         self._converter.watched = set(map(id, watched))
-        with _settings(dynamic), _sizes_fixed(fixed), _encoder_layer_traceable():
+        with _settings(dynamic), _sizes_fixed(fixed), _encoder_layer_traceable(), compiling_here_only():
+            (draws := self._converter.draws).start()
             verdict = self._converter.stock(*self._offer)
+            draws.warn_if_undone()
         if verdict.guarded_code is None:
             return None
         graph = Graph(verdict, self.code, dict(self._offer[0].f_locals))
@@ -118,10 +121,13 @@ class _Backend:
     """Dynamo runs a cached graph only for the very backend that made it."""
 
     compile: Callable[..., Any]
+    draws: RandomDraws
     __name__ = "fxfuse"
 
     def __call__(self, gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-        return self.compile(gm, example_inputs)
+        compiled = self.compile(gm, example_inputs)
+        self.draws.look()
+        return compiled
 
 
 class Converter:
@@ -130,8 +136,10 @@ class Converter:
     def __init__(self, backend: Callable[..., Any], steer: Callable[[Frame], Verdict]) -> None:
         self._steer = steer
         self.watched: set[int] = set()
+        self.draws = RandomDraws()
         hooks = Hooks(guard_filter_fn=self._kept)
-        self.stock = convert_frame.catch_errors_wrapper(convert_frame.convert_frame(_Backend(backend), hooks), hooks)
+        converter = convert_frame.convert_frame(_Backend(backend, self.draws), hooks)
+        self.stock = convert_frame.catch_errors_wrapper(converter, hooks)
         self._torchdynamo_orig_backend = self.stock
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:

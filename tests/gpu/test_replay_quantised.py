@@ -11,6 +11,7 @@ import torch
 import fxfuse
 from benchmarks import models
 from fxfuse.backend import backend
+from fxfuse.integrations.generation import loop
 from fxfuse.precision import supply
 from tests.gpu.support import CUDA, batches, randn, slow_when_simulated
 from tests.support import STRICT
@@ -120,3 +121,25 @@ def test_the_steps_of_generate_see_a_change(graphs):
         assert tokens() == before != changed
         torch._foreach_mul_([weight.data], -64)
         assert tokens() == changed
+
+
+@slow_when_simulated
+def test_later_steps_see_what_a_streamer_changes(graphs, monkeypatch):
+    monkeypatch.setattr(
+        loop.Download, "is_ready", lambda self: False
+    )  # so that timing does not decide when a step runs
+    model = fxfuse.optimize(models.build("llama", layers=1).to(CUDA), **INT8)
+    settings = batches(model)[0] | {"max_new_tokens": 8, "pad_token_id": 0, "eos_token_id": None, "do_sample": True}
+    weight = model.model.layers[0].mlp.down_proj.weight
+
+    def tokens():
+        torch.manual_seed(0)
+        streamer = mock.Mock()
+        streamer.put.side_effect = lambda _: streamer.put.call_count == 6 and weight.data.mul_(-64)
+        streamer.end.side_effect = lambda: weight.div_(-64)
+        return model.generate(**settings, streamer=streamer).tolist()
+
+    with graphs.replaying(at_least=6):
+        ours = tokens()
+    fxfuse.optimize(model, **INT8, cuda_graphs=False)
+    assert ours == tokens()

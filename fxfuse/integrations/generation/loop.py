@@ -56,7 +56,8 @@ class Steps:
         # The caller's code might steer the model between steps, which only Dynamo's guards would notice.
         self._is_steered = any(
             not (is_stock(each) or type(each) is TimeLimit) or isinstance(each, PrefixConstrainedLogitsProcessor)
-            for each in (*request.processors, *request.criteria)
+            for each in (*request.processors, *request.criteria, request.streamer)
+            if each is not None
         )
         self._step = self._new_step()
 

@@ -1,0 +1,64 @@
+"""Warns of a gradient hook that is put on a returned intermediate, such as a hidden state, after the call.
+
+The graph's backward pass keeps the gradient from the tensor's uses inside the graph to itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+
+def watch_intermediates(gm: GraphModule, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
+    """`compiled` runs the Dynamo graph `gm`."""
+    outputs: Any = gm.graph.output_node().args[0]
+    leads_to_output, reused = set(filter(_needs_gradient, outputs)), set()
+    for node in reversed(gm.graph.nodes):
+        if node in leads_to_output:
+            reused.update(node.all_input_nodes)
+            leads_to_output.update(node.all_input_nodes)
+    places = [
+        i for i, node in enumerate(outputs) if _needs_gradient(node) and node in reused and node.op != "placeholder"
+    ]
+
+    def run(*inputs: Any) -> Any:
+        results = compiled(*inputs)
+        for place in places:
+            _watch(results[place])
+        return results
+
+    return run if places else compiled
+
+
+def _needs_gradient(node: Any) -> bool:
+    return isinstance(node, Node) and getattr(node.meta.get("example_value"), "requires_grad", False)
+
+
+def _watch(tensor: Tensor) -> None:
+    reference = weakref.ref(tensor)
+
+    @torch.utils.hooks.unserializable_hook
+    def check(_: Tensor | None) -> None:
+        hooks = (handle.hooks_dict_ref() or {}).values()
+        if getattr(reference(), "retains_grad", False) or any(map(_is_the_users, hooks)):
+            warnings.warn(
+                "a hook or retain_grad was put on a returned tensor that the compiled graph also uses itself, and it "
+                "misses the gradient from those uses; register the hook in forward, or call fxfuse.restore first",
+                stacklevel=1,
+            )
+
+    if tensor.grad_fn is not None:
+        handle = tensor.register_hook(check)
+
+
+def _is_the_users(hook: Callable[..., Any]) -> bool:
+    """FSDP hooks every output, only to learn when the backward pass starts."""
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return not str(getattr(function, "__module__", "")).startswith(("torch.distributed.", "fxfuse."))
