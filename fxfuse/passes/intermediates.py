@@ -46,8 +46,8 @@ def _watch(tensor: Tensor) -> None:
 
     @torch.utils.hooks.unserializable_hook
     def check(_: Tensor | None) -> None:
-        hooks = (handle.hooks_dict_ref() or {}).values()
-        if getattr(reference(), "retains_grad", False) or any(map(_is_the_users, hooks)):
+        later = [hook for key, hook in (handle.hooks_dict_ref() or {}).items() if key > handle.id]
+        if getattr(reference(), "retains_grad", False) or any(map(_is_the_users, later)):
             warnings.warn(
                 "a hook or retain_grad was put on a returned tensor that the compiled graph also uses itself, and it "
                 "misses the gradient from those uses; register the hook in forward, or call fxfuse.restore first",

@@ -130,6 +130,14 @@ class _View(Tensor):
     def tolist(self) -> Any:
         return self.values_held.tolist()
 
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.values_held.numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.values_held.clone()
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["values_held"], None
 

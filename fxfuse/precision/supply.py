@@ -40,8 +40,10 @@ class _Copy:
         self._watch, self._lock = Watch(), threading.Lock()
 
     def of(self, weight: Tensor) -> tuple[Tensor, ...]:
+        if self._watch.is_untouched(weight) and (tensors := self._tensors):
+            return tensors
         with self._lock:
-            if not (self._tensors and self._watch.is_untouched(weight)):
+            if not (self._tensors and self._watch.is_untouched(weight)):  # another thread may have been here
                 self._update(weight)
             return self._tensors
 
@@ -83,11 +85,11 @@ class Supply:
         found: list[Tensor] = []
         for place, held, axis in self.weights:
             weight = inputs[place]
-            found += (
-                (weight.codes, weight.scales)
-                if isinstance(weight, Quantised)
-                else self._copy(weight, held, axis).of(weight)
-            )
+            if type(weight) is Quantised:
+                found += weight.codes, weight.scales
+            else:
+                key = id(weight), held, axis
+                found += (self._own.get(key) or self._add_copy(key, weight))[0].of(weight)
         if self._own and found[0].is_cuda and torch.cuda.is_current_stream_capturing():
             warnings.warn(
                 "the CUDA graph that you are capturing reads quantised copies of the weights, so its replays will not "
@@ -99,11 +101,7 @@ class Supply:
             found.append(self.histories.amaxes(names, inputs[self.scaled[0]].device, records=self.records))
         return found
 
-    def _copy(self, weight: Tensor, held: torch.dtype, axis: int) -> _Copy:
-        if (key := (id(weight), held, axis)) not in self._own:
-            copy, supply = _copies.setdefault(key, _Copy(held, axis)), weakref.ref(self)
-            self._own[key] = (
-                copy,
-                weakref.ref(weight, lambda _: (alive := supply()) is not None and alive._own.pop(key)),
-            )
-        return self._own[key][0]
+    def _add_copy(self, key: tuple[int, torch.dtype, int], weight: Tensor) -> tuple[_Copy, object]:
+        supply = weakref.ref(self)
+        release = weakref.ref(weight, lambda _: (alive := supply()) is not None and alive._own.pop(key, None))
+        return self._own.setdefault(key, (_copies.setdefault(key, _Copy(*key[1:])), release))

@@ -18,12 +18,13 @@ from fxfuse.torch_private.names import find
 
 _MARK = "_fxfuse_mark"
 _is_copy_on_write = find("torch._C._is_cow_tensor")
-_handle = find("torch.UntypedStorage._cdata")
+_ATTRIBUTES = (find("torch.UntypedStorage._cdata"),)  # read from an instance below
 
 
 def count_sharers(tensor: Tensor) -> int:
     """The tensors that lie in its storage, itself included. A NumPy array or a DLPack capsule holds one too."""
-    return torch._C._storage_Use_Count(_handle.__get__(tensor.untyped_storage())) - 1  # less the Python object's
+    storage = tensor.untyped_storage()  # which holds a reference too
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def with_aliases(tensors: Iterable[Tensor]) -> set[int]:

@@ -88,7 +88,8 @@ def test_a_write_that_would_be_lost_raises(freed_stack, write):
         with one_rank(), mode(), pytest.raises(RuntimeError, match="keep_weights=False has freed"):
             WRITES[write](weight)
     assert torch.equal(weight.t()[:, 3:5].contiguous(), before.t()[:, 3:5])
-    assert weight[0].tolist() == before[0].tolist()
+    row = weight[0]
+    assert row.tolist() == row.numpy().tolist() == copy.deepcopy(row).tolist() == before[0].tolist()
 
 
 def test_a_freed_weight_takes_over_the_data_of_another(freed_stack):
