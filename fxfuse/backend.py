@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxfuse import torch_private
+from fxfuse import abilities, torch_private
 from fxfuse.journal import Journal
 from fxfuse.options import Options
 from fxfuse.packing import pack
 from fxfuse.passes.capture import rewrite_graph, while_apart
 from fxfuse.passes.checkpoints import run_eagerly
+from fxfuse.passes.intermediates import watch_intermediates
 from fxfuse.precision.quantised import why_no_fp8
 from fxfuse.remarks import Remark, summary
 from fxfuse.replay.replayer import with_cuda_graphs
@@ -36,7 +37,7 @@ class Compiler:
         supply, inputs = outcome.supply, example_inputs
         if supply:
             added = [node.meta["val"] for node in fused.graph.find_nodes(op="placeholder")]
-            inputs = [each for place, each in enumerate(example_inputs) if place not in supply.freed]
+            inputs = [each for place, each in enumerate(example_inputs) if place not in supply.dropped]
             inputs += added[len(inputs) :]
         if self.options.precision and self.entry and not torch_private.is_whole_frame(gm, self.entry):
             # Layers would otherwise share this graph, and with it the choice of what keeps its precision.
@@ -61,6 +62,8 @@ class Compiler:
         # Only now, because Dynamo may have restarted on this graph.
         self.journal.add_graph(outcome.remarks, outcome.uses)
         compiled = self.journal.watched(compiled)
+        if torch_private.needs_gradients(gm):
+            compiled = watch_intermediates(gm, compiled)
         original = run_eagerly(gm)
         if not outcome.uses:
             return self._unless_ruled_out(compiled, original)
@@ -92,9 +95,12 @@ def backend(
     gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`options` are fxfuse's own. `mode` is one of torch.compile's, and goes to Inductor with its CUDA graphs."""
-    settings = torch_private.inductor_settings(mode)
-    parsed = Options.parse({"cuda_graphs": False, **(options or {})})
+    parsed, _ = abilities.usable(Options.parse({"cuda_graphs": False, **(options or {})}))
+    if parsed is None:
+        return gm.forward
+    settings = torch_private.inductor_settings(mode) if parsed.compiler == "inductor" else {}
     check_precision(parsed, example_inputs, has_model=False)
+    torch_private.add_skipped_guards(gm, example_inputs)
     compiler = Compiler(
         replace(parsed, cuda_graphs=False) if settings.get("triton.cudagraphs") else parsed, Journal(), settings
     )
