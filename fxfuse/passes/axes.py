@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Container, Mapping
 
 from torch.fx import Graph, Node
@@ -10,7 +11,18 @@ from torch.fx import Graph, Node
 from fxfuse.passes.edit import Builder, inverse, remove_dead
 from fxfuse.patterns.attention import product_before
 from fxfuse.patterns.formulas import REDUCTIONS
-from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, only_user, rank, shape, value
+from fxfuse.patterns.nodes import (
+    arguments,
+    aten,
+    first_input,
+    is_getitem,
+    is_op,
+    is_tensor,
+    only_user,
+    rank,
+    shape,
+    value,
+)
 from fxfuse.patterns.norm import find_scalings
 from fxfuse.patterns.pointwise import between, is_pointwise, reduced_axes
 from fxfuse.patterns.softmax import Softmax, as_softmax
@@ -47,10 +59,10 @@ def reorient(graph: Graph, frozen: Container[Node]) -> bool:
 
 
 def _norm(moment: Node, x: Node, root: Node, position: Mapping[Node, int], frozen: Container[Node]) -> Node | None:
-    (axis, *others), count = reduced_axes(moment), rank(root)
-    if others or axis == count - 1 or not isinstance(shape(root)[axis], int):
+    axes, count = reduced_axes(moment), rank(root)
+    if len(axes) != 1 or axes == [count - 1] or not isinstance(shape(root)[axes[0]], int):
         return None
-    order = [*(other for other in range(count) if other != axis), axis]
+    order = [*(other for other in range(count) if other not in axes), *axes]
     region = between(x, root, position)
     if not _is_private(region, root, frozen) or rank(x) != count or any(is_op(node, *_TURNS) for node in region):
         return None
@@ -67,10 +79,10 @@ def _attention(softmax: Softmax, position: Mapping[Node, int], frozen: Container
     product, probabilities = product_before(softmax.x, position), softmax.root
     for _ in range(_MAX_STEPS):
         mixed = only_user(probabilities)
-        if mixed is None or not (is_pointwise(mixed) or is_op(mixed, *_TURNS, aten.contiguous)):
+        if not (is_pointwise(mixed) or is_op(mixed, *_TURNS, aten.contiguous)):
             break
         probabilities = mixed
-    if product is None or mixed is None or not is_op(mixed, aten.matmul) or min(map(rank, mixed.all_input_nodes)) < 2:
+    if product is None or not is_op(mixed, aten.matmul) or min(map(rank, mixed.all_input_nodes)) < 2:
         return None
     region, count = {product, *between(product, mixed, position)}, rank(mixed)
     on_the_right = mixed.args[1] is probabilities
@@ -141,6 +153,9 @@ class _Turner:
                 place = len(frame) - 1 - frame[::-1].index(())
                 frame = (*frame[:place], (gone,), *frame[place + 1 :])
             return self._input(node, first_input(node), frame)
+        if is_getitem(node) and (peak := first_input(node)).target is aten.max.dim and _is_along_last(peak, frame):
+            turned = Builder(peak).call(aten.max.dim, self._input(peak, first_input(peak), frame), -1, True)
+            return new.call(operator.getitem, turned, node.args[1])
         if len(held) != rank(node) or any(rank(s) != rank(node) for s in node.all_input_nodes if s in self.region):
             raise _Unturnable
         if is_op(node, aten.clone, aten.contiguous):
@@ -150,7 +165,7 @@ class _Turner:
         tensors = {side: self._input(node, side, frame) for side in node.all_input_nodes if shape(side)}
         if is_pointwise(node) or is_op(node, aten.detach, aten.nan_to_num):
             return new.again(node, tensors)
-        if is_op(node, *_ALONG_AN_AXIS) and arguments(node).get("keepdim", True) and reduced_axes(node) == [*frame[-1]]:
+        if is_op(node, *_ALONG_AN_AXIS) and _is_along_last(node, frame):
             return new.again(node, tensors, dim=-1 if isinstance(arguments(node)["dim"], int) else [-1])
         raise _Unturnable
 
@@ -170,6 +185,11 @@ class _Turner:
         return new.call(aten.matmul.default, left, right, traced=new.empty_like(node, sizes))
 
 
+def _is_along_last(node: Node, frame: Frame) -> bool:
+    """Whether a reduction keeps its axis, and that axis comes last in the frame."""
+    return arguments(node).get("keepdim", True) and reduced_axes(node) == [*frame[-1]]
+
+
 def _size(node: Node, axes: tuple[int, ...]) -> int:
     return functools.reduce(lambda size, axis: size * value(node).shape[axis], axes, 1)
 
@@ -177,8 +197,6 @@ def _size(node: Node, axes: tuple[int, ...]) -> int:
 def _view(new: Builder, node: Node, reader: Node, frame: Frame) -> Node:
     """`node`, which broadcasts against `reader`, in the reader's new frame."""
     held = [axis for axes in frame for axis in axes]
-    if sorted(held) != list(range(rank(reader))):
-        raise _Unturnable
     node = new.permute(new.padded(node, rank(reader)), held)
     for place, axes in enumerate(frame):
         sizes, full = shape(node)[place : place + len(axes)], tuple(shape(reader)[axis] for axis in axes)

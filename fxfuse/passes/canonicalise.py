@@ -233,11 +233,11 @@ def _is_no_op(node: Node) -> bool:
         layout(after),
     )
     same_place = storage_of(before) == storage_of(after) and before.device == after.device
-    return same_elements and same_place and formula(before.storage_offset()) == formula(after.storage_offset())
+    return same_elements and same_place
 
 
 def _functional_twin(node: Node) -> Any:
-    if not written_by(node) or "out" in node.kwargs or node.meta.get("stays_in_place"):
+    if not written_by(node) or node.meta.get("stays_in_place"):
         return None
     if node.target is aten.pow_.Scalar:  # `pow.Scalar` raises a number to a tensor
         return aten.pow.Tensor_Scalar

@@ -47,4 +47,4 @@ def is_private_mask(node: Node) -> bool:
     """Whether its one reader may draw it in another way."""
     if node.target is not aten.bernoulli.p or dtype(node) != torch.bool or len(node.users) != 1:
         return False
-    return shape(node) == shape(next(iter(node.users))) and not node.meta.get("is_written")
+    return shape(node) == shape(next(iter(node.users)))

@@ -95,7 +95,7 @@ def is_repeat(node: Node, other: Node, frozen: Container[Node], depth: int = 6) 
     """Whether two nodes compute the same by the same steps, from memory that nothing writes."""
     if node is other:
         return node not in frozen
-    if not depth or node.op != "call_function" or node.target is not other.target or not is_pure(node):
+    if not depth or node.target is not other.target or not is_pure(node):
         return False
     if node in frozen or other in frozen or getattr(value(node), "dtype", 0) != getattr(value(other), "dtype", 0):
         return False

@@ -194,7 +194,7 @@ class _Grouper:
         producers = {self.owner[source] for source in node.all_input_nodes if source in self.owner}
         parts = [part for part in producers if shape(part.root) == shape(node) and self.may_grow(part)]
         parts = [part for part in parts if isinstance(part.matches[0], Norm | Linear)]
-        if not parts or not _reads_evenly(node, shape(node)):
+        if not _reads_evenly(node, shape(node)):
             return
         parts.sort(key=lambda part: self.position[part.root])
         if len(parts) > 1 and _may_share_tiles(*parts[-2:]):

@@ -108,8 +108,7 @@ def _row_order(lowered: Lowered) -> list[int] | None:
         return None
     row = value(lowered.arguments[0].node)
     last = row.dim() - 1
-    order = [*(axis for axis in memory_order(row) if axis != last), last]
-    return None if order == sorted(order) else order
+    return [*(axis for axis in memory_order(row) if axis != last), last]
 
 
 def _layout_shows(node: Node) -> bool:

@@ -27,7 +27,6 @@ from fxfuse.patterns.nodes import (
     first_input,
     is_cast,
     is_op,
-    rank,
     shape,
     swaps_last_axes,
     value,
@@ -214,4 +213,4 @@ def _stored(linear: Linear) -> _Stored | None:
         elif not (is_cast(node) or is_op(node, aten.detach)):
             return None
         node = first_input(node)
-    return _Stored(node, axis, tuple(slices)) if node.meta.get("is_parameter") and rank(node) == 2 else None
+    return _Stored(node, axis, tuple(slices)) if node.meta.get("is_parameter") else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ def memory_order(tensor: Tensor) -> list[int]:
     return [next(ordered) if axis in axes else axis for axis in range(tensor.dim())]
 
 
-def is_op(node: Any, *ops: Any) -> bool:
+def is_op(node: Any, *ops: Any) -> TypeGuard[Node]:
     """Whether the node calls any overload of one of `ops`."""
     return isinstance(node, Node) and isinstance(node.target, OpOverload) and node.target.overloadpacket in ops
 
@@ -108,7 +108,7 @@ def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def is_cast(node: Node) -> bool:
+def is_cast(node: Any) -> TypeGuard[Node]:
     """A change of dtype and of nothing else."""
     if not is_op(node, aten.to):
         return False

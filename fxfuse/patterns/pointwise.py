@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.fx import Node
@@ -36,7 +36,7 @@ def operands_of(node: Node) -> list[Node]:
     return [source for source in node.all_input_nodes if constant(source) is None]
 
 
-def is_pointwise(node: Node) -> bool:
+def is_pointwise(node: Any) -> TypeGuard[Node]:
     if constant(node) is not None:
         return is_op(node, aten.zeros_like, aten.ones_like, aten.full_like) and dtype(node) in FLOATS
     return (is_cast(node) or is_op(node, *POINTWISE, *COMPARISONS, *LOGIC)) and _is_expressible(node)

@@ -12,6 +12,7 @@ from tests.near_misses.tables import (
     assert_outcome,
     beside,
     cases,
+    last,
     mixed,
     peak,
     poked,
@@ -27,6 +28,23 @@ def cached(q, k, v, positions, new):
 def late(q, k, v):
     weights = ((scores := q @ k.mT) - peak(scores)).exp()
     return weights.half() @ v.half() / total(weights)
+
+
+def late_by_hand(q, k, v):
+    return (weights := ((scores := q @ k.mT) - peak(scores)).exp()) @ v / total(weights)
+
+
+def norm_around_writes(m, q, k, v):
+    """The norm may run as one, but not beside the attention, which may not."""
+    scale, scores = (q.square().mean(-1, True) + v[..., :1].abs()).rsqrt(), k @ q.mT
+    poked(k), poked(v)
+    return mixed(scores + k, v), q * k * scale
+
+
+def stored(k, v, new):
+    """The caches, once `new` is in them."""
+    positions = arange(N)
+    return k[None].index_copy_(2, positions, new[None]), v[None].index_copy_(2, positions, new[None] * 2)
 
 
 TABLE = {
@@ -46,6 +64,10 @@ TABLE = {
         "rotated around a transpose": lambda m, q, k, v: sdpa((q.flip(-1) * k).mT.flip(-1), k, v),
         "a step of a rotation returned": lambda m, q, k, v: (sdpa((step := q * k).flip(-1), k, v), step),
         "a step of a rotation written": lambda m, q, k, v: sdpa(poked(q * k).flip(-1), k, v),
+        "a folded bias with a step of its own": lambda m, q, k, v: mixed(
+            (q @ k.mT + v.tanh()).view(2, 2, N, N), v.view(2, 2, N, N)
+        ),
+        "dropout whose result is unused": lambda m, q, k, v: last(sdpa(q, k, v, dropout_p=0.5), q + 1),
     },
     Outcome("the softmax runs over axis 1, not over the keys"): {
         "keys first, the scores as values": lambda m, q, k, v: (s := k @ q.mT).softmax(-2).mT @ s,
@@ -124,6 +146,31 @@ TABLE = {
     ): {
         "queries from the cache": lambda m, q, k, v: cached(
             (own := k[None] * 2).mT, own, v[None] * 2, arange(N), q[None] * 2
+        ),
+    },
+    Outcome(attention=1, heads=1): {
+        "rotated queries returned": lambda m, q, k, v: (sdpa(turned := (q * k).flip(-1), k, v), turned),
+    },
+    Outcome(attention=1, matmul=1, left={"gt": 1}): {
+        "a mask is no epilogue": lambda m, q, k, v: sdpa(q, k, v, F.linear(q, m.w) > -1),
+    },
+    Outcome(attention=2, left={"index_copy_": 0}): {
+        "two attentions on one write": lambda m, q, k, v: (
+            sdpa(q[None], *(caches := stored(k, v, q))),
+            sdpa(-q[None], *caches),
+        ),
+    },
+    Outcome("a write, a mode switch or another use comes between its steps", attention=1, left={"flip": 0}): {
+        "the cache read before the queries are rotated": lambda m, q, k, v: last(
+            caches := stored(k, v, q), sdpa((q[None] * caches[0].mean()).flip(-1), *caches)
+        ),
+    },
+    Outcome("a write, a mode switch or another use comes between its steps", row=1): {
+        "a norm around the same writes": norm_around_writes,
+    },
+    Outcome(attention=2, heads=1, left={"index_copy_": 0}): {
+        "new keys from an attention that divides late": lambda m, q, k, v: cached(
+            q[None], k[None], v[None], arange(N), late_by_hand(q[None], q[None], q[None]).flip(-1)
         ),
     },
 }

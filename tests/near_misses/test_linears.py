@@ -14,17 +14,12 @@ from tests.near_misses.tables import (
     assert_outcome,
     autocast,
     cases,
+    copied,
     last,
     poked,
+    repeated,
+    swapped,
 )
-
-
-def copied(x):
-    return x.mT.contiguous()
-
-
-def swapped(x):
-    return x.transpose(0, 1).contiguous()
 
 
 def rows(x):
@@ -64,6 +59,13 @@ TABLE = {
         "a sum into a given tensor": lambda m, q, k, v: torch.add(linear(q, m.w), k, out=v),
         "integer ones of its shape": lambda m, q, k, v: torch.ones_like(linear(q, m.w), dtype=torch.int64),
         "a complex comparison": lambda m, q, k, v: linear(q, m.w) == 1j,
+        "control, a product with a weight": lambda m, q, k, v: q @ m.w,
+        "rows in another order": lambda m, q, k, v: linear(q.transpose(0, 1), m.w),
+        "a running sum": lambda m, q, k, v: linear(q, m.w).cumsum(-1),
+        "bits folded and unfolded": lambda m, q, k, v: linear(
+            q.sign().view(torch.int32).view(torch.float32), m.w.sign()
+        ).view(torch.int32),
+        "a narrowed half": lambda m, q, k, v: (h := linear(q, m.w))[..., :2] * h.narrow(-1, 2, 2),
     },
     Outcome(row=1): {
         "control, a norm along axis 1": lambda m, q, k, v: q * q.square().mean(1, True).rsqrt(),
@@ -79,13 +81,21 @@ TABLE = {
     },
     Outcome("addmm scales its terms, or adds more than one number for each output"): {
         "a matrix added under autocast": lambda m, q, k, v: autocast(torch.addmm, q[0], k[0], m.w),
+        "a matrix added to a product of inputs": lambda m, q, k, v: torch.addmm(q[0], k[0], v[0]),
     },
     Outcome("the weight is a vector or a stack of matrices"): {
         "a stack of weights on the left": lambda m, q, k, v: m.packed.view(2, N, N) @ q[:2],
+        "a weight on each side": lambda m, q, k, v: m.w @ m.packed.view(2, N, N),
     },
     Outcome(): {
         "a computed stack on the right": lambda m, q, k, v: q @ (k * 2),
         "folded against a stack": lambda m, q, k, v: (q.view(2, 8, N) @ k[:2]).view(N, N, N),
+        "no rows, unfolded to another width": lambda m, q, k, v: linear(q[:0].view(0, 2, 8).view(0, N), m.w).view(
+            0, 2, N
+        ),
+        "no columns, in chunks of rows": lambda m, q, k, v: torch.mul(*linear(q, m.w[:0]).chunk(2, 0)),
+        "no columns, in slices of rows": lambda m, q, k, v: (h := linear(q, m.w[:0]))[:2] * h[2:],
+        "a computed matrix, repeated": lambda m, q, k, v: q @ k[0].expand(N, N, N),
     },
     Outcome("einsum.default does not multiply by one weight matrix"): {
         "three factors with a weight": lambda m, q, k, v: einsum("hqd,de,hke->hqk", q, m.w, k),
@@ -107,6 +117,53 @@ TABLE = {
     Outcome("mean.dim is not a step that a row kernel can take"): {
         "centred along another axis": lambda m, q, k, v: (c := q - q.mean(1, True)) * c.square().mean(-1, True).rsqrt(),
         "centred without its axis": lambda m, q, k, v: (c := q - q.mean(-1)) * c.square().mean(-1, True).rsqrt(),
+    },
+    Outcome(matmul=1, left={"dropout": 0, "relu": 0}): {
+        "control, dropout at inference": lambda m, q, k, v: F.dropout(linear(q, m.w), training=False).relu(),
+    },
+    Outcome(matmul=1, left={"mul": 1}): {
+        "unequal slices": lambda m, q, k, v: (h := linear(q, m.w))[..., :1] * h[..., 1:],
+        "halves, and the whole returned": lambda m, q, k, v: (torch.mul(*(h := linear(q, m.w)).chunk(2, -1)), h),
+        "one half alone": lambda m, q, k, v: linear(q, m.w)[..., :2] * 2,
+        "a factor for each head": lambda m, q, k, v: linear(q, m.w) * k[:, :1],
+    },
+    Outcome(matmul=1, left={"tanh": 3}): {
+        "a very long epilogue": lambda m, q, k, v: repeated(torch.tanh, 50, linear(q, m.w)),
+    },
+    Outcome(matmul=1, left={"view": 2}): {
+        "unfolded, then written": lambda m, q, k, v: poked(linear(rows(q), m.w).view(N, N, N)),
+    },
+    Outcome(matmul=1, left={"glu": 1}): {
+        "a gate that is written": lambda m, q, k, v: F.glu(poked(linear(q, m.w))),
+    },
+    Outcome("a step writes into an existing tensor"): {
+        "halves of a product into a given tensor": lambda m, q, k, v: torch.mul(*linear(q, m.w, out=k).chunk(2, -1)),
+    },
+    Outcome(left={"expand": 1}): {
+        "a stack of weights, repeated": lambda m, q, k, v: (
+            q.view(2, 2, N, N) @ m.packed.view(2, N, N).expand(2, 2, N, N)
+        ),
+    },
+    Outcome(matmul=1, said="linear + activation"): {
+        "a factor is no residual": lambda m, q, k, v: linear(q, m.w) * k,
+        "a sum of its own steps is no residual": lambda m, q, k, v: (h := linear(q, m.w)) + h.tanh(),
+    },
+    Outcome(matmul=1, said="linear"): {
+        "a row is no residual": lambda m, q, k, v: linear(q, m.w) + m.b,
+    },
+    Outcome(matmul=1, row=1, said="RMSNorm"): {
+        "a norm is no epilogue": lambda m, q, k, v: (h := linear(q, m.w)) * h.square().mean(-1, True).rsqrt(),
+    },
+    Outcome(matmul=2, left={"relu": 0}): {
+        "siblings around a write": lambda m, q, k, v: (
+            linear(q, m.w).relu(),
+            last(poked(q), linear(q, m.packed).relu()),
+        ),
+    },
+    Outcome(matmul=2, left={"add": 1}): {
+        "epilogues that wait for each other": lambda m, q, k, v: last(
+            a := linear(q, m.w), b := linear(k, m.w), (a + b.flip(0), b + a.flip(0))
+        ),
     },
 }
 

@@ -13,6 +13,7 @@ from tests.near_misses.tables import (
     cases,
     last,
     poked,
+    repeated,
 )
 
 
@@ -105,6 +106,25 @@ TABLE = {
         "a softmax before the axis is put back": lambda m, q, k, v: q.mean(-1).softmax(-1).unsqueeze(-1),
         "twice the reciprocal": lambda m, q, k, v: 2 / q,
         "a floored reciprocal": lambda m, q, k, v: torch.div(q.reciprocal(), 1, rounding_mode="floor"),
+        "a write through a join": lambda m, q, k, v: cat([q], out=k) + 1,
+        "an assignment under a mask of bytes": lambda m, q, k, v: assigned(k, torch.ones(N, dtype=torch.uint8), v),
+        "an outer product with a half factor": lambda m, q, k, v: outer(q, k.half()).sum(-1),
+        "an expansion whose source is transposed in place": lambda m, q, k, v: last(
+            wide := (own := q[:1] * 2).expand(N, N, N), own.transpose_(1, 2), wide + k
+        ),
+        "a squeeze of nothing, transposed in place": lambda m, q, k, v: (
+            (own := q * 2).squeeze(0).transpose_(0, 1) + k,
+            own + k,
+        ),
+        "windows reordered by a table": lambda m, q, k, v: stacked(
+            windows(outer(q, k)).index_select(1, arange(1, -1, -1))
+        ),
+        "the bits of scores as one window": lambda m, q, k, v: stacked(outer(q, k).view(torch.int32) + v[None, None]),
+        "a fresh copy of an input": lambda m, q, k, v: torch.ops.aten.lift_fresh_copy(q.sum()),
+        "a statistic reshaped": lambda m, q, k, v: q * q.mean(-1).view(1, N, N),
+        "a reciprocal into a given tensor": lambda m, q, k, v: torch.reciprocal(q, out=k) * 1,
+        "a maximum with a second axis put back": lambda m, q, k, v: q.max(-1, True).values.unsqueeze(2),
+        "a maximum with its axis put back elsewhere": lambda m, q, k, v: q.max(-1).values.unsqueeze(1),
     },
     Outcome("tensordot.default does not multiply by one weight matrix"): {
         "tensordot under autocast": lambda m, q, k, v: autocast(torch.tensordot, q, m.w, 1),
@@ -113,6 +133,40 @@ TABLE = {
         "a diagonal in a product": lambda m, q, k, v: einsum("hii,ij->hj", q, m.w),
         "an einsum that sums nothing": lambda m, q, k, v: einsum("hi,j->hij", q[0], m.b),
         "an einsum that broadcasts its sum": lambda m, q, k, v: einsum("hqd,de->hqe", q[..., :1], m.w),
+    },
+    Outcome(left={"index_put_": 1}): {
+        "an integer assigned under a mask": lambda m, q, k, v: assigned(k, k > 0, arange(3)[2]),
+    },
+    Outcome(left={"copy_": 1}): {
+        "a write that is not pointwise": lambda m, q, k, v: (q * 2).copy_(k),
+    },
+    Outcome(left={"tanh": 16}): {
+        "twins of many steps": lambda m, q, k, v: repeated(torch.tanh, 8, q) * repeated(torch.tanh, 8, q),
+    },
+    Outcome(left={"linalg_vecdot": 1}): {
+        "a vecdot that broadcasts": lambda m, q, k, v: torch.linalg.vecdot(q, m.b),
+    },
+    Outcome(left={"matmul": 0, "sum": 1}): {
+        "an outer product that is returned too": lambda m, q, k, v: ((p := q[..., None, :] * m.w).sum(-1), p),
+        "an outer product of integers": lambda m, q, k, v: outer((q * 3).long(), (k * 3).long()).sum(-1),
+        "a product in which one factor repeats": lambda m, q, k, v: (q[0] * m.b).sum(-1),
+    },
+    Outcome(left={"einsum": 1}): {
+        "half squares under autocast": lambda m, q, k, v: autocast(einsum, "hqd,hqd->hq", half := q.bfloat16(), half),
+    },
+    Outcome(left={"expand": 0}): {
+        "half windows with a wider mask": lambda m, q, k, v: stacked(windows(outer(q, k).half()) + v),
+        "windows that are returned too": lambda m, q, k, v: (stacked(summed := windows(outer(q, k)) + v), summed),
+    },
+    Outcome(left={"lift_fresh_copy": 1}): {
+        "a literal integer": lambda m, q, k, v: q.long() + torch.tensor(2**60 + 1),
+    },
+    Outcome(left={"var_mean": 1}): {
+        "a moment that is written": lambda m, q, k, v: poked(torch.var_mean(q, -1)[1]),
+    },
+    Outcome(left={"unsqueeze": 1}): {
+        "a statistic that is written": lambda m, q, k, v: poked(q.mean(-1).unsqueeze(-1)),
+        "many steps before the axis is put back": lambda m, q, k, v: repeated(torch.tanh, 9, q.mean(-1)).unsqueeze(-1),
     },
 }
 

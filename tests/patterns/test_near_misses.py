@@ -165,6 +165,10 @@ OTHERS = {
         "a residual that is written": residual_written,
         "columns mixed into rows": lambda m, q, k, v: F.linear(q.mT.contiguous(), m.w).mT.contiguous() + k.mT,
         "a view as another dtype": lambda m, q, k, v: F.linear(q, m.w).view(torch.int32) * 0.0 + k,
+        "halves of a width that varies": lambda m, q, k, v: torch.mul(*F.linear(q, k[0]).chunk(2, -1)),
+        "halves at bounds that vary": lambda m, q, k, v: (
+            (h := F.linear(q, m.w))[..., len(k) - 4 : len(k) - 2] * h[..., 2:]
+        ),
     },
     Outcome(): {
         "std_mean of everything": lambda m, q, k, v: (q - (s := torch.std_mean(q))[1]) / s[0],
@@ -177,6 +181,7 @@ OTHERS = {
         "a strided convolution": lambda m, q, k, v: F.conv1d(q, m.w[..., None], stride=2),
         "a padded convolution": lambda m, q, k, v: F.conv1d(q, m.w[..., None], padding=1),
         "a grouped convolution": lambda m, q, k, v: F.conv1d(q, m.w[:, :2, None], groups=2),
+        "glu of a width that varies": lambda m, q, k, v: F.glu(q),
     },
     Outcome("the statistic drops its axis; keepdim=True would keep it"): {
         "axis put back elsewhere": lambda m, q, k, v: q * q.square().mean(-1).rsqrt().unsqueeze(1),

@@ -38,7 +38,7 @@ _SYNONYMS = {
 def synonym(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     packet, overload = node.target.overloadpacket, node.target.name().partition(".")[2]  # type: ignore[union-attr]
     target = getattr(_SYNONYMS[packet], overload or "default", None)
-    return target and new.call(target, *node.args, traced=value(node), **node.kwargs)
+    return new.call(target, *node.args, traced=value(node), **node.kwargs) if target else None
 
 
 @respells(aten.t, aten.transpose, aten.swapaxes, aten.swapdims, aten.mT, aten.numpy_T, aten.movedim, aten.permute)
@@ -67,7 +67,7 @@ def special_softmax(node: Node, new: Builder, frozen: Container[Node]) -> Node |
 def extremum(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     targets: dict[Any, Any] = {aten.max.other: aten.maximum.default, aten.min.other: aten.minimum.default}
     target = targets.get(node.target)
-    return target and new.call(target, *node.args, traced=value(node))
+    return new.call(target, *node.args, traced=value(node)) if target else None
 
 
 @respells(aten.cat)

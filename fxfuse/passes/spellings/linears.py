@@ -80,13 +80,9 @@ def unflattened_linear(node: Node, new: Builder, frozen: Container[Node]) -> Nod
     if not is_op(folded, aten.view, aten.reshape, aten.flatten) or folded in frozen or rank(weight) != 2:
         return None
     x = first_input(folded)
-    if (
-        shape(node) != (*shape(x)[:-1], *shape(linear)[-1:])
-        or shape(x)[-1:] != shape(folded)[-1:]
-        or dtype(x) != dtype(folded)
-    ):
+    if shape(node) != (*shape(x)[:-1], *shape(linear)[-1:]) or shape(x)[-1:] != shape(folded)[-1:]:
         return None
-    if dtype(node) != dtype(linear) or any(rank(bias) > 1 for bias in linear.all_input_nodes[2:]):
+    if aten.view.dtype in (folded.target, node.target) or any(rank(bias) > 1 for bias in linear.all_input_nodes[2:]):
         return None
     return Builder(linear).call(linear.target, x, *linear.args[1:], traced=value(node), **linear.kwargs)
 
@@ -109,8 +105,9 @@ def packed_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | Non
     """A linear whose halves meet again elementwise is two linears, on views of its weight."""
     linear, halves = first_input(node), value(node)
     width = shape(linear)[-1]
-    if len(halves) != 2 or not isinstance(width, int) or arguments(node)["dim"] % rank(linear) != rank(linear) - 1:
+    if not isinstance(width, int) or not width:
         return None
+    # Only two parts of the last axis can each be half as wide.
     if all(2 * half.shape[-1] == width for half in halves) and all(map(is_getitem, node.users)):
         starts = {half: 0 if half.args[1] in (0, -2) else width // 2 for half in node.users}
         _as_two_linears(linear, {half: (s, s + width // 2, 1) for half, s in starts.items()}, frozen, [node])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Container
 
 from torch.fx import Node
@@ -43,25 +44,14 @@ def both_moments(node: Node, new: Builder, frozen: Container[Node]) -> Node | No
     return None
 
 
-@respells(aten.max)
-def largest(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """`x.max(axis).values` is `amax`."""
-    used = [user for user in node.users if user.users]
-    if node.target is aten.max.dim and all(is_getitem(user) and user.args[1] == 0 for user in used):
-        x, axis, keepdim = arguments(node).values()
-        for user in (user for user in used if user not in frozen):
-            user.replace_all_uses_with(new.call(aten.amax.default, x, [axis], keepdim))
-    return None
-
-
 @respells(aten.unsqueeze, aten.view, aten.reshape)
 def kept_axis(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     """`f(x.mean(-1)).unsqueeze(-1)` is `f(x.mean(-1, keepdim=True))`."""
     source = first_input(node)
     axis = arguments(node)["dim"] % rank(node) if is_op(node, aten.unsqueeze) else rank(node) - 1
-    if shape(node) != (*shape(source)[:axis], 1, *shape(source)[axis:]) or dtype(node) != dtype(source):
+    if shape(node) != (*shape(source)[:axis], 1, *shape(source)[axis:]):
         return None
-    return None if node in frozen else _with_axis(source, axis, frozen, _MAX_STEPS)
+    return _with_axis(source, axis, frozen, _MAX_STEPS)
 
 
 def _with_axis(node: Node, axis: int, frozen: Container[Node], steps: int) -> Node | None:
@@ -72,6 +62,11 @@ def _with_axis(node: Node, axis: int, frozen: Container[Node], steps: int) -> No
         if arguments(node).get("keepdim", True) or reduced_axes(node) != [axis]:
             return None
         return new.again(node, keepdim=True)
+    if is_getitem(node) and (peak := first_input(node)).target is aten.max.dim:  # at a tie, `amax` has another gradient
+        x, along, keepdim = arguments(peak).values()
+        if keepdim or reduced_axes(peak) != [axis]:
+            return None
+        return new.call(operator.getitem, Builder(peak).call(aten.max.dim, x, along, True), node.args[1])
     if not is_pointwise(node):
         return None
     sides = [side for side in operands_of(node) if shape(side)]
@@ -102,7 +97,7 @@ def computed_twice(node: Node, new: Builder, frozen: Container[Node]) -> Node | 
 def times_one(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     """`1 / x` is traced as `reciprocal(x) * 1`."""
     source, factor = node.args[:2]
-    if not isinstance(source, Node) or isinstance(factor, Node) or factor != 1 or not is_op(source, aten.reciprocal):
+    if factor != 1 or not is_op(source, aten.reciprocal):
         return None
     is_same = len(source.users) == 1 and value(source).dtype == dtype(node) and not node.kwargs
     return source if is_same and source not in frozen else None
