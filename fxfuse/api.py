@@ -16,7 +16,7 @@ from fxfuse import abilities, torch_private
 from fxfuse.backend import check_precision
 from fxfuse.integrations import generation, parts
 from fxfuse.journal import Journal
-from fxfuse.optimized import Optimization, attach, detach, optimization_of, unfused
+from fxfuse.optimized import Optimization, attach, detach, is_bypassed, optimization_of, unfused
 from fxfuse.options import Options
 from fxfuse.packing import unpack
 from fxfuse.passes.capture import rewrite_graph
@@ -25,12 +25,13 @@ from fxfuse.precision import freeing, scaling
 from fxfuse.precision.quantised import FORMATS
 from fxfuse.recipe import FP8Recipe
 from fxfuse.release import weights_to_free
-from fxfuse.remarks import Report
+from fxfuse.remarks import Remark, Report
 from fxfuse.sharding import apply, loading, saving, state
 from fxfuse.survey import survey
 from fxfuse.torch_private import tracing
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+_BYPASSED = "its forward has been replaced since optimize, and no longer runs fused; call fxfuse.optimize again"
 
 
 def optimize(model: Model, **options: Any) -> Model:
@@ -79,8 +80,9 @@ def restore(model: Model) -> Model:
 
 
 def is_optimized(model: torch.nn.Module) -> bool:
+    """False also if `forward` has been replaced since `optimize`, by something that does not call it."""
     _check_module(model)
-    return optimization_of(model) is not None
+    return optimization_of(model) is not None and not any(map(is_bypassed, _outermost(model)))
 
 
 def report(model: torch.nn.Module) -> Report:
@@ -90,7 +92,9 @@ def report(model: torch.nn.Module) -> Report:
         return Report(abilities.usable(Options())[1])
     if (optimization := optimization_of(model)) is None and not any(map(state.shard_of, model.modules())):
         raise ValueError("the model is not optimised; call fxfuse.optimize(model) first, or use fxfuse.explain")
-    return _with_shard_remarks(optimization.journal_of(model).report() if optimization else Report(), model)
+    found = optimization.journal_of(model).report() if optimization else Report()
+    bypassed = [Remark("declined", "graph", path, "", _BYPASSED) for path, m in model.named_modules() if is_bypassed(m)]
+    return _with_shard_remarks(replace(found, remarks=[*found.remarks, *bypassed], _is_running=True), model)
 
 
 def explain(

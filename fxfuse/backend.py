@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
@@ -14,13 +15,14 @@ from fxfuse import abilities, torch_private
 from fxfuse.journal import Journal
 from fxfuse.options import Options
 from fxfuse.packing import pack
+from fxfuse.passes.buckets import cut_into_buckets
 from fxfuse.passes.capture import rewrite_graph, while_apart
 from fxfuse.passes.checkpoints import run_eagerly
 from fxfuse.passes.intermediates import watch_intermediates
 from fxfuse.precision.quantised import why_no_fp8
 from fxfuse.remarks import Remark, summary
 from fxfuse.replay.replayer import with_cuda_graphs
-from fxfuse.torch_private import frames
+from fxfuse.torch_private import ddp, frames
 
 
 @dataclass(eq=False)
@@ -33,6 +35,7 @@ class Compiler:
     entry: CodeType | None = None  # of the function through which `optimize` calls a model
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        buckets = ddp.take_over_buckets()
         fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.journal, guarded=True)
         supply, inputs = outcome.supply, example_inputs
         if supply:
@@ -47,11 +50,15 @@ class Compiler:
         # A replay would overwrite what the last call has saved for its backward pass.
         options = replace(self.options, cuda_graphs=False) if outcome.trains else self.options
         replayed = with_cuda_graphs(gm, fused, options, self.journal, self.entry)
+        cut, pieces = fused, 1
+        if buckets and torch_private.needs_gradients(gm):
+            cut, pieces = cut_into_buckets(fused, inputs, *buckets)
         if self.options.compiler == "eager" or torch_private.trains_dtensors(gm):
-            compiled = run_eagerly(fused)
+            compiled = run_eagerly(cut)
         else:
+            inductor = functools.partial(torch_private.inductor, settings=self.inductor_settings)
             try:
-                compiled = torch_private.inductor(fused, inputs, self.inductor_settings)
+                compiled = ddp.compile_pieces(cut, inputs, inductor) if pieces > 1 else inductor(fused, inputs)
             except Exception as error:
                 if self.options.strict or torch_private.is_dynamo_signal(error):
                     raise
@@ -60,7 +67,7 @@ class Compiler:
         if self.options.pack_weights and outcome.uses:
             outcome.remarks += pack(fused, inputs, outcome.uses, self.journal.model, strict=self.options.strict)
         # Only now, because Dynamo may have restarted on this graph.
-        self.journal.add_graph(outcome.remarks, outcome.uses)
+        self.journal.add_graph(outcome.remarks, outcome.uses, pieces)
         compiled = self.journal.watched(compiled)
         if torch_private.needs_gradients(gm):
             compiled = watch_intermediates(gm, compiled)

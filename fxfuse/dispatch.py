@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
+from torch.fx import GraphModule
 
-from fxfuse import torch_private
+from fxfuse import images, torch_private
 from fxfuse.backend import Compiler
+from fxfuse.breaks import Breaks, own_weights, uncaptured
 from fxfuse.hooks import HookPlaces
 from fxfuse.journal import Journal
 from fxfuse.options import Options
 from fxfuse.remarks import Kind, Remark, summary
 from fxfuse.runtime.progress import waits
-from fxfuse.torch_private import frames
+from fxfuse.torch_private import ddp, frames
 from fxfuse.torch_private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
 from fxfuse.unloaded import check_loaded
 
@@ -51,6 +54,10 @@ class _LookAgain(Exception):
     """Another thread was compiling, perhaps the very graph that this call needs."""
 
 
+class _NotAnImage(BaseException):
+    """Ends a trace that has fixed the sizes of something else. Dynamo would take an `Exception` for a failure."""
+
+
 @dataclass
 class _Lessons:
     """What one call has added. It is kept only if the call succeeds, or one bad input would slow all later ones."""
@@ -61,6 +68,34 @@ class _Lessons:
     graphs: list[frames.Graph] = field(default_factory=list)
     skipped: list[types.CodeType] = field(default_factory=list)
     failed: dict[types.CodeType, Exception] = field(default_factory=dict)
+    breaks: Breaks = field(default_factory=Breaks)
+    images: list[torch.Tensor] = field(default_factory=list)  # of the frame that is being traced
+    # By id: the weights of each module whose `forward` was a frame of its own, and the inputs of the graphs that ran.
+    weights: dict[int, dict[int, int]] = field(default_factory=dict)
+    captured: set[int] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class _Compiler(Compiler):
+    """Also adds what each graph shows to the lessons of the call."""
+
+    lessons: dict[int, _Lessons] = field(default_factory=dict)  # by thread
+
+    def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        ddp.take_over_buckets()  # so that `gm` is the whole graph
+        lessons = self.lessons
+        own = lessons[threading.get_ident()]
+        if len(confirmed := images.confirmed(own.images, gm, example_inputs)) < len(own.images):
+            own.images = confirmed
+            raise _NotAnImage
+        compiled = super().__call__(gm, example_inputs)
+
+        def run(*inputs: Any) -> Any:
+            if lessons and (own := lessons.get(threading.get_ident())):
+                own.captured.update(map(id, inputs))
+            return compiled(*inputs)
+
+        return compiled if self.entry and torch_private.is_whole_frame(gm, self.entry) else run
 
 
 class Dispatcher:
@@ -69,12 +104,12 @@ class Dispatcher:
     def __init__(self, model: torch.nn.Module, options: Options, journal: Journal, restless: set[int]) -> None:
         self._model, self._journal, self._restless = weakref.ref(model), journal, restless
         self._strict, self._entry = options.strict, own_entry()
-        self._compiler = Compiler(options, journal, _INDUCTOR_SETTINGS, self._entry.__code__)
+        self._compiler = _Compiler(options, journal, _INDUCTOR_SETTINGS, self._entry.__code__)
         self._converters: dict[Hashable, frames.Converter] = {}
         self._current = self._watch(model)
         self._compiled: Counter[types.CodeType] = Counter()
         self._verdicts: dict[types.CodeType, Verdict] = {}
-        self._lessons: dict[int, _Lessons] = {}  # by thread
+        self._lessons = self._compiler.lessons
         self._streak = 0  # of calls with these hooks that left a new graph of their own unfit for the same call
         self._guards: list[Any] = []
         weakref.finalize(self, frames.forget, self._entry.__code__, self._guards).atexit = False
@@ -114,8 +149,11 @@ class Dispatcher:
             return verdict
         if is_entry and (model := self._model()) is not None:
             check_loaded(model, frame.arguments)
-        if (lessons := self._lessons.get(threading.get_ident())) and code in (*lessons.skipped, *lessons.failed):
-            return SKIP_WITH_CALLEES if code in lessons.failed else SKIP_FRAME
+        if lessons := self._lessons.get(threading.get_ident()):
+            if code.co_name == "forward" and isinstance(module := next(iter(frame.arguments), None), torch.nn.Module):
+                lessons.weights[id(module)] = own_weights(module)
+            if code in (*lessons.skipped, *lessons.failed):
+                return SKIP_WITH_CALLEES if code in lessons.failed else SKIP_FRAME
         if self._meets_restless_hook(frame):
             return SKIP_FRAME
         if not frames.compile_lock.acquire(blocking=not is_entry):
@@ -147,9 +185,7 @@ class Dispatcher:
             return SKIP_WITH_CALLEES
         lessons = self._lessons.setdefault(threading.get_ident(), _Lessons(self._journal.graphs))
         try:
-            # A piece after a graph break keeps its guards, because the call itself may have added a hook by then.
-            images = _images(frame) if self._compiled[code] < FIXED_IMAGE_GRAPHS else []
-            graph = frame.compile(self._current[0].empty if is_entry else (), fixed=images)
+            graph = self._trace(frame, is_entry, lessons)
         except Exception as error:
             if self._strict and frames.is_backend_failure(error):
                 raise
@@ -163,6 +199,14 @@ class Dispatcher:
         self._guards.append(graph.guards)
         return graph.verdict
 
+    def _trace(self, frame: Frame, is_entry: bool, lessons: _Lessons) -> frames.Graph | None:
+        """What may be an image is first traced at its size, which is quick. The graph then shows whether it is one."""
+        lessons.images = images.candidates(frame.arguments) if self._compiled[frame.code] < FIXED_IMAGE_GRAPHS else []
+        while True:
+            with contextlib.suppress(_NotAnImage), lessons.breaks.recording():
+                # A piece after a graph break keeps its guards, because the call itself may have added a hook by then.
+                return frame.compile(self._current[0].empty if is_entry else (), fixed=lessons.images)
+
     def _learn(self, lessons: _Lessons, model: torch.nn.Module) -> None:
         waits.seconds = lessons.waits_offset + time.monotonic()
         is_spent = self._current[0].affected and not all(graph.still_holds() for graph in lessons.graphs)
@@ -173,6 +217,11 @@ class Dispatcher:
                 raise error
             self._verdicts[code] = SKIP_WITH_CALLEES
             self._journal.note([whole_call("failed", f"Dynamo could not trace {code.co_qualname}: {summary(error)}")])
+        lessons.breaks.write_to(self._journal)
+        if lessons.weights:
+            paths = self._journal.module_paths()
+            weights = {paths[module]: own for module, own in lessons.weights.items() if module in paths}
+            self._journal.note(uncaptured(weights, lessons.captured))
         is_bare = self._journal.graphs == lessons.graphs_before and not lessons.failed
         if lessons.skipped and is_bare and next(model.parameters(), None) is not None:
             self._journal.note([whole_call("declined", "Dynamo captured none of it; fxfuse.explain shows why")])
@@ -183,8 +232,3 @@ class Dispatcher:
             if graph.breaks or graph.code is not self._entry.__code__:
                 frames.evict(graph.guards)
                 self._compiled[graph.code] -= 1
-
-
-def _images(frame: Frame) -> list[torch.Tensor]:
-    tensors = (leaf for leaf in torch_private.tree_leaves(frame.arguments) if type(leaf) is torch.Tensor)
-    return [tensor for tensor in tensors if tensor.dim() == 4 and tensor.shape[1] == 3 and min(tensor.shape[2:]) >= 16]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fxfuse.precision.supply import Ledger
-from fxfuse.remarks import Remark, Report, UnfusedWarning
+from fxfuse.remarks import GraphBreak, Remark, Report, UnfusedWarning
 from fxfuse.runtime.chooser import Decision, recording
 from fxfuse.runtime.ops import Op
 
@@ -44,6 +44,7 @@ class Journal:
         self._decisions: dict[Decision, None] = {}
         self.uses: list[Use] = []
         self.graphs = 0
+        self.breaks: list[GraphBreak] = []
         self.ledger = Ledger()
         self._names: dict[int, tuple[str, weakref.ref[torch.Tensor]]] = {}
 
@@ -62,10 +63,17 @@ class Journal:
             self._names = {id(each): (name, weakref.ref(each)) for name, each in named}
         return self._names[id(parameter)][0]
 
-    def add_graph(self, remarks: Iterable[Remark], uses: Iterable[Use]) -> None:
-        self.graphs += 1
+    def add_graph(self, remarks: Iterable[Remark], uses: Iterable[Use], pieces: int = 1) -> None:
+        self.graphs += pieces
         self.uses.extend(uses)
         self.note(remarks)
+
+    def add_breaks(self, breaks: Iterable[GraphBreak]) -> None:
+        """Dynamo meets a break again in each function around it, so a line counts once."""
+        known = {each.source: each for each in self.breaks}
+        for each in breaks:
+            known.setdefault(each.source, each)
+        self.breaks = list(known.values())
 
     def watched(self, graph: Callable[..., Any]) -> Callable[..., Any]:
         """A compiled graph whose choices of schedule go into this report."""
@@ -101,4 +109,4 @@ class Journal:
         in_training = (decision for use in self.uses for decision in use.op.decisions_of_parts)
         decisions = sorted({*self._decisions, *in_training}, key=lambda decision: (decision.kernel, decision.bucket))
         choices = [decision.choice() for decision in decisions]
-        return Report([*self._remarks.elements(), *at_run_time], self.graphs, choices)
+        return Report([*self._remarks.elements(), *at_run_time], self.graphs, choices, list(self.breaks))

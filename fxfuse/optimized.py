@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 from fxfuse import abilities
 from fxfuse.backend import Compiler
@@ -23,6 +24,7 @@ from fxfuse.precision.freeing import free
 from fxfuse.precision.quantised import FORMATS
 from fxfuse.precision.supply import Ledger
 from fxfuse.torch_private import REPLICATION, frames
+from fxfuse.wrappers import INSIDE_HOOK, reaches, slot_of
 
 _MARK = "_fxfuse"
 _unfused = ContextVar("fxfuse_unfused", default=False)
@@ -70,7 +72,9 @@ def attach(module: Module, optimization: Optimization, methods: Iterable[str]) -
     own = vars(module)
     optimization.journal_of(module)
     own[_MARK] = optimization
-    own.update({name: OptimizedForward(module, name, own.get(name)) for name in methods})
+    for name in methods:
+        slot = slot_of(module, name)
+        own[slot] = OptimizedForward(module, name, own.get(slot))
     for name, kind in (("__reduce_ex__", _Copier), (REPLICATION, _Replicator)):
         own.setdefault(name, kind(module, name))
 
@@ -85,6 +89,19 @@ def detach(module: Module) -> None:
                 del own[name]
             else:
                 own[name] = attribute.replaced
+        elif isinstance(attribute, OptimizedForward) and name == INSIDE_HOOK:
+            own[name] = attribute.__wrapped__
+
+
+def is_bypassed(module: Module) -> bool:
+    """Whether the `forward` that `attach` set has since been replaced by one that does not call it."""
+
+    def is_ours(thing: object) -> bool:
+        return isinstance(thing, OptimizedForward) and thing.model is module and thing.name == "forward"
+
+    # DDP's own `forward` is never compiled.
+    is_compiled = optimization_of(module) is not None and not isinstance(module, DistributedDataParallel)
+    return is_compiled and not reaches(module, is_ours)
 
 
 @contextlib.contextmanager
@@ -123,6 +140,8 @@ class Attribute:
 
 class OptimizedForward(Attribute):
     """`forward`, or another method that is compiled in the same way."""
+
+    __slots__ = ("_dispatchers",)  # or `functools.wraps` would hand the graphs to a wrapper, and to its copies
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -40,6 +40,14 @@ class Remark:
 
 
 @dataclass(frozen=True)
+class GraphBreak:
+    """Where Dynamo ended a graph, as the model's `file:line`, and why."""
+
+    source: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Choice:
     """The `schedule` that a `kernel` runs with in one `bucket` of sizes.
 
@@ -64,7 +72,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Report:
-    """`remarks`, the number of `graphs` that were captured, and the `choices` for the sizes that have run.
+    """`remarks`, the number of `graphs`, the `choices` for the sizes that have run, and the `graph_breaks`.
 
     Prints, and displays in a notebook, with like layers folded.
     """
@@ -72,15 +80,23 @@ class Report:
     remarks: list[Remark] = field(default_factory=list)
     graphs: int = 0
     choices: list[Choice] = field(default_factory=list)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    # Only a running model's graphs add up from call to call, so only its report prints their number.
+    _is_running: bool = field(default=False, repr=False, compare=False)
 
-    def __rich__(self) -> Group | Text:
-        if not self.remarks:
-            return Text("Nothing to fuse was found." if self.graphs else "Nothing has been compiled yet.")
+    def __rich__(self) -> Group:
         alike = _folded(self.remarks)
         fused = {remark: count for remark, count in alike if remark.kind == "fused"}
         parts: list[Table | Text] = [_fusion_table(fused)] if fused else []
+        if not self.remarks:
+            parts.append(Text("Nothing to fuse was found." if self.graphs else "Nothing has been compiled yet."))
         parts += [_setback(remark, count) for remark, count in alike if remark.kind != "fused"]
+        parts += map(_graph_break, self.graph_breaks)
         parts += [self._choice_table()] if self.choices else []
+        if self._is_running and (self.graphs or self.graph_breaks):
+            parts.append(
+                Text(f"{counted(self.graphs, 'graph')}, with {counted(len(self.graph_breaks), 'graph break')}.")
+            )
         return Group(*[each for part in parts for each in ("", part)][1:])
 
     def _choice_table(self) -> Table:
@@ -128,6 +144,10 @@ def _setback(remark: Remark, count: int) -> Text:
     times = f" ({count} times)" if count > 1 else ""
     what = f" {remark.rule} in {remark.module or 'the model'}{times}: {remark.reason}"
     return at_source(Text.assemble((remark.kind, _STYLES[remark.kind]), escaped(what)), remark.source)
+
+
+def _graph_break(place: GraphBreak) -> Text:
+    return at_source(Text.assemble(("graph break", "yellow"), f": {escaped(place.reason)}"), place.source)
 
 
 def at_source(message: Text, source: str) -> Text:

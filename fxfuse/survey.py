@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import os
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,26 +13,15 @@ from torch.fx import GraphModule
 
 from fxfuse import torch_private
 from fxfuse.accuracy import tensors_in
+from fxfuse.breaks import Breaks, own_weights, uncaptured
 from fxfuse.dispatch import own_entry
 from fxfuse.history import History
 from fxfuse.journal import Journal
 from fxfuse.optimized import OptimizedForward
 from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
-from fxfuse.remarks import Remark, summary
+from fxfuse.remarks import Remark, counted, summary
 from fxfuse.torch_private import frames
-
-_UNCAPTURED = "no captured graph holds it: it runs between graph breaks, or not at all"
-_BREAK_REASONS = {
-    "generic_jump": "Python branches on the value of a tensor",
-    "step_unsupported": "Dynamo cannot trace this statement",
-}
-
-
-@dataclass(frozen=True)
-class GraphBreak:
-    source: str
-    reason: str
 
 
 class Survey(Journal):
@@ -43,7 +29,6 @@ class Survey(Journal):
         super().__init__(model, quiet=True)
         self.keeps_history = keeps_history
         self.histories: list[History] = []
-        self.breaks: list[GraphBreak] = []
         self.runs: Counter[int] = Counter()  # of each graph, by its number
 
 
@@ -72,6 +57,7 @@ def survey(
     named = [*tensors_in(args, "input"), *tensors_in(kwargs), *model.named_buffers(), *model.named_parameters()]
     names = {id(tensor): name for name, tensor in named}
     captured: set[int] = set()
+    breaks = Breaks()
 
     def record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         _, outcome = rewrite_graph(gm, example_inputs, options, found, guarded=True)
@@ -84,6 +70,7 @@ def survey(
             found.histories.append(history)
             graph = runner(history) if runner else graph
         if runner is None and torch_private.is_whole_frame(gm, entry.__code__):
+            captured.update(map(id, example_inputs))
             return _finish
 
         number = found.graphs
@@ -100,21 +87,22 @@ def survey(
     gpus = {p.device for p in model.parameters() if p.is_cuda and mode is None}
     try:
         with (
-            torch_private.graph_breaks() as breaks,
+            breaks.recording(),
             torch.no_grad(),
             torch.random.fork_rng(gpus),
             mode or contextlib.nullcontext(),
         ):
             frames.run_once(record, entry, model, replaced, tuple(args), dict(kwargs), dynamic=dynamic)
-        found.note(_uncaptured(model, captured) if breaks else ())
+        if breaks.places:
+            found.note(uncaptured({path: own_weights(module) for path, module in model.named_modules()}, captured))
     except _Finished:
-        pass
+        found.note(_untraced(model, captured))
     except Exception as error:
-        if mode is None or not (found.graphs or breaks):
+        if mode is None or not (found.graphs or breaks.places):
             raise
         reason = f"the report ends at a graph break that cannot be passed without weights ({summary(error)})"
         found.note([Remark("declined", "graph", "", "", reason)])
-    found.breaks = list({each.source: each for each in (_graph_break(*pair) for pair in breaks)}.values())
+    breaks.write_to(found)
     return found
 
 
@@ -122,22 +110,14 @@ def _finish(*_: Any) -> None:
     raise _Finished
 
 
-def _graph_break(reason: str, stack: Sequence[Any]) -> GraphBreak:
-    in_torch = os.path.join(os.path.dirname(torch.__file__), "")
-    own = [f"{frame.filename}:{frame.lineno}" for frame in stack if not frame.filename.startswith(in_torch)]
-    headline = re.split(r"\s*\n", reason.strip())[0]
-    return GraphBreak(own[-1] if own else "", _BREAK_REASONS.get(headline.partition(" ")[0], headline))
-
-
-def _uncaptured(model: torch.nn.Module, captured: set[int]) -> list[Remark]:
-    """Code that Dynamo skips reaches no pattern, and would otherwise go unfused without a word."""
-    rules = {"projection": (torch.nn.Linear,), "norm": (torch.nn.LayerNorm, torch.nn.RMSNorm)}
-    return [
-        Remark("declined", rule, path, "", _UNCAPTURED)
-        for path, module in model.named_modules()
-        for rule, classes in rules.items()
-        if isinstance(module, classes) and (own := set(map(id, module.parameters()))) and own.isdisjoint(captured)
-    ]
+def _untraced(module: torch.nn.Module, captured: set[int], path: str = "") -> Iterator[Remark]:
+    """The outermost modules of whose weights the graph reads none, such as a vision tower that gets no image."""
+    if (weights := list(module.parameters())) and captured.isdisjoint(map(id, weights)):
+        size = counted(sum(weight.numel() for weight in weights), "parameter")
+        yield Remark("declined", "untraced", path, "", f"the inputs do not reach its {size}, so it was not traced")
+    else:
+        for name, child in module.named_children():
+            yield from _untraced(child, captured, f"{path}.{name}".removeprefix("."))
 
 
 def stand_ins(

@@ -40,8 +40,9 @@ _SIZES = {
     "num_encoder_attention_heads num_decoder_attention_heads num_experts num_local_experts n_routed_experts "
     "moe_num_experts linear_num_value_heads linear_num_key_heads index_n_heads swa_num_attention_heads",
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
-    "num_encoder_layers num_experts_per_tok moe_topk moe_k top_k zero_expert_num",
-    1: "n_group topk_group n_groups first_k_dense_replace",
+    "num_encoder_layers num_experts_per_tok moe_topk moe_k top_k zero_expert_num "
+    "encoder_sparse_step decoder_sparse_step",
+    1: "n_group topk_group n_groups first_k_dense_replace num_sparse_encoder_layers num_sparse_decoder_layers",
     _VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size encoder_vocab_size "
     "vocab_size_per_layer_input entity_vocab_size",
     256: "max_position_embeddings n_positions max_seq_len",

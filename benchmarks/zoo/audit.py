@@ -20,6 +20,7 @@ from fxfuse.patterns.origin import module_of, source_of
 
 _LEFT = {
     "a product": "linear addmm baddbmm matmul mm bmm einsum tensordot _transformer_encoder_layer_fwd",
+    "the experts' product": "_grouped_mm grouped_mm_fallback",
     "a softmax": "softmax",
     "an attention": "scaled_dot_product_attention _native_multi_head_attention",
     "a norm": "layer_norm rms_norm group_norm instance_norm var std var_mean std_mean rsqrt linalg_vector_norm norm",
@@ -75,11 +76,12 @@ def leftovers(graph: Graph, paths: Mapping[int, str], *, layers_only: bool = Tru
                 yield Leftover(module_of(node, paths), source_of(node), "sibling projections have a launch each")
 
 
-def traits(graph: Graph, paths: Mapping[int, str]) -> set[str]:
-    """What the layers hold: `attention`, `other mixing` and `routing`."""
+def traits(graph: Graph, paths: Mapping[int, str], *, whole: bool) -> set[str]:
+    """What the layers hold: `attention`, `other mixing` and `routing`. A `whole` graph is the model's only one."""
     names = {_name(node) for node in graph.nodes if _layer(module_of(node, paths))}
     attends = any(name.startswith("attention_") or _HEAVY.get(name) in ("an attention", "a softmax") for name in names)
-    present = {"attention": attends, "other mixing": names & _MIXERS, "routing": names & _ROUTING}
+    routes = _ROUTING.intersection(map(_name, graph.nodes))  # after a graph break, a node knows no layer
+    present = {"attention": attends, "other mixing": names & _MIXERS, "routing": names & _ROUTING if whole else routes}
     return {trait for trait, found in present.items() if found}
 
 

@@ -16,10 +16,13 @@ _INTRODUCTION = """\
 transformers {transformers} at a tiny size, with random biases and norm weights. It runs a padded fp32 batch on the
 generated kernels, in Triton's interpreter with torch {torch}, and compares every output with the untouched model's.
 
-A model is **fully fused** if, inside its layers, no attention, norm or linear is left to torch, sibling projections
-share a launch, and no bias, activation or residual add has a launch of its own. A layer is a numbered submodule. The
-kinds come from the graph: a *mixture of experts* routes tokens, a *hybrid* has a convolution or a scan in its layers,
-and *dense* is any other model with an attention. No rule of the compiler names a model.
+A model is **fully fused** if, inside its layers, no attention, norm, linear or expert is left to torch, sibling
+projections share a launch, and no bias, activation or residual add has a launch of its own. A layer is a numbered
+submodule. No kernel computes stacked experts, whether transformers runs them as `grouped_mm`, as `batched_mm` or in a
+loop. This page uses its default for each model.
+
+The kinds come from the graph: a *mixture of experts* routes tokens, a *hybrid* has a convolution or a scan in its
+layers, and *dense* is any other model with an attention. No rule of the compiler names a model.
 """
 
 

@@ -78,7 +78,7 @@ def judge(model: Any, inputs: dict[str, Any]) -> Verdict:
     if report.graphs > 1:
         reasons.append("it has graph breaks, and what runs between its graphs is left to torch")
     reasons += [_explained(each, report.remarks) for gm in graphs for each in leftovers(gm.graph, paths)]
-    found = {trait for gm in graphs for trait in traits(gm.graph, paths)}
+    found = {trait for gm in graphs for trait in traits(gm.graph, paths, whole=len(graphs) == 1)}
     return Verdict("right", sorted(set(reasons)), _kind(found), report.graphs, len(launched))
 
 
@@ -91,5 +91,6 @@ def _kind(found: set[str]) -> str:
 def _explained(leftover: Leftover, remarks: Sequence[Remark]) -> str:
     """In the compiler's own words, if it has said anything of that module."""
     said = [remark for remark in remarks if remark.kind != "fused" and remark.module == leftover.module]
+    said = [remark for remark in said if remark.rule not in ("elementwise", "rotary", "library")]
     reason = said[0].reason if said and leftover.what.endswith("left to torch") else leftover.what
     return f"`{re.sub(r'^(.*?[.])?[0-9]+([.]|$)', '', leftover.module) or 'layer'}`: {reason}"

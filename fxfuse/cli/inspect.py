@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 from rich.table import Table
-from rich.text import Text
 
 from fxfuse.cli.factory import names_factory
 from fxfuse.cli.flags import Request
@@ -19,7 +18,7 @@ from fxfuse.inspection.coverage import coverage, is_under, selected
 from fxfuse.inspection.launches import Launches, by_layer
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import RULES, Options
-from fxfuse.remarks import Remark, Report, at_source, counted, escaped, folded_paths, printable
+from fxfuse.remarks import Remark, Report, counted, folded_paths, printable
 
 
 def show_fusions(
@@ -42,7 +41,9 @@ def show_fusions(
     costs = plan_costs(terminal, subject, ranks, own_inputs=names_factory(request.model)) if ranks else None
     found = traced(terminal, subject, options, dynamic=request.dynamic)
     remarks = selected(found.report().remarks, modules, rules)
-    share, launches = coverage(remarks), by_layer(found.histories, subject.layers)
+    # A step is not meant to run an encoder or a vision tower.
+    share = coverage([remark for remark in remarks if remark.rule != "untraced" or not subject.is_step])
+    launches = by_layer(found.histories, subject.layers)
     if as_json:
         terminal.json(
             model=request.model,
@@ -55,10 +56,10 @@ def show_fusions(
             **({"plan": asdict(costs)} if costs else {}),
         )
     else:
+        report = Report(remarks, found.graphs, graph_breaks=found.breaks)
         terminal.paragraphs(
             str(subject),
-            Report(remarks, found.graphs) if remarks or not (modules or rules) else "No remark passes the filters.",
-            *(at_source(_graph_break(each.reason), each.source) for each in found.breaks),
+            report if remarks or not (modules or rules) else "No remark passes the filters.",
             *([_launch_table(launches)] if launches else []),
             [
                 *_totals(remarks, share),
@@ -73,10 +74,6 @@ def show_fusions(
         raise CheckFailed(f"there is no coverage to hold against --min-coverage: {cause}")
     if min_coverage is not None and share is not None and share < min_coverage:
         raise CheckFailed(f"coverage is {_percent(share)}, under the {min_coverage * 100:g}% of --min-coverage")
-
-
-def _graph_break(reason: str) -> Text:
-    return Text.assemble(("graph break", "yellow"), f": {escaped(reason)}")
 
 
 def _reruns(runs: Iterable[int]) -> list[str]:

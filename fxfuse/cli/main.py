@@ -110,7 +110,7 @@ def inspect(
         check_choice("--format", output_format, _FORMATS)
         check_positive("--ranks", ranks)
         for each in (rules := listed(rule)):
-            check_choice("--rule", each, RULES)
+            check_choice("--rule", each, (*RULES, "elementwise", "library"))
         if min_coverage is not None and not 0 <= min_coverage <= 1:
             raise BadInput(f"--min-coverage {min_coverage:g} is not valid", "Pass a share from 0 to 1, such as 0.95.")
         request = Request(model, batch, length, dtype, attention, decode, trust_remote_code, dynamic)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,21 @@ from fxfuse.cli.factory import Inputs, call_factory, names_factory
 from fxfuse.cli.flags import Request
 from fxfuse.cli.terminal import Terminal
 from fxfuse.inspection.layers import find_layers
-from fxfuse.integrations.checkpoints import open_checkpoint
+from fxfuse.integrations.checkpoints import open_checkpoint, quantization_method
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
 from fxfuse.integrations.library import is_transformers_model, no_bars_in_a_pipe
 from fxfuse.ir.expr import dtype_name
 from fxfuse.options import Options
-from fxfuse.remarks import counted
+from fxfuse.remarks import Remark, counted
 from fxfuse.survey import Survey, stand_ins, survey
 
 META = torch.device("meta")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_QUANTIZED = (
+    "the checkpoint is quantized with {}, so loading it replaces layers that are plain here, and `optimize` may fuse "
+    "none of this; pass a file.py:factory that loads it"
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Subject:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     is_step: bool = False
+    remarks: tuple[Remark, ...] = ()  # on how `model` differs from the one that MODEL names
 
     @property
     def dtypes(self) -> set[torch.dtype]:
@@ -81,6 +86,8 @@ def load_subject(terminal: Terminal, request: Request, device: torch.device) -> 
         target = None if device == META else device
         with as_bad_input(f"cannot move the model to {device}", "Pick another --device, or a narrower --dtype."):
             subject = Subject(model if target is None else model.to(target), *_moved(inputs, target, dtype))
+    if device == META and not names_factory(request.model) and (method := quantization_method(model.config)):
+        subject = replace(subject, remarks=(Remark("declined", "graph", "", "", _QUANTIZED.format(method)),))
     return _after_prefill(terminal, subject) if request.decode else subject
 
 
@@ -91,7 +98,9 @@ def traced(terminal: Terminal, subject: Subject, options: Options, *, dynamic: b
         terminal.progress(f"Tracing {name}"),
         as_bad_input(f"{name} fails on its inputs", "Return inputs that suit it from a file.py:factory."),
     ):
-        return survey(subject.model, subject.args, subject.kwargs, options, dynamic=dynamic, keeps_history=True)
+        found = survey(subject.model, subject.args, subject.kwargs, options, dynamic=dynamic, keeps_history=True)
+    found.note(subject.remarks)
+    return found
 
 
 def _after_prefill(terminal: Terminal, subject: Subject) -> Subject:
@@ -102,7 +111,7 @@ def _after_prefill(terminal: Terminal, subject: Subject) -> Subject:
         as_bad_input(f"cannot fill a cache for {type(model).__name__}", "Leave out --decode, or try another --dtype."),
         mode or contextlib.nullcontext(),
     ):
-        return Subject(subject.model, (), decode_inputs(model, prompt), is_step=True)
+        return replace(subject, args=(), kwargs=decode_inputs(model, prompt), is_step=True)
 
 
 def _from_checkpoint(terminal: Terminal, request: Request, device: torch.device, dtype: torch.dtype | None) -> Any:

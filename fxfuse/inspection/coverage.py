@@ -16,17 +16,17 @@ def is_under(path: str, patterns: Iterable[str]) -> bool:
 
 
 def selected(remarks: Iterable[Remark], modules: Collection[str], rules: Collection[str]) -> list[Remark]:
-    """No filter hides a remark on a whole graph, since that graph may hold what was asked for."""
+    """No filter hides a whole graph or an untraced module that may hold what was asked for."""
     return [
         remark
         for remark in remarks
         if remark.rule == "graph"
-        or ((not modules or is_under(remark.module, modules)) and (not rules or remark.rule in rules))
+        or ((not modules or is_under(remark.module, modules)) and (not rules or remark.rule in (*rules, "untraced")))
     ]
 
 
 def coverage(remarks: Sequence[Remark]) -> float | None:
     """None if the patterns found nothing, or did not get to see all of the model."""
-    if not remarks or any(remark.rule == "graph" for remark in remarks):
+    if not remarks or any(remark.rule in ("graph", "untraced") for remark in remarks):
         return None
     return sum(remark.kind == "fused" for remark in remarks) / len(remarks)

@@ -82,6 +82,15 @@ def open_checkpoint(name: str, *, trust_remote_code: bool = False) -> Checkpoint
     return Checkpoint(name, config, _model_class(config, own_code if trust_remote_code else {}), trust_remote_code)
 
 
+def quantization_method(config: Any) -> str | None:
+    """`from_pretrained` applies a `quantization_config`, and a model that is built from the config alone ignores it."""
+    for part in (config, config.get_text_config(decoder=True)):
+        if isinstance(fields := getattr(part, "quantization_config", None), Mapping) and fields:
+            # The oldest checkpoints of bitsandbytes name no method.
+            return str(fields.get("quant_method", "bitsandbytes"))
+    return None
+
+
 def _config_fields(name: str) -> dict[str, Any]:
     path = Path(name)
     if path.is_dir():

@@ -21,6 +21,7 @@ from fxfuse.passes.describe import describe, remark
 from fxfuse.passes.edit import Builder, remove_dead
 from fxfuse.passes.group import group
 from fxfuse.passes.hand_over import call_op, hand_over
+from fxfuse.passes.leftovers import left_to_torch
 from fxfuse.passes.lookups import batch_tables, embedding_sums, own_tables
 from fxfuse.passes.lower import lower
 from fxfuse.passes.precision import Precision
@@ -87,6 +88,7 @@ def fuse(
     precision = Precision(graph, inputs, options, journal, trains=trains)
     precision.choose(found, paths)
     groups = group(graph, position, found)
+    found.misses += left_to_torch(graph, groups, found, paths)
     history.after("group")
 
     current: dict[Node, Node] = {}

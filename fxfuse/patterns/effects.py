@@ -30,7 +30,7 @@ def is_barrier(node: Node) -> bool:
 
 
 def is_foreign(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target.namespace not in _TORCHS_OWN
+    return isinstance(node.target, OpOverload) and node.target.namespace not in (*_TORCHS_OWN, "fxfuse")
 
 
 def is_ordered(node: Node) -> bool:

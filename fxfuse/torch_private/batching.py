@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_functorch: Any = torch._C._functorch
+from fxfuse.torch_private.names import find
+
+_functorch = find("torch._C._functorch")
 
 
 def is_batched(value: Any) -> bool:

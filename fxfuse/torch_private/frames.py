@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from fxfuse.torch_private import ddp
 from fxfuse.torch_private.names import find, is_missing
 from fxfuse.torch_private.threads import RandomDraws, compiling_here_only
 
@@ -291,6 +292,7 @@ def why_not_now() -> str | None:
 def tracing_backend() -> Callable[..., Any] | None:
     """While Dynamo traces: the backend, if it is a `Converter`'s."""
     backend = InstructionTranslator.current_tx().output.compiler_fn
+    backend = getattr(ddp.optimizer_of(backend), "backend_compile_fn", backend)
     return backend.compile if isinstance(backend, _Backend) else None
 
 

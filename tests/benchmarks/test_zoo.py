@@ -11,7 +11,7 @@ from benchmarks.zoo import __main__ as command
 from benchmarks.zoo import architectures, page, trial
 from benchmarks.zoo.audit import leftovers, rewritten_graphs
 from fxfuse.runtime.devices import Interpreter
-from tests.support import STRICT, Block, observe
+from tests.support import STRICT, Block, observe, swept
 
 SAMPLE = {
     "causal/bloom": "ALiBi, interleaved q/k/v",
@@ -34,6 +34,21 @@ def test_a_mixture_of_experts_with_sinks_leaves_only_its_experts():
     assert (verdict.status, verdict.kind) == ("right", trial.EXPERTS)
     assert verdict.reasons
     assert all(reason.startswith("`mlp") for reason in verdict.reasons)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "reason"),
+    [
+        ("grouped_mm", "`mlp.experts`: the experts' product is left to torch"),
+        swept("batched_mm", "`mlp.experts`: each row selects its weight from a stack of matrices"),
+        swept("eager", "it has graph breaks, and what runs between its graphs is left to torch"),
+    ],
+)
+def test_experts_that_run_on_torch_are_not_fully_fused(spelling, reason):
+    model, inputs = architectures.build("causal/minimax_m2")  # its router has no softmax, so nothing else is left
+    model.set_experts_implementation(spelling)
+    verdict = trial.judge(model, inputs)
+    assert (verdict.status, verdict.kind, verdict.reasons) == ("right", trial.EXPERTS, [reason])
 
 
 def test_a_model_with_a_graph_break_is_not_fully_fused():

@@ -108,6 +108,12 @@ def blocks():
     return Stack(Block() for _ in range(2)), rows()
 
 
+def with_an_idle_tower():
+    model, x = blocks()
+    model.tower = Stack([Block()])
+    return model, x
+
+
 def one_block_three_times():
     return Stack([Block()] * 3), rows()
 

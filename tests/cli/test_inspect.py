@@ -3,6 +3,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import transformers
 
 from fxfuse import explain
 from fxfuse.options import RULES
@@ -10,8 +11,8 @@ from fxfuse.remarks import escaped
 from tests.cli import factories
 from tests.cli.factories import MARKUP
 from tests.cli.running import FACTORIES, as_json, factory, fxfuse, line_of, python
-from tests.integrations.configs import LLAMA_70B, config_folder
-from tests.support import check, observe
+from tests.integrations.configs import LLAMA_70B, SETTINGS, config_folder
+from tests.support import check, observe, swept
 
 SOFTMAX = "return self.mlp((q @ k.mT).softmax(-2) @ v)"
 
@@ -117,6 +118,42 @@ def test_the_gate_fails_under_the_share_and_still_prints_the_result():
 )
 def test_the_gate_does_not_pass_what_it_has_not_seen(name, cause):
     assert cause in fxfuse("inspect", factory(name), "--min-coverage", 0.1, "--rule", "projection", code=1).stderr
+
+
+@pytest.mark.parametrize("flags", [[], swept(["--decode"])])
+def test_the_gate_does_not_pass_a_quantized_checkpoint_for_its_plain_twin(tmp_path, flags):
+    settings = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    folder = config_folder(tmp_path, "gpt2", quantization_config=settings)
+    result = fxfuse("inspect", folder, *flags, "--min-coverage", 1, code=1)
+    assert "quantized with bitsandbytes" in result.stdout and "Coverage: unknown" in result.stdout
+
+
+def test_a_module_that_the_inputs_do_not_reach_is_named_and_fails_the_gate():
+    result = fxfuse("inspect", factory("with_an_idle_tower"), "--min-coverage", 0.1, "--rule", "mlp", code=1)
+    assert result.stdout.count("untraced") == 1
+    assert "untraced in tower: the inputs do not reach its 1,172 parameters" in result.stdout
+    fxfuse("inspect", factory("with_an_idle_tower"), "--min-coverage", 1, "--module", "layers")
+
+
+@pytest.mark.sweep
+def test_a_vision_tower_that_gets_no_image_is_named(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=SETTINGS["llama"] | {"rope_parameters": rope},
+        vision_config=vision,
+        architectures=["Qwen2_5_VLForConditionalGeneration"],
+    )
+    config.save_pretrained(tmp_path)
+    document = as_json("inspect", tmp_path)
+    assert [each["module"] for each in document["remarks"] if each["rule"] == "untraced"] == ["model.visual"]
+    assert document["coverage"] is None
+
+
+@pytest.mark.sweep
+def test_a_decode_step_need_not_reach_the_encoder(tmp_path):
+    assert "untraced in encoder" in fxfuse("inspect", config_folder(tmp_path, "t5"), "--decode").stdout
+    assert as_json("inspect", tmp_path, "--decode")["coverage"] > 0.9
 
 
 @pytest.mark.oldest

@@ -1,0 +1,63 @@
+"""Cuts a fused graph into pieces that each hold about one of DDP's buckets of gradients.
+
+A compiled graph hands over all of its gradients at once. In pieces, the all-reduces of the late layers run beside the
+backward pass of the early ones. A fusion group is one node by now, so no cut goes through it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from fxfuse import torch_private
+from fxfuse.patterns.effects import Storages
+from fxfuse.patterns.nodes import is_parameter
+from fxfuse.torch_private import ddp, hint
+
+
+def cut_into_buckets(
+    gm: GraphModule, inputs: Sequence[Any], first_bytes: int, later_bytes: int
+) -> tuple[GraphModule, int]:
+    """Also returns the number of pieces. As in DDP, the first bucket is that of the last layers."""
+    calls = [node for node in gm.graph.nodes if node.op.startswith("call_")]
+    position = {node: index for index, node in enumerate(calls)}
+    # A gradient is complete once the backward pass has reached the parameter's first use.
+    completed: Counter[Node] = Counter()
+    for node, given in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        if ddp.is_reduced(given) and (users := [user for user in node.users if user in position]):
+            completed[min(users, key=position.__getitem__)] += given.nbytes
+    allowed, starts = set(_allowed_starts(gm.graph, position)), set()
+    held, remaining = 0, completed.total()
+    for node in reversed(calls):
+        held, remaining = held + completed[node], remaining - completed[node]
+        if remaining and node in allowed and held >= (later_bytes if starts else first_bytes):
+            starts.add(node)
+            held = 0
+    if not starts:
+        return gm, 1
+    pieces, number = {}, 0
+    for node in gm.graph.nodes:
+        pieces[node] = number = number + (node in starts)
+    return ddp.split(gm, pieces), number + 1
+
+
+def _allowed_starts(graph: Graph, position: Mapping[Node, int]) -> Iterator[Node]:
+    """The nodes before which all that is still to be read can be a result of one graph and an input of the next."""
+    storages, without_gradients = Storages(graph), set(torch_private.without_gradients(graph, enabled=True))
+    barred_until = -1
+    for node, index in position.items():
+        if index > barred_until and node not in without_gradients:
+            yield node
+        if not _can_cross(node, storages):
+            barred_until = max([barred_until, *(position.get(user, index) for user in node.users)])
+
+
+def _can_cross(node: Node, storages: Storages) -> bool:
+    value = ddp.traced_value(node)
+    if not isinstance(value, torch.Tensor):  # `split` enters an autocast region again in each piece
+        return torch_private.switches_mode(node) or (isinstance(value, torch.SymInt) and hint(value) is not None)
+    return None not in map(hint, value.shape) and not storages.is_written(node) and not is_parameter(node)
