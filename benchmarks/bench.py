@@ -19,8 +19,9 @@ from benchmarks import models
 from benchmarks.cases import require
 from fxfuse.accuracy import compare
 from fxfuse.backend import backend
-from fxfuse.codegen.tiles import Sizes, Tile, gpu_tiles
-from fxfuse.ir.specs import FP8
+from fxfuse.codegen.kernel import kernel_for
+from fxfuse.codegen.tiles import Sizes, Tile
+from fxfuse.ir.limits import FP8
 from fxfuse.runtime import tuner
 from fxfuse.runtime.devices import Device, Interpreter, device_for
 from fxfuse.runtime.offline import SHARED_BYTES
@@ -76,7 +77,7 @@ class Bench:
 
 class InterpretedH100(Interpreter):
     def tiles(self, spec: Any, sizes: Sizes) -> list[Tile]:
-        return gpu_tiles(spec, sizes, SHARED_BYTES["sm_90"])
+        return kernel_for(spec).gpu_tiles(sizes, SHARED_BYTES["sm_90"])
 
 
 @contextlib.contextmanager

@@ -14,11 +14,11 @@ from torch import Tensor
 import fxfuse
 from benchmarks.cases import require
 from benchmarks.training import step
-from fxfuse.codegen.launch import Call
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import FLOATS, AttentionGradSpec, AttentionSpec, MatmulSpec, MergeSpec, Spec
+from fxfuse.codegen.attention.spec import AttentionGradSpec, AttentionSpec
+from fxfuse.codegen.kernel import Call, Spec, reference
+from fxfuse.ir.limits import FLOATS
+from fxfuse.runtime import tuner
 from fxfuse.runtime.chooser import Chooser
-from fxfuse.runtime.scratch import scratch
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,6 @@ class Sample:
 
     @classmethod
     def of(cls, call: Call) -> Sample:
-        assert not isinstance(call.spec, MergeSpec)
         drawn = 3 if isinstance(call.spec, AttentionSpec | AttentionGradSpec) else len(call.tensors)
         layouts = (
             Layout.of(t, keep=i >= drawn or not (t.is_floating_point() or t.dtype == torch.int8))
@@ -77,15 +76,14 @@ class Sample:
 
     def tensors(self, device: torch.device) -> list[Tensor]:
         tensors = [layout.tensor(device) for layout in self.layouts]
-        if isinstance(self.spec, MatmulSpec):
-            for weight in (weight for part in self.spec.split(tensors) for weight in part.weights):
-                if weight.dtype in FLOATS:
-                    weight.mul_(weight.shape[1] ** -0.5)  # or every activation would saturate
-            for scale in (
-                t for t in tensors if tensors[self.spec.inputs].dtype not in FLOATS and t.dtype == torch.float32
-            ):
+        weights = [linear.weight for linear in self.spec.linears(tensors)]
+        if all(weight.dtype in FLOATS for weight in weights):
+            for weight in weights:
+                weight.mul_(weight.shape[1] ** -0.5)  # or every activation would saturate
+        else:
+            for scale in (t for t in tensors if t.dtype == torch.float32):
                 scale.mul_(0.01)  # or a quantised product would overflow fp16
-        return scratch(self.spec, tensors) if isinstance(self.spec, AttentionGradSpec) else tensors
+        return tensors if weights else tuner.test_inputs(self.spec, tensors)
 
 
 def samples(model: Any, inputs: dict[str, Any], *, precision: Any = None, trains: bool = False) -> list[Sample]:

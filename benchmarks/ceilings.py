@@ -13,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from benchmarks.bench import Bench
 from benchmarks.calls import extent
 from benchmarks.workloads import Workload
-from fxfuse.ir.specs import AttentionSpec, MatmulSpec, Spec
+from fxfuse.codegen.attention.spec import AttentionSpec
+from fxfuse.codegen.kernel import Spec
 from fxfuse.timing import time_interleaved
 
 _REPEATS = 10  # in one timed call, so that the launch and the wait do not count
@@ -95,10 +96,8 @@ def _attention(model: Any, workload: Workload) -> Iterator[Work]:
 
 def kernel_work(spec: Spec, tensors: Sequence[Tensor]) -> Work:
     """Of one op: each tensor moved once, and the products. An attention counts only the keys inside its spans."""
-    work = Work(bytes=sum(map(_bytes, spec.allocate(tensors))))
-    if isinstance(spec, MatmulSpec):
-        weights = sum(weight.numel() for part in spec.split(tensors) for weight in part.weights)
-        work += Work(flops=2 * tensors[0].shape[:-1].numel() * weights)
+    flops = sum(2 * each.x.shape[:-1].numel() * each.weight.numel() for each in spec.linears(tensors))
+    work = Work(flops, sum(map(_bytes, spec.allocate(tensors))))
     if not isinstance(spec, AttentionSpec):
         return work + Work(bytes=sum(map(_bytes, tensors)))
     parts, (*_, queries, _) = spec.split(tensors), tensors[0].shape
@@ -108,7 +107,7 @@ def kernel_work(spec: Spec, tensors: Sequence[Tensor]) -> Work:
     seen = seen if parts.spans is None else seen & spanned_keys(parts.spans, keys)
     pairs = tensors[0].shape[:-1].numel() * keys * seen.float().mean().item()
     cache = (_bytes(parts.k) + _bytes(parts.v)) * seen.any(-2).float().mean().item()
-    others = sum(map(_bytes, [*parts.query, *parts.new_key, *parts.new_value]))
+    others = sum(map(_bytes, [parts.q, *parts.tables, *parts.new_key, *parts.new_value]))
     return work + Work(2 * pairs * (parts.k.shape[-1] + parts.v.shape[-1]), cache + others)
 
 

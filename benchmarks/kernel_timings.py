@@ -18,14 +18,12 @@ from benchmarks.calls import Sample, samples
 from benchmarks.cases import require
 from benchmarks.ceilings import Ceilings, kernel_work, spanned_keys
 from benchmarks.workloads import Workload, prepare, step_inputs
-from fxfuse.codegen.launch import bind
-from fxfuse.ir.specs import AttentionSpec, MatmulSpec, Spec, writes_cache
-from fxfuse.runtime import scratch, tuner
-from fxfuse.runtime.buckets import bucket
+from fxfuse.codegen.attention.spec import AttentionSpec
+from fxfuse.codegen.kernel import Linear, Spec, bind, candidates
+from fxfuse.runtime import tuner
 from fxfuse.runtime.ops import Policy, op_for
-from fxfuse.runtime.schedules import Split, candidates
 
-GENERATED, VENDOR, INDUCTOR, BARE = "generated", str(Split()), "Inductor", "bare"
+GENERATED, VENDOR, INDUCTOR, BARE = "generated", "vendor library", "Inductor", "bare"
 
 Run = Callable[[], Sequence[Tensor]]
 
@@ -44,19 +42,21 @@ class Kernel:
 
     def __init__(self, bench: Bench, sample: Sample, with_inductor: bool) -> None:
         spec, tensors, device = sample.spec, sample.tensors(bench.device), bench.runner
-        expected, call = scratch.expected(spec, tensors), bind(spec, tensors)
+        expected, call = tuner.expected(spec, tensors), bind(spec, tensors)
         runs: dict[str, Run] = {str(s): partial(s.run, device, call) for s in candidates(device, call, vendor=True)}
         if with_inductor:
             runs[INDUCTOR] = _compiled_reference(bench, spec, tensors)
         errors, allowed = {}, tuner.tolerance(spec, [*tensors, *expected])
         for name, run in runs.items():
-            scratch.spoil(call)
-            errors[name] = error = worst_error([*run(), *scratch.written(spec, tensors)], expected)
+            tuner.fill_with_nan(call)
+            errors[name] = error = worst_error([*run(), *tuner.written_slots(spec, tensors)], expected)
             require(error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed")
-        if isinstance(spec, MatmulSpec | AttentionSpec):
-            runs[BARE] = _products(spec, tensors) if isinstance(spec, MatmulSpec) else _sdpa(spec, tensors)
+        if linears := spec.linears(tensors):
+            runs[BARE] = _products(linears, call.kernel.product_dtype)
+        elif isinstance(spec, AttentionSpec):
+            runs[BARE] = _sdpa(spec, tensors)
         self.name, self._bench, self._runs, self._work = str(sample), bench, runs, kernel_work(spec, tensors)
-        self._details = {"kernel": sample.kernel, "bucket": str(bucket(call)), "errors": errors}
+        self._details = {"kernel": sample.kernel, "bucket": str(call.kernel.bucket(call)), "errors": errors}
 
     def time(self, ceilings: Ceilings) -> dict[str, Any]:
         times = _time(self._bench, self._runs)
@@ -69,7 +69,7 @@ class Kernel:
 
 def _compiled_reference(bench: Bench, spec: Spec, tensors: Sequence[Tensor]) -> Run:
     """The op of `kernels="torch"` dissolves under Inductor, which then picks among its templates and the library."""
-    op, writes = op_for(spec, Policy("torch", strict=True)).overload, writes_cache(spec)
+    op, writes = op_for(spec, Policy("torch", strict=True)).overload, spec.writes_cache
 
     def reference(*tensors: Tensor) -> Any:
         return [op(*tensors[:3], list(tensors[3:]))] if writes else op(list(tensors))
@@ -78,10 +78,9 @@ def _compiled_reference(bench: Bench, spec: Spec, tensors: Sequence[Tensor]) -> 
     return partial(torch.compile(reference, backend=bench.compiler, mode=mode, dynamic=False, fullgraph=True), *tensors)
 
 
-def _products(spec: MatmulSpec, tensors: Sequence[Tensor]) -> Run:
+def _products(linears: Sequence[Linear[Tensor]], dtype: Any) -> Run:
     """One call of cuBLAS for each weight, with no norm, bias or epilogue."""
-    pairs = [pair for part in spec.split(tensors) for pair in zip(part.inputs, part.weights, strict=True)]
-    factors = [(x.to(spec.dtype), weight.to(spec.dtype)) for x, weight in pairs]
+    factors = [(each.x.to(dtype), each.weight.to(dtype)) for each in linears]
     return lambda: [F.linear(x, weight) for x, weight in factors]
 
 

@@ -29,9 +29,9 @@ from benchmarks.cases import require
 from benchmarks.inductor_private import with_cudnn_attention, wrapper_code
 from benchmarks.workloads import step_inputs
 from fxfuse import backend
-from fxfuse.codegen.launch import bind
+from fxfuse.codegen.kernel import bind, candidates
 from fxfuse.journal import Use
-from fxfuse.runtime.schedules import candidates, launches
+from fxfuse.runtime.schedules import launches
 
 TITLES = {
     "gpt2": "GPT-2",

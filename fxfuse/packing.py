@@ -18,7 +18,6 @@ from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 
 from fxfuse import torch_private
-from fxfuse.ir.specs import MatmulSpec
 from fxfuse.journal import Use
 from fxfuse.patterns.nodes import aten, first_input, is_op, value
 from fxfuse.remarks import Remark, summary
@@ -93,12 +92,10 @@ def _siblings(fused: GraphModule, uses: Iterable[Use]) -> Iterator[list[tuple[No
     """The weight and bias of the products that read one input in one launch, and whose weights lie alike."""
     specs = {use.op.overload: use.op.spec for use in uses}
     for call in fused.graph.nodes:
-        if isinstance(spec := specs.get(call.target), MatmulSpec):
+        if (spec := specs.get(call.target)) is not None:
             found = defaultdict(list)
-            parts: Sequence[Any] = spec.split(call.args[0])  # of nodes, in the place of tensors
-            for part in parts:
-                for x, weight, bias in zip(part.inputs, part.weights, part.biases, strict=True):
-                    found[x, bool(value(weight).stride(-1) == 1)].append((_untransposed(weight), bias))
+            for each in spec.linears(torch_private.tree_leaves(call.args)):
+                found[each.x, bool(value(each.weight).stride(-1) == 1)].append((_untransposed(each.weight), each.bias))
             yield from found.values()
 
 

@@ -3,23 +3,13 @@
 import torch
 
 from benchmarks.bench import worst_error
-from fxfuse.codegen.launch import bind
+from fxfuse.codegen.attention.spec import AttentionSpec
+from fxfuse.codegen.heads.spec import HeadFormula, HeadsSpec, Read
+from fxfuse.codegen.kernel import bind, candidates, reference
+from fxfuse.codegen.matmul.spec import Branch, MatmulSpec, Product
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand, row_sum
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import (
-    AttentionSpec,
-    Branch,
-    HeadFormula,
-    HeadsSpec,
-    MatmulSpec,
-    Operand,
-    Output,
-    Product,
-    Read,
-    RowSpec,
-)
 from fxfuse.runtime.devices import device_for
-from fxfuse.runtime.schedules import candidates
 
 SKELETONS = ("row", "matmul", "attention", "heads")
 MAX_BLOCKS = 65_535  # along a grid's second and third axes

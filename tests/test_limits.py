@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuse.codegen.launch import bind
+from fxfuse.codegen.kernel import bind
 from fxfuse.runtime import triton_private
 from fxfuse.runtime.loader import load
 from fxfuse.runtime.offline import Absent

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from fxfuse.codegen.tiles import gpu_tiles
+from fxfuse.codegen.arguments import tensors_in
+from fxfuse.codegen.kernel import kernel_for
 from fxfuse.runtime.devices import Interpreter
 from fxfuse.runtime.offline import SHARED_BYTES
 
@@ -22,13 +23,13 @@ class Watched(Interpreter):
         self.launched = []  # (call, tile, every address, as often as it was touched)
 
     def tiles(self, spec, sizes):
-        return gpu_tiles(spec, sizes, SHARED_BYTES["sm_90"])
+        return kernel_for(spec).gpu_tiles(sizes, SHARED_BYTES["sm_90"])
 
     def launch(self, source, call, tile):
         touched = []
         super().launch(source, call, tile, touched.append)
         touched = np.concatenate(touched)
-        allowed = np.concatenate([addresses(t).ravel() for t in call.arguments.values() if torch.is_tensor(t)])
+        allowed = np.concatenate([addresses(t).ravel() for t in tensors_in(call.arguments)])
         assert np.isin(touched, allowed).all(), "out of bounds"
         self.launched.append((call, tile, touched))
 

@@ -14,9 +14,9 @@ from unittest import mock
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fxfuse.ir.specs import MatmulSpec
 from fxfuse.passes import capture
 from fxfuse.patterns.origin import module_of, source_of
+from fxfuse.torch_private import tree_leaves
 
 _LEFT = {
     "a product": "linear addmm baddbmm matmul mm bmm einsum tensordot _transformer_encoder_layer_fwd",
@@ -67,9 +67,8 @@ def leftovers(graph: Graph, paths: Mapping[int, str], *, layers_only: bool = Tru
             continue
         if what := _fault(node):
             yield Leftover(module, source_of(node), what)
-        if isinstance(spec := node.meta["spec"], MatmulSpec):
-            tensors: Any = node.args[0]
-            readers[(*(spec.prologue_tensors(tensors) if spec.prologue else tensors[:1]), _layer(module))].append(node)
+        if (spec := node.meta["spec"]) and spec.linears(tensors := tree_leaves(node.args)):
+            readers[(*(spec.split(tensors).prologue or tensors[:1]), _layer(module))].append(node)
     for first, *others in readers.values():
         for node in others:
             if not _depends_on(node, first):

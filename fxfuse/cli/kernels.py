@@ -15,12 +15,11 @@ from fxfuse.cli.files import write
 from fxfuse.cli.flags import Request, check_choice
 from fxfuse.cli.subject import META, load_subject, traced
 from fxfuse.cli.terminal import Terminal, table
-from fxfuse.codegen.launch import Call
+from fxfuse.codegen.kernel import Call, Spec
 from fxfuse.codegen.tiles import Sizes, Tile
 from fxfuse.inspection.launches import launches_of
 from fxfuse.inspection.standalone import as_script
 from fxfuse.integrations.errors import BadInput
-from fxfuse.ir.specs import KernelSpec
 from fxfuse.journal import Use
 from fxfuse.options import Options, has_triton
 from fxfuse.remarks import counted, folded_paths, printable
@@ -84,7 +83,7 @@ def show_kernels(
 
 
 def _compile(terminal: Terminal, uses: Iterable[Use], target: str) -> list[Kernel]:
-    alike: dict[tuple[KernelSpec, Sizes], tuple[Call, Tile, list[Use]]] = {}
+    alike: dict[tuple[Spec, Sizes], tuple[Call, Tile, list[Use]]] = {}
     for use in uses:
         for call, tile in launches_of(use, target):
             alike.setdefault((call.spec, call.sizes), (call, tile, []))[2].append(use)

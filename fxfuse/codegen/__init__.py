@@ -1,1 +1,1 @@
-"""From a spec to Triton source and launch geometry. Nothing here knows about FX or imports Triton."""
+"""The kinds of kernel, one folder each, behind the protocol of `kernel.py`. Nothing here knows about FX."""

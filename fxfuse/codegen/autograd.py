@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxfuse.ir.specs import Spec
 from fxfuse.torch_private import base_of
 from fxfuse.torch_private.batching import for_each_sample
 
-Run = Callable[[Spec, Sequence[Tensor]], list[Tensor]]
 Gradients = Sequence[Tensor | None]
 
 

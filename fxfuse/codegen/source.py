@@ -1,101 +1,127 @@
-"""Fills a skeleton in from a spec. No text of the user's reaches the source: a spec holds numbers and dtypes only."""
+"""Fills in a skeleton, and prints formulas as Triton.
+
+A skeleton is a file of plain Triton code, which is read as text and never imported. Its upper-case constants and its
+functions whose docstring begins with "Generated" depend on the spec. No text of the user's reaches the result, since a
+spec holds only numbers and dtypes.
+"""
 
 from __future__ import annotations
 
+import ast
 import functools
 import hashlib
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-import jinja2
+import torch
 
-from fxfuse.ir.expr import (
-    COLUMN,
-    FLOAT32,
-    IN_ROW,
-    IN_SPAN,
-    PRIMITIVES,
-    WIDTH,
-    Expr,
-    dtype_name,
-    operands_in,
-    substitute,
-    walk,
-)
-from fxfuse.ir.specs import (
-    AttentionGradSpec,
-    AttentionSpec,
-    HeadsSpec,
-    KernelSpec,
-    MatmulSpec,
-    MergeSpec,
-    RowSpec,
-    Span,
-)
+from fxfuse.ir.expr import FLOAT32, PRIMITIVES, Expr, dtype_name, walk
 
+_HEADER = "from typing import NamedTuple\n\nimport triton\nimport triton.language as tl"
 # Where Triton takes a bare Python number as well as a block.
 _TAKES_LITERALS = {"add", "sub", "mul", "div", "maximum", "minimum", "where", "lt", "le", "eq"}
-_SHARED = (IN_ROW, WIDTH, COLUMN, IN_SPAN)
-_UNNAMED = "KERNEL_NAME"
 
 
 @dataclass(frozen=True)
 class Source:
-    """A Python module that defines the kernel `name`, which ends in a hash of the text."""
+    """A Python module that needs only Triton. It defines the kernel `name`, which ends in a hash of the text."""
 
     name: str
     text: str
 
 
-@dataclass(frozen=True)
-class Statements:
-    lines: list[str]
-    results: list[str]
+def fill(module: str, kernel: str, **generated: Any) -> Source:
+    """The function `kernel` of a skeleton, with all that it calls.
+
+    Each keyword names a constant and gives its value, or names a function and gives the lines of its body.
+    """
+    definitions = _definitions("fxfuse.codegen.primitives") | _definitions(module)
+    for name, value in generated.items():
+        if name.isupper():
+            shown = f"tl.{dtype_name(value)}" if isinstance(value, torch.dtype) else repr(value)
+            definitions[name] = f"{name} = tl.constexpr({shown})"
+        else:
+            definitions[name] = "\n".join([definitions[name], *indented(value)])
+    needed, waiting = set(), [kernel]
+    while waiting:
+        needed.add(name := waiting.pop())
+        waiting += _names_in(definitions[name]) & definitions.keys() - needed
+    kept = {name: text for name, text in definitions.items() if name in needed}
+    constants = "\n".join(kept.pop(name) for name in list(kept) if name.isupper())
+    text = "\n\n\n".join([f"{_HEADER}\n\n{constants}".strip(), *kept.values()]) + "\n"
+    name = f"{kernel}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+    return Source(name, text.replace(f"def {kernel}(", f"def {name}("))
 
 
-@functools.cache
-def generate(spec: KernelSpec) -> Source:
-    helpers = {expr.op for expr in walk(_formulas(spec))}
-    text = _skeletons().get_template(f"{spec.skeleton}.jinja").render(spec=spec, helpers=helpers, kernel=_UNNAMED)
-    name = f"{spec.skeleton}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
-    return Source(name, text.replace(_UNNAMED, name).strip() + "\n")
+def statements(roots: Sequence[Expr], variables: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """One assignment for each distinct subexpression, and the name of each root's value.
 
-
-def statements(roots: Sequence[Expr], prefix: str) -> Statements:
-    """One assignment for each distinct subexpression. `prefix` keeps the names of several formulas apart."""
+    `variables` has the code for those variables that are not in scope already. Only those that are read get a line.
+    """
+    steps = walk(roots)
+    read = {expr.name for expr in steps}
+    loads, lines = [f"{name} = {code}" for name, code in variables.items() if name in read], list[str]()
     names: dict[Expr, str] = {}
-    lines: list[str] = []
-    for expr in walk(roots):
+    for expr in steps:
         if expr.op == "constant":
             names[expr] = f"tl.full((1, 1), {_literal(expr.value)}, tl.float32)"
         elif expr.op == "variable":
-            names[expr] = expr.name if expr in _SHARED else prefix + expr.name
+            names[expr] = expr.name
         else:
             bare = expr.op in _TAKES_LITERALS and any(arg.op != "constant" for arg in expr.args)
             args = [_literal(arg.value) if bare and _reads_as_fp32(arg) else names[arg] for arg in expr.args]
-            names[expr] = f"{prefix}e{len(lines)}"
+            names[expr] = f"e{len(lines)}"
             lines.append(f"{names[expr]} = {PRIMITIVES[expr.op].triton.format(*args)}")
-    return Statements(lines, [names[root] for root in roots])
+    return loads + lines, [names[root] for root in roots]
 
 
-def in_passes(root: Expr) -> list[Expr]:
-    """For a kernel that sees a row piece by piece: the terms of each sum along it, then `root` itself.
-
-    In these, the sums that come before are the variables `sum0`, `sum1` and so on.
-    """
-    sums = [expr for expr in walk([root]) if expr.op == "row_sum"]
-    known = {expr: Expr("variable", name=f"sum{index}") for index, expr in enumerate(sums)}
-    return [substitute(expr, known) for expr in (*(each.args[0] for each in sums), root)]
+def returning(roots: Sequence[Expr], variables: Mapping[str, str]) -> list[str]:
+    """The body of a function that returns the values of `roots`."""
+    lines, results = statements(roots, variables)
+    return [*lines, f"return {', '.join(results)}"]
 
 
-def alike_branches(spec: MatmulSpec) -> list[list[int]]:
-    """The numbers of the branches, grouped by the inputs that their products read."""
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for index, branch in enumerate(spec.branches):
-        groups.setdefault((branch.summed, *(product.input for product in branch.products)), []).append(index)
-    return list(groups.values())
+def load(address: str, masks: Sequence[str], dtype: torch.dtype) -> str:
+    """Code that reads a tensor of `dtype` as a formula's variable, which is a boolean or an fp32 number."""
+    masking = f", {' & '.join(masks)}, 0" if masks else ""
+    return f"tl.load({address}{masking})" + (" != 0" if dtype == torch.bool else ".to(tl.float32)")
+
+
+def cases(selector: str, bodies: Iterable[Sequence[str]]) -> list[str]:
+    """Code that runs body number `selector`, which is a `tl.constexpr`."""
+    lines: list[str] = []
+    for number, body in enumerate(bodies):
+        lines += [f"{'elif' if number else 'if'} {selector} == {number}:", *indented(body)]
+    return lines
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [textwrap.indent(line, "    ") for line in lines]
+
+
+@functools.cache
+def _definitions(module: str) -> dict[str, str]:
+    """The text of each top-level name of a module of this package, and of the modules that it imports from here."""
+    text = Path(__file__).parents[2].joinpath(*module.split(".")).with_suffix(".py").read_text()
+    found: dict[str, str] = {}
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("fxfuse."):
+            found |= _definitions(node.module)
+        elif isinstance(node, ast.Assign):
+            found[ast.unparse(node.targets[0])] = ast.unparse(node)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            first = min(each.lineno for each in (node, *node.decorator_list))
+            found[node.name] = "\n".join(text.splitlines()[first - 1 : node.end_lineno])
+    return found
+
+
+@functools.lru_cache(1024)
+def _names_in(code: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
 
 
 def _literal(value: float) -> str:
@@ -105,32 +131,3 @@ def _literal(value: float) -> str:
 def _reads_as_fp32(expr: Expr) -> bool:
     """Triton takes a subnormal literal for an fp64 one."""
     return expr.op == "constant" and not 0 < abs(expr.value) < FLOAT32.tiny
-
-
-def _formulas(spec: KernelSpec) -> list[Expr]:
-    if isinstance(spec, MergeSpec):
-        return [spec.finish]
-    if isinstance(spec, AttentionGradSpec):
-        return [spec.forward.score, *spec.formulas]
-    if isinstance(spec, HeadsSpec):
-        return [spec.formula.value]
-    if isinstance(spec, AttentionSpec):
-        heads = (formula.value for formula in (spec.query, *(spec.new or ())) if formula)
-        return [spec.score, spec.weight, spec.finish, *heads]
-    rows = [spec] if isinstance(spec, RowSpec) else [spec.prologue, *(branch.epilogue for branch in spec.branches)]
-    return [output.value for row in rows if row for output in row.outputs]
-
-
-@functools.cache
-def _skeletons() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("fxfuse.codegen", "skeletons"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(statements=statements, in_passes=in_passes, alike_branches=alike_branches)
-    environment.globals.update(operands_in=operands_in, walk=walk, Span=Span)
-    environment.filters["name"] = dtype_name
-    environment.filters["block"] = lambda text, depth: textwrap.indent(text.strip(), " " * depth).lstrip()
-    return environment

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from fxfuse.codegen.launch import Call
+from fxfuse.codegen.kernel import Call
 from fxfuse.codegen.tiles import Tile
 from fxfuse.history import History
 from fxfuse.inspection.layers import Section, sections

@@ -9,10 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from fxfuse import __version__
-from fxfuse.codegen.launch import Call
+from fxfuse.codegen.arguments import Constant
+from fxfuse.codegen.attention.spec import Span
+from fxfuse.codegen.kernel import Call
 from fxfuse.codegen.tiles import Tile
 from fxfuse.inspection.templating import template
-from fxfuse.ir.specs import Span
 from fxfuse.remarks import escaped
 
 
@@ -26,19 +27,33 @@ class Case:
 
 def as_script(launches: Sequence[tuple[Call, Tile]], served: str) -> str:
     """All `launches` are of one source. `served` names the modules, and is the only text of the user's."""
+    tuples: dict[str, tuple[str, ...]] = {}
     cases = [
-        Case(call.programs(tile), {name: _argument(name, value, call) for name, value in call.keywords(tile).items()})
+        Case(
+            call.programs(tile), {name: _code(name, value, call, tuples) for name, value in call.keywords(tile).items()}
+        )
         for call, tile in launches
     ]
-    source = launches[0][0].source
-    return template("kernel.py.jinja").render(source=source, cases=cases, served=escaped(served), version=__version__)
+    source, script = launches[0][0].source, template("kernel.py.jinja")
+    return script.render(source=source, cases=cases, tuples=tuples, served=escaped(served), version=__version__)
 
 
-def _argument(name: str, value: Any, call: Call) -> str:
-    if not isinstance(value, Tensor):
-        return repr(value)
-    made = f"tensor({tuple(value.shape)}, {value.stride()}, {value.dtype}"
-    # These two are indices, so random values would reach outside the tensors.
+def _code(name: str, value: Any, call: Call, tuples: dict[str, tuple[str, ...]]) -> str:
+    """Adds the fields of each named tuple to `tuples`."""
+    if isinstance(value, Tensor):
+        return f"tensor({name!r}, {tuple(value.shape)}, {value.stride()}, {value.dtype}{_indices(name, value, call)})"
+    if fields := getattr(value, "_fields", None):
+        tuples[type(value).__name__] = fields
+        names = [name if field == "pointer" else f"{name}.{field}" for field in fields]
+        items = (_code(*pair, call, tuples) for pair in zip(names, value, strict=True))
+        return f"{type(value).__name__}({', '.join(items)})"
+    if isinstance(value, tuple):
+        return f"({''.join(_code(f'{name}[{i}]', each, call, tuples) + ', ' for i, each in enumerate(value))})"
+    return f"tl.constexpr({value})" if isinstance(value, Constant) else repr(value)
+
+
+def _indices(name: str, tensor: Tensor, call: Call) -> str:
+    """The values of a tensor of indices. Random ones would reach outside the other tensors."""
     if name == "spans":
-        return f"{made}, [0, {call.arguments['KEYS']}, {Span.SOLID.value}])"
-    return f"{made}, range({len(value)}))" if name == "positions" else f"{made})"
+        return f", [0, {call.arguments['KEYS']}, {Span.SOLID.value}]"
+    return f", range({len(tensor)})" if name.endswith("positions") else ""

@@ -43,7 +43,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "sin": Primitive(torch.sin, "tl.sin({0})"),
     "cos": Primitive(torch.cos, "tl.cos({0})"),
     "sigmoid": Primitive(torch.sigmoid, "1.0 / (1.0 + tl.exp(-{0}))"),
-    # These four are helpers in the generated source, because libdevice does not run in the interpreter.
+    # These call the functions of `codegen/primitives.py`.
     "uniform": Primitive(_uniform, "uniform({0}, {1})"),
     "tanh": Primitive(torch.tanh, "tanh({0})"),
     "expm1": Primitive(torch.expm1, "expm1({0})"),
@@ -166,6 +166,11 @@ D_COUNT, DELTA = (Expr("variable", name=name) for name in ("d_count", "delta"))
 def operand(index: int, dtype: torch.dtype = torch.float32) -> Expr:
     """The element of a spec's operand number `index`."""
     return Expr("variable", name=f"v{index}", boolean=dtype == torch.bool)
+
+
+def numbered(tensors: Sequence[torch.Tensor], first: int = 0) -> dict[str, torch.Tensor]:
+    """The tensors as the values of operands, for `evaluate`."""
+    return {operand(index).name: tensor for index, tensor in enumerate(tensors, first)}
 
 
 def number(x: Value) -> Expr:

@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.fx import Node
 
-from fxfuse.ir.specs import RowSpec, writes_cache
 from fxfuse.passes.edit import Builder, inverse
 from fxfuse.passes.lower import Lowered
-from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, memory_order, rank, value
+from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, rank, value
 from fxfuse.runtime.ops import Op
 from fxfuse.runtime.snapshot import SNAPSHOT
 from fxfuse.torch_private import faking, storage_of
@@ -29,7 +28,7 @@ def hand_over(
     while last.next in members:
         last = last.next
     new = Builder(last.next, origin=lowered.results[-1])
-    order = _row_order(lowered)
+    order = lowered.order
 
     def own(node: Node, old: Node) -> Node:
         """The op may keep a tensor for its backward pass that the ops which it replaces did not."""
@@ -95,20 +94,11 @@ def call_op(op: Op, tensors: Sequence[Node], new: Builder, extras: Sequence[Node
     """`extras` are what the op takes after the tensors of its spec."""
     with faking(value(new.origin)):
         traced = op.spec.allocate([value(node) for node in tensors])
-    if writes_cache(op.spec):
+    if op.spec.writes_cache:
         q, k, v, *others = tensors
         return [new.call(op.overload, q, k, v, others, traced=traced[0])]
     call = new.call(op.overload, [*tensors, *extras], traced=traced)
     return [new.call(operator.getitem, call, index) for index in range(len(traced))]
-
-
-def _row_order(lowered: Lowered) -> list[int] | None:
-    """A row kernel does not care in which order its rows come, so it takes them as they lie in memory."""
-    if not isinstance(lowered.spec, RowSpec):
-        return None
-    row = value(lowered.arguments[0].node)
-    last = row.dim() - 1
-    return [*(axis for axis in memory_order(row) if axis != last), last]
 
 
 def _layout_shows(node: Node) -> bool:

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import torch
 from torch.fx import GraphModule, Node
 
+from fxfuse.codegen.kernel import Spec
 from fxfuse.garbage import collection_paused
 from fxfuse.history import History
-from fxfuse.ir.specs import Spec
 from fxfuse.journal import Journal, Use
 from fxfuse.options import Options, has_triton
 from fxfuse.passes.canonicalise import canonicalise
@@ -30,7 +30,6 @@ from fxfuse.passes.summarise import summarise
 from fxfuse.patterns.nodes import value
 from fxfuse.patterns.projections import Linear
 from fxfuse.precision.supply import Supply
-from fxfuse.recipe import FP8Recipe
 from fxfuse.remarks import Remark, summary
 from fxfuse.runtime.ops import Policy, op_for
 from fxfuse.torch_private import hint
@@ -55,16 +54,12 @@ class _Calls:
     uses: list[Use] = field(default_factory=list)
 
     def __call__(
-        self,
-        spec: Spec,
-        tensors: list[Node],
-        new: Builder,
-        recipe: FP8Recipe | None = None,
-        extras: Sequence[Node] = (),
+        self, spec: Spec, tensors: list[Node], new: Builder, extras: Sequence[Node] | None = None
     ) -> list[Node]:
-        op = op_for(spec, replace(self.policy, differentiable=True, recipe=recipe) if recipe else self.policy)
+        """`extras` follow the spec's own tensors in an op that trains in FP8."""
+        op = op_for(spec, self.policy if extras is None else replace(self.policy, differentiable=True))
         self.uses.append(Use(op, self.remarks, tuple(_example(value(node)) for node in tensors)))
-        return call_op(op, tensors, new, extras)
+        return call_op(op, tensors, new, extras or ())
 
 
 # With a deep model's trace in memory, one full garbage collection takes as long as all the passes.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from torch.fx import Graph, Node
 
 from fxfuse import torch_private
 from fxfuse.codegen.matmul.scaled import Scaled, rescaled, rows_in_fp8
+from fxfuse.codegen.matmul.spec import MatmulSpec
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand
-from fxfuse.ir.specs import MAX_ROW_WIDTH, MatmulSpec, Operand, Output, RowSpec
+from fxfuse.ir.limits import MAX_ROW_WIDTH
 from fxfuse.journal import Journal
 from fxfuse.options import Options
 from fxfuse.passes.edit import Builder
@@ -89,19 +91,19 @@ class Precision:
         stored = [self._stored[linear.root] for linear in linears]
         if self.recipe:
             amaxes = [self._amaxes_of(each, new, self.recipe) for each in stored if self.recipe.scaling == "delayed"]
-            return call(spec, tensors, new, recipe=self.recipe, extras=amaxes)
-        places: Any = range(len(tensors))
-        weights: list[Any] = [place for part in spec.split(places) for place in part.weights]
-        factors = {place: self._weight(each, new) for place, each in zip(weights, stored, strict=True)}
+            return call(replace(spec, recipe=self.recipe), tensors, new, extras=amaxes)
+        tensors = list(tensors)
+        for linear, each in zip(spec.linears(range(len(tensors))), stored, strict=True):
+            tensors[linear.weight] = self._weight(each, new)
         # Rounding has no gradient, so for a call that needs one only the frozen weights are in FP8.
         if self.options.precision == "fp8" and not self.trains:
             for x in range(spec.inputs):
                 plain = RowSpec((Operand(dtype(tensors[x])),), (Output(operand(0), dtype(tensors[x])),))
-                sources = spec.prologue_tensors(tensors) if spec.prologue else [tensors[x]]
+                sources = spec.split(tensors).prologue or [tensors[x]]
                 codes, scales = call(rows_in_fp8(spec.prologue or plain), sources, new)
-                factors[x] = Scaled(codes, scales, by_row=True)
+                tensors[x] = Scaled(codes, scales, by_row=True)
             spec, tensors = spec.after_prologue(tensors, tensors[0]) if spec.prologue else (spec, tensors)
-        return call(*rescaled(spec, tensors, factors), new)
+        return call(*rescaled(spec, tensors), new)
 
     def finish(self) -> Supply:
         """Once the graph's dead nodes are gone. A freed weight that anything still reads is dequantised there."""

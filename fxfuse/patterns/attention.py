@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Graph, Node
 
-from fxfuse.ir.specs import MAX_HEAD_SIZE
+from fxfuse.ir.limits import MAX_HEAD_SIZE
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.factors import Factor, is_refolding, peel
 from fxfuse.patterns.nodes import (

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxfuse.ir.specs import FLOATS
+from fxfuse.ir.limits import FLOATS
 from fxfuse.torch_private import OpOverload, formula, hint, schema
 
 aten = torch.ops.aten

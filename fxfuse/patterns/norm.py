@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from fxfuse.ir.specs import MAX_ROW_WIDTH
+from fxfuse.ir.limits import MAX_ROW_WIDTH
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.formulas import NORMS, POINTWISE, REDUCTIONS
 from fxfuse.patterns.nodes import (

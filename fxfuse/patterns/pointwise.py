@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from fxfuse.ir.expr import Expr, number, operand, rounded
-from fxfuse.ir.specs import FLOATS
+from fxfuse.ir.limits import FLOATS
 from fxfuse.patterns.formulas import COMPARISONS, LOGIC, NORMS, POINTWISE, REDUCTIONS
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_cast, is_op, is_tensor, rank, shape, value
 

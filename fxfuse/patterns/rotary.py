@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from fxfuse.ir.specs import MAX_HEAD_SIZE
+from fxfuse.ir.limits import MAX_HEAD_SIZE
 from fxfuse.patterns.columns import is_shuffle, is_split, moved_from
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, rank, shape, value, why_unsupported
 from fxfuse.patterns.norm import Norm

@@ -12,15 +12,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fxfuse.codegen.attention import vendor
-from fxfuse.codegen.launch import Call
+from fxfuse.codegen.kernel import Call, Schedule, candidates
+from fxfuse.codegen.tiles import Bucket
 from fxfuse.remarks import Choice, Origin, summary
 from fxfuse.runtime import launch_cache, store, tuner
-from fxfuse.runtime.buckets import Bucket, bucket
 from fxfuse.runtime.capture import DEVICE_LOCK
 from fxfuse.runtime.devices import Device, Gpu
 from fxfuse.runtime.progress import Progress
-from fxfuse.runtime.schedules import Schedule, Split, candidates
 from fxfuse.runtime.store import Measurements
 
 log = logging.getLogger("fxfuse")
@@ -104,8 +102,7 @@ class Chooser:
         raise RuntimeError(f"every schedule was dropped, the first because {next(iter(decision.dropped.values()))}")
 
     def _run(self, decision: Decision, schedule: Schedule, device: Device, call: Call) -> list[Tensor]:
-        # Only the tensors themselves show whether weights are still adjacent.
-        is_settled = isinstance(device, Gpu) and not decision.awaits_tuning and schedule != Split(packed=True)
+        is_settled = isinstance(device, Gpu) and not decision.awaits_tuning and not schedule.reads_addresses
         if not is_settled or (key := launch_cache.key_for(call.tensors)) is None:
             return _laid_out(schedule.run(device, call), call)
         assert isinstance(device, Gpu)
@@ -126,7 +123,8 @@ class Chooser:
         return [*(f"{name} was dropped: {reason}" for name, reason in dict.fromkeys(dropped)), *self._untuned]
 
     def _decide(self, device: Device, call: Call) -> Decision:
-        key = (device, bucket(call), tuple(vendor.attention_kernels(call)))
+        # Which of the vendor's kernels may run depends on torch's settings too.
+        key = (device, call.kernel.bucket(call), tuple(call.kernel.vendor_schedules(call)) if self._vendor else ())
         if (decision := self._decisions.get(key)) is None:
             decision = self._decisions.setdefault(key, self._recall(device, call, key[1]))
         if decision.awaits_tuning and device.can_time():

@@ -10,25 +10,16 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from fxfuse.codegen.launch import Call
+from fxfuse.codegen.kernel import Call, Launcher, Schedule, Spec, kernel_for
 from fxfuse.codegen.source import Source
-from fxfuse.codegen.tiles import Sizes, Tile, gpu_tiles, interpreter_tile
-from fxfuse.ir.specs import KernelSpec
+from fxfuse.codegen.tiles import Sizes, Tile
 from fxfuse.runtime.capture import TIMER_PRIORITY, capture
 from fxfuse.runtime.loader import TRITON_LOCK, load
+from fxfuse.runtime.schedules import Launch, announce
 
 # A timed graph repeats a run until it takes about this long, and is replayed for a median.
 _GRAPH_MILLISECONDS, _MAX_REPEATS, _REPLAYS = 1.0, 16, 7
 _MIN_L2_BYTES = 32 << 20  # some drivers report only a part of the last cache
-
-
-class Launcher(Protocol):
-    """What a schedule needs of a device."""
-
-    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
-        """The candidates, the default first."""
-
-    def launch(self, source: Source, call: Call, tile: Tile) -> None: ...
 
 
 class Device(Launcher, Protocol):
@@ -44,8 +35,8 @@ class Device(Launcher, Protocol):
 class Interpreter:
     """Runs the same source on CPU tensors. It proves a kernel's logic, and says nothing of its speed."""
 
-    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
-        return [interpreter_tile(spec, sizes)]
+    def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
+        return [kernel_for(spec).interpreter_tile(sizes)]
 
     def launch(
         self, source: Source, call: Call, tile: Tile, watcher: Callable[[np.ndarray], None] | None = None
@@ -54,6 +45,7 @@ class Interpreter:
 
         with TRITON_LOCK:
             triton_private.interpret(load(source), call.programs(tile), call.keywords(tile), watcher)
+        announce([Launch(source.name, call.spec, tile)])
 
     def identity(self) -> str | None:
         return None
@@ -65,20 +57,44 @@ class Interpreter:
         raise NotImplementedError("the interpreter's timings mean nothing")
 
 
+class DryRun:
+    """Stands for a GPU whose blocks may use `shared_bytes` of shared memory. It notes launches, and makes none."""
+
+    def __init__(self, shared_bytes: int) -> None:
+        self.shared_bytes = shared_bytes
+        self._launches: list[tuple[Call, Tile]] = []
+
+    def launches_of(self, call: Call, schedules: Sequence[Schedule]) -> list[tuple[Call, Tile]]:
+        self._launches = []
+        for schedule in schedules:
+            schedule.run(self, call)
+        return self._launches
+
+    def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
+        return kernel_for(spec).gpu_tiles(sizes, self.shared_bytes)
+
+    def launch(self, source: Source, call: Call, tile: Tile) -> None:
+        self._launches.append((call, tile))
+
+
 class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
+    @property
+    def shared_bytes(self) -> int:
+        """That one block may use. ROCm has no opt-in limit."""
         properties = torch.cuda.get_device_properties(self.device)
-        # ROCm has no opt-in limit.
-        shared = getattr(properties, "shared_memory_per_block_optin", None) or properties.shared_memory_per_block
-        return gpu_tiles(spec, sizes, shared)
+        return getattr(properties, "shared_memory_per_block_optin", None) or properties.shared_memory_per_block
+
+    def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
+        return kernel_for(spec).gpu_tiles(sizes, self.shared_bytes)
 
     def launch(self, source: Source, call: Call, tile: Tile) -> None:
         with torch.cuda.device(self.device):
             launcher, arguments = self.launcher(source, call, tile)
             launcher(*arguments)
+        announce([Launch(source.name, call.spec, tile)])
 
     def launcher(self, source: Source, call: Call, tile: Tile) -> tuple[Callable[..., None], list[Any]]:
         """The compiled kernel as a function, and this call's arguments. Both need this device to be current."""

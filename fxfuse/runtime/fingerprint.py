@@ -15,5 +15,5 @@ PACKAGE = Path(__file__).parents[1]
 
 @functools.cache
 def fingerprint(folder: Path = PACKAGE) -> str:
-    files = sorted(file for pattern in ("*.py", "*.jinja") for file in folder.rglob(pattern))
+    files = sorted(folder.rglob("*.py"))
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:12]

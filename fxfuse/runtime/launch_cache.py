@@ -6,7 +6,7 @@ does. All of that depends only on the layouts.
 
 from __future__ import annotations
 
-import operator
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxfuse.codegen.launch import Call, bind
+from fxfuse.codegen.arguments import map_arguments, tensors_in
+from fxfuse.codegen.kernel import Call, Schedule, Spec
 from fxfuse.codegen.source import Source
 from fxfuse.codegen.tiles import Sizes, Tile
-from fxfuse.ir.specs import KernelSpec
 from fxfuse.runtime.devices import Gpu
-from fxfuse.runtime.schedules import Launch, Schedule, announce
+from fxfuse.runtime.schedules import Launch, announce
 from fxfuse.torch_private import launching, storage_of
 
 
@@ -37,44 +37,17 @@ def key_for(tensors: Sequence[Tensor]) -> Hashable:
     return tuple(key)
 
 
-@dataclass(frozen=True, slots=True)
-class _Slot:
-    """Stands for a tensor: one of the op's own, or the result of an earlier step."""
-
-    index: int
-
-
-class _Step:
-    """A call of one of torch's functions, or of a compiled kernel."""
-
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: int) -> None:
-        self.function, self.args, self.kwargs, self.result = function, list(args), kwargs, result
-        self.places = [(place, arg.index) for place, arg in enumerate(args) if isinstance(arg, _Slot)]
-        self.reads = [slot.index for slot in _leaves((args, kwargs), _Slot)]
-        self.is_flat = len(self.reads) == len(self.places)
+Steps = Callable[[Sequence[Tensor]], list[Tensor]]  # one run of a schedule, for any tensors with the same key
 
 
 @dataclass(frozen=True)
-class Steps:
-    """One run of a schedule, for any tensors with the same key."""
+class _Step:
+    """A call of one of torch's functions or of a compiled kernel, as a line of Python."""
 
-    steps: list[_Step]
-    blanks: list[None]  # a slot for each result
-    outputs: list[int]
-    launches: list[Launch]
-
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        values: list[Any] = [*tensors, *self.blanks]
-        for step in self.steps:
-            if step.is_flat:
-                args, kwargs = step.args.copy(), step.kwargs
-                for place, index in step.places:
-                    args[place] = values[index]
-            else:
-                args, kwargs = _mapped((step.args, step.kwargs), _Slot, lambda slot: values[slot.index])
-            values[step.result] = step.function(*args, **kwargs)
-        announce(self.launches)
-        return [values[index] for index in self.outputs]
+    result: str
+    call: str
+    reads: list[str]
+    is_pure: bool  # it can be left out if nothing reads its result
 
 
 def record(schedule: Schedule, gpu: Gpu, call: Call) -> tuple[list[Tensor], Steps | None]:
@@ -82,20 +55,24 @@ def record(schedule: Schedule, gpu: Gpu, call: Call) -> tuple[list[Tensor], Step
     # Aliases, because a later call need not pass one tensor twice just because this one does.
     tensors = [tensor.detach() for tensor in call.tensors]
     with _Recorder(gpu, tensors) as recorder:
-        outputs = schedule.run(recorder, bind(call.spec, tensors, call.source))
+        outputs = schedule.run(recorder, call.kernel.bind(tensors))
     return outputs, recorder.finish(outputs)
 
 
 class _Recorder(TorchFunctionMode):
-    """Also the schedule's device, so that it sees torch's functions and the generated kernels in their order."""
+    """Also the schedule's device, so that it sees torch's functions and the generated kernels in their order.
+
+    It writes them down as a Python function. In its text a tensor is a variable, and any other value is `c[i]`.
+    """
 
     def __init__(self, gpu: Gpu, tensors: Sequence[Tensor]) -> None:
         super().__init__()
-        self._gpu, self._inputs = gpu, len(tensors)
-        self._values: list[Any] = list(tensors)  # which keeps their ids in use
-        self._slots = {id(tensor): _Slot(index) for index, tensor in enumerate(tensors)}
+        self._gpu, self._kept = gpu, list[Any](tensors)  # which keeps their ids in use
+        self._names = {id(tensor): f"t{index}" for index, tensor in enumerate(tensors)}
+        self._inputs = list(self._names.values())
         self._same_pointer: dict[int, Tensor] = {}  # a view's base, which a kernel can take in its place
-        self._steps: list[tuple[_Step, bool]] = []  # and whether it can be left out if nothing reads its result
+        self._constants: list[Any] = []
+        self._steps: list[_Step] = []
         self._launches: list[Launch] = []
         self._is_complete = True
 
@@ -103,65 +80,83 @@ class _Recorder(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", "")
         writes = (name.endswith("_") and not name.endswith("__")) or name == "__setitem__" or "out" in (kwargs or {})
-        results = _leaves(result, Tensor)
-        if not writes and all(id(each) in self._slots for each in results):  # such as `shape`, or a `to` that is none
+        results = tensors_in(result)
+        if not writes and all(id(each) in self._names for each in results):  # such as `shape`, or a `to` that is none
             return result
         if "empty" in name and result.is_cuda:
             function, args, kwargs = launching.empty_strided, (tuple(result.shape), result.stride(), result.dtype), {}
-        self._add(function, args, kwargs or {}, result, is_pure=not writes)
+        whole = self._add(function, args, kwargs or {}, result, is_pure=not writes)
         if isinstance(result, tuple | list):
-            whole = _Slot(len(self._values) - 1)
             for index, each in enumerate(result):
-                self._add(operator.getitem, (whole, index), {}, each, is_pure=True)
+                self._steps.append(_Step(self._new_name(each), f"{whole}[{index}]", [whole], is_pure=True))
         elif results and args and isinstance(base := args[0], Tensor) and _start(base) == _start(result):
             self._same_pointer[id(result)] = self._same_pointer.get(id(base), base)
         return result
 
-    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
+    def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
         return self._gpu.tiles(spec, sizes)
 
     def launch(self, source: Source, call: Call, tile: Tile) -> None:
         launcher, arguments = self._gpu.launcher(source, call, tile)
         launcher(*arguments)
-        self._add(launcher, [self._same_pointer.get(id(each), each) for each in arguments], {}, None, is_pure=False)
+        bases = map_arguments(arguments, Tensor, lambda each: self._same_pointer.get(id(each), each))
+        self._add(launcher, bases, {}, None, is_pure=False)
         self._launches.append(Launch(source.name, call.spec, tile))
+        announce(self._launches[-1:])
 
     def finish(self, outputs: Sequence[Tensor]) -> Steps | None:
-        indices = [self._slot(output).index for output in outputs]
-        needed, steps = set(indices), []
-        for step, is_pure in reversed(self._steps):
-            if not is_pure or step.result in needed:
-                needed.update(step.reads)
-                steps.append(step)
-        blanks = [None] * (len(self._values) - self._inputs)
-        return Steps(steps[::-1], blanks, indices, self._launches) if self._is_complete else None
+        needed: list[str] = []
+        lines = [
+            f"return {self._code(list(outputs), needed)}",
+            f"{self._constant(announce)}({self._constant(self._launches)})",
+        ]
+        for step in reversed(self._steps):
+            if not step.is_pure or step.result in needed:
+                needed += step.reads
+                lines.append(f"{step.result} = {step.call}")
+        lines += [f"[{', '.join(self._inputs)}] = tensors"]
+        return functools.partial(_compiled(tuple(reversed(lines))), self._constants) if self._is_complete else None
 
-    def _add(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, *, is_pure: bool) -> None:
-        args, kwargs = _mapped((args, kwargs), Tensor, self._slot)
-        self._steps.append((_Step(function, args, kwargs, len(self._values)), is_pure))
+    def _add(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, *, is_pure: bool) -> str:
+        reads: list[str] = []
+        arguments = [
+            *(self._code(each, reads) for each in args),
+            *(f"{k}={self._code(v, reads)}" for k, v in kwargs.items()),
+        ]
+        call = f"{self._constant(function)}({', '.join(arguments)})"
+        self._steps.append(_Step(self._new_name(result), call, reads, is_pure))
+        return self._steps[-1].result
+
+    def _code(self, value: Any, reads: list[str]) -> str:
+        """Adds the names of the tensors in `value` to `reads`. A compiled kernel takes a named tuple as a plain one."""
+        if isinstance(value, Tensor):
+            self._is_complete &= id(value) in self._names
+            reads.append(self._names.get(id(value), "None"))
+            return reads[-1]
+        if not tensors_in(value):
+            return self._constant(value)
+        items = "".join(f"{self._code(each, reads)}, " for each in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items})"
+
+    def _constant(self, value: Any) -> str:
+        self._constants.append(value)
+        return f"c[{len(self._constants) - 1}]"
+
+    def _new_name(self, result: Any) -> str:
+        name = f"t{len(self._kept)}"
+        self._kept.append(result)
         if isinstance(result, Tensor):
-            self._slots.setdefault(id(result), _Slot(len(self._values)))
-        self._values.append(result)
+            self._names.setdefault(id(result), name)
+        return name
 
-    def _slot(self, tensor: Tensor) -> _Slot:
-        self._is_complete &= id(tensor) in self._slots
-        return self._slots.get(id(tensor), _Slot(0))
+
+@functools.lru_cache(1024)
+def _compiled(lines: tuple[str, ...]) -> Callable[..., list[Tensor]]:
+    """Calls that differ only in their sizes have the same text."""
+    namespace: dict[str, Any] = {}
+    exec("\n    ".join(["def steps(c, tensors):", *lines]), namespace)
+    return namespace["steps"]
 
 
 def _start(tensor: Tensor) -> Hashable:
     return storage_of(tensor), tensor.storage_offset(), tensor.dtype
-
-
-def _mapped(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    """torch's pytree would take as long as all the steps."""
-    if type(tree) in (list, tuple):
-        return type(tree)([_mapped(each, kind, function) for each in tree])
-    if type(tree) is dict:
-        return {key: _mapped(each, kind, function) for key, each in tree.items()}
-    return function(tree) if isinstance(tree, kind) else tree
-
-
-def _leaves(tree: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    _mapped(tree, kind, found.append)
-    return found

@@ -5,18 +5,16 @@ from __future__ import annotations
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
-from fxfuse.codegen.launch import Call, bind
-from fxfuse.codegen.source import Source
-from fxfuse.codegen.tiles import Sizes, Tile, gpu_tiles
-from fxfuse.ir.specs import KernelSpec, Spec
+from fxfuse.codegen.kernel import Call, Spec, bind, candidates
+from fxfuse.codegen.tiles import Tile
+from fxfuse.runtime.devices import DryRun
 from fxfuse.runtime.loader import TRITON_LOCK, load
-from fxfuse.runtime.schedules import candidates
 
 # The shared memory that one block may use. A kernel that needs more still compiles, and fails only at launch.
 SHARED_BYTES = {"sm_80": 166_912, "sm_86": 101_376, "sm_89": 101_376, "sm_90": 232_448}
@@ -35,36 +33,18 @@ class Compiled:
     ptx: str
 
 
-class Absent:
-    """A GPU that is not there. Schedules run on it with meta tensors, and it notes their launches."""
+class Absent(DryRun):
+    """A GPU that is not there. Schedules run on it with meta tensors."""
 
     def __init__(self, target: str) -> None:
         if target not in SHARED_BYTES:
             raise ValueError(f"unknown target {target!r}; the targets are {', '.join(SHARED_BYTES)}")
-        self.target = target
-        self._launches: list[tuple[Call, Tile]] = []
+        super().__init__(SHARED_BYTES[target])
 
     def launches(self, spec: Spec, tensors: Sequence[Tensor], *, every: bool = False) -> list[tuple[Call, Tile]]:
         """Those of the default schedule, or of `every` candidate."""
-        call, self._launches = bind(spec, tensors), []
-        for schedule in candidates(self, call, vendor=every)[: None if every else 1]:
-            schedule.run(self, call)
-        return self._launches
-
-    def tiles(self, spec: KernelSpec, sizes: Sizes) -> list[Tile]:
-        return gpu_tiles(spec, sizes, SHARED_BYTES[self.target])
-
-    def launch(self, source: Source, call: Call, tile: Tile) -> None:
-        self._launches.append((call, tile))
-
-    def identity(self) -> str | None:
-        return None
-
-    def can_time(self) -> bool:
-        return False
-
-    def time(self, run: Callable[[], object]) -> float:
-        raise NotImplementedError("there is no GPU to time")
+        call = bind(spec, tensors)
+        return self.launches_of(call, candidates(self, call, vendor=every)[: None if every else 1])
 
 
 def compile_offline(spec: Spec, tensors: Sequence[Tensor], target: str, tile: Tile | None = None) -> Compiled:

@@ -12,14 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fxfuse.backward import with_gradients
-from fxfuse.codegen.launch import bind
-from fxfuse.codegen.matmul.fp8 import fp8_matmul
-from fxfuse.codegen.source import generate
-from fxfuse.ir.expr import RESULT
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import AttentionSpec, MatmulSpec, Spec, writes_cache
-from fxfuse.recipe import FP8Recipe
+from fxfuse.codegen.kernel import Spec, kernel_for
 from fxfuse.remarks import Kind, UnfusedWarning, summary
 from fxfuse.runtime import devices
 from fxfuse.runtime.chooser import Chooser, Decision
@@ -37,29 +30,29 @@ class Policy:
     # Whether a call may need gradients. Such an op runs no kernel itself, but calls other ops for both directions.
     differentiable: bool = False
     tune: bool = True
-    recipe: FP8Recipe | None = None  # of a differentiable matmul
 
 
 class Op:
     def __init__(self, spec: Spec, policy: Policy) -> None:
-        self.spec, self.policy, self.source = spec, policy, generate(spec)
+        self.spec, self.policy, self.kernel = spec, policy, kernel_for(spec)
+        self.source = self.kernel.source
         self.chooser = Chooser(vendor=policy.kernels == "auto", tune=policy.tune, strict=policy.strict)
         self.failures: dict[str, None] = {}
         self.parts: dict[Spec, Op] = {}  # those that a differentiable op has called
         content = repr((fingerprint(), spec, policy))
         self.name = f"{spec.skeleton}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
 
-        schema = _WRITING_SCHEMA if writes_cache(spec) else _SCHEMA
+        schema = _WRITING_SCHEMA if spec.writes_cache else _SCHEMA
         _library.define(self.name + schema)
         self.overload = getattr(torch.ops.fxfuse, self.name).default
         if policy.differentiable or policy.kernels == "torch":
             # An implicit op dissolves into its parts under Inductor, which can then fuse them.
-            run = self._run_for_autograd if policy.differentiable else lambda tensors: reference(spec, tensors)
+            run = self._run_for_autograd if policy.differentiable else self.kernel.reference
             _library.impl(self.name, self._in_schema(run), "CompositeImplicitAutograd")
             return
         _library.impl(self.name, self._in_schema(self.run), "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._in_schema(spec.allocate), lib=_library)
-        fallbacks.register(self.overload, self._in_schema(self.run) if writes_cache(spec) else self.run)
+        fallbacks.register(self.overload, self._in_schema(self.run) if spec.writes_cache else self.run)
 
     @property
     def setbacks(self) -> list[tuple[Kind, str]]:
@@ -76,8 +69,8 @@ class Op:
         if (outputs := self.chooser.repeat(tensors)) is not None:
             return outputs
         if not all(tensor.numel() for tensor in tensors) or self._writes_out_of_range(tensors):
-            return reference(self.spec, tensors)
-        call = bind(self.spec, tensors, self.source)
+            return self.kernel.reference(tensors)
+        call = self.kernel.bind(tensors)
         device = devices.device_for(tensors[0].device)
         try:
             return self.chooser.run(device, call)
@@ -87,35 +80,31 @@ class Op:
             if self.policy.strict:
                 raise
             self._fell_back(summary(error))
-        return reference(self.spec, tensors)
+        return self.kernel.reference(tensors)
 
     def _run_for_autograd(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if frames.computes_tangents():  # in a graph from `rewrite`, which has no original to fall back to
-            return reference(self.spec, tensors)
-        if self.policy.recipe and isinstance(self.spec, MatmulSpec):
-            return fp8_matmul(self._call, self.spec, tensors, self.policy.recipe)
-        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-            return self._call(self.spec, tensors)
-        if self.policy.kernels == "torch" and isinstance(self.spec, AttentionSpec) and self.spec.finish == RESULT:
-            return reference(self.spec, tensors)  # which is SDPA where it can be, with a backward pass of its own
-        return with_gradients(self._call, self.spec, tensors)
+            return self.kernel.reference(tensors)
+        if self.policy.kernels == "torch" and self.kernel.trains_on_reference:
+            return self.kernel.reference(tensors)
+        return self.kernel.differentiable(self._call, tensors)
 
     def _call(self, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
         if (part := self.parts.get(spec)) is None:
-            part = self.parts[spec] = op_for(spec, replace(self.policy, differentiable=False, recipe=None))
-        return [part.overload(*tensors[:3], tensors[3:])] if writes_cache(spec) else part.overload(tensors)
+            part = self.parts[spec] = op_for(spec, replace(self.policy, differentiable=False))
+        return [part.overload(*tensors[:3], tensors[3:])] if spec.writes_cache else part.overload(tensors)
 
     def _in_schema(self, run: Callable[[Sequence[Tensor]], list[Tensor]]) -> Callable[..., Any]:
-        if writes_cache(self.spec):
+        if self.spec.writes_cache:
             return lambda q, k, v, others: run([q, k, v, *others])[0]
         return lambda tensors: run(tensors)
 
     def _writes_out_of_range(self, tensors: Sequence[Tensor]) -> bool:
         """Then the reference raises torch's own error. On a GPU, where asking would wait, the kernel asserts."""
-        positions = self.spec.split(tensors).positions if isinstance(self.spec, AttentionSpec) else None
-        if positions is None or not positions.is_cpu:
+        write = self.spec.cache_write(tensors)
+        if write is None or not write.positions.is_cpu:
             return False
-        return not all(0 <= position < tensors[1].shape[-2] for position in positions.tolist())
+        return not all(0 <= position < write.caches[0].shape[-2] for position in write.positions.tolist())
 
     def _fell_back(self, cause: str) -> None:
         reason = f"kernel {self.source.name} did not run: {cause}"

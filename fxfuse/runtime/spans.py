@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fxfuse.ir.specs import Span
+from fxfuse.codegen.attention.spec import Span
 from fxfuse.runtime.fingerprint import fingerprint
 
 

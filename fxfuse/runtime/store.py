@@ -20,8 +20,8 @@ from typing import Any
 import torch
 
 from fxfuse import __version__
+from fxfuse.codegen.tiles import Bucket
 from fxfuse.remarks import summary
-from fxfuse.runtime.buckets import Bucket
 
 log = logging.getLogger("fxfuse")
 

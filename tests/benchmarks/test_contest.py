@@ -15,8 +15,9 @@ from benchmarks.contenders import EAGER, HAND_WRITTEN, OURS, RIVALS, Contender
 from benchmarks.models import build
 from benchmarks.results import Results
 from benchmarks.workloads import TARGETS, Workload
+from fxfuse.codegen.attention.spec import AttentionSpec, Span
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand
-from fxfuse.ir.specs import AttentionSpec, Operand, Output, RowSpec, Span
 from tests.support import swept
 
 BENCH = Bench(gpu=False)

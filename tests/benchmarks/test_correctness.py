@@ -9,9 +9,11 @@ from benchmarks.bench import Bench, InterpretedH100, require_generated, require_
 from benchmarks.calls import Layout, Sample
 from benchmarks.cases import CheckFailed
 from fxfuse import Remark, Report
+from fxfuse.codegen.attention.spec import AttentionSpec
+from fxfuse.codegen.heads.spec import HeadFormula, Read
+from fxfuse.codegen.kernel import reference
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import AttentionSpec, HeadFormula, Operand, Output, Read, RowSpec
 from fxfuse.runtime.devices import Interpreter
 from tests.benchmarks.running import run_part
 from tests.gpu.schedules import check_sample

@@ -2,15 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import transformers
 
 from benchmarks import models
-from fxfuse.backward import with_gradients
-from fxfuse.codegen.matmul.fp8 import fp8_matmul
-from fxfuse.ir.specs import Spec
+from fxfuse.codegen.kernel import Spec, kernel_for
 from fxfuse.options import Options
 from fxfuse.survey import survey
 
@@ -74,10 +72,8 @@ def in_training(kernels, recipe=None):
     for kernel in kernels:
         count = {"attention": 3, "heads": 1}.get(kernel.spec.skeleton, len(kernel.tensors))
         tensors = [t.detach().requires_grad_(i < count and t.is_floating_point()) for i, t in enumerate(kernel.tensors)]
-        if recipe and kernel.spec.skeleton == "matmul":
-            outputs = fp8_matmul(run, kernel.spec, tensors, recipe)
-        else:
-            outputs = with_gradients(run, kernel.spec, tensors)
+        spec = replace(kernel.spec, recipe=recipe) if recipe and kernel.spec.skeleton == "matmul" else kernel.spec
+        outputs = kernel_for(spec).differentiable(run, tensors)
         torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
     return found
 

@@ -4,8 +4,10 @@ import math
 
 import torch
 
+from fxfuse.codegen.attention.spec import AttentionSpec
+from fxfuse.codegen.matmul.spec import Branch, MatmulSpec, Product
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import PRIMITIVES, WIDTH, apply, number, operand, row_max, row_sum, where
-from fxfuse.ir.specs import AttentionSpec, Branch, MatmulSpec, Operand, Output, Product, RowSpec
 
 V0, V1, V2, V3 = map(operand, range(4))
 PRODUCT = Operand(torch.float32)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.models import DECODERS, NAMES
-from fxfuse.ir.specs import FLOATS
+from fxfuse.ir.limits import FLOATS
 from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
 from tests.codegen.real_kernels import kernels_of
 

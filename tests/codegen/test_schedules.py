@@ -1,7 +1,5 @@
 """Every candidate that an H100 is offered for a decoder's ops, in the interpreter, on sizes that no tile divides."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import transformers
@@ -9,10 +7,9 @@ import transformers
 import fxfuse
 from benchmarks.models import padded_batch, randomise
 from fxfuse.accuracy import relative_error
-from fxfuse.codegen.launch import bind
-from fxfuse.runtime import scratch
+from fxfuse.codegen.kernel import bind, candidates, reference
+from fxfuse.runtime import tuner
 from fxfuse.runtime.chooser import Chooser
-from fxfuse.runtime.schedules import Split, candidates
 from tests.support import STRICT
 
 COMMON = {"num_hidden_layers": 1, "vocab_size": 37, "bos_token_id": 0, "eos_token_id": 1}
@@ -32,7 +29,9 @@ def calls_of(monkeypatch, name, dtype, batch, length, before):
     model = randomise(transformers.AutoModelForCausalLM.from_config(CONFIGS[name]).eval(), 5.0).to(dtype)
     ids, mask = padded_batch(model, batch, before + length).values()
     cache, calls = transformers.StaticCache(model.config, max_cache_len=before + length + 75), []
-    monkeypatch.setattr(Chooser, "run", lambda self, device, call: calls.append(call) or Split().run(device, call))
+    monkeypatch.setattr(
+        Chooser, "run", lambda self, device, call: calls.append(call) or reference(call.spec, call.tensors)
+    )
     with torch.no_grad():
         model(ids[:, :before], attention_mask=mask[:, :before], past_key_values=cache)
         fxfuse.optimize(model, **STRICT, disable=["norm"] * (name == "gpt2"))
@@ -42,8 +41,8 @@ def calls_of(monkeypatch, name, dtype, batch, length, before):
 
 def as_interpreted(schedule):
     """The interpreter ignores stages, warps and registers."""
-    tile = getattr(schedule, "tile", None)
-    return replace(schedule, tile=replace(tile, stages=1, warps=4, registers=0)) if tile else schedule
+    tile = schedule.tile
+    return (schedule.name.startswith("staged"), tile.m, tile.n, tile.k, tile.splits) if tile else schedule.name
 
 
 @pytest.mark.parametrize(
@@ -63,10 +62,10 @@ def test_every_candidate_agrees_with_the_reference(monkeypatch, watched, name, d
     assert [bool(call.spec.new) for call in calls if call.spec.skeleton == "attention"] == [True]
     for call in calls:
         tensors = [tensor.detach() for tensor in call.tensors]
-        expected = scratch.expected(call.spec, tensors)
-        for schedule in dict.fromkeys(map(as_interpreted, candidates(watched, call, vendor=True))):
-            scratch.spoil(trial := bind(call.spec, tensors))
-            actual = [*schedule.run(watched, trial), *scratch.written(call.spec, tensors)]
+        expected = tuner.expected(call.spec, tensors)
+        for schedule in {as_interpreted(each): each for each in candidates(watched, call, vendor=True)}.values():
+            tuner.fill_with_nan(trial := bind(call.spec, tensors))
+            actual = [*schedule.run(watched, trial), *tuner.written_slots(call.spec, tensors)]
             for got, want in zip(actual, expected, strict=True):
                 assert got.isfinite().all(), schedule
                 assert relative_error(got, want) <= TOLERANCES[dtype], schedule

@@ -9,13 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxfuse.accuracy import relative_error
-from fxfuse.codegen.launch import bind
-from fxfuse.codegen.tiles import Tile, gpu_tiles, interpreter_tile
+from fxfuse.codegen.kernel import bind, fused, kernel_for, reference
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
+from fxfuse.codegen.tiles import Tile
 from fxfuse.ir.expr import PRIMITIVES, apply, number, operand, row_sum, where
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import FLOATS, Operand, Output, RowSpec
+from fxfuse.ir.limits import FLOATS
 from fxfuse.runtime.offline import SHARED_BYTES
-from fxfuse.runtime.schedules import Fused
 from tests.codegen import specs
 from tests.codegen.specs import V0
 from tests.watched import Watched
@@ -38,7 +37,7 @@ def launch(spec, tensors, tile):
     call, device = bind(spec, tensors), Watched()
     for output in call.outputs:
         output.fill_(12345.0)
-    Fused(tile).run(device, call)
+    fused(tile).run(device, call)
     assert sum(touched.size for *_, touched in device.launched) > sum(output.numel() for output in call.outputs)
     return call.outputs
 
@@ -46,7 +45,7 @@ def launch(spec, tensors, tile):
 def check(spec, tensors, tiles=slice(1)):
     """With a slice of the H100's candidates, the default alone if none is given, or with a list of tiles."""
     if isinstance(tiles, slice):
-        offered = gpu_tiles(spec, bind(spec, tensors).sizes, SHARED_BYTES["sm_90"])[tiles]
+        offered = kernel_for(spec).gpu_tiles(bind(spec, tensors).sizes, SHARED_BYTES["sm_90"])[tiles]
         tiles = {(t.m, t.n, t.k, t.splits): t for t in offered}.values()  # the interpreter ignores the rest
     expected = reference(spec, tensors, exact=True)
     for tile in tiles:
@@ -243,7 +242,7 @@ class TestAttention:
     def test_the_interpreters_own_tile(self):
         for dtype in (F32, BF16):
             spec, tensors = specs.attention(dtype, causal=True), factors(dtype, 260, 270)
-            check(spec, tensors, [interpreter_tile(spec, bind(spec, tensors).sizes)])
+            check(spec, tensors, [kernel_for(spec).interpreter_tile(bind(spec, tensors).sizes)])
 
     @quick
     @given(*[st.integers(1, most) for most in (40, 80, 3, 40)], st.sampled_from(FLOATS), st.booleans())

@@ -7,8 +7,10 @@ import torch
 
 from benchmarks.models import NAMES
 from fxfuse import FP8Recipe
+from fxfuse.codegen.attention.spec import AttentionSpec
+from fxfuse.codegen.row.spec import Operand
 from fxfuse.ir.expr import COLUMN, WEIGHT, apply, operand
-from fxfuse.ir.specs import FP8, AttentionSpec, Operand
+from fxfuse.ir.limits import FP8
 from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
 from tests.codegen.real_kernels import Kernel, in_training, kernels_of
 

@@ -3,16 +3,14 @@
 import torch
 
 from benchmarks.bench import worst_error
-from fxfuse.codegen.launch import bind
-from fxfuse.ir.specs import AttentionSpec
+from fxfuse.codegen.kernel import bind, candidates
 from fxfuse.remarks import summary
-from fxfuse.runtime import scratch, tuner
-from fxfuse.runtime.schedules import Library, Split, candidates
+from fxfuse.runtime import tuner
 
 
 def check_sample(device, sample, where, reruns):
     spec, tensors = sample.spec, sample.tensors(where)
-    expected = scratch.expected(spec, tensors)
+    expected = tuner.expected(spec, tensors)
     return check_schedules(device, spec, tensors, expected, tuner.tolerance(spec, [*tensors, *expected]), reruns)
 
 
@@ -24,8 +22,8 @@ def check_schedules(device, spec, tensors, expected, allowed, reruns=0):
 
     def run(schedule):
         call = bind(spec, tensors)
-        scratch.spoil(call)
-        return [*schedule.run(device, call), *scratch.written(spec, tensors)]
+        tuner.fill_with_nan(call)
+        return [*schedule.run(device, call), *tuner.written_slots(spec, tensors)]
 
     errors, problems = {}, []
     for schedule in candidates(device, bind(spec, tensors), vendor=True):
@@ -35,7 +33,7 @@ def check_schedules(device, spec, tensors, expected, allowed, reruns=0):
             errors[str(schedule)] = error = worst_error(first, expected)
             assert error <= allowed, f"off by {error:.2e}, where {allowed:.2e} is allowed"
             # A generated kernel adds in a fixed order, so any bit that moves is a race.
-            for _ in range(0 if isinstance(schedule, Split | Library) else reruns):
+            for _ in range(reruns if schedule.tile else 0):
                 assert _identical(run(schedule), first), "the result changes from run to run"
         except Exception as failure:
             problems.append(f"{schedule}: {summary(failure)}")
@@ -43,8 +41,8 @@ def check_schedules(device, spec, tensors, expected, allowed, reruns=0):
 
 
 def _other_slots(spec, tensors):
-    positions = spec.split(tensors).positions if isinstance(spec, AttentionSpec) else None
-    return [] if positions is None else [cache.index_fill(-2, positions, 0) for cache in tensors[1:3]]
+    write = spec.cache_write(tensors)
+    return [cache.index_fill(-2, write.positions, 0) for cache in write.caches] if write else []
 
 
 def _identical(these, those):

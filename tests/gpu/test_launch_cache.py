@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import Operand
-from fxfuse.runtime import chooser, ops, schedules
-from fxfuse.runtime.schedules import Split, launches
+from fxfuse.codegen.kernel import Schedule, candidates, reference
+from fxfuse.codegen.row.spec import Operand
+from fxfuse.runtime import chooser, ops
+from fxfuse.runtime.chooser import Chooser
+from fxfuse.runtime.schedules import launches
 from tests.codegen import specs
 from tests.gpu.support import CUDA, randn
 
@@ -25,7 +26,7 @@ TENSORS = {
 def bindings(monkeypatch):
     """Grows with each call that takes the long way."""
     seen = []
-    monkeypatch.setattr(ops, "bind", lambda *args, real=ops.bind: seen.append(None) or real(*args))
+    monkeypatch.setattr(Chooser, "run", lambda *args, real=Chooser.run: seen.append(None) or real(*args))
     return seen
 
 
@@ -44,7 +45,7 @@ def op_for(spec):
 @pytest.mark.parametrize("spec", TENSORS, ids=["matmul", "attention in splits"])
 def test_later_calls_bind_nothing_and_launch_the_same(monkeypatch, bindings, spec, vendor):
     if vendor:
-        monkeypatch.setattr(chooser, "candidates", lambda *_, **__: [Split()])
+        monkeypatch.setattr(chooser, "candidates", lambda device, call, vendor: call.kernel.vendor_schedules(call))
     first, *later = (run(op_for(spec), TENSORS[spec]()) for _ in range(3))
     assert later == [first] * 2
     assert len(first) == {GATED: 1, MASKED: 0 if vendor else 2}[spec]
@@ -99,10 +100,10 @@ def test_the_number_of_layouts_is_bounded(monkeypatch):
 
 
 def test_a_schedule_whose_result_has_other_strides_is_dropped(monkeypatch):
-    def transposed(self, device, call):
+    def transposed(device, call):
         return [torch.zeros(call.outputs[0].shape[::-1], device=CUDA).permute(2, 1, 0)]
 
-    monkeypatch.setattr(Split, "run", transposed)
-    monkeypatch.setattr(chooser, "candidates", lambda *args, **kwargs: schedules.candidates(*args, **kwargs)[::-1])
+    first = Schedule("transposed", transposed)
+    monkeypatch.setattr(chooser, "candidates", lambda *args, **kwargs: [first, *candidates(*args, **kwargs)])
     assert run(op_for(GATED), TENSORS[GATED]())
     assert ["does not lie in memory" in reason for _, reason in op_for(GATED).setbacks] == [True]

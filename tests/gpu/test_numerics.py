@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from fxfuse.accuracy import relative_error
+from fxfuse.codegen.attention.spec import AttentionSpec, Span
+from fxfuse.codegen.kernel import reference
+from fxfuse.codegen.matmul.spec import Branch, MatmulSpec, Product
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import apply, operand
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import AttentionSpec, Branch, MatmulSpec, Operand, Output, Product, RowSpec, Span
 from fxfuse.runtime.devices import device_for
 from fxfuse.runtime.spans import SPANS
 from tests.gpu.schedules import check_schedules

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxfuse
+from fxfuse.codegen.kernel import candidates
 from fxfuse.runtime import chooser, ops
 from fxfuse.runtime.chooser import Chooser
-from fxfuse.runtime.schedules import Library, candidates, launches
+from fxfuse.runtime.schedules import launches
 from fxfuse.torch_private import kernels
 from tests import simgpu
 from tests.codegen import specs
@@ -62,7 +63,7 @@ def attend(monkeypatch):
     factors = list(torch.randn(3, 2, 2, 16, 16, device="cuda", dtype=torch.bfloat16))
 
     def vendor_first(*args, **kwargs):
-        return sorted(candidates(*args, **kwargs), key=lambda schedule: not isinstance(schedule, Library))
+        return sorted(candidates(*args, **kwargs), key=lambda schedule: schedule.tile is not None)
 
     def forward(name, *args, real=kernels.forward):
         ran.append(name)

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuse.ir.specs import MAX_ROW_WIDTH
+from fxfuse.ir.limits import MAX_ROW_WIDTH
 from tests.support import Block, check
 
 N = 8  # every axis, so that no wrong match is saved by a shape

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fxfuse
-from fxfuse.runtime import progress, scratch
+from fxfuse.runtime import progress, tuner
 from tests.runtime import stand_in
 from tests.runtime.stand_in import DEFAULT, SECOND, THIRD, TILES
 from tests.runtime.test_ops import LINEAR, run, tensors_for, tiles
@@ -40,7 +40,7 @@ def test_a_schedule_that_fails_to_launch_gives_way_to_the_next(gpu, new_op, orig
 
 
 def test_a_fault_in_tuning_itself_leaves_the_default(gpu, new_op, monkeypatch):
-    monkeypatch.setattr(scratch, "scratch", lambda *args: 1 / 0)
+    monkeypatch.setattr(tuner, "test_inputs", lambda *args: 1 / 0)
     op = new_op(LINEAR, strict=False)
     assert tiles(run(op, tensors_for(LINEAR))) == [DEFAULT]
     assert op.setbacks == [("declined", "tuning failed, so the default tile runs: ZeroDivisionError: division by zero")]

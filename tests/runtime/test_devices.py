@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from fxfuse.codegen.launch import bind
-from fxfuse.codegen.tiles import Tile, gpu_tiles
+from fxfuse.codegen.kernel import bind
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
+from fxfuse.codegen.tiles import Tile
 from fxfuse.ir.expr import rounded
-from fxfuse.ir.specs import Operand, Output, RowSpec
 from fxfuse.runtime import devices, triton_private
 from fxfuse.runtime.devices import Gpu, Interpreter, device_for
 from fxfuse.runtime.offline import SHARED_BYTES
@@ -87,7 +87,7 @@ class TestGpu:
         properties = SimpleNamespace(**{"shared_memory_per_block": 49_152, field: SHARED_BYTES["sm_89"]})
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
         call = attention_call()
-        small, large = (gpu_tiles(call.spec, call.sizes, SHARED_BYTES[target]) for target in ("sm_89", "sm_90"))
+        small, large = (call.kernel.gpu_tiles(call.sizes, SHARED_BYTES[target]) for target in ("sm_89", "sm_90"))
         assert Gpu(torch.device("cuda", 0)).tiles(call.spec, call.sizes) == small != large
 
     def test_a_launch_goes_to_the_tensors_device(self, second_gpu, monkeypatch):

@@ -21,9 +21,7 @@ def test_the_same_code_has_the_same_fingerprint_wherever_it_lies(copied):
     assert fingerprint(copied) == fingerprint()
 
 
-@pytest.mark.parametrize(
-    "file", ["ir/reference.py", "backward/attention.py", "torch_private/__init__.py", "codegen/skeletons/common.jinja"]
-)
+@pytest.mark.parametrize("file", ["ir/expr.py", "codegen/attention/backward.py", "codegen/row/skeleton.py"])
 def test_an_edit_changes_the_fingerprint(copied, file):
     (copied / file).write_text((copied / file).read_text() + "\n")
     assert fingerprint(copied) != fingerprint()

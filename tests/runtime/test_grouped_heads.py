@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import Operand
+from fxfuse.codegen.kernel import reference
+from fxfuse.codegen.row.spec import Operand
 from tests.codegen import specs
 from tests.support import assert_same
 

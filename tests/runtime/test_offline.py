@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 
+from fxfuse.codegen.matmul.spec import Branch, Product
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.codegen.tiles import Tile
 from fxfuse.ir.expr import PRIMITIVES, apply, number, operand, row_sum, where
-from fxfuse.ir.specs import MAX_ROW_WIDTH, Branch, Operand, Output, Product, RowSpec
+from fxfuse.ir.limits import MAX_ROW_WIDTH
 from fxfuse.runtime.offline import compile_offline
 from tests.codegen import specs
 from tests.codegen.specs import V0

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import Operand
+from fxfuse.codegen.kernel import reference
+from fxfuse.codegen.row.spec import Operand
 from fxfuse.remarks import UnfusedWarning
-from fxfuse.runtime import scratch
+from fxfuse.runtime import tuner
 from fxfuse.runtime.schedules import launches
 from tests.codegen import specs
 from tests.runtime import stand_in
@@ -145,7 +145,7 @@ class TestTuning:
     @pytest.mark.parametrize("where", ["reference", "candidate"])
     def test_without_memory_to_tune_in_the_default_runs(self, gpu, new_op, monkeypatch, where):
         if where == "reference":
-            monkeypatch.setattr(scratch, "reference", lambda *args, exact: stand_in.runs_out_of_memory(*args, exact))
+            monkeypatch.setattr(tuner, "expected", lambda *args: stand_in.runs_out_of_memory(*args, None))
         else:
             gpu.faults[THIRD] = stand_in.runs_out_of_memory
         op = new_op(LINEAR)

@@ -1,15 +1,17 @@
 """The vendor's schedule on weights that are adjacent, and on weights that only nearly are."""
 
+import functools
+
 import pytest
 import torch
 
-from fxfuse.codegen.launch import bind
-from fxfuse.codegen.matmul.packed import adjacency
+from fxfuse.codegen.kernel import reference, run_default
+from fxfuse.codegen.matmul import vendor
+from fxfuse.codegen.matmul.packed import adjacency, products
+from fxfuse.codegen.matmul.spec import Branch, MatmulSpec, Product
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import Branch, MatmulSpec, Operand, Output, Product, RowSpec
 from fxfuse.runtime.devices import Interpreter
-from fxfuse.runtime.schedules import Split
 from tests.runtime.stand_in import TILES
 from tests.runtime.test_ops import GATED, run
 from tests.support import observe
@@ -70,7 +72,7 @@ def arguments(inputs, weights, bias):
 
 
 def packed(spec, tensors):
-    return observe(Split(packed=True).run, Interpreter(), bind(spec, tensors))
+    return observe(vendor.matmul, spec, tensors, products, functools.partial(run_default, Interpreter()))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, K), (2, 3, K)], ids=str)

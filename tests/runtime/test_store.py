@@ -13,9 +13,8 @@ import pytest
 import torch
 import triton
 
-from fxfuse.codegen.launch import bind
+from fxfuse.codegen.kernel import bind, kernel_for
 from fxfuse.runtime import store
-from fxfuse.runtime.buckets import bucket
 from fxfuse.runtime.store import Measurements
 from tests.runtime import stand_in
 from tests.runtime.stand_in import DEFAULT, SECOND, THIRD, TILES
@@ -211,7 +210,7 @@ class TestBadCache:
         assert not list(cache.parent.rglob("*.tmp"))
 
     def test_a_reader_never_sees_half_of_a_write(self, cache):
-        key = store.key_for("gpu", "kernel", bucket(bind(LINEAR, tensors_for(LINEAR))))
+        key = store.key_for("gpu", "kernel", kernel_for(LINEAR).bucket(bind(LINEAR, tensors_for(LINEAR))))
         versions = [Measurements({f"tile {n}": float(writer) for n in range(500 * writer)}) for writer in (1, 2, 3)]
 
         def write_and_read(mine):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxfuse.codegen.arguments import tensors_in
 from tests.support import Block
 from tests.training.support import check_step, leaves
 
@@ -64,7 +65,7 @@ def test_the_references_have_the_same_gradients(name):
 
 def test_no_tensor_as_large_as_the_scores_is_kept_or_made(watched):
     check_step(Block(FORMS["causal, grouped"]), *leaves(*[(1, 2, LENGTH, 8)] * 3))
-    tensors = [t for call, _, _ in watched.launched for t in call.arguments.values() if torch.is_tensor(t)]
+    tensors = [t for call, _, _ in watched.launched for t in tensors_in(call.arguments)]
     assert max(t.numel() for t in tensors) == 2 * LENGTH * 8
 
 

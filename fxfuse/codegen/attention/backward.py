@@ -10,12 +10,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fxfuse.codegen.autograd import Forward, Gradients, Run, differentiate
+from fxfuse.codegen.attention.spec import AttentionGradSpec, AttentionSpec
+from fxfuse.codegen.autograd import Forward, Gradients, differentiate
 from fxfuse.codegen.heads.backward import heads
+from fxfuse.codegen.heads.spec import HeadsSpec
+from fxfuse.codegen.kernel import Run, reference
 from fxfuse.codegen.row.backward import row, summed_to
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import PEAK, RESULT, TOTAL, apply, operand, operands_in, row_sum, substitute, where
-from fxfuse.ir.reference import reference
-from fxfuse.ir.specs import AttentionGradSpec, AttentionSpec, HeadsSpec, Operand, Output, RowSpec
 
 
 def attention(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor]) -> Tensor:
@@ -24,13 +26,13 @@ def attention(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor]) -> Tenso
     parts = spec.split(tensors)
     if spec.query:
         order = (0, 2, 1, 3) if tensors[0].dim() == 4 else ()
-        parts = replace(parts, query=[heads(run, HeadsSpec(spec.query, order), parts.query)])
+        parts = replace(parts, q=heads(run, HeadsSpec(spec.query, order), [parts.q, *parts.tables]), tables=[])
     core = replace(spec, query=None, statistics="log-sum-exp")
     if spec.finish != RESULT:  # it may replace the NaN of a row that sees no key, which must then reach no gradient
         core = replace(core, finish=RESULT, statistics="peak", zero_if_all_masked=True)
     elif not spec.zero_if_all_masked:  # written out, its backward pass had an exact `DELTA`, which needs an fp32 result
         core = replace(core, statistics="peak")
-    tensors, missing = [t[(None,) * (4 - t.dim())] for t in parts.joined()], 4 - tensors[0].dim()
+    tensors, missing = [t[(None,) * (4 - t.dim())] for t in parts.flat()], 4 - tensors[0].dim()
     out, statistics = differentiate(functools.partial(_forward, run, core), tensors)
     if spec.finish != RESULT:
         out = _finished(run, spec, out, statistics, tensors[3:])

@@ -9,11 +9,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fxfuse.codegen.autograd import Forward, Gradients, Run, differentiate
+from fxfuse.codegen.autograd import Forward, Gradients, differentiate
+from fxfuse.codegen.heads.spec import HeadFormula, HeadsSpec, Read
+from fxfuse.codegen.kernel import Run
 from fxfuse.codegen.row.backward import summed_to
 from fxfuse.ir.derivative import gradients
 from fxfuse.ir.expr import COLUMN, Expr, apply, number, operand, operands_in, substitute, walk, where
-from fxfuse.ir.specs import HeadFormula, HeadsSpec, Read
 from fxfuse.torch_private import hint
 
 

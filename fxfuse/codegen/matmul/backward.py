@@ -11,15 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.codegen.autograd import Forward, Gradients, Run, differentiate
+from fxfuse.codegen.autograd import Forward, Gradients, differentiate
+from fxfuse.codegen.kernel import Run
+from fxfuse.codegen.matmul.spec import Branch, BranchTensors, MatmulSpec, Product
+from fxfuse.codegen.matmul.vendor import as_matrix
 from fxfuse.codegen.row.backward import Derivative, Request, row, summed_to
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand
-from fxfuse.ir.specs import FLOATS, Branch, MatmulSpec, Operand, Output, Product, RowSpec
+from fxfuse.ir.limits import FLOATS
 from fxfuse.torch_private import hint
 
 
 @dataclass(frozen=True)
-class Linear:
+class Factors:
     """A product by the places of its tensors. `input_major` weights lie in memory as [in, out]."""
 
     x: int
@@ -30,7 +34,7 @@ class Linear:
 class Products:
     """How a matmul multiplies, in both directions. It lives as long as the autograd node, and so holds no tensor."""
 
-    def __init__(self, run: Run, dtype: torch.dtype, linears: Sequence[Linear], wanted: Sequence[int]) -> None:
+    def __init__(self, run: Run, dtype: torch.dtype, linears: Sequence[Factors], wanted: Sequence[int]) -> None:
         self.run, self.dtype, self.linears, self.wanted = run, dtype, linears, wanted
 
     def forward(self, spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[list[Tensor], dict[Any, Tensor]]:
@@ -39,7 +43,7 @@ class Products:
         kept |= {each.weight: tensors[each.weight] for each in self.linears if each.x in self.wanted}
         return self.run(spec, tensors), kept
 
-    def backward(self, kept: Mapping[Any, Tensor], given: Mapping[Linear, Tensor]) -> dict[int, Tensor]:
+    def backward(self, kept: Mapping[Any, Tensor], given: Mapping[Factors, Tensor]) -> dict[int, Tensor]:
         found = {}
         for x in dict.fromkeys(each.x for each in given if each.x in self.wanted):
             readers = [each for each in given if each.x == x]
@@ -59,8 +63,7 @@ class Products:
 
 def matmul(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
     spec, tensors = after_norm(run, spec, tensors)
-    places: Any = range(len(tensors))
-    factors = {*range(spec.inputs), *(weight for part in spec.split(places) for weight in part.weights)}
+    factors = {place for linear in spec.linears(range(len(tensors))) for place in (linear.x, linear.weight)}
     # Under autocast each factor is rounded once, and not for each tile of three products.
     tensors = [t.to(spec.dtype) if i in factors and t.dtype in FLOATS else t for i, t in enumerate(tensors)]
     return differentiate(functools.partial(forward, run, spec, Products), tensors)
@@ -72,13 +75,12 @@ def after_norm(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[M
         return spec, tensors
     if norm.outputs[0].dtype == torch.float32:
         norm = replace(norm, outputs=(replace(norm.outputs[0], dtype=spec.dtype),))
-    return spec.after_prologue(tensors, *row(run, norm, spec.prologue_tensors(tensors)))
+    return spec.after_prologue(tensors, *row(run, norm, spec.split(tensors).prologue))
 
 
 def forward(run: Run, spec: MatmulSpec, multiplier: Any, tensors: Sequence[Tensor], wanted: list[int]) -> Forward:
     """`multiplier` makes the `Products`."""
-    places: Any = range(len(tensors))
-    parts: Sequence[Any] = spec.split(places)
+    parts = spec.split(range(len(tensors))).branches
     branches = [_Branch(spec, branch, part, tensors, wanted) for branch, part in zip(spec.branches, parts, strict=True)]
     products = multiplier(run, spec.dtype, [linear for branch in branches for linear in branch.linears], wanted)
     results, kept = products.forward(replace(spec, branches=tuple(branch.storing for branch in branches)), tensors)
@@ -98,7 +100,7 @@ def forward(run: Run, spec: MatmulSpec, multiplier: Any, tensors: Sequence[Tenso
             own = {index: kept[number, index] for index in branch.reads}
             results = branch.derivative(run, own, list(itertools.islice(rest, branch.count)), branch.width)
             found |= {target: results[request] for target, request in branch.requests.items() if request in results}
-        of_products = {target: found.pop(target) for target in list(found) if isinstance(target, Linear)}
+        of_products = {target: found.pop(target) for target in list(found) if isinstance(target, Factors)}
         found = {place: summed_to(gradient, shapes[place]) for place, gradient in found.items()}
         return found | products.backward(kept, of_products)
 
@@ -110,21 +112,20 @@ class _Branch:
     """`storing` is the branch with one more output for each product that its derivative reads."""
 
     def __init__(
-        self, spec: MatmulSpec, branch: Branch, places: Any, tensors: Sequence[Tensor], wanted: list[int]
+        self, spec: MatmulSpec, branch: Branch, places: BranchTensors[int], tensors: Sequence[Tensor], wanted: list[int]
     ) -> None:
         epilogue, self.operands = branch.epilogue, places.operands
-        self.count, self.width = len(epilogue.outputs), tensors[places.weights[0]].shape[0]
+        self.count, self.width = len(epilogue.outputs), tensors[places.linears[0].weight].shape[0]
         self.linears = [
-            Linear(x, weight, hint(tensors[weight].stride(1)) != 1)
-            for x, weight in zip(places.inputs, places.weights, strict=True)
+            Factors(each.x, each.weight, hint(tensors[each.weight].stride(1)) != 1) for each in places.linears
         ]
         # Times the scale of a quantised weight, a gradient would underflow in fp16.
-        is_small = spec.dtype == torch.float16 and tensors[places.weights[0]].dtype not in FLOATS
-        self.requests: dict[Linear | int, Request] = {}
-        for index, (linear, bias) in enumerate(zip(self.linears, places.biases, strict=True)):
+        is_small = spec.dtype == torch.float16 and tensors[places.linears[0].weight].dtype not in FLOATS
+        self.requests: dict[Factors | int, Request] = {}
+        for index, linear in enumerate(self.linears):
             if linear.x in wanted or linear.weight in wanted:
                 self.requests[linear] = Request(index, torch.bfloat16 if is_small else spec.dtype)
-            if bias in wanted:
+            if (bias := places.linears[index].bias) is not None and bias in wanted:
                 self.requests[bias] = Request(index, torch.float32, rows=False)
         for index, place in enumerate(places.operands, len(self.linears)):
             if place in wanted:
@@ -147,7 +148,3 @@ def plain_product(dtype: torch.dtype, result: torch.dtype, count: int = 1) -> Ma
     """The sum of `count` products, each of an input of its own."""
     epilogue = RowSpec((Operand(dtype),), (Output(operand(0), result),))
     return MatmulSpec(dtype, count, (Branch(tuple(Product(i, False) for i in range(count)), epilogue, count > 1),))
-
-
-def as_matrix(tensor: Tensor) -> Tensor:
-    return torch.atleast_2d(tensor).flatten(0, -2)

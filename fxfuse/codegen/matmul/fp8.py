@@ -16,23 +16,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxfuse.codegen.autograd import Run, differentiate
-from fxfuse.codegen.matmul.backward import Linear, Products, after_norm, as_matrix, forward, matmul, plain_product
+from fxfuse.codegen.autograd import differentiate
+from fxfuse.codegen.kernel import Run, kernel_for, needs_gradients
+from fxfuse.codegen.matmul.backward import Factors, Products, after_norm, forward, plain_product
 from fxfuse.codegen.matmul.scaled import Scaled, rescaled
+from fxfuse.codegen.matmul.spec import MatmulSpec
+from fxfuse.codegen.matmul.vendor import as_matrix
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import FLOAT32, operand
-from fxfuse.ir.specs import FP8, MatmulSpec, Operand, Output, RowSpec
+from fxfuse.ir.limits import FP8
 from fxfuse.recipe import FP8Recipe
 
 _INPUT, _WEIGHT, _GRADIENT = range(3)
 
 
-def fp8_matmul(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor], recipe: FP8Recipe) -> list[Tensor]:
+def matmul(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor], recipe: FP8Recipe) -> list[Tensor]:
     """With delayed scaling, the products' amaxes follow the spec's own tensors."""
     count = len(tensors) - sum(len(branch.products) for branch in spec.branches) * (recipe.scaling == "delayed")
     tensors, amaxes = tensors[:count], tensors[count:]
-    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    trains = needs_gradients(tensors)
     if not (trains or recipe.in_eval) or tensors[0].numel() == 0:
-        return matmul(run, spec, tensors) if trains else run(spec, tensors)
+        return kernel_for(spec).differentiable(run, tensors)
     spec, tensors = after_norm(run, spec, tensors)
     multiplier = functools.partial(_Fp8Products, recipe, len(tensors))
     amaxes = amaxes if trains else [each.detach() for each in amaxes]
@@ -62,9 +66,9 @@ class _Fp8Products(Products):
                     kept |= {(place, "amax"): _amax(tensors[place])} if known in self.wanted else {}
                 if other in self.wanted and place not in kept:
                     kept[place], kept[place, "scale"] = _transposed(factors[place].values), factors[place].scale
-        return self.run(*rescaled(spec, tensors[: self.count], factors)), kept
+        return self.run(*rescaled(spec, [factors.get(i, t) for i, t in enumerate(tensors[: self.count])])), kept
 
-    def backward(self, kept: Mapping[Any, Tensor], given: Mapping[Linear, Tensor]) -> dict[int, Tensor]:
+    def backward(self, kept: Mapping[Any, Tensor], given: Mapping[Factors, Tensor]) -> dict[int, Tensor]:
         found: dict[int, Tensor] = {}
         for each, gradient in given.items():
             known = self.history.get(each)
@@ -86,7 +90,7 @@ class _Fp8Products(Products):
         if addend is not None:
             adding = RowSpec((Operand(self.dtype),) * 2, (Output(operand(0) + operand(1), self.dtype),))
             spec = replace(spec, branches=(replace(spec.branches[0], epilogue=adding),))
-        return self.run(*rescaled(spec, [None, None, addend], {0: x, 1: weight}))[0]
+        return self.run(*rescaled(spec, [x, weight, addend]))[0]
 
     def _cast(self, tensor: Tensor, dtype: torch.dtype, known: Tensor | None) -> Scaled:
         """Outliers saturate. An infinity becomes NaN, so that a loss scaler still sees the overflow."""

@@ -13,20 +13,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxfuse.ir.specs import KernelSpec, MatmulSpec
+from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.torch_private import storage_of
 
 
-class Linear(NamedTuple):
+class _Product(NamedTuple):
     place: tuple[int, int]  # its branch, and its number there
     x: Tensor
     weight: Tensor
     bias: Tensor | None
 
 
-def adjacency(spec: KernelSpec, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+def adjacency(spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[int, ...]:
     """How many weights each shared product has. Empty if nothing is packed."""
-    if not isinstance(spec, MatmulSpec) or sum(len(branch.products) for branch in spec.branches) == spec.inputs:
+    if sum(len(branch.products) for branch in spec.branches) == spec.inputs:
         return ()
     if tensors[spec.inputs].element_size() == 1:  # quantised weights are never packed
         return ()
@@ -44,13 +44,14 @@ def products(spec: MatmulSpec, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
     return [[found[b, index] for index in range(len(branch.products))] for b, branch in enumerate(spec.branches)]
 
 
-def _runs(spec: MatmulSpec, tensors: Sequence[Tensor]) -> list[list[Linear]]:
-    siblings: dict[object, list[Linear]] = defaultdict(list)
-    for b, (branch, part) in enumerate(zip(spec.branches, spec.split(tensors), strict=True)):
-        for index, (product, weight) in enumerate(zip(branch.products, part.weights, strict=True)):
-            linear = Linear((b, index), part.inputs[index], weight, part.biases[index])
-            siblings[product.input, storage_of(weight)].append(linear)
-    runs: list[list[Linear]] = []
+def _runs(spec: MatmulSpec, tensors: Sequence[Tensor]) -> list[list[_Product]]:
+    siblings: dict[object, list[_Product]] = defaultdict(list)
+    for b, (branch, named) in enumerate(zip(spec.branches, spec.split(tensors).branches, strict=True)):
+        for index, (product, each) in enumerate(zip(branch.products, named.linears, strict=True)):
+            siblings[product.input, storage_of(each.weight)].append(
+                _Product((b, index), each.x, each.weight, each.bias)
+            )
+    runs: list[list[_Product]] = []
     for group in siblings.values():
         first, *others = sorted(group, key=lambda linear: linear.weight.storage_offset())
         runs.append([first])
@@ -62,7 +63,7 @@ def _runs(spec: MatmulSpec, tensors: Sequence[Tensor]) -> list[list[Linear]]:
     return runs
 
 
-def _continues(run: Sequence[Linear], new: Linear) -> bool:
+def _continues(run: Sequence[_Product], new: _Product) -> bool:
     last = run[-1]
     if _is_input_major(run[0].weight):
         fits = last.weight.shape == new.weight.shape and _follows(last.weight, new.weight, last.weight.numel())
@@ -83,7 +84,7 @@ def _is_input_major(weight: Tensor) -> bool:
     return weight.stride() == (1, len(weight)) and len(weight) > 1
 
 
-def _multiply(run: Sequence[Linear], dtype: torch.dtype) -> Sequence[Tensor]:
+def _multiply(run: Sequence[_Product], dtype: torch.dtype) -> Sequence[Tensor]:
     _, x, weight, bias = run[0]
     x, widths, depth = x.to(dtype), [len(linear.weight) for linear in run], weight.shape[1]
     if bias is not None:

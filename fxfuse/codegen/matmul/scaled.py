@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from fxfuse.codegen.kernel import Linear
+from fxfuse.codegen.matmul.spec import Branch, BranchTensors, MatmulSpec
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import FLOAT32, Expr, apply, operand, rounded, row_max, substitute, where
-from fxfuse.ir.specs import FP8, Branch, MatmulSpec, Operand, Output, RowSpec
+from fxfuse.ir.limits import FP8
 
 
 @dataclass(frozen=True)
@@ -22,31 +25,33 @@ class Scaled:
     by_row: bool = False
 
 
-def rescaled(spec: MatmulSpec, tensors: Sequence[Any], factors: Mapping[int, Scaled]) -> tuple[MatmulSpec, list[Any]]:
-    """Puts `factors` in their places among the tensors: all the weights, and in FP8 all the inputs too."""
-    places: Any = range(len(tensors))
-    parts: Sequence[Any] = spec.split(places)
-    branches, new = [], [factors[x].values if x in factors else tensors[x] for x in range(spec.inputs)]
-    for branch, part in zip(spec.branches, parts, strict=True):
+def rescaled(spec: MatmulSpec, tensors: Sequence[Any]) -> tuple[MatmulSpec, list[Any]]:
+    """Moves the scales into the epilogues. Among the tensors all weights are `Scaled`, and in FP8 all inputs too."""
+    named, branches, of_branches = spec.split(tensors), [], []
+    for branch, own in zip(spec.branches, named.branches, strict=True):
         operands, added, products = list(branch.epilogue.operands), [], {}
-        for index, (x, weight, bias) in enumerate(zip(part.inputs, part.weights, part.biases, strict=True)):
+        for index, linear in enumerate(own.linears):
             value = operand(index)
-            for place in (each for each in (x, weight) if each in factors):
-                by_row = factors[place].by_row
+            if isinstance(linear.x, Scaled):
                 value *= operand(len(operands))
-                operands.append(Operand(torch.float32, rows=by_row and place == x, columns=by_row and place == weight))
-                added.append(factors[place].scale)
-            if bias is not None:
+                operands.append(Operand(torch.float32, rows=linear.x.by_row, columns=False))
+                added.append(linear.x.scale)
+            value *= operand(len(operands))
+            operands.append(Operand(torch.float32, rows=False, columns=linear.weight.by_row))
+            added.append(linear.weight.scale)
+            if linear.bias is not None:
                 value += operand(len(operands))
                 operands.append(Operand(spec.dtype, rows=False))
-                added.append(tensors[bias])
+                added.append(linear.bias)
             products[operand(index)] = value
         outputs = tuple(replace(out, value=substitute(out.value, products)) for out in branch.epilogue.outputs)
         unbiased = tuple(replace(product, bias=False) for product in branch.products)
         branches.append(Branch(unbiased, RowSpec(tuple(operands), outputs)))
-        new += [*(factors[weight].values for weight in part.weights), *(tensors[i] for i in part.operands), *added]
-    new += spec.prologue_tensors(tensors)[1:] if spec.prologue else []
-    return replace(spec, dtype=FP8[0] if 0 in factors else spec.dtype, branches=tuple(branches)), new
+        linears = [Linear(linear.x, linear.weight, None) for linear in own.linears]
+        of_branches.append(BranchTensors(linears, own.operands + added))
+    dtype = FP8[0] if isinstance(named.inputs[0], Scaled) else spec.dtype
+    flat = [each.values if isinstance(each, Scaled) else each for each in replace(named, branches=of_branches).flat()]
+    return replace(spec, dtype=dtype, branches=tuple(branches)), flat
 
 
 def rows_in_fp8(source: RowSpec) -> RowSpec:

@@ -1,0 +1,3 @@
+"""Formulas along the last axis, such as a norm."""
+
+from fxfuse.codegen.row import kernel as kernel  # importing it registers the kernel for its spec

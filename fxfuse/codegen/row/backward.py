@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fxfuse.codegen.autograd import Forward, Gradients, Run, differentiate
+from fxfuse.codegen.autograd import Forward, Gradients, differentiate
+from fxfuse.codegen.kernel import Run
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.derivative import gradients
 from fxfuse.ir.expr import Expr, number, operand, operands_in, substitute, walk
-from fxfuse.ir.specs import Operand, Output, RowSpec
 
 
 @dataclass(frozen=True)

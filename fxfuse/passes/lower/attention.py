@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch.fx import Node
 
+from fxfuse.codegen.attention.spec import AttentionSpec, AttentionTensors
 from fxfuse.ir.expr import (
     COLUMN,
     IN_SPAN,
@@ -21,7 +23,6 @@ from fxfuse.ir.expr import (
     substitute,
     where,
 )
-from fxfuse.ir.specs import AttentionSpec
 from fxfuse.passes import dropout
 from fxfuse.passes.edit import Builder
 from fxfuse.passes.group import Part
@@ -49,24 +50,24 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
         weight, finish = _sdpa_dropout(match, operands, draws), RESULT
     del operands[0]
 
-    tensors = [
+    q, k, v = (
         Argument(f.source, f.transposed, match.folded_heads if f.unfolded else None)
         for f in (match.q, match.k, match.v)
-    ]
-    tensors += [Argument(n, heads=match.folded_heads if n in folded else None, is_operand=True) for n in operands]
+    )
+    read = [Argument(node, heads=match.folded_heads if node in folded else None, is_operand=True) for node in operands]
+    spans = None if summary is None or summary.spans is None else Argument(summary.spans)
+    tensors = AttentionTensors(q, k, v, read, spans=spans)
     query = new = None
     if part.query is not None:
-        query, (tensors[0], *tables) = head_formula(part.query)
-        tensors += tables
-    if summary is not None and summary.spans is not None:
-        tensors.append(Argument(summary.spans))
+        query, (q, *tables) = head_formula(part.query)
+        tensors = replace(tensors, q=q, tables=tables)
     writes: tuple[Node, ...] = ()
     if part.write is not None:
         write, *steps = part.write
-        (key, key_tensors), (new_value, value_tensors) = map(head_formula, steps)
-        tensors[1:3] = map(Argument, write.caches)
-        tensors += [Argument(write.positions), *key_tensors, *value_tensors]
-        new, writes = (key, new_value), (write.root, write.other)
+        (key, new_key), (value_formula, new_value) = map(head_formula, steps)
+        k, v = map(Argument, write.caches)
+        tensors = replace(tensors, k=k, v=v, positions=Argument(write.positions), new_key=new_key, new_value=new_value)
+        new, writes = (key, value_formula), (write.root, write.other)
 
     spec = AttentionSpec(
         score,
@@ -83,7 +84,7 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
         finish=finish,
     )
     folds_result = match.folded_heads is not None and rank(match.root) == 3
-    return Lowered(spec, tensors, [match.root], folds_result, writes, tuple(draws))
+    return Lowered(spec, tensors.flat(), [match.root], folds_result, writes, tuple(draws))
 
 
 def _sdpa_dropout(match: Attention, operands: list[Node], draws: list[Node]) -> Expr:

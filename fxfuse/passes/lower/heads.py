@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from fxfuse.codegen.heads.spec import HeadFormula, HeadsSpec, Read
 from fxfuse.ir.expr import COLUMN, Expr, apply, operand, operands_in, substitute, walk, where
-from fxfuse.ir.specs import HeadFormula, HeadsSpec, Read
 from fxfuse.passes.lower.reader import Argument, Lowered, operand_dtype
 from fxfuse.patterns.columns import broadcast, moved_from, origins, width
 from fxfuse.patterns.nodes import arguments, dtype, first_input, memory_order, rank, shape, value

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
+from fxfuse.codegen.kernel import Spec
+from fxfuse.codegen.row.spec import Operand
 from fxfuse.ir.expr import Expr, operand
-from fxfuse.ir.specs import Operand, Spec
 from fxfuse.patterns.nodes import dtype, is_tensor, shape
 from fxfuse.patterns.pointwise import translate
 
@@ -31,6 +32,7 @@ class Lowered:
     folds_result: bool = False  # the graph wants batch and heads as one axis
     writes: tuple[Node, ...] = ()  # in-place nodes whose work the op takes over
     draws: tuple[Node, ...] = ()  # nodes whose random numbers the op draws anew
+    order: list[int] | None = None  # in which the op takes the axes of its tensors, and gives those of its results
 
 
 @dataclass

@@ -6,14 +6,24 @@ from collections.abc import Mapping, Sequence
 
 from torch.fx import Node
 
-from fxfuse.ir.specs import Branch, MatmulSpec, Operand, Output, Product, RowSpec
+from fxfuse.codegen import kernel
+from fxfuse.codegen.matmul.spec import Branch, BranchTensors, MatmulSpec, MatmulTensors, Product
+from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.passes.group import Group, Part
 from fxfuse.passes.lower.reader import Argument, Lowered, Reader, as_operand
-from fxfuse.patterns.nodes import agree, dtype, rank, shape, sizes
+from fxfuse.patterns.nodes import agree, dtype, memory_order, rank, shape, sizes, value
 from fxfuse.patterns.projections import Linear
 
 
 def lower_row(part: Part, position: Mapping[Node, int]) -> Lowered:
+    """A row kernel does not care in which order its rows come, so it takes them as they lie in memory."""
+    spec, operands, results = _row(part, position)
+    row = value(operands[0].node)
+    order = [*(axis for axis in memory_order(row) if axis != row.dim() - 1), row.dim() - 1]
+    return Lowered(spec, operands, results, order=order)
+
+
+def _row(part: Part, position: Mapping[Node, int]) -> tuple[RowSpec, list[Argument], list[Node]]:
     full = shape(part.root)
     ordered = sorted(part.nodes, key=position.__getitem__)
     read = [s for node in ordered for s in node.all_input_nodes if s not in part.nodes and rank(s) == len(full)]
@@ -21,7 +31,7 @@ def lower_row(part: Part, position: Mapping[Node, int]) -> Lowered:
     row = next(s for s in sorted(read, key=lambda s: shape(s) != full) if agree(sizes(s), sizes(part.root)))
     reader = Reader(part.nodes, dtype(row), [row])
     spec, results = _formulas(reader, ordered, full)
-    return Lowered(spec, [Argument(node, is_operand=node is not row) for node in reader.operands], results)
+    return spec, [Argument(node, is_operand=node is not row) for node in reader.operands], results
 
 
 def _formulas(reader: Reader, ordered: Sequence[Node], full: tuple[object, ...]) -> tuple[RowSpec, list[Node]]:
@@ -36,23 +46,22 @@ def _formulas(reader: Reader, ordered: Sequence[Node], full: tuple[object, ...])
 
 def lower_matmul(group: Group, position: Mapping[Node, int]) -> Lowered:
     inputs = list(dict.fromkeys(match.x for match in group.matches if isinstance(match, Linear)))
-    tensors, results, branches = [Argument(x) for x in inputs], [], []
+    results, branches, tensors = [], [], []
     base = dtype(group.parts[0].root)
     for part in group.parts:
         linears = [match for match in part.matches if isinstance(match, Linear)]
         reader = Reader(part.nodes, base, [linear.root for linear in linears])
         epilogue, stored = _formulas(reader, sorted(part.nodes, key=position.__getitem__), shape(part.root))
-        for linear in linears:
-            tensors.append(Argument(linear.weight, linear.transposed))
-            if linear.bias is not None:
-                tensors.append(Argument(linear.bias))
-        tensors.extend(Argument(node, is_operand=True) for node in reader.operands[len(linears) :])
+        operands = [Argument(node, is_operand=True) for node in reader.operands[len(linears) :]]
+        tensors.append(BranchTensors(list(map(_arguments, linears)), operands))
         products = tuple(Product(inputs.index(linear.x), linear.bias is not None) for linear in linears)
         branches.append(Branch(products, epilogue))
         results.extend(stored)
-    if group.prologue is None:
-        return Lowered(MatmulSpec(base, len(inputs), tuple(branches)), tensors, results)
-    norm = lower_row(group.prologue, position)
-    assert isinstance(norm.spec, RowSpec)
-    tensors = [norm.arguments[0], *tensors[1:], *norm.arguments[1:]]
-    return Lowered(MatmulSpec(base, 1, tuple(branches), norm.spec), tensors, results)
+    prologue, operands, _ = _row(group.prologue, position) if group.prologue else (None, [], [])
+    named = MatmulTensors(operands[:1] or [Argument(x) for x in inputs], tensors, operands)
+    return Lowered(MatmulSpec(base, len(inputs), tuple(branches), prologue), named.flat(), results)
+
+
+def _arguments(linear: Linear) -> kernel.Linear[Argument]:
+    bias = None if linear.bias is None else Argument(linear.bias)
+    return kernel.Linear(Argument(linear.x), Argument(linear.weight, linear.transposed), bias)

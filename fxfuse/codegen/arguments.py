@@ -1,0 +1,76 @@
+"""Tensors as kernels take them: a pointer with its strides, in a named tuple."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# These Triton options turn on `tl.device_assert`, and nothing else.
+WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
+
+
+class Constant(int):
+    """A number inside a tuple that the kernel is compiled for. It reaches Triton as a `tl.constexpr`."""
+
+
+class Vector(NamedTuple):
+    pointer: Tensor
+    stride: int
+
+
+class Matrix(NamedTuple):
+    pointer: Tensor
+    row: int
+    column: int
+
+
+class Strided(NamedTuple):
+    """A tensor of shape [batch, heads, rows, columns]."""
+
+    pointer: Tensor
+    batch: int
+    head: int
+    row: int
+    column: int
+
+
+def vector(tensor: Tensor) -> Vector:
+    return Vector(tensor, tensor.stride(0))
+
+
+def matrix(tensor: Tensor) -> Matrix:
+    """Leading axes fold into one. That copies only a tensor whose rows are unevenly spaced."""
+    if tensor.dim() != 2:
+        tensor = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+    return Matrix(tensor, *tensor.stride())
+
+
+def strided(tensor: Tensor) -> Strided:
+    """The tensor is broadcast along the axes that it lacks."""
+    strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return Strided(tensor, *(0, 0, 0, 0, *strides)[-4:])
+
+
+def map_arguments(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """Replaces each value of this `kind` in nested tuples, lists and dicts. torch's pytree is too slow for a launch."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {key: map_arguments(each, kind, function) for key, each in tree.items()}
+    if isinstance(tree, tuple | list):
+        return getattr(tree, "_make", type(tree))([map_arguments(each, kind, function) for each in tree])
+    return tree
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_arguments(tree, Tensor, found.append)
+    return found
+
+
+def dot_precision() -> str:
+    """Triton's default for fp32 is TF32, which only torch's own setting may allow."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

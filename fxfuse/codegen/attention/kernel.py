@@ -1,0 +1,327 @@
+"""How an attention runs, with the merge of its splits and its backward pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxfuse.codegen import source
+from fxfuse.codegen.arguments import WITH_ASSERTS, Constant, Strided, Vector, dot_precision, strided, vector
+from fxfuse.codegen.attention import backward, reference, tiles, vendor
+from fxfuse.codegen.attention.spec import (
+    AttentionGradSpec,
+    AttentionSpec,
+    AttentionTensors,
+    GradientTensors,
+    MergeSpec,
+    Span,
+)
+from fxfuse.codegen.heads import kernel as heads
+from fxfuse.codegen.kernel import (
+    Call,
+    Kernel,
+    Launcher,
+    Run,
+    Schedule,
+    fused,
+    kernel_for,
+    run_default,
+    staged,
+    without_autocast,
+)
+from fxfuse.codegen.row.spec import Operand
+from fxfuse.codegen.tiles import Bucket, Sizes, Tile, blocks, dot_size, power_of_two
+from fxfuse.ir.expr import COLUMN, IN_SPAN, RESULT, WEIGHT, operand, operands_in
+
+_SKELETON = "fxfuse.codegen.attention.skeleton"
+_MAX_SCORES = 1 << 26  # that the tuner's reference holds at once, if a sequence has no more
+
+
+class Shape(NamedTuple):
+    """What the loop over the keys is compiled for."""
+
+    head_size: Constant  # of a query and a key
+    value_size: Constant
+    head_block: Constant
+    value_block: Constant
+    keys: Constant  # in one step; in the backward pass, also the queries in one step
+    slice: Constant  # of the head, in an fp32 product
+    precision: str
+
+
+class NewTokens(NamedTuple):
+    positions: Vector
+    key: tuple[Strided, ...]
+    value: tuple[Strided, ...]
+    block: Constant
+
+
+class GradientInputs(NamedTuple):
+    q: Strided
+    k: Strided
+    v: Strided
+    d_out: Strided
+    statistics: Strided
+    delta: Strided
+    operands: tuple[Strided, ...]
+
+
+class AttentionKernel(Kernel[AttentionSpec]):
+    def reference(self, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
+        with without_autocast(tensors[0]):
+            return reference.attention(self.spec, tensors, exact=exact)
+
+    def generate(self) -> source.Source:
+        spec, variables = self.spec, _variables(self.spec.operands)
+        formulas = zip(("query_formula", "key_formula", "value_formula"), (spec.query, *(spec.new or ())), strict=False)
+        # Pipelining the edge tiles pays only where they load a mask with rows, and may be many.
+        pipelines_edges = spec.solid_score is not None and any(each.rows for each in spec.operands)
+        return source.fill(
+            _SKELETON,
+            "attention",
+            IN_SLICES=spec.key_dtype.itemsize == 4,
+            ZERO_IF_ALL_MASKED=spec.zero_if_all_masked,
+            HAS_WEIGHT=spec.weight != WEIGHT,
+            LOG_SUM_EXP=spec.statistics == "log-sum-exp",
+            EDGE_STAGES=None if pipelines_edges else 1,
+            solid_score=source.returning([spec.solid_score or spec.score], variables),
+            weighted=source.returning([spec.weight], variables),
+            finish=source.returning([spec.finish], variables),
+            **_shared_with_backward(spec),
+            **{name: heads.code(formula) for name, formula in formulas if formula},
+        )
+
+    def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
+        spec, named = self.spec, self.spec.split(tensors)
+        arguments, sizes = _bind_sizes(named)
+        arguments.update(
+            q=strided(named.q),
+            k=strided(named.k),
+            v=strided(named.v),
+            operands=_all_strided(named.operands),
+            query=None,
+            new=None,
+            out=strided(outputs[0]),
+            partials=None,
+            statistics=outputs[1] if spec.statistics else None,
+        )
+        if spec.query is not None:
+            arguments.update(q=None, query=_all_strided([named.q, *named.tables]))
+            if spec.key_dtype.itemsize == 4:
+                arguments["q"] = strided(
+                    named.q.new_empty((*named.q.shape[:-1], sizes.depth[0]), dtype=spec.query.dtype)
+                )
+        if named.positions is not None:
+            block = Constant(power_of_two(arguments["QUERIES"]))
+            new = NewTokens(vector(named.positions), _all_strided(named.new_key), _all_strided(named.new_value), block)
+            arguments.update(WITH_ASSERTS, new=new)
+        return arguments, sizes
+
+    def constants(self, sizes: Sizes, tile: Tile) -> dict[str, Any]:
+        return {"BLOCK_M": tile.m, "SPLITS": tile.splits, "SHAPE": _shape(sizes, tile)}
+
+    def programs(self, sizes: Sizes, tile: Tile) -> int:
+        return sizes.batches * blocks(sizes.rows, tile.m) * tile.splits
+
+    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+        return tiles.for_gpu(self.spec, sizes, shared_bytes)
+
+    def interpreter_tile(self, sizes: Sizes) -> Tile:
+        return tiles.for_interpreter(self.spec, sizes)
+
+    def launch(self, device: Launcher, call: Call, tile: Tile) -> None:
+        """With splits, each leaves a partial result for its keys, and a second launch merges those."""
+        if tile.splits == 1:
+            device.launch(self.source, call, tile)
+            return
+        spec, (out,) = self.spec, call.outputs
+        partials = out.new_empty((*out.shape[:-1], tile.splits, out.shape[-1]), dtype=torch.float32)
+        statistics = out.new_empty((*out.shape[:-1], tile.splits, 2), dtype=torch.float32)
+        arguments = call.arguments | {"partials": partials, "statistics": statistics}
+        device.launch(self.source, replace(call, arguments=arguments), tile)
+        count = max(operands_in(spec.finish), default=0)
+        merge = MergeSpec(spec.zero_if_all_masked, spec.finish, spec.operands[:count])
+        run_default(device, merge, [partials, statistics, *spec.split(call.tensors).operands[:count], out])
+
+    def schedules(self, call: Call, offered: Sequence[Tile]) -> list[Schedule]:
+        """With several tiles of queries the cache is written first, or one tile would wait for another's keys."""
+        rows = call.sizes.rows if self.spec.new else 0
+        return [fused(t) if rows <= min(t.m, tiles.DECODE_PAIRS) else staged(t, _write_cache) for t in offered]
+
+    def vendor_schedules(self, call: Call) -> list[Schedule]:
+        if self.spec.statistics:
+            return vendor.for_training(self.spec, call.tensors[0], backward=False)
+        return [Schedule("vendor library", vendor.through_sdpa)]
+
+    def with_gradients(self, run: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [backward.attention(run, self.spec, tensors)]
+
+    @property
+    def trains_on_reference(self) -> bool:
+        return self.spec.finish == RESULT  # the reference is then SDPA where it can be
+
+    def bucket(self, call: Call) -> Bucket:
+        return super().bucket(call)._replace(columns=(power_of_two(call.sizes.columns[0]),), precision=dot_precision())
+
+    def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        named = self.spec.split(tensors)
+        return replace(named, q=random_like(named.q), k=random_like(named.k), v=random_like(named.v)).flat()
+
+    def expected(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return _sequence_by_sequence(super().expected, tensors)
+
+    def timed_call(self, call: Call) -> Call:
+        """A decode step's choice serves a whole generation, so its cache counts as three quarters full."""
+        named = self.spec.split(call.tensors)
+        if named.spans is None or self.spec.statistics or call.sizes.rows > tiles.DECODE_PAIRS:
+            return call
+        span = named.spans.new_tensor([0, blocks(3 * named.k.shape[-2], 4), Span.SOLID])
+        return self.bind(replace(named, spans=span.expand_as(named.spans).contiguous()).flat())
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        return self.spec.dtype
+
+
+class MergeKernel(Kernel[MergeSpec]):
+    def reference(self, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
+        raise NotImplementedError("a merge is checked as a part of its attention")
+
+    def generate(self) -> source.Source:
+        finish = source.returning([self.spec.finish], _variables(self.spec.operands))
+        return source.fill(_SKELETON, "merge", ZERO_IF_ALL_MASKED=self.spec.zero_if_all_masked, finish=finish)
+
+    def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
+        partials, statistics, *operands, out = tensors
+        batch, heads, queries, value = (1, 1, *out.shape)[-4:]
+        arguments = {"partials": partials, "statistics": statistics, "operands": _all_strided(operands)}
+        arguments.update(out=strided(out), QUERIES=queries, HEADS=heads, VALUE=value)
+        return arguments, Sizes(partials.shape[-2], (value,), batches=batch * heads * queries)
+
+    def programs(self, sizes: Sizes, tile: Tile) -> int:
+        return sizes.batches
+
+    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+        return [self.interpreter_tile(sizes)]
+
+    def interpreter_tile(self, sizes: Sizes) -> Tile:
+        return Tile(sizes.rows, power_of_two(sizes.columns[0]))
+
+
+class AttentionGradKernel(Kernel[AttentionGradSpec]):
+    def reference(self, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
+        with without_autocast(tensors[0]):
+            return reference.attention_grad(self.spec, tensors)
+
+    def generate(self) -> source.Source:
+        forward, skeleton = self.spec.forward, "fxfuse.codegen.attention.gradient_skeleton"
+        derivatives = source.returning(self.spec.formulas, _variables(forward.operands))
+        return source.fill(skeleton, "attention_grad", derivatives=derivatives, **_shared_with_backward(forward))
+
+    def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
+        named, forward = self.spec.split(tensors), self.spec.split(tensors).forward
+        arguments, sizes = _bind_sizes(forward)
+        read = _all_strided([forward.q, forward.k, forward.v, named.d_out, named.statistics, named.delta])
+        d_q, d_k, d_v, *d_operands = _all_strided(outputs)
+        inputs = GradientInputs._make([*read, _all_strided(forward.operands)])
+        return arguments | {"t": inputs, "d_q": d_q, "d_k": d_k, "d_v": d_v, "d_operands": tuple(d_operands)}, sizes
+
+    def constants(self, sizes: Sizes, tile: Tile) -> dict[str, Any]:
+        return {"BLOCK_M": tile.m, "SHAPE": _shape(sizes, tile)}
+
+    def programs(self, sizes: Sizes, tile: Tile) -> int:
+        return sizes.batches * (blocks(sizes.rows, tile.m) + blocks(sizes.columns[0], tile.m))
+
+    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+        return tiles.backward_for_gpu(self.spec.forward, sizes, shared_bytes)
+
+    def interpreter_tile(self, sizes: Sizes) -> Tile:
+        block = min(dot_size(max(sizes.rows, sizes.columns[0])), 256)
+        return Tile(block, block)
+
+    def vendor_schedules(self, call: Call) -> list[Schedule]:
+        return vendor.for_training(self.spec.forward, call.tensors[0], backward=True) if self.spec.plain_delta else []
+
+    def bucket(self, call: Call) -> Bucket:
+        return kernel_for(self.spec.forward).bucket(call)
+
+    def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """The forward pass's results and `delta` must follow from the other tensors."""
+        named, forward = self.spec.split(tensors), kernel_for(self.spec.forward)
+        given, d_out = forward.test_inputs(named.forward.flat(), random_like), random_like(named.d_out)
+        out, statistics = forward.expected(given)
+        delta = (out.float() * d_out).sum(-1, keepdim=True)
+        return GradientTensors(self.spec.forward.split(given), out, statistics, d_out, delta).flat()
+
+    def expected(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return _sequence_by_sequence(super().expected, tensors)
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        return self.spec.forward.dtype
+
+
+def _variables(operands: Sequence[Operand]) -> dict[str, str]:
+    """The code for what the generated functions read."""
+    variables = {
+        IN_SPAN.name: "(keys.to(tl.int32) >= span[0]) & (keys.to(tl.int32) < span[1])",
+        COLUMN.name: "keys.to(tl.int32)",
+    }
+    for place, each in enumerate(operands):
+        tensor = f"operands[{place}]"
+        address = f"at({tensor}, rows)" if each.rows else f"{tensor}.pointer + rows.batch * {tensor}.batch"
+        masks = ["rows.inside"] if each.rows else []
+        if each.columns:
+            address += f" + keys * {tensor}.column"
+            masks.append("in_keys")
+        variables[operand(place + 1).name] = source.load(address, masks, each.dtype)
+    return variables
+
+
+def _shared_with_backward(spec: AttentionSpec) -> dict[str, Any]:
+    return {
+        "KEY_DTYPE": spec.key_dtype,
+        "DTYPE": spec.dtype,
+        "CAUSAL": spec.causal,
+        "SOLID": Span.SOLID.value,
+        "UNSURE": Span.UNSURE.value,
+        "score": source.returning([spec.score], _variables(spec.operands)),
+    }
+
+
+def _bind_sizes(named: AttentionTensors[Tensor]) -> tuple[dict[str, Any], Sizes]:
+    """The arguments that both directions take."""
+    batch, heads, queries, _ = (1, 1, *named.q.shape)[-4:]
+    key_heads, keys, value = (1, *named.v.shape)[-3:]
+    group, element_bytes = heads // key_heads, max(t.element_size() for t in (named.q, named.k, named.v))
+    spans = None if named.spans is None else strided(named.spans)
+    arguments = {"spans": spans, "QUERIES": queries, "KEYS": keys, "KEY_HEADS": key_heads, "GROUP": group}
+    return arguments, Sizes(queries * group, (keys,), (named.k.shape[-1], value), batch * key_heads, element_bytes)
+
+
+def _shape(sizes: Sizes, tile: Tile) -> Shape:
+    head, value = sizes.depth
+    numbers = (head, value, dot_size(head), dot_size(value), tile.n, tile.k)
+    return Shape._make([*map(Constant, numbers), dot_precision()])
+
+
+def _all_strided(tensors: Sequence[Tensor]) -> tuple[Strided, ...]:
+    return tuple(map(strided, tensors))
+
+
+def _write_cache(device: Launcher, call: Call) -> tuple[AttentionSpec, Sequence[Tensor]]:
+    return reference.write_cache(functools.partial(run_default, device), call.spec, call.tensors)
+
+
+def _sequence_by_sequence(run: Callable[[Sequence[Tensor]], list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The reference stores the scores, which for a whole batch might not fit in memory."""
+    q, k = tensors[:2]
+    if q.dim() < 4 or q.shape[:3].numel() * k.shape[-2] <= _MAX_SCORES:
+        return run(tensors)
+    sequences = ([t[i : i + 1] if t.dim() == 4 and len(t) > 1 else t for t in tensors] for i in range(len(q)))
+    return list(map(torch.cat, zip(*map(run, sequences), strict=True)))

@@ -1,0 +1,264 @@
+"""The attention kernel in Triton, and the kernel that merges its splits.
+
+A program's rows are (query, head) pairs of one key head, so a group of heads reads K and V once. It walks over the keys
+tile by tile, with an online softmax. A solid tile is one whose keys every row sees. The others are edge tiles.
+"""
+
+import triton
+import triton.language as tl
+
+from fxfuse.codegen.heads.skeleton import Rows, at, cache_slots, load_rows, store_rows, within
+
+KEY_DTYPE = tl.constexpr(tl.bfloat16)
+DTYPE = tl.constexpr(tl.bfloat16)
+# An fp32 product runs on scalar units, where a thread holds whole rows of both factors. A whole head would not fit in
+# its registers, so that product takes the head in slices.
+IN_SLICES = tl.constexpr(False)
+CAUSAL = tl.constexpr(False)
+ZERO_IF_ALL_MASKED = tl.constexpr(False)
+HAS_WEIGHT = tl.constexpr(False)  # whether `weighted` changes anything
+LOG_SUM_EXP = tl.constexpr(False)  # whether the statistics hold that, or the peak
+EDGE_STAGES = tl.constexpr(1)
+SOLID = tl.constexpr(0)
+UNSURE = tl.constexpr(2)
+
+
+@triton.jit
+def query_formula(tensors, rows, BLOCK: tl.constexpr):
+    """Generated. Returns the queries, after their norm and rotary embedding."""
+
+
+@triton.jit
+def key_formula(tensors, rows, BLOCK: tl.constexpr):
+    """Generated. Returns the keys to store in the cache."""
+
+
+@triton.jit
+def value_formula(tensors, rows, BLOCK: tl.constexpr):
+    """Generated. Returns the values to store in the cache."""
+
+
+@triton.jit
+def solid_score(v0, operands, rows, span, keys, in_keys):
+    """Generated. Returns the scores of a solid tile from the products `v0`."""
+
+
+@triton.jit
+def score(v0, operands, rows, span, keys, in_keys):
+    """Generated. Returns the scores of any tile from the products `v0`."""
+
+
+@triton.jit
+def weighted(weight, operands, rows, span, keys, in_keys):
+    """Generated. Returns what each key counts for in the second product, for example after dropout."""
+
+
+@triton.jit
+def finish(result, row_peak, row_total, operands, rows):
+    """Generated. Returns what is stored, for example after an attention sink has taken its share."""
+
+
+@triton.jit
+def pairs(index, batch, key_head, QUERIES, GROUP: tl.constexpr):
+    """The rows that a key head's (query, head) pairs number `index` stand for."""
+    return Rows(batch, key_head * GROUP + index % GROUP, (index // GROUP).to(tl.int64), index < QUERIES * GROUP)
+
+
+@triton.jit
+def load_span(spans, rows):
+    """Each row's first key, its end, and its kind of span."""
+    first, end, kind = at(spans, rows), at(spans, rows) + spans.column, at(spans, rows) + 2 * spans.column
+    return tl.load(first, rows.inside, 0), tl.load(end, rows.inside, 0), tl.load(kind, rows.inside, 0)
+
+
+@triton.jit
+def reach(first, end, kind, KEYS):
+    """The range of keys that count for each row."""
+    low = tl.where(kind == UNSURE, 0, tl.where(first < end, first, KEYS))
+    return low, tl.where(kind == UNSURE, KEYS, tl.where(first < end, end, 0))
+
+
+@triton.jit
+def products(q, k, keys, in_keys, rows, SHAPE: tl.constexpr):
+    """`q @ k.T` for one tile of keys. `q` is a block, or with IN_SLICES the tensor."""
+    if IN_SLICES:
+        result = tl.zeros((rows.inside.shape[0], keys.shape[0]), tl.float32)
+        for depth in range(0, SHAPE.head_size, SHAPE.slice):
+            dims = depth + tl.arange(0, SHAPE.slice).to(tl.int64)
+            in_head = within(dims, SHAPE.head_size, SHAPE.slice)
+            q_slice = tl.load(at(q, rows) + dims[None, :] * q.column, rows.inside & in_head[None, :], 0)
+            k_slice = tl.load(
+                k[0] + keys[None, :] * k[1] + dims[:, None] * k[2], in_head[:, None] & in_keys[None, :], 0
+            )
+            result = tl.dot(q_slice.to(tl.float32), k_slice.to(tl.float32), result, input_precision=SHAPE.precision)
+    else:
+        dims = tl.arange(0, q.shape[1]).to(tl.int64)
+        in_head = within(dims, SHAPE.head_size, q.shape[1])
+        k_block = tl.load(k[0] + keys[None, :] * k[1] + dims[:, None] * k[2], in_head[:, None] & in_keys[None, :], 0)
+        result = tl.dot(q, k_block.to(KEY_DTYPE))
+    return result
+
+
+@triton.jit
+def attend(softmax, tile, low, high, factors, operands, rows, span, KEYS, EDGE: tl.constexpr, SHAPE: tl.constexpr):
+    """One step of the online softmax. Only an EDGE tile can hold keys that are masked or past the end."""
+    peak, total, acc = softmax
+    q, k, v = factors
+    keys = tile * SHAPE.keys + tl.arange(0, SHAPE.keys).to(tl.int64)
+    if EDGE:
+        in_keys = keys < high if span is None else (keys >= low) & (keys < high)
+        in_bounds = keys[None, :] < KEYS
+    else:
+        in_keys, in_bounds = tl.full(keys.shape, 1, tl.int1), tl.full((1, 1), 1, tl.int1)
+    product = products(q, k, keys, in_keys, rows, SHAPE)
+    if EDGE:
+        seen = in_keys[None, :] & (keys[None, :] <= rows.tokens) if CAUSAL else in_keys[None, :]
+        scores = tl.where(seen, score(product, operands, rows, span, keys[None, :], in_bounds), float("-inf"))
+    else:
+        scores = solid_score(product, operands, rows, span, keys[None, :], in_bounds)
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+    weight, decay = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
+    dims = tl.arange(0, acc.shape[1]).to(tl.int64)
+    in_value = within(dims, SHAPE.value_size, acc.shape[1])
+    values = tl.load(v[0] + keys[:, None] * v[1] + dims[None, :] * v[2], in_value[None, :] & in_keys[:, None], 0)
+    counts = weight
+    if HAS_WEIGHT:
+        counts = tl.where(in_keys[None, :], weighted(weight, operands, rows, span, keys[None, :], in_bounds), 0.0)
+    acc = tl.dot(counts.to(DTYPE), values.to(DTYPE), acc * decay[:, None], input_precision=SHAPE.precision)
+    return new_peak, total * decay + tl.sum(weight, 1), acc
+
+
+@triton.jit
+def write_cache(k, v, new, batch, key_head, QUERIES, KEYS, SHAPE: tl.constexpr):
+    """There is one tile of queries. Each split stores the same keys and values, so it waits for no other."""
+    tokens = tl.arange(0, new.block)[:, None].to(tl.int64)
+    rows = Rows(batch, key_head, tokens, tokens < QUERIES)
+    slots = cache_slots(new.positions, rows, KEYS)
+    store_rows(k, slots, key_formula(new.key, rows, SHAPE.head_block), SHAPE.head_size)
+    store_rows(v, slots, value_formula(new.value, rows, SHAPE.value_block), SHAPE.value_size)
+
+
+@triton.jit
+def one_head(tensor, batch, head):
+    """A pointer, a row stride and a column stride."""
+    return tensor.pointer + (batch * tensor.batch + head * tensor.head), tensor.row, tensor.column
+
+
+@triton.jit(do_not_specialize=["QUERIES"])
+def attention(
+    q,
+    k,
+    v,
+    operands,
+    spans,
+    query,
+    new,
+    out,
+    partials,
+    statistics,
+    QUERIES,
+    KEYS,
+    KEY_HEADS,
+    GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SHAPE: tl.constexpr,
+):
+    # The last queries start first: under a causal mask they have the most work.
+    program, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
+    tiles = tl.cdiv(QUERIES * GROUP, BLOCK_M)
+    first = (tiles - 1 - program % tiles) * BLOCK_M
+    batch, key_head = (program // tiles).to(tl.int64) // KEY_HEADS, (program // tiles).to(tl.int64) % KEY_HEADS
+    rows = pairs(first + tl.arange(0, BLOCK_M)[:, None], batch, key_head, QUERIES, GROUP)
+
+    # Some row sees the keys from `low` to `high`, and every row those from `solid_low` to `solid_high`.
+    span, low, high, solid_low, solid_high = None, 0, KEYS, 0, KEYS
+    if spans is not None:
+        span = load_span(spans, rows)
+        lows, highs = reach(*span, KEYS)
+        low, high = tl.min(lows), tl.max(highs)
+        solid_low = tl.max(tl.where(span[2] != SOLID, KEYS, span[0]))
+        solid_high = tl.min(tl.where(rows.inside, span[1], KEYS))
+    elif CAUSAL:
+        high = tl.minimum(tl.minimum((first + BLOCK_M - 1) // GROUP + 1, QUERIES), KEYS)
+        solid_high = tl.minimum(first // GROUP + 1, KEYS)
+    begin, end = low // SHAPE.keys, (high + SHAPE.keys - 1) // SHAPE.keys
+    if SPLITS > 1:
+        share = (tl.maximum(end - begin, 0) + SPLITS - 1) // SPLITS
+        begin += split * share
+        end = tl.minimum(end, begin + share)
+    solid_begin = tl.minimum(tl.maximum((solid_low + SHAPE.keys - 1) // SHAPE.keys, begin), end)
+    solid_end = tl.maximum(tl.minimum(solid_high // SHAPE.keys, end), solid_begin)
+
+    if new is not None:
+        write_cache(k, v, new, batch, key_head, QUERIES, KEYS, SHAPE)
+    if IN_SLICES:
+        queries = q
+        if query is not None:  # `q` is scratch memory, from which the slices are read back
+            store_rows(q, rows, query_formula(query, rows, SHAPE.head_block), SHAPE.head_size)
+    elif query is not None:
+        queries = query_formula(query, rows, SHAPE.head_block).to(KEY_DTYPE)
+    else:
+        queries = load_rows(q, rows, SHAPE.head_size, SHAPE.head_block).to(KEY_DTYPE)
+    if new is not None or (query is not None and IN_SLICES):
+        tl.debug_barrier()  # other threads of the block read what this one has stored
+
+    factors = queries, one_head(k, batch, key_head), one_head(v, batch, key_head)
+    peak, total = tl.full((BLOCK_M,), float("-inf"), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    softmax = peak, total, tl.zeros((BLOCK_M, SHAPE.value_block), tl.float32)
+    for tile in range(solid_begin, solid_end):
+        softmax = attend(softmax, tile, low, high, factors, operands, rows, span, KEYS, False, SHAPE)
+    for turn in tl.range(begin, end - (solid_end - solid_begin), num_stages=EDGE_STAGES):
+        tile = tl.where(turn < solid_begin, turn, turn + solid_end - solid_begin)
+        softmax = attend(softmax, tile, low, high, factors, operands, rows, span, KEYS, True, SHAPE)
+    peak, total, acc = softmax
+
+    place = ((batch * KEY_HEADS * GROUP + rows.heads) * QUERIES + rows.tokens) * SPLITS + split
+    if SPLITS > 1:
+        dims = tl.arange(0, SHAPE.value_block)[None, :].to(tl.int64)
+        tl.store(
+            partials + place * SHAPE.value_size + dims,
+            acc,
+            rows.inside & within(dims, SHAPE.value_size, SHAPE.value_block),
+        )
+        tl.store(statistics + place * 2, peak[:, None], rows.inside)
+        tl.store(statistics + place * 2 + 1, total[:, None], rows.inside)
+    else:
+        if statistics is not None:
+            log_total = peak + tl.log(total) if LOG_SUM_EXP else peak
+            rest = tl.where(total == 0.0, 1.0 if ZERO_IF_ALL_MASKED else 0.0, total * tl.exp(peak - log_total))
+            tl.store(statistics + place * 2, log_total[:, None], rows.inside)
+            tl.store(statistics + place * 2 + 1, rest[:, None], rows.inside)
+        if ZERO_IF_ALL_MASKED:
+            total = tl.where(total == 0.0, 1.0, total)
+        store_rows(
+            out, rows, finish(acc / total[:, None], peak[:, None], total[:, None], operands, rows), SHAPE.value_size
+        )
+
+
+@triton.jit(do_not_specialize=["QUERIES"])
+def merge(
+    partials,
+    statistics,
+    operands,
+    out,
+    QUERIES,
+    HEADS,
+    VALUE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    # One program joins the BLOCK_M partial softmaxes of one query and head.
+    index = tl.program_id(0).to(tl.int64)
+    splits, columns = index * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    peaks, totals = tl.load(statistics + splits * 2), tl.load(statistics + splits * 2 + 1)
+    sums = tl.load(partials + splits[:, None] * VALUE + columns[None, :], columns[None, :] < VALUE, 0)
+    peak = tl.max(peaks, 0)
+    decay = tl.exp(peaks - tl.where(peak == float("-inf"), 0.0, peak))
+    total = tl.sum(totals * decay, 0)
+    if ZERO_IF_ALL_MASKED:
+        total = tl.where(total == 0.0, 1.0, total)
+    rows = Rows(index // QUERIES // HEADS, index // QUERIES % HEADS, index % QUERIES, True)
+    result, zero = tl.sum(sums * decay[:, None], 0, keep_dims=True) / total, tl.zeros((1, 1), tl.float32)
+    store_rows(out, rows, finish(result, zero + peak, zero + total, operands, rows), VALUE)

@@ -1,0 +1,174 @@
+"""What an attention and its backward pass compute, and the names of their tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import Generic, Literal
+
+import torch
+from torch import Tensor
+
+from fxfuse.codegen.heads.spec import HeadFormula
+from fxfuse.codegen.kernel import CacheWrite, Spec, T
+from fxfuse.codegen.row.spec import Operand
+from fxfuse.ir.derivative import gradients
+from fxfuse.ir.expr import D_COUNT, DELTA, RESULT, WEIGHT, Expr, operand
+
+
+class Span(IntEnum):
+    """What a query's span says of its keys. A span is three int32: the first key, the end, and one of these."""
+
+    SOLID = 0  # the mask hides every key outside the span, and leaves the scores of those inside as they are
+    MIXED = 1  # the mask hides every key outside the span
+    UNSURE = 2  # the mask may hide every key behind a finite number, so that all of them count
+
+
+@dataclass(frozen=True)
+class AttentionTensors(Generic[T]):
+    q: T
+    k: T
+    v: T
+    operands: list[T] = field(default_factory=list)
+    tables: list[T] = field(default_factory=list)  # what the query's formula reads beside q
+    spans: T | None = None
+    positions: T | None = None
+    new_key: list[T] = field(default_factory=list)
+    new_value: list[T] = field(default_factory=list)
+
+    def flat(self) -> list[T]:
+        optional = [tensor for tensor in (self.spans, self.positions) if tensor is not None]
+        return [self.q, self.k, self.v, *self.operands, *self.tables, *optional, *self.new_key, *self.new_value]
+
+
+@dataclass(frozen=True)
+class AttentionSpec(Spec):
+    """`softmax(score(q @ k.T, *operands)) @ v`, on tensors of shape [batch, heads, length, head size].
+
+    Leading axes may be absent. Operand 0 of `score` is the product, and `operands` are numbered from 1. Their rows are
+    heads and queries, their columns keys. Consecutive query heads share a key head when there are fewer of those.
+
+    `weight` is what a key counts for in the second product: a multiple of its `WEIGHT`. `finish` is what is stored,
+    as a formula of the `RESULT`, the `PEAK` and the `TOTAL`. Both may read the operands, `finish` only those without
+    columns.
+
+    Three more parts are optional.
+
+    - `query` computes q from its tensors.
+    - With `new`, k and v are caches. The two formulas give a key and a value for each query, which are first stored at
+      its position.
+    - With a `solid_score`, each query has a `Span`, and `score` may ask whether a key is `IN_SPAN`. Inside a solid
+      span the two scores are equal.
+
+    With `statistics`, a second result has two numbers for each query: that statistic of its scores, and the sum of
+    `exp(score - that)`. After a log-sum-exp the sum is 1, but for rounding where a finite number hides every key.
+    With the peak, the first result stays in fp32.
+    """
+
+    skeleton = "attention"
+    score: Expr
+    operands: tuple[Operand, ...]
+    key_dtype: torch.dtype  # of the first product's factors
+    dtype: torch.dtype  # of the second product's factors, and of the result
+    causal: bool = False  # query i sees keys 0 to i
+    zero_if_all_masked: bool = False  # as in SDPA; a written-out softmax gives NaN
+    heads_inner: bool = False  # the result lies in memory as [batch, length, heads, head size]
+    query: HeadFormula | None = None
+    new: tuple[HeadFormula, HeadFormula] | None = None
+    solid_score: Expr | None = None
+    weight: Expr = WEIGHT
+    finish: Expr = RESULT
+    statistics: Literal["", "log-sum-exp", "peak"] = ""
+
+    @property
+    def result(self) -> torch.dtype:
+        return torch.float32 if self.statistics == "peak" else self.dtype
+
+    @property
+    def writes_cache(self) -> bool:
+        return self.new is not None
+
+    def cache_write(self, tensors: Sequence[Tensor]) -> CacheWrite | None:
+        named = self.split(tensors)
+        return None if named.positions is None else CacheWrite(named.positions, (named.k, named.v))
+
+    def split(self, tensors: Sequence[T]) -> AttentionTensors[T]:
+        q, k, v, *others = tensors
+        rest = iter(others)
+        operands = [next(rest) for _ in self.operands]
+        tables = [next(rest) for _ in self.query.tensors[1:]] if self.query else []
+        spans = next(rest) if self.solid_score else None
+        positions = next(rest) if self.new else None
+        new_key = [next(rest) for _ in self.new[0].tensors] if self.new else []
+        return AttentionTensors(q, k, v, operands, tables, spans, positions, new_key, list(rest))
+
+    def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        q, _, v = tensors[:3]
+        shape = (*q.shape[:-1], v.shape[-1])
+        out = _heads_inner(q, shape, self.result) if self.heads_inner else q.new_empty(shape, dtype=self.result)
+        return [out, q.new_empty((*q.shape[:-1], 2), dtype=torch.float32)] if self.statistics else [out]
+
+
+@dataclass(frozen=True)
+class GradientTensors:
+    forward: AttentionTensors[Tensor]  # with four axes each
+    out: Tensor
+    statistics: Tensor
+    d_out: Tensor
+    delta: Tensor  # each query's `DELTA`
+
+    def flat(self) -> list[Tensor]:
+        return [*self.forward.flat(), self.out, self.statistics, self.d_out, self.delta]
+
+
+@dataclass(frozen=True)
+class AttentionGradSpec(Spec):
+    """The backward pass of an attention that has `statistics`, and no `query`, `new` or `finish`.
+
+    The results are the gradients of q, k and v, and of the `wanted` operands for each score.
+    """
+
+    skeleton = "attention_grad"
+    forward: AttentionSpec
+    wanted: tuple[int, ...] = ()
+    plain_delta: bool = True  # no gradient of the statistics is in it, so the vendor's library can do without it
+
+    @cached_property
+    def formulas(self) -> list[Expr]:
+        """From a key's probability as `WEIGHT`: what it counts for, and the gradients of its product and `wanted`."""
+        forward, variables = self.forward, [operand(index) for index in (0, *self.wanted)]
+        d_probability = gradients([(forward.weight, D_COUNT)], [WEIGHT])[WEIGHT]
+        found = gradients([(forward.score, WEIGHT * (d_probability - DELTA)), (forward.weight, D_COUNT)], variables)
+        return [forward.weight, *(found.get(variable, WEIGHT * 0.0) for variable in variables)]
+
+    def split(self, tensors: Sequence[Tensor]) -> GradientTensors:
+        return GradientTensors(self.forward.split(tensors[:-4]), *tensors[-4:])
+
+    def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        q, k, _ = tensors[:3]
+        factors = [_heads_inner(q, (q.shape[0], *t.shape[1:]), t.dtype) for t in tensors[:3]]
+        return [*factors, *(q.new_empty((*q.shape[:-1], k.shape[-2]), dtype=torch.float32) for _ in self.wanted)]
+
+
+def _heads_inner(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    _, heads, length, size = shape
+    return like.new_empty_strided(shape, (length * heads * size, size, heads * size, 1), dtype=dtype)
+
+
+@dataclass(frozen=True)
+class MergeSpec(Spec):
+    """Joins the results of an attention whose keys were split among programs. It is never an op of its own.
+
+    The tensors are the unnormalised sums [..., splits, head size], their peaks and totals [..., splits, 2], and the
+    attention's operands and output.
+    """
+
+    skeleton = "merge"
+    zero_if_all_masked: bool
+    finish: Expr = RESULT
+    operands: tuple[Operand, ...] = ()
+
+    def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensors[-1]]

@@ -1,0 +1,79 @@
+"""The tiles that an attention and its backward pass may run with."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fxfuse.codegen.attention.spec import AttentionSpec
+from fxfuse.codegen.tiles import WAVE, Sizes, Tile, dot_size, fitting, power_of_two
+
+DECODE_PAIRS = 32  # of a query and a head, up to which an attention does little but stream K and V
+
+
+def for_gpu(spec: AttentionSpec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+    def shared_estimate(tile: Tile) -> int:
+        """A buffer for each stage of each block that the loop loads. The compiler has the last word."""
+        masks = sum(tile.m * tile.n * operand.dtype.itemsize for operand in spec.operands)
+        factors = tile.m * (tile.k + tile.n) + tile.stages * tile.n * (tile.k + dot_size(sizes.depth[1]))
+        return factors * sizes.element_bytes + tile.stages * masks
+
+    tiles = [replace(tile, splits=1) if spec.statistics else tile for tile in _forward(spec, sizes)]
+    return fitting(tiles, shared_estimate, shared_bytes)
+
+
+def backward_for_gpu(spec: AttentionSpec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+    def shared_estimate(tile: Tile) -> int:
+        return (tile.m + (tile.stages + 1) * tile.n) * sum(map(dot_size, sizes.depth)) * sizes.element_bytes
+
+    return fitting(_backward(spec, sizes), shared_estimate, shared_bytes)
+
+
+def for_interpreter(spec: AttentionSpec, sizes: Sizes) -> Tile:
+    m, n = (min(dot_size(size), 256) for size in (sizes.rows, sizes.columns[0]))
+    return Tile(m, n, dot_size(sizes.depth[0]), splits=1 if spec.statistics else min(_splits(sizes, n), 2))
+
+
+def _forward(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
+    head = dot_size(max(sizes.depth))
+    if 4 in (spec.dtype.itemsize, spec.key_dtype.itemsize):
+        tiles = [Tile(32, 32 if head <= 64 else 16, 0, 2, 8), Tile(32, 32, 0, 2), Tile(64, 32, 0, 2, 8)]
+    elif sizes.rows <= DECODE_PAIRS:
+        default = Tile(32, 64, 0, 2) if head <= 64 else Tile(32, 32, 0, 2, 8)
+        tiles = [default, Tile(32, 64, 0, 2), Tile(32, 128, 0, 2), Tile(32, 32, 0, 3)]
+    elif head <= 64:
+        # Unless 16 divides its rows, a mask is read element by element, with an address in registers for each.
+        n = 64 if not spec.operands else 16 if sizes.columns[0] % 16 else 32
+        tiles = [Tile(64, n, 0, 3), Tile(64, 64, 0, 3), Tile(128, 64, 0, 3, 8), Tile(128, 128, 0, 3, 8)]
+    elif head <= 128:
+        tiles = [Tile(128, 32, 0, 3, 8), Tile(128, 64, 0, 3, 8), Tile(64, 64, 0, 3), Tile(64, 32, 0, 2)]
+    else:
+        tiles = [Tile(32, 32, 0, 2, 8), Tile(64, 32, 0, 3), Tile(64, 32, 0, 2, 8), Tile(128, 32, 0, 2, 8)]
+    # Only a kernel with fp32 keys steps through the head. The others hold all of it.
+    rows, k = dot_size(sizes.rows), 16 if spec.key_dtype.itemsize == 4 else dot_size(sizes.depth[0])
+    tiles = [replace(t, m=min(t.m, rows), k=k, splits=_splits(sizes, t.n)) for t in tiles]
+    splits = [] if sizes.rows > DECODE_PAIRS else [1, max(tiles[0].splits // 2, 1), _splits(sizes, tiles[0].n, waves=4)]
+    smallest = Tile(rows if sizes.rows <= DECODE_PAIRS else 16, 16, k)
+    return [*tiles, *(replace(tiles[0], splits=count) for count in splits), smallest]
+
+
+def _backward(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
+    """A program keeps `m` keys and walks over the queries in steps of `n`, or the other way round."""
+    head = dot_size(max(sizes.depth))
+    if 4 in (spec.dtype.itemsize, spec.key_dtype.itemsize):
+        tiles = [Tile(32 if head <= 64 else 16, 16, 0, 1, 8), Tile(32, 32, 0, 1, 8)]
+    elif head <= 64:
+        n = 16 if any(operand.rows and operand.columns for operand in spec.operands) else 32
+        tiles = [Tile(64, n, 0, 3), Tile(64, 64, 0, 3), Tile(128, 32, 0, 3, 8), Tile(128, 64, 0, 3, 8)]
+    elif head <= 128:
+        tiles = [Tile(64, 32, 0, 2, 8), Tile(128, 32, 0, 3, 8), Tile(64, 32, 0, 3), Tile(64, 64, 0, 2, 8)]
+    else:
+        tiles = [Tile(32, 16, 0, 2, 8), Tile(32, 32, 0, 2, 8), Tile(64, 32, 0, 2, 8)]
+    return [*tiles, Tile(16, 16)]
+
+
+def _splits(sizes: Sizes, keys_per_tile: int, waves: int = 1) -> int:
+    """Enough to fill the GPU, but none for a cache so short that the merge would cost more than it saves."""
+    keys = power_of_two(sizes.columns[0])
+    if sizes.rows > DECODE_PAIRS or keys <= 256:
+        return 1
+    return max(min(waves * WAVE // power_of_two(sizes.batches), keys // keys_per_tile, 64), 1)

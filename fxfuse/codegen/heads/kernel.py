@@ -1,0 +1,102 @@
+"""How a heads spec runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse.codegen import source
+from fxfuse.codegen.arguments import WITH_ASSERTS, strided, vector
+from fxfuse.codegen.heads import backward
+from fxfuse.codegen.heads.spec import HeadFormula, HeadsSpec, Read
+from fxfuse.codegen.kernel import Kernel, Run
+from fxfuse.codegen.tiles import Sizes, Tile, blocks, power_of_two, row_tiles, tallest_tile
+from fxfuse.ir.expr import COLUMN, IN_ROW, WIDTH, dtype_name, evaluate, numbered, operand
+
+
+class HeadsKernel(Kernel[HeadsSpec]):
+    def reference(self, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
+        if self.spec.scatters:
+            *sources, positions, cache = tensors
+            return [cache.index_copy_(-2, positions, evaluated(self.spec.formula, sources))]
+        return [self.spec.allocate(tensors)[0].copy_(evaluated(self.spec.formula, tensors))]
+
+    def generate(self) -> source.Source:
+        formula = self.spec.formula
+        return source.fill("fxfuse.codegen.heads.skeleton", "heads", WIDTH=formula.width, head_formula=code(formula))
+
+    def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
+        batch, heads, tokens, _ = (1, 1, *tensors[0].shape)[-4:]
+        arguments = {
+            "tensors": tuple(map(strided, tensors[: len(self.spec.formula.tensors)])),
+            "out": strided(outputs[0]),
+            "positions": None,
+            "KEYS": None,
+            "ROWS": batch * heads * tokens,
+            "TOKENS": tokens,
+            "HEADS": heads,
+        }
+        if self.spec.scatters:
+            *_, positions, cache = tensors
+            arguments.update(WITH_ASSERTS, positions=vector(positions), KEYS=cache.shape[-2])
+        return arguments, Sizes(batch * heads * tokens, (self.spec.formula.width,))
+
+    def programs(self, sizes: Sizes, tile: Tile) -> int:
+        return blocks(sizes.rows, tile.m)
+
+    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+        return row_tiles(sizes.rows, power_of_two(sizes.columns[0]))
+
+    def interpreter_tile(self, sizes: Sizes) -> Tile:
+        return tallest_tile(sizes.rows, power_of_two(sizes.columns[0]))
+
+    def with_gradients(self, run: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [backward.heads(run, self.spec, tensors)]
+
+
+def evaluated(formula: HeadFormula, tensors: Sequence[Tensor]) -> Tensor:
+    """The formula on PyTorch's ops."""
+    first = tensors[0]
+    variables = numbered([_moved(tensors[read.tensor], read, formula.width) for read in formula.reads])
+    variables[COLUMN.name] = torch.arange(formula.width, device=first.device)
+    variables[IN_ROW.name] = first.new_ones(formula.width, dtype=torch.bool)
+    variables[WIDTH.name] = first.new_full((), formula.width, dtype=torch.float32)
+    (value,) = evaluate([formula.value], variables, first.device)
+    return value.expand(*first.shape[:-1], formula.width).to(formula.dtype)
+
+
+def _moved(tensor: Tensor, read: Read, width: int) -> Tensor:
+    """Outside the read's columns any value will do, since the formula selects another."""
+    if not read.step:
+        return tensor[..., read.offset : read.offset + 1] if tensor.dim() else tensor
+    columns = torch.arange(width, device=tensor.device).clamp(read.first, read.end - 1)
+    return tensor.index_select(-1, (columns + read.shift) // read.repeat * read.step + read.offset)
+
+
+def code(formula: HeadFormula) -> list[str]:
+    """The formula as the body of a function such as the skeleton's `head_formula`."""
+    variables = {COLUMN.name: "columns.to(tl.float32)", WIDTH.name: f"tl.full((1, 1), {formula.width}, tl.float32)"}
+    variables |= {operand(index).name: _load(read, formula) for index, read in enumerate(formula.reads)}
+    lines, (result,) = source.statements([formula.value], variables)
+    return [
+        "columns = tl.arange(0, BLOCK)[None, :]",
+        f"in_row = within(columns, {formula.width}, BLOCK)",
+        *(f"start{index} = at(tensors[{index}], rows)" for index in range(len(formula.tensors))),
+        *lines,
+        f"return tl.where(in_row, {result}, 0.0).to(tl.{dtype_name(formula.dtype)})",
+    ]
+
+
+def _load(read: Read, formula: HeadFormula) -> str:
+    moved = f"(columns + {read.shift})" if read.shift else "columns"
+    for operator, amount, neutral in (("//", read.repeat, 1), ("*", read.step, 1), ("+", read.offset, 0)):
+        if amount != neutral:
+            moved += f" {operator} {amount}"
+    masks = ["rows.inside", f"(columns < {read.end})" if read.end < formula.width else "in_row"]
+    if read.first:
+        masks.append(f"(columns >= {read.first})")
+    address = f"start{read.tensor} + ({moved}).to(tl.int64) * tensors[{read.tensor}].column"
+    return source.load(address, masks, formula.tensors[read.tensor])

@@ -1,0 +1,65 @@
+"""The heads kernel in Triton, and the addressing of [batch, heads, tokens, columns] tensors that attention shares."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+WIDTH = tl.constexpr(64)  # of a head
+
+
+class Rows(NamedTuple):
+    """Some rows of such a tensor. Each field is a scalar, or a block with one element for each row."""
+
+    batch: tl.tensor
+    heads: tl.tensor
+    tokens: tl.tensor
+    inside: tl.tensor
+
+
+@triton.jit
+def at(tensor, rows):
+    return tensor.pointer + (rows.batch * tensor.batch + rows.heads * tensor.head + rows.tokens * tensor.row)
+
+
+@triton.jit
+def within(index, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """`index < SIZE`, in a form that costs nothing if the blocks divide SIZE."""
+    return (index < SIZE) | (SIZE % BLOCK == 0)
+
+
+@triton.jit
+def load_rows(tensor, rows, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)[None, :].to(tl.int64)
+    return tl.load(at(tensor, rows) + columns * tensor.column, rows.inside & within(columns, SIZE, BLOCK), 0)
+
+
+@triton.jit
+def store_rows(tensor, rows, block, SIZE: tl.constexpr):
+    columns = tl.arange(0, block.shape[1])[None, :].to(tl.int64)
+    tl.store(at(tensor, rows) + columns * tensor.column, block, rows.inside & within(columns, SIZE, block.shape[1]))
+
+
+@triton.jit
+def cache_slots(positions, rows, KEYS):
+    """The rows of a cache of KEYS slots to which these tokens go."""
+    slots = tl.load(positions.pointer + rows.tokens * positions.stride, rows.inside, 0)
+    in_cache = (slots >= 0) & (slots < KEYS)
+    tl.device_assert(in_cache, "a position lies outside the cache")
+    return Rows(rows.batch, rows.heads, slots, rows.inside & in_cache)
+
+
+@triton.jit
+def head_formula(tensors, rows, BLOCK: tl.constexpr):
+    """Generated. Returns the result for these rows, with zeros past the head's last column."""
+
+
+@triton.jit(do_not_specialize=["ROWS", "TOKENS"])
+def heads(tensors, out, positions, KEYS, ROWS, TOKENS, HEADS, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    # Heads are innermost, as a projection leaves them, so that a token's heads share its rotary table.
+    index = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    rows = Rows(index // HEADS // TOKENS, index % HEADS, index // HEADS % TOKENS, index < ROWS)
+    block = head_formula(tensors, rows, BLOCK_N)
+    if positions is not None:
+        rows = cache_slots(positions, rows, KEYS)
+    store_rows(out, rows, block, WIDTH)

@@ -1,0 +1,100 @@
+"""What a matmul kernel computes, and the names of its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from fxfuse.codegen.kernel import Linear, Spec, T
+from fxfuse.codegen.row.spec import RowSpec
+from fxfuse.recipe import FP8Recipe
+
+
+@dataclass(frozen=True)
+class Product:
+    """`inputs[input] @ weight.T + bias`."""
+
+    input: int
+    bias: bool
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Products of one width, and the epilogue whose first operands they are.
+
+    `summed` products have no bias and each their own input, and their sum is one operand.
+    """
+
+    products: tuple[Product, ...]
+    epilogue: RowSpec
+    summed: bool = False
+
+    @property
+    def accumulators(self) -> int:
+        return 1 if self.summed else len(self.products)
+
+
+@dataclass(frozen=True)
+class BranchTensors(Generic[T]):
+    linears: list[Linear[T]]  # whose weights are [N, K]
+    operands: list[T]  # of the epilogue, after the products
+
+
+@dataclass(frozen=True)
+class MatmulTensors(Generic[T]):
+    inputs: list[T]
+    branches: list[BranchTensors[T]]
+    prologue: list[T]  # its operands, of which the first is the one input
+
+    def flat(self) -> list[T]:
+        tensors = list(self.inputs)
+        for branch in self.branches:
+            tensors += [t for linear in branch.linears for t in (linear.weight, linear.bias) if t is not None]
+            tensors += branch.operands
+        return tensors + self.prologue[1:]
+
+
+@dataclass(frozen=True)
+class MatmulSpec(Spec):
+    """Branches that share a launch. Inputs and weights are rounded to `dtype` as they are read, unless that is FP8.
+
+    With a `prologue`, the products read its result in place of the one input. A kernel is compiled for its K, unless it
+    takes `any_depth`, as a weight's gradient does: its K counts tokens. With a `recipe`, it trains in FP8.
+    """
+
+    skeleton = "matmul"
+    dtype: torch.dtype
+    inputs: int
+    branches: tuple[Branch, ...]
+    prologue: RowSpec | None = None
+    any_depth: bool = False
+    recipe: FP8Recipe | None = None
+
+    def split(self, tensors: Sequence[T]) -> MatmulTensors[T]:
+        inputs, rest, branches = list(tensors[: self.inputs]), iter(tensors[self.inputs :]), []
+        for branch in self.branches:
+            linears = [Linear(inputs[p.input], next(rest), next(rest) if p.bias else None) for p in branch.products]
+            branches.append(
+                BranchTensors(linears, [next(rest) for _ in branch.epilogue.operands[branch.accumulators :]])
+            )
+        prologue = [*inputs, *(next(rest) for _ in self.prologue.operands[1:])] if self.prologue else []
+        return MatmulTensors(inputs, branches, prologue)
+
+    def linears(self, tensors: Sequence[T]) -> list[Linear[T]]:
+        return [linear for branch in self.split(tensors).branches for linear in branch.linears]
+
+    def after_prologue(self, tensors: Sequence[T], x: T) -> tuple[MatmulSpec, list[T]]:
+        """What is left to do once the prologue has given `x`."""
+        return replace(self, prologue=None), replace(self.split(tensors), inputs=[x], prologue=[]).flat()
+
+    def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        rows = tensors[0].shape[:-1]
+        return [
+            tensors[0].new_empty((*rows, named.linears[0].weight.shape[0]), dtype=output.dtype)
+            for branch, named in zip(self.branches, self.split(tensors).branches, strict=True)
+            for output in branch.epilogue.outputs
+        ]

@@ -1,0 +1,71 @@
+"""The tiles that a matmul may run with."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fxfuse.codegen.matmul.spec import MatmulSpec
+from fxfuse.codegen.tiles import WAVE, Sizes, Tile, close_block, dot_size, fitting, power_of_two
+from fxfuse.ir.limits import FP8
+
+DECODE_ROWS = 16  # up to which a matmul does little but stream its weights
+
+
+def for_gpu(spec: MatmulSpec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+    def shared_estimate(tile: Tile) -> int:
+        """A buffer for each stage of each block that the loop loads. The compiler has the last word."""
+        return tile.stages * tile.k * (tile.m + tile.n * _accumulators(spec)) * sizes.element_bytes
+
+    return fitting(_candidates(spec, sizes), shared_estimate, shared_bytes)
+
+
+def for_interpreter(spec: MatmulSpec, sizes: Sizes) -> Tile:
+    k = max(close_block(max(sizes.depth), 1024), _least_depth(spec))
+    return Tile(min(dot_size(sizes.rows), 256), close_block(max(sizes.columns), 1024), k)
+
+
+def _candidates(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
+    if spec.dtype.itemsize == 4:
+        # Without TF32 the product runs on scalar units, and its factors take registers too.
+        few = [Tile(16, 32, 32, 3), Tile(16, 64, 32, 3), Tile(16, 16, 64, 3)]
+        tiles = few if sizes.rows <= 32 else [Tile(64, 64, 16, 3, 8), Tile(128, 64, 16, 3, 8), Tile(64, 64, 32, 3)]
+    elif sizes.rows <= DECODE_ROWS:
+        narrow, wide = [Tile(16, 16, 256, 4, 2)], [Tile(16, 32, 128, 4), Tile(16, 32, 256, 5), Tile(16, 64, 128, 5)]
+        tiles = [*narrow, *wide] if sum(sizes.columns) < 16 * WAVE else [*wide, *narrow]
+    elif sizes.rows <= 128:
+        m = min(power_of_two(sizes.rows), 64)
+        tiles = [Tile(m, 64, 64, 4), Tile(m, 64, 128, 5), Tile(m, 32, 128, 4), Tile(m, 128, 64, 3)]
+    else:
+        narrow = [Tile(128, 64, 64, 3, 8), Tile(64, 64, 64, 4), Tile(128, 64, 32, 3, 8)]
+        wide = [Tile(128, 128, 64, 3, 8), Tile(128, 128, 64, 5, 8)]
+        tiles = [*narrow, *wide] if _accumulators(spec) > 1 else [*wide, Tile(128, 256, 64, 3, 8), *narrow]
+    if sizes.rows == 1:
+        tiles = [*_one_row_tiles(spec, sizes), *tiles[:2]]
+    if spec.dtype in FP8:  # the same bytes in each step
+        tiles = [tile if tile.m == 1 else replace(tile, k=2 * tile.k) for tile in tiles]
+    depth = max(dot_size(max(sizes.depth)), _least_depth(spec))
+    return [Tile(t.m, t.n, min(t.k, depth), t.stages, t.warps) for t in (*tiles, Tile(16, 32, 32, 2))]
+
+
+def _least_depth(spec: MatmulSpec) -> int:
+    return 32 if spec.dtype in FP8 else 16
+
+
+def _one_row_tiles(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
+    """Memory runs at full speed only with megabytes of loads under way, so narrow weights get more threads a column.
+
+    Each thread loads 64 bytes a step, and keeps a sum for each element of them.
+    """
+    is_narrow = sum(sizes.columns) < 16 * WAVE
+    if sizes.transposed:  # where 16 columns fill a 32-byte sector
+        narrow, wide = [(16, 1, 16), (8, 1, 8)], [(16, 1, 8), (32, 1, 4), (16, 3, 4)]
+    else:  # each program repeats the prologue, so that wants fewer of them
+        narrow, wide = [(2, 1, 4), (4, 1, 4)], [(8, 1, 4), (16, 1, 8), (8, 3, 4)]
+        is_narrow &= spec.prologue is None
+    per_warp = 32 * 64 // sizes.element_bytes // _accumulators(spec)
+    shapes = [*narrow, *wide] if is_narrow else [*wide, *narrow]
+    return [Tile(1, n, per_warp * warps // n, stages, warps) for n, stages, warps in shapes]
+
+
+def _accumulators(spec: MatmulSpec) -> int:
+    return max(branch.accumulators for branch in spec.branches)

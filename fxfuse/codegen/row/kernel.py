@@ -1,0 +1,110 @@
+"""How a row spec runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse.codegen import source
+from fxfuse.codegen.arguments import Matrix, matrix
+from fxfuse.codegen.kernel import Call, Kernel, Launcher, Run
+from fxfuse.codegen.row import backward
+from fxfuse.codegen.row.spec import RowSpec
+from fxfuse.codegen.tiles import Sizes, Tile, blocks, close_block, power_of_two, row_tiles, tallest_tile
+from fxfuse.ir.expr import IN_ROW, WIDTH, evaluate, numbered, operand
+
+_SUMMING_PROGRAMS = 1024  # enough to keep a large GPU's memory busy, and few enough that their sums stay small
+
+
+class RowKernel(Kernel[RowSpec]):
+    def reference(self, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
+        first, variables = tensors[0], numbered(tensors)
+        if self.spec.reduces:
+            variables[IN_ROW.name] = first.new_ones(first.shape[-1], dtype=torch.bool)
+            variables[WIDTH.name] = first.new_full((), first.shape[-1], dtype=torch.float32)
+        values = evaluate([output.value for output in self.spec.outputs], variables, first.device)
+        results = []
+        for value, output in zip(values, self.spec.outputs, strict=True):
+            shape = output.shape(first.shape)
+            value = value.expand(shape) if output.rows else value.expand(first.shape).sum_to_size(shape)
+            results.append(value.to(output.dtype, copy=True, memory_format=torch.contiguous_format))
+        return results
+
+    def generate(self) -> source.Source:
+        return source.fill("fxfuse.codegen.row.skeleton", "row", formulas=formulas(self.spec, loads(self.spec)))
+
+    def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
+        rows, width = tensors[0].shape[:-1], tensors[0].shape[-1]
+        arguments = {
+            "operands": operands(tensors, rows),
+            "outputs": tuple(outputs),
+            "partial_sums": tuple(outputs[index] for index in self.spec.summed),  # which `launch` replaces
+            "M": rows.numel(),
+            "N": width,
+        }
+        return arguments, Sizes(rows.numel(), (width,))
+
+    def programs(self, sizes: Sizes, tile: Tile) -> int:
+        down, across = blocks(sizes.rows, tile.m), blocks(sizes.columns[0], tile.n)
+        return across * (min(down, blocks(_SUMMING_PROGRAMS, across)) if self.spec.summed else down)
+
+    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+        whole = power_of_two(sizes.columns[0])
+        return row_tiles(sizes.rows, whole if self.spec.reduces else min(whole, 1024))
+
+    def interpreter_tile(self, sizes: Sizes) -> Tile:
+        (width,) = sizes.columns
+        return tallest_tile(sizes.rows, power_of_two(width) if self.spec.reduces else close_block(width, 1024))
+
+    def launch(self, device: Launcher, call: Call, tile: Tile) -> None:
+        (width,) = call.sizes.columns
+        count = call.programs(tile) // blocks(width, tile.n)
+        partial_sums = tuple(call.outputs[index].new_empty(count, width) for index in self.spec.summed)
+        device.launch(self.source, replace(call, arguments=call.arguments | {"partial_sums": partial_sums}), tile)
+        for index, sums in zip(self.spec.summed, partial_sums, strict=True):
+            torch.sum(sums, 0, out=call.outputs[index])
+
+    def with_gradients(self, run: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return backward.row(run, self.spec, tensors)
+
+
+def operands(tensors: Sequence[Tensor], rows: torch.Size) -> tuple[Matrix, ...]:
+    """One that varies along only some of the leading axes is expanded to all `rows`."""
+
+    def is_partial(tensor: Tensor) -> bool:
+        return tensor.dim() > 1 and tensor.numel() not in (tensor.shape[-1], tensor.shape[-1] * rows.numel())
+
+    return tuple(matrix(tensor.expand(*rows, -1) if is_partial(tensor) else tensor) for tensor in tensors)
+
+
+def loads(spec: RowSpec, first: int = 0) -> dict[str, str]:
+    """The code for the spec's variables. The tuple `operands` starts with operand number `first`."""
+    variables = {WIDTH.name: "tl.full((1, 1), N, tl.float32)"}
+    for place, each in enumerate(spec.operands[first:]):
+        address, masks = f"operands[{place}].pointer", []
+        if each.rows:
+            address += f" + rows * operands[{place}].row"
+            masks.append("in_batch")
+        if each.columns:
+            address += f" + columns * operands[{place}].column"
+            masks.append("in_row")
+        variables[operand(first + place).name] = source.load(address, masks, each.dtype)
+    return variables
+
+
+def formulas(spec: RowSpec, variables: dict[str, str]) -> list[str]:
+    """The code that evaluates the outputs and stores them."""
+    lines, results = source.statements([output.value for output in spec.outputs], variables)
+    totals: list[str] = []
+    for index, (output, result) in enumerate(zip(spec.outputs, results, strict=True)):
+        if not output.rows:
+            totals.append(f"totals[{len(totals)}] + tl.where(in_batch, {result}, 0.0)")
+        elif output.columns:
+            lines.append(f"tl.store(outputs[{index}] + rows * N + columns, {result}, in_batch & in_row)")
+        else:
+            lines.append(f"tl.store(outputs[{index}] + rows, {result}, in_batch)")
+    return [*lines, f"return [{', '.join(totals)}]"] if totals else lines

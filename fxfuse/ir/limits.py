@@ -1,0 +1,8 @@
+"""The dtypes and sizes that generated kernels take."""
+
+import torch
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+MAX_ROW_WIDTH = 32_768  # a row stays in one block's registers
+MAX_HEAD_SIZE = 256  # a tile of queries and its accumulator stay in one block's registers
