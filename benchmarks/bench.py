@@ -17,15 +17,15 @@ from torch import Tensor
 import fxfuse
 from benchmarks import models
 from benchmarks.cases import require
-from fxfuse.accuracy import compare
 from fxfuse.backend import backend
 from fxfuse.codegen.kernel import kernel_for
 from fxfuse.codegen.tiles import Sizes, Tile
 from fxfuse.ir.limits import FP8
-from fxfuse.runtime import tuner
+from fxfuse.runtime.accuracy import compare
 from fxfuse.runtime.devices import Device, Interpreter, device_for
 from fxfuse.runtime.offline import SHARED_BYTES
 from fxfuse.runtime.schedules import Launch
+from fxfuse.runtime.tuning import tuner
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp16": torch.float16}
 PRECISIONS: dict[str, Any] = {"int8": "int8", "fp8": "fp8", "recipe": fxfuse.FP8Recipe()}

@@ -23,7 +23,7 @@ import transformers
 import fxfuse
 from benchmarks import models
 from benchmarks.cases import require
-from fxfuse import torch_private
+from fxfuse import private
 
 ALLOWED_MICROSECONDS = 50
 CALLS = ("forward", "step")  # a padded batch with no cache; one token on a static cache
@@ -78,7 +78,7 @@ def measure(call: str, layers: int = 32, rounds: int = 200, calls: int = 20) -> 
     }
     runs = {name: functools.partial(each, **_inputs(model, call)) for name, each in contenders.items()}
     # As inputs, floats would cost the dynamic rival a tensor each in every call.
-    with mock.patch.object(torch_private, "inductor", stub), torch._dynamo.config.patch(specialize_float=True):
+    with mock.patch.object(private, "inductor", stub), torch._dynamo.config.patch(specialize_float=True):
         for run in runs.values():
             run()
     best = dict.fromkeys(runs, float("inf"))

@@ -17,8 +17,8 @@ from benchmarks.training import step
 from fxfuse.codegen.attention.spec import AttentionGradSpec, AttentionSpec
 from fxfuse.codegen.kernel import Call, Spec, reference
 from fxfuse.ir.limits import FLOATS
-from fxfuse.runtime import tuner
-from fxfuse.runtime.chooser import Chooser
+from fxfuse.runtime.tuning import tuner
+from fxfuse.runtime.tuning.chooser import Chooser
 
 
 @dataclass(frozen=True)

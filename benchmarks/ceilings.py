@@ -15,7 +15,7 @@ from benchmarks.calls import extent
 from benchmarks.workloads import Workload
 from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.kernel import Spec
-from fxfuse.timing import time_interleaved
+from fxfuse.inspection.timing import time_interleaved
 
 _REPEATS = 10  # in one timed call, so that the launch and the wait do not count
 

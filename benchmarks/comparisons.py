@@ -15,7 +15,7 @@ from benchmarks.bench import PRECISIONS, Bench, require_no_setback
 from benchmarks.cases import Outcome, require
 from benchmarks.contenders import EAGER, OURS, Contender
 from benchmarks.workloads import Workload, prepare
-from fxfuse.timing import time_interleaved
+from fxfuse.inspection.timing import time_interleaved
 
 COMPILED = "compile"
 

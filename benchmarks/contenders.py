@@ -15,8 +15,8 @@ from benchmarks.bench import Bench
 from benchmarks.cases import require
 from benchmarks.hand_written import Decoder
 from benchmarks.workloads import Workload
-from fxfuse.accuracy import tensors_in
-from fxfuse.torch_private import tree_flatten, tree_unflatten
+from fxfuse.private import tree_flatten, tree_unflatten
+from fxfuse.runtime.accuracy import tensors_in
 
 EAGER, OURS, HAND_WRITTEN = "eager", "fxfuse", "hand-written"
 RIVALS = ("default", "reduce-overhead", "max-autotune")

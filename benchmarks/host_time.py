@@ -18,8 +18,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import fxfuse
 from benchmarks import models
-from fxfuse.optimized import OptimizedForward
-from fxfuse.replay import cuda
+from fxfuse.frontend.optimized import OptimizedForward
+from fxfuse.runtime.cuda_graphs import cuda
 
 _FEW = 8
 

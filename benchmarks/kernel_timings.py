@@ -20,8 +20,8 @@ from benchmarks.ceilings import Ceilings, kernel_work, spanned_keys
 from benchmarks.workloads import Workload, prepare, step_inputs
 from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.kernel import Linear, Spec, bind, candidates
-from fxfuse.runtime import tuner
 from fxfuse.runtime.ops import Policy, op_for
+from fxfuse.runtime.tuning import tuner
 
 GENERATED, VENDOR, INDUCTOR, BARE = "generated", "vendor library", "Inductor", "bare"
 

@@ -20,9 +20,9 @@ from torch.fx import GraphModule
 
 from benchmarks import models
 from benchmarks.workloads import step_inputs
+from fxfuse.frontend.survey import survey
 from fxfuse.options import Options
 from fxfuse.passes import capture
-from fxfuse.survey import survey
 
 PHASES = ("prefill", "decode")
 MAX_SECONDS, MAX_GROWTH, DEEPER = 2.0, 12.0, 10

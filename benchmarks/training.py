@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.accuracy import FP32_TOLERANCE, HALF_FACTOR, tensors_in
+from fxfuse.runtime.accuracy import FP32_TOLERANCE, HALF_FACTOR, tensors_in
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def step(
 
 
 def wrong_gradients(actual: Stepped, untouched: Stepped, exact: Stepped | None = None) -> list[str]:
-    """By the tolerances of `fxfuse.accuracy`. In half precision pass the step of an fp32 copy as `exact`.
+    """By the tolerances of `fxfuse.runtime.accuracy`. In half precision pass the step of an fp32 copy as `exact`.
 
     A gradient that is zero in exact arithmetic, such as that of the keys' bias, is only rounding noise. So an error
     under fp32's epsilon times the largest gradient of the step always passes.

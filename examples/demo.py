@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import fxfuse
-from fxfuse.accuracy import compare
+from fxfuse.inspection.timing import time_interleaved
+from fxfuse.runtime.accuracy import compare
 from fxfuse.runtime.schedules import launches
-from fxfuse.timing import time_interleaved
 
 MODEL, PROMPT, TOKENS = "distilbert/distilgpt2", "The best way to learn a language is", 8
 GPU_TOKENS, ROUNDS = 64, 5

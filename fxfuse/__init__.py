@@ -18,8 +18,8 @@ if TYPE_CHECKING:
         scaling_state,
         shard,
     )
-    from fxfuse.recipe import FP8Recipe
-    from fxfuse.remarks import Remark, Report, UnfusedWarning
+    from fxfuse.ir.recipe import FP8Recipe
+    from fxfuse.reports.remarks import Remark, Report, UnfusedWarning
 
 __version__ = "0.1.0"
 __all__ = ["Remark", "Report", "UnfusedWarning", "explain", "is_optimized", "optimize", "report", "restore", "rewrite"]
@@ -32,7 +32,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'fxfuse' has no attribute {name!r}")
     state = random.getstate()  # rich draws from it on import, which would shift a seeded program's numbers
     try:
-        module = "recipe" if name == "FP8Recipe" else "remarks" if name[0].isupper() else "api"
+        module = "ir.recipe" if name == "FP8Recipe" else "reports.remarks" if name[0].isupper() else "api"
         found = getattr(importlib.import_module(f"fxfuse.{module}"), name)
     finally:
         random.setstate(state)

@@ -12,23 +12,25 @@ import torch
 from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
 
-from fxfuse import abilities, torch_private
+from fxfuse import private
 from fxfuse.backend import check_precision
+from fxfuse.checkpoints import loading, saving
+from fxfuse.frontend import abilities
+from fxfuse.frontend.journal import Journal
+from fxfuse.frontend.optimized import Optimization, attach, detach, is_bypassed, optimization_of, unfused
+from fxfuse.frontend.survey import survey
 from fxfuse.integrations import generation, parts
-from fxfuse.journal import Journal
-from fxfuse.optimized import Optimization, attach, detach, is_bypassed, optimization_of, unfused
+from fxfuse.integrations.freeing import weights_to_free
+from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
-from fxfuse.packing import unpack
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.passes.precision import excluded_by
-from fxfuse.precision import freeing, scaling
-from fxfuse.precision.quantised import FORMATS
-from fxfuse.recipe import FP8Recipe
-from fxfuse.release import weights_to_free
-from fxfuse.remarks import Remark, Report
-from fxfuse.sharding import apply, loading, saving, state
-from fxfuse.survey import survey
-from fxfuse.torch_private import tracing
+from fxfuse.private import tracing
+from fxfuse.reports.remarks import Remark, Report
+from fxfuse.sharding import apply, state
+from fxfuse.weights import freeing, scaling
+from fxfuse.weights.packing import unpack
+from fxfuse.weights.quantised import FORMATS
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _BYPASSED = "its forward has been replaced since optimize, and no longer runs fused; call fxfuse.optimize again"
@@ -123,7 +125,7 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
         return gm
     placeholders = gm.graph.find_nodes(op="placeholder")
     if tracing.flattens_inputs(gm):
-        inputs = torch_private.tree_leaves(inputs)
+        inputs = private.tree_leaves(inputs)
     inputs += [node.args[0] for node in placeholders[len(inputs) :] if node.args]
     if len(inputs) != len(placeholders):
         names = ", ".join(str(node.target) for node in placeholders)
@@ -220,7 +222,7 @@ def _check_module(model: object) -> None:
 
 def _check_model(model: torch.nn.Module) -> None:
     _check_module(model)
-    if isinstance(model, torch.jit.ScriptModule) or torch_private.is_compiled_wrapper(model):
+    if isinstance(model, torch.jit.ScriptModule) or private.is_compiled_wrapper(model):
         raise TypeError("expected a plain torch.nn.Module; pass the model as it was before torch.compile or torch.jit")
 
 

@@ -11,18 +11,19 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxfuse import abilities, torch_private
-from fxfuse.journal import Journal
+from fxfuse import private
+from fxfuse.frontend import abilities
+from fxfuse.frontend.journal import Journal
 from fxfuse.options import Options
-from fxfuse.packing import pack
 from fxfuse.passes.buckets import cut_into_buckets
 from fxfuse.passes.capture import rewrite_graph, while_apart
 from fxfuse.passes.checkpoints import run_eagerly
 from fxfuse.passes.intermediates import watch_intermediates
-from fxfuse.precision.quantised import why_no_fp8
-from fxfuse.remarks import Remark, summary
-from fxfuse.replay.replayer import with_cuda_graphs
-from fxfuse.torch_private import ddp, frames
+from fxfuse.private import ddp, frames
+from fxfuse.reports.remarks import Remark, summary
+from fxfuse.runtime.cuda_graphs.replayer import with_cuda_graphs
+from fxfuse.weights.packing import pack
+from fxfuse.weights.quantised import why_no_fp8
 
 
 @dataclass(eq=False)
@@ -42,25 +43,25 @@ class Compiler:
             added = [node.meta["val"] for node in fused.graph.find_nodes(op="placeholder")]
             inputs = [each for place, each in enumerate(example_inputs) if place not in supply.dropped]
             inputs += added[len(inputs) :]
-        if self.options.precision and self.entry and not torch_private.is_whole_frame(gm, self.entry):
+        if self.options.precision and self.entry and not private.is_whole_frame(gm, self.entry):
             # Layers would otherwise share this graph, and with it the choice of what keeps its precision.
             for node, given in zip(gm.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
                 if isinstance(given, torch.nn.Parameter):
-                    torch_private.guard_identity(node)
+                    private.guard_identity(node)
         # A replay would overwrite what the last call has saved for its backward pass.
         options = replace(self.options, cuda_graphs=False) if outcome.trains else self.options
         replayed = with_cuda_graphs(gm, fused, options, self.journal, self.entry)
         cut, pieces = fused, 1
-        if buckets and torch_private.needs_gradients(gm):
+        if buckets and private.needs_gradients(gm):
             cut, pieces = cut_into_buckets(fused, inputs, *buckets)
-        if self.options.compiler == "eager" or torch_private.trains_dtensors(gm):
+        if self.options.compiler == "eager" or private.trains_dtensors(gm):
             compiled = run_eagerly(cut)
         else:
-            inductor = functools.partial(torch_private.inductor, settings=self.inductor_settings)
+            inductor = functools.partial(private.inductor, settings=self.inductor_settings)
             try:
                 compiled = ddp.compile_pieces(cut, inputs, inductor) if pieces > 1 else inductor(fused, inputs)
             except Exception as error:
-                if self.options.strict or torch_private.is_dynamo_signal(error):
+                if self.options.strict or private.is_dynamo_signal(error):
                     raise
                 failure = Remark("failed", "graph", "", "", f"Inductor raised {summary(error)}")
                 compiled, outcome.remarks, outcome.uses = run_eagerly(gm), [failure], []
@@ -69,7 +70,7 @@ class Compiler:
         # Only now, because Dynamo may have restarted on this graph.
         self.journal.add_graph(outcome.remarks, outcome.uses, pieces)
         compiled = self.journal.watched(compiled)
-        if torch_private.needs_gradients(gm):
+        if private.needs_gradients(gm):
             compiled = watch_intermediates(gm, compiled)
         original = run_eagerly(gm)
         if not outcome.uses:
@@ -105,9 +106,9 @@ def backend(
     parsed, _ = abilities.usable(Options.parse({"cuda_graphs": False, **(options or {})}))
     if parsed is None:
         return gm.forward
-    settings = torch_private.inductor_settings(mode) if parsed.compiler == "inductor" else {}
+    settings = private.inductor_settings(mode) if parsed.compiler == "inductor" else {}
     check_precision(parsed, example_inputs, has_model=False)
-    torch_private.add_skipped_guards(gm, example_inputs)
+    private.add_skipped_guards(gm, example_inputs)
     compiler = Compiler(
         replace(parsed, cuda_graphs=False) if settings.get("triton.cudagraphs") else parsed, Journal(), settings
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from fxfuse.recipe import FP8Recipe
+from fxfuse.ir.recipe import FP8Recipe
 
 RULES = ("norm", "projection", "rotary", "attention", "cache", "mlp")
 _CHOICES: dict[str, tuple[Any, ...]] = {

@@ -10,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fxfuse
-from fxfuse.accuracy import compare, in_fp32
+from fxfuse.runtime.accuracy import compare, in_fp32
 from fxfuse.runtime.schedules import launches
 
 STRICT = {"kernels": "triton", "compiler": "eager", "strict": True}

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from fxfuse.garbage import collection_paused
+from fxfuse.runtime.garbage_collector import collection_paused
 
 
 @pytest.fixture(params=[True, False], ids=["collector on", "collector off"])

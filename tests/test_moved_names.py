@@ -23,14 +23,14 @@ WANTS_ALL = {"kernels": "triton", "compiler": "inductor", "precision": "int8"}
 
 @pytest.fixture
 def abilities():
-    return importlib.import_module("fxfuse.abilities")
+    return importlib.import_module("fxfuse.frontend.abilities")
 
 
 @contextlib.contextmanager
 def moved(name):
     """Builtin classes and lazy modules cannot lose an attribute, so the lookup fails in their place."""
-    from fxfuse import abilities
-    from fxfuse.torch_private import names
+    from fxfuse.frontend import abilities
+    from fxfuse.private import names
 
     def steps(wanted, stock=names._steps):
         if f"{wanted}.".startswith(f"{name}."):
@@ -55,7 +55,7 @@ def moved(name):
 
 
 def private_names(abilities):
-    from fxfuse.torch_private import names
+    from fxfuse.private import names
 
     pairs = [(file, name) for file in abilities.FILES for name in names.used_in(file)]
     return [(file, name) for file, name in pairs if re.search(r"\._[a-zA-Z]|experimental|triton.runtime\.", name)]
@@ -69,7 +69,7 @@ def test_this_release_lacks_nothing(abilities):
 
 @pytest.mark.oldest
 def test_each_name_that_moves_gives_one_warning_that_names_it(abilities):
-    from fxfuse.torch_private import names
+    from fxfuse.private import names
 
     # The parents of other names, such as `torch._C`, take too much with them to be deleted from a running torch.
     pairs = private_names(abilities)
@@ -79,7 +79,7 @@ def test_each_name_that_moves_gives_one_warning_that_names_it(abilities):
         model, package = torch.nn.Identity(), sys.modules[name.partition(".")[0]]
         code = compile(file.read_bytes(), file, "exec")
         with moved(name), warnings.catch_warnings(record=True, action="always") as caught:
-            if file.stem != "triton_private":  # which is imported only to run a kernel
+            if file.stem != "triton_api":  # which is imported only to run a kernel
                 exec(code, {"__name__": "builtins"})
             if abilities.ability_of(file, name) is abilities.SHARDING:
                 with pytest.raises(names.MissingNameError, match=re.escape(f"has no {name},")):

@@ -12,9 +12,9 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fxfuse
-from fxfuse import packing
 from fxfuse.passes import pipeline
 from fxfuse.runtime import devices
+from fxfuse.weights import packing
 from tests.runtime.stand_in import StandIn
 from tests.support import STRICT, assert_same
 
@@ -130,7 +130,7 @@ def test_a_model_that_is_unpacked_behind_our_back_stays_right(vendor):
     assert (sharing(fxfuse.restore(twin)), twin.b.weight.data_ptr()) == ([], mine)
 
 
-@pytest.mark.filterwarnings("ignore::fxfuse.remarks.UnfusedWarning")
+@pytest.mark.filterwarnings("ignore::fxfuse.reports.remarks.UnfusedWarning")
 def test_training_works_after_a_first_call_in_inference_mode():
     model = Siblings()
     twin, x = copy.deepcopy(model), torch.randn(3, WIDTH)

@@ -10,7 +10,7 @@ import torch
 
 import fxfuse
 from benchmarks.training import Stepped, wrong_gradients
-from fxfuse.accuracy import relative_error
+from fxfuse.runtime.accuracy import relative_error
 from fxfuse.runtime.schedules import launches
 from tests import random_programs
 from tests.random_programs import SHAPE, N

@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxfuse.passes import capture
 from fxfuse.patterns.origin import module_of, source_of
-from fxfuse.torch_private import tree_leaves
+from fxfuse.private import tree_leaves
 
 _LEFT = {
     "a product": "linear addmm baddbmm matmul mm bmm einsum tensordot _transformer_encoder_layer_fwd",

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from fxfuse.accuracy import tensors_in
 from fxfuse.api import report
 from fxfuse.cli.flags import MODES, Request
 from fxfuse.cli.memory import held_bytes, peak_bytes
 from fxfuse.cli.subject import Subject, load_subject, pick_device
 from fxfuse.cli.terminal import CheckFailed, Terminal, table
 from fxfuse.cli.trial import baseline_of, errors_table, optimised_twin, twin
+from fxfuse.inspection.timing import Timing, time_interleaved
 from fxfuse.options import Options
-from fxfuse.remarks import counted
+from fxfuse.reports.remarks import counted
+from fxfuse.runtime.accuracy import tensors_in
 from fxfuse.runtime.schedules import launches
-from fxfuse.timing import Timing, time_interleaved
 
 _FIRST_CALLS = 3  # a CUDA graph is captured in the second or the third
 _NO_GPU = "Without a GPU, timings of the CPU or of Triton's interpreter mean nothing for the kernels."

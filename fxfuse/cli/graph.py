@@ -8,11 +8,11 @@ from fxfuse.cli.files import write
 from fxfuse.cli.flags import Request
 from fxfuse.cli.subject import META, load_subject, traced
 from fxfuse.cli.terminal import CheckFailed, Terminal
-from fxfuse.history import PASSES, History
 from fxfuse.inspection.dot import as_dot
 from fxfuse.inspection.page import as_page
 from fxfuse.options import Options
-from fxfuse.remarks import escaped
+from fxfuse.passes.history import PASSES, History
+from fxfuse.reports.remarks import escaped
 
 
 def show_graph(

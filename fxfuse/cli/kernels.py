@@ -10,19 +10,19 @@ from typing import Any
 
 from rich.table import Table
 
-from fxfuse import abilities
 from fxfuse.cli.files import write
 from fxfuse.cli.flags import Request, check_choice
 from fxfuse.cli.subject import META, load_subject, traced
 from fxfuse.cli.terminal import Terminal, table
 from fxfuse.codegen.kernel import Call, Spec
 from fxfuse.codegen.tiles import Sizes, Tile
+from fxfuse.frontend import abilities
+from fxfuse.frontend.journal import Use
 from fxfuse.inspection.launches import launches_of
 from fxfuse.inspection.standalone import as_script
 from fxfuse.integrations.errors import BadInput
-from fxfuse.journal import Use
 from fxfuse.options import Options, has_triton
-from fxfuse.remarks import counted, folded_paths, printable
+from fxfuse.reports.remarks import counted, folded_paths, printable
 from fxfuse.runtime.offline import SHARED_BYTES, Compiled, compile_launch
 
 

@@ -12,9 +12,9 @@ from fxfuse.cli import flags
 from fxfuse.cli.files import writable_file, writable_folder
 from fxfuse.cli.flags import MODES, Request, check_choice, check_positive, checked_options, listed
 from fxfuse.cli.terminal import command
-from fxfuse.history import PASSES
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import RULES
+from fxfuse.passes.history import PASSES
 
 _FORMATS = ("text", "json")
 _GRAPH_FORMATS = {".html": "html", ".htm": "html", ".dot": "dot", ".gv": "dot"}

@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from fxfuse.cli.subject import Subject
 from fxfuse.cli.terminal import Terminal, table
 from fxfuse.integrations.errors import BadInput
-from fxfuse.remarks import Remark, Report, counted, folded_paths, printable, unnumbered
+from fxfuse.reports.remarks import Remark, Report, counted, folded_paths, printable, unnumbered
 from fxfuse.sharding.plan import Block
 from fxfuse.sharding.planner import make_plan
 

@@ -12,11 +12,13 @@ from typing import Any
 import psutil
 import torch
 
-from fxfuse import abilities, torch_private
+from fxfuse import private
 from fxfuse.api import restore
 from fxfuse.cli.factory import Inputs, call_factory, names_factory
 from fxfuse.cli.flags import Request
 from fxfuse.cli.terminal import Terminal
+from fxfuse.frontend import abilities
+from fxfuse.frontend.survey import Survey, stand_ins, survey
 from fxfuse.inspection.layers import find_layers
 from fxfuse.integrations.checkpoints import open_checkpoint, quantization_method
 from fxfuse.integrations.errors import BadInput, as_bad_input
@@ -24,8 +26,7 @@ from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
 from fxfuse.integrations.library import is_transformers_model, no_bars_in_a_pipe
 from fxfuse.ir.expr import dtype_name
 from fxfuse.options import Options
-from fxfuse.remarks import Remark, counted
-from fxfuse.survey import Survey, stand_ins, survey
+from fxfuse.reports.remarks import Remark, counted
 
 META = torch.device("meta")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -160,7 +161,7 @@ def _from_factory(request: Request, device: torch.device, dtype: torch.dtype | N
     model: Any
     model, inputs = call_factory(request.model)
     kind = type(model).__name__
-    if isinstance(model, torch.jit.ScriptModule) or torch_private.is_compiled_wrapper(model):
+    if isinstance(model, torch.jit.ScriptModule) or private.is_compiled_wrapper(model):
         raise BadInput(f"{request.model} returned a compiled model", "Return it as it was before compiling.")
     if inputs is None and not is_transformers_model(model):
         raise BadInput(f"{request.model} returned a {kind} without inputs", "Return (model, args) or (model, kwargs).")
@@ -179,8 +180,8 @@ def _from_factory(request: Request, device: torch.device, dtype: torch.dtype | N
 
 
 def _moved(inputs: Inputs, device: torch.device | None, dtype: torch.dtype | None) -> Inputs:
-    leaves, structure = torch_private.tree_flatten(inputs)
+    leaves, structure = private.tree_flatten(inputs)
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, torch.Tensor):
             leaves[index] = leaf.detach().to(device=device, dtype=dtype if leaf.is_floating_point() else None)
-    return torch_private.tree_unflatten(leaves, structure)
+    return private.tree_unflatten(leaves, structure)

@@ -11,13 +11,13 @@ import torch
 from rich.table import Table
 from rich.text import Text
 
-from fxfuse.accuracy import Comparison, compare, in_fp32, tensors_in
 from fxfuse.api import optimize
 from fxfuse.cli.subject import Subject
 from fxfuse.cli.terminal import Terminal, table
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.options import Options
-from fxfuse.remarks import escaped, printable
+from fxfuse.reports.remarks import escaped, printable
+from fxfuse.runtime.accuracy import Comparison, compare, in_fp32, tensors_in
 
 
 @dataclass(frozen=True)

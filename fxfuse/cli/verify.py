@@ -11,19 +11,19 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from fxfuse import abilities
-from fxfuse.accuracy import Comparison
 from fxfuse.api import report
 from fxfuse.cli.flags import Request
 from fxfuse.cli.subject import Subject, load_subject, pick_device
 from fxfuse.cli.terminal import CheckFailed, Terminal, table
 from fxfuse.cli.trial import baseline_of, call, errors_table, optimised_twin, verdict_cells
-from fxfuse.history import Rewrite
+from fxfuse.frontend import abilities
+from fxfuse.frontend.survey import survey
 from fxfuse.inspection.audit import Audit, Finding, KernelRaised
 from fxfuse.options import Options
-from fxfuse.remarks import at_source, counted, escaped, folded_paths, printable, unnumbered
+from fxfuse.passes.history import Rewrite
+from fxfuse.reports.remarks import at_source, counted, escaped, folded_paths, printable, unnumbered
+from fxfuse.runtime.accuracy import Comparison
 from fxfuse.runtime.schedules import Launch, launches
-from fxfuse.survey import survey
 
 
 def check_model(terminal: Terminal, request: Request, options: Options, device_name: str | None) -> None:

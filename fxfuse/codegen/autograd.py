@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxfuse.torch_private import base_of
-from fxfuse.torch_private.batching import for_each_sample
+from fxfuse.private import base_of
+from fxfuse.private.batching import for_each_sample
 
 Gradients = Sequence[Tensor | None]
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.fx import Interpreter, Node
 from torch.fx.node import map_aggregate
 
-from fxfuse.accuracy import Comparison, compare
-from fxfuse.history import History, Rewrite
+from fxfuse.passes.history import History, Rewrite
 from fxfuse.patterns.effects import written_by
-from fxfuse.remarks import summary
+from fxfuse.reports.remarks import summary
+from fxfuse.runtime.accuracy import Comparison, compare
 
 _HALVES = (torch.float16, torch.bfloat16)
 

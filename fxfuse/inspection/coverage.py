@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Collection, Iterable, Sequence
 
-from fxfuse.remarks import Remark
+from fxfuse.reports.remarks import Remark
 
 
 def is_under(path: str, patterns: Iterable[str]) -> bool:

@@ -9,10 +9,10 @@ from typing import Any
 
 import pygraphviz
 
-from fxfuse.history import History
 from fxfuse.inspection.figure import Box, Figure, Stage
 from fxfuse.inspection.noise import no_stderr
-from fxfuse.remarks import escaped
+from fxfuse.passes.history import History
+from fxfuse.reports.remarks import escaped
 
 # A line and a fill for each rule. The numbers tell groups apart too, for those who cannot tell the colours.
 COLOURS = {

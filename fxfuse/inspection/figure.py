@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from fxfuse.history import PASSES, History, Rewrite
 from fxfuse.inspection.launches import launches_of, tensors_of, working
 from fxfuse.ir.expr import dtype_name
+from fxfuse.passes.history import PASSES, History, Rewrite
 from fxfuse.patterns.nodes import aten, first_input, is_op, shape
 from fxfuse.patterns.origin import module_of
-from fxfuse.remarks import Remark
-from fxfuse.torch_private import formula
+from fxfuse.private import formula
+from fxfuse.reports.remarks import Remark
 
 _LINE_WIDTH = 42
 _SHORT_NAMES = {"scaled_dot_product_attention": "SDPA"}

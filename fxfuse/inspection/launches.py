@@ -13,13 +13,13 @@ from torch.fx import Graph, Node, map_arg
 
 from fxfuse.codegen.kernel import Call
 from fxfuse.codegen.tiles import Tile
-from fxfuse.history import History
+from fxfuse.frontend.journal import Use
 from fxfuse.inspection.layers import Section, sections
-from fxfuse.journal import Use
+from fxfuse.passes.history import History
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import aten, first_input, is_op, value
+from fxfuse.private import OpOverload, faking, hint, schema, storage_of, tree_leaves
 from fxfuse.runtime.offline import Absent
-from fxfuse.torch_private import OpOverload, faking, hint, schema, storage_of, tree_leaves
 
 DEFAULT_TARGET = "sm_90"
 _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)

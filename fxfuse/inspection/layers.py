@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from fxfuse.history import History
+from fxfuse.passes.history import History
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,15 @@ from pygments.lexers import PythonLexer
 from torch.fx import Node
 
 from fxfuse import __version__
-from fxfuse.history import History
+from fxfuse.frontend.survey import Survey
 from fxfuse.inspection.dot import COLOURS, MISSED, as_svg
 from fxfuse.inspection.figure import Figure, Stage, op_name, types_of, weight_behind
 from fxfuse.inspection.launches import by_section, launches_of
 from fxfuse.inspection.layers import Section, sections
 from fxfuse.inspection.templating import template
+from fxfuse.passes.history import History
 from fxfuse.patterns.origin import source_of
-from fxfuse.remarks import code_at, counted, escaped, folded_paths
-from fxfuse.survey import Survey
+from fxfuse.reports.remarks import code_at, counted, escaped, folded_paths
 
 _SIDES = {"before": "group", "after": "clean-up"}
 _MAX_NODES = 400  # in one figure, since the time for a layout grows much faster than its size

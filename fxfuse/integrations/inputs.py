@@ -14,7 +14,7 @@ from transformers import Cache, StaticCache
 from transformers.cache_utils import StaticLayer
 
 from fxfuse.integrations.errors import BadInput
-from fxfuse.torch_private import tree_leaves
+from fxfuse.private import tree_leaves
 
 DEFAULT_BATCH = 2
 DEFAULT_LENGTH = 16

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fxfuse import torch_private
+from fxfuse import private
 from fxfuse.patterns.effects import Storages
 from fxfuse.patterns.nodes import is_parameter
-from fxfuse.torch_private import ddp, hint
+from fxfuse.private import ddp, hint
 
 
 def cut_into_buckets(
@@ -47,7 +47,7 @@ def cut_into_buckets(
 
 def _allowed_starts(graph: Graph, position: Mapping[Node, int]) -> Iterator[Node]:
     """The nodes before which all that is still to be read can be a result of one graph and an input of the next."""
-    storages, without_gradients = Storages(graph), set(torch_private.without_gradients(graph, enabled=True))
+    storages, without_gradients = Storages(graph), set(private.without_gradients(graph, enabled=True))
     barred_until = -1
     for node, index in position.items():
         if index > barred_until and node not in without_gradients:
@@ -59,5 +59,5 @@ def _allowed_starts(graph: Graph, position: Mapping[Node, int]) -> Iterator[Node
 def _can_cross(node: Node, storages: Storages) -> bool:
     value = ddp.traced_value(node)
     if not isinstance(value, torch.Tensor):  # `split` enters an autocast region again in each piece
-        return torch_private.switches_mode(node) or (isinstance(value, torch.SymInt) and hint(value) is not None)
+        return private.switches_mode(node) or (isinstance(value, torch.SymInt) and hint(value) is not None)
     return None not in map(hint, value.shape) and not storages.is_written(node) and not is_parameter(node)

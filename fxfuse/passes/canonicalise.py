@@ -33,7 +33,7 @@ from fxfuse.patterns.nodes import (
     sizes,
     value,
 )
-from fxfuse.torch_private import ASSERT_METADATA, OpOverload, formula, schema, storage_of, under_autocast
+from fxfuse.private import ASSERT_METADATA, OpOverload, formula, schema, storage_of, under_autocast
 
 _VIEWS = (aten.alias, aten.view, aten.reshape, aten.slice, aten.expand, aten.permute, aten.flatten, aten.squeeze)
 _CONVERSIONS = (aten.to, aten.type_as, aten.contiguous)

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxfuse import torch_private
-from fxfuse.journal import Journal
+from fxfuse import private
+from fxfuse.frontend.journal import Journal
+from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
 from fxfuse.passes.checkpoints import fold_checkpoints
 from fxfuse.passes.opaque import vmaps_hidden, writes_inside_vmap
 from fxfuse.passes.pipeline import Outcome, fuse
 from fxfuse.passes.standalone import Standalone, UnlikeExampleError
 from fxfuse.patterns.nodes import aten, is_op
-from fxfuse.precision.quantised import is_freed
-from fxfuse.precision.supply import Supply
-from fxfuse.recipe import FP8Recipe
-from fxfuse.remarks import Remark, summary
-from fxfuse.torch_private import tracing
+from fxfuse.private import tracing
+from fxfuse.reports.remarks import Remark, summary
+from fxfuse.weights.quantised import is_freed
+from fxfuse.weights.supply import Supply
 
 SHARES_MEMORY = Remark("declined", "graph", "", "", "its inputs share memory, which they did not when it was compiled")
 
@@ -30,11 +30,11 @@ def rewrite_graph(
     gm: GraphModule, inputs: Sequence[Any], options: Options, journal: Journal, *, guarded: bool
 ) -> tuple[GraphModule, Outcome]:
     """`gm` itself is never changed. Dynamo's guards tie a `guarded` graph to the grad mode of its trace."""
-    from_dynamo = torch_private.is_from_dynamo(gm)
-    trains = from_dynamo and torch_private.needs_gradients(gm)
+    from_dynamo = private.is_from_dynamo(gm)
+    trains = from_dynamo and private.needs_gradients(gm)
     grad_mode = torch.is_grad_enabled() if trains else None if guarded else True
     # A freed weight is a tensor subclass too, but one that the passes take apart.
-    leaves = torch_private.tree_leaves(list(inputs))
+    leaves = private.tree_leaves(list(inputs))
     leaves = [leaf for leaf in leaves if not (guarded and is_freed(leaf) and not leaf.requires_grad)]
     if reason := tracing.why_untraceable(gm, leaves):
         return gm, Outcome([Remark("declined", "graph", "", "", reason)])
@@ -63,12 +63,12 @@ def rewrite_graph(
             outcome.supply = Supply()
         if from_dynamo and any(use.op.policy.differentiable for use in outcome.uses):  # it defines its parts as traced
             with traced.graph.inserting_before(traced.graph.output_node()):
-                traced.graph.call_function(torch_private.bypass_autograd_cache)
+                traced.graph.call_function(private.bypass_autograd_cache)
             traced.recompile()
         outcome.kept_apart = apart if outcome.uses else []
         return (finish() if outcome.uses else gm), outcome
     except Exception as error:
-        if options.strict or torch_private.is_dynamo_signal(error):
+        if options.strict or private.is_dynamo_signal(error):
             raise
         return gm, Outcome([Remark("failed", "graph", "", "", summary(error))])
 
@@ -123,7 +123,7 @@ def while_apart(
 
 
 def _are_apart(inputs: Sequence[Any], places: Sequence[int]) -> bool:
-    return torch_private.count_storages(map(inputs.__getitem__, places)) == len(places)
+    return private.count_storages(map(inputs.__getitem__, places)) == len(places)
 
 
 def _keep_apart(gm: GraphModule, inputs: Sequence[Any]) -> list[int]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch.utils.checkpoint
 from torch.fx import Graph, GraphModule, Node
 
-from fxfuse.torch_private import tracing
+from fxfuse.private import tracing
 
 
 def fold_checkpoints(gm: GraphModule) -> None:

@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 from fxfuse.passes.edit import Builder, remove_dead
 from fxfuse.patterns.effects import Storages, is_barrier, written_by
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, rank, shape, value
-from fxfuse.torch_private import FOREACH_ADD, FOREACH_ADD_, formula, switches_mode
+from fxfuse.private import FOREACH_ADD, FOREACH_ADD_, formula, switches_mode
 
 
 def batch_counters(graph: Graph) -> None:

@@ -18,7 +18,7 @@ from fxfuse.patterns.origin import module_of, source_of
 from fxfuse.patterns.pointwise import operands_of
 from fxfuse.patterns.projections import Linear
 from fxfuse.patterns.rotary import Heads
-from fxfuse.remarks import Kind, Remark
+from fxfuse.reports.remarks import Kind, Remark
 
 
 def remark(kind: Kind, rule: str, node: Node, reason: str, paths: Mapping[int, str]) -> Remark:

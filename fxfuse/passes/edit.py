@@ -10,7 +10,7 @@ from torch.fx import Graph, Node, map_arg
 
 from fxfuse.patterns.effects import is_pure
 from fxfuse.patterns.nodes import agree, aten, dtype, memory_order, rank, shape, value
-from fxfuse.torch_private import faking, schema, tree_flatten
+from fxfuse.private import faking, schema, tree_flatten
 
 _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "under_autocast")
 

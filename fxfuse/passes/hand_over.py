@@ -11,9 +11,9 @@ from torch.fx import Node
 from fxfuse.passes.edit import Builder, inverse
 from fxfuse.passes.lower import Lowered
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, rank, value
+from fxfuse.private import faking, storage_of
 from fxfuse.runtime.ops import Op
 from fxfuse.runtime.snapshot import SNAPSHOT
-from fxfuse.torch_private import faking, storage_of
 
 
 def hand_over(

@@ -17,7 +17,7 @@ from fxfuse.patterns.norm import Norm
 from fxfuse.patterns.origin import module_of
 from fxfuse.patterns.pointwise import constant, is_pointwise
 from fxfuse.patterns.projections import Linear
-from fxfuse.torch_private import GROUPED_MM, OpOverload, schema
+from fxfuse.private import GROUPED_MM, OpOverload, schema
 
 _PRODUCTS = (aten.matmul, aten.baddbmm, aten.einsum, GROUPED_MM)
 _SELECTIONS = (aten.index, aten.index_select, aten.gather)

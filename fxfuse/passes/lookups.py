@@ -12,7 +12,7 @@ from fxfuse.passes.edit import Builder
 from fxfuse.passes.recognise import Around
 from fxfuse.patterns.effects import is_barrier, is_pure
 from fxfuse.patterns.nodes import RESHAPES, aten, dtype, first_input, is_getitem, is_op, is_tensor, shape, value
-from fxfuse.torch_private import FOREACH_MUL, storage_of
+from fxfuse.private import FOREACH_MUL, storage_of
 
 _VIEWS = (*RESHAPES, aten.permute, aten.expand, aten.split, aten.split_with_sizes, aten.chunk)
 

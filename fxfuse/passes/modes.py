@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 from fxfuse.passes.edit import Builder
 from fxfuse.patterns.effects import is_pure, written_by
 from fxfuse.patterns.nodes import aten, dtype, is_tensor
-from fxfuse.torch_private import without_gradients
+from fxfuse.private import without_gradients
 
 
 def detach_into_no_grad(graph: Graph, *, enabled: bool) -> None:

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fxfuse.passes.edit import Builder
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_getitem, is_op, rank, value
-from fxfuse.torch_private import ENCODER_LAYER, NATIVE_ATTENTION
+from fxfuse.private import ENCODER_LAYER, NATIVE_ATTENTION
 
 _PADDING = 1  # the `mask_type` of a [batch, keys] mask
 

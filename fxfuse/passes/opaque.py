@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from fxfuse.patterns.effects import written_by
-from fxfuse.torch_private.tracing import inside_vmap
+from fxfuse.private.tracing import inside_vmap
 
 
 def _hidden(*args: Any, **kwargs: Any) -> None:

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxfuse import torch_private
+from fxfuse import private
 from fxfuse.codegen.matmul.scaled import Scaled, rescaled, rows_in_fp8
 from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
+from fxfuse.frontend.journal import Journal
 from fxfuse.ir.expr import operand
 from fxfuse.ir.limits import MAX_ROW_WIDTH
-from fxfuse.journal import Journal
+from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
 from fxfuse.passes.edit import Builder
 from fxfuse.passes.recognise import Recognised
@@ -35,9 +36,8 @@ from fxfuse.patterns.nodes import (
 )
 from fxfuse.patterns.origin import module_of
 from fxfuse.patterns.projections import Linear
-from fxfuse.precision.quantised import FORMATS, Quantised, why_no_fp8
-from fxfuse.precision.supply import Supply
-from fxfuse.recipe import FP8Recipe
+from fxfuse.weights.quantised import FORMATS, Quantised, why_no_fp8
+from fxfuse.weights.supply import Supply
 
 Call = Callable[..., list[Node]]
 
@@ -192,11 +192,11 @@ class Precision:
     def _input(self, name: str, like: Node, sizes: Sequence[int], held: torch.dtype) -> Node:
         with self.graph.inserting_after(self.graph.find_nodes(op="placeholder")[-1]):
             node = self.graph.placeholder(name)
-        with torch_private.faking(value(like)), torch.inference_mode(False):
+        with private.faking(value(like)), torch.inference_mode(False):
             node.meta.update(
                 val=torch.empty(sizes, dtype=held, device=value(like).device), is_parameter=name != "amaxes"
             )
-        torch_private.mark_added_input(node)
+        private.mark_added_input(node)
         return node
 
 

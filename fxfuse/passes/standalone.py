@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from fxfuse.remarks import UnfusedWarning
-from fxfuse.torch_private import tracing, tree_flatten, tree_leaves, tree_unflatten
+from fxfuse.private import tracing, tree_flatten, tree_leaves, tree_unflatten
+from fxfuse.reports.remarks import UnfusedWarning
 
 
 class UnlikeExampleError(ValueError):

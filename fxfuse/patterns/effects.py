@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, value
-from fxfuse.torch_private import OpOverload, schema, storage_of, tree_leaves
+from fxfuse.private import OpOverload, schema, storage_of, tree_leaves
 
 # These update their running statistics, though their schemas do not say so.
 _UNDECLARED_WRITERS = (aten.batch_norm, aten.native_batch_norm, aten.instance_norm, aten.cudnn_batch_norm)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fxfuse.ir.expr import WIDTH, Expr, Value, apply, extreme, number, row_sum, truth, where
-from fxfuse.torch_private import untraced
+from fxfuse.private import untraced
 
 aten = torch.ops.aten
 exp, expm1, log, log1p, tanh = (partial(apply, name) for name in ("exp", "expm1", "log", "log1p", "tanh"))

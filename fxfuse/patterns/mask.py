@@ -27,7 +27,7 @@ from fxfuse.patterns.nodes import (
     value,
 )
 from fxfuse.patterns.pointwise import constant, is_pointwise
-from fxfuse.torch_private import formula
+from fxfuse.private import formula
 
 _AND = (aten.__and__, aten.logical_and, aten.bitwise_and)
 _OR = (aten.__or__, aten.logical_or, aten.bitwise_or)

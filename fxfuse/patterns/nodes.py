@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxfuse.ir.limits import FLOATS
-from fxfuse.torch_private import OpOverload, formula, hint, schema
+from fxfuse.private import OpOverload, formula, hint, schema
 
 aten = torch.ops.aten
 RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze)

@@ -28,7 +28,7 @@ from fxfuse.patterns.nodes import (
     why_unsupported,
 )
 from fxfuse.patterns.pointwise import between, constant, is_pointwise, is_row_reduction, operands_of, reduced_axes
-from fxfuse.torch_private import hint
+from fxfuse.private import hint
 
 _MAX_STEPS = 12  # from the statistic to the scaled row; real norms take up to five
 

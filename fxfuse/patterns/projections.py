@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from fxfuse.patterns.nodes import Miss, arguments, aten, first_input, is_op, is_parameter, rank, shape, why_unsupported
-from fxfuse.torch_private import GROUPED_MM
+from fxfuse.private import GROUPED_MM
 
 _OTHER_PRODUCTS = (GROUPED_MM, aten.baddbmm, aten.einsum, aten.tensordot, aten.bilinear)
 

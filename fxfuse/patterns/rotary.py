@@ -19,7 +19,7 @@ from fxfuse.patterns.columns import is_shuffle, is_split, moved_from
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, rank, shape, value, why_unsupported
 from fxfuse.patterns.norm import Norm
 from fxfuse.patterns.pointwise import is_pointwise, is_readable, operands_of
-from fxfuse.torch_private import hint
+from fxfuse.private import hint
 
 _MAX_NODES = 48
 

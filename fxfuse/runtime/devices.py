@@ -13,7 +13,7 @@ import torch
 from fxfuse.codegen.kernel import Call, Launcher, Schedule, Spec, kernel_for
 from fxfuse.codegen.source import Source
 from fxfuse.codegen.tiles import Sizes, Tile
-from fxfuse.runtime.capture import TIMER_PRIORITY, capture
+from fxfuse.runtime.cuda_graphs.capture import TIMER_PRIORITY, capture
 from fxfuse.runtime.loader import TRITON_LOCK, load
 from fxfuse.runtime.schedules import Launch, announce
 
@@ -41,10 +41,10 @@ class Interpreter:
     def launch(
         self, source: Source, call: Call, tile: Tile, watcher: Callable[[np.ndarray], None] | None = None
     ) -> None:
-        from fxfuse.runtime import triton_private
+        from fxfuse.private import triton_api
 
         with TRITON_LOCK:
-            triton_private.interpret(load(source), call.programs(tile), call.keywords(tile), watcher)
+            triton_api.interpret(load(source), call.programs(tile), call.keywords(tile), watcher)
         announce([Launch(source.name, call.spec, tile)])
 
     def identity(self) -> str | None:
@@ -98,17 +98,17 @@ class Gpu:
 
     def launcher(self, source: Source, call: Call, tile: Tile) -> tuple[Callable[..., None], list[Any]]:
         """The compiled kernel as a function, and this call's arguments. Both need this device to be current."""
-        from fxfuse.runtime import triton_private
+        from fxfuse.private import triton_api
 
         with TRITON_LOCK:
-            return triton_private.launcher(load(source), call.programs(tile), call.keywords(tile), self.device.index)
+            return triton_api.launcher(load(source), call.programs(tile), call.keywords(tile), self.device.index)
 
     def compile(self, launches: Sequence[tuple[Call, Tile]]) -> None:
         """Side by side, ahead of their launches."""
-        from fxfuse.runtime import triton_private
+        from fxfuse.private import triton_api
 
         with TRITON_LOCK, torch.cuda.device(self.device):
-            triton_private.compile_together([(load(call.source), call.keywords(tile)) for call, tile in launches])
+            triton_api.compile_together([(load(call.source), call.keywords(tile)) for call, tile in launches])
 
     def identity(self) -> str | None:
         gpu = torch.cuda.get_device_properties(self.device)

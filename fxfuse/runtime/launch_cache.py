@@ -19,9 +19,9 @@ from fxfuse.codegen.arguments import map_arguments, tensors_in
 from fxfuse.codegen.kernel import Call, Schedule, Spec
 from fxfuse.codegen.source import Source
 from fxfuse.codegen.tiles import Sizes, Tile
+from fxfuse.private import launching, storage_of
 from fxfuse.runtime.devices import Gpu
 from fxfuse.runtime.schedules import Launch, announce
-from fxfuse.torch_private import launching, storage_of
 
 
 def key_for(tensors: Sequence[Tensor]) -> Hashable:

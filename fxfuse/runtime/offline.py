@@ -54,15 +54,15 @@ def compile_offline(spec: Spec, tensors: Sequence[Tensor], target: str, tile: Ti
 
 
 def compile_launch(call: Call, tile: Tile, target: str) -> Compiled:
-    from fxfuse.runtime import triton_private
+    from fxfuse.private import triton_api
 
     source = call.source
     with TRITON_LOCK:
-        kernel = triton_private.compile_for(load(source), int(target.removeprefix("sm_")), call.keywords(tile))
+        kernel = triton_api.compile_for(load(source), int(target.removeprefix("sm_")), call.keywords(tile))
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])
-        listing = subprocess.check_output([triton_private.cuobjdump_path(), "-res-usage", cubin], text=True)
+        listing = subprocess.check_output([triton_api.cuobjdump_path(), "-res-usage", cubin], text=True)
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
     ptx = kernel.asm["ptx"]
     tensor_cores = "mma.sync" in ptx or "wgmma.mma_async" in ptx

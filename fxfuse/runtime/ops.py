@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen.kernel import Spec, kernel_for
-from fxfuse.remarks import Kind, UnfusedWarning, summary
+from fxfuse.private import fallbacks, frames
+from fxfuse.reports.remarks import Kind, UnfusedWarning, summary
 from fxfuse.runtime import devices
-from fxfuse.runtime.chooser import Chooser, Decision
 from fxfuse.runtime.fingerprint import fingerprint
-from fxfuse.torch_private import fallbacks, frames
+from fxfuse.runtime.tuning.chooser import Chooser, Decision
 
 _SCHEMA = "(Tensor[] tensors) -> Tensor[]"
 _WRITING_SCHEMA = "(Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor[] others) -> Tensor"  # which cannot return a list

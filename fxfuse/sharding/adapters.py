@@ -7,13 +7,13 @@ from typing import Any
 
 from torch.nn import Module
 
+from fxfuse.private.distributed import child_table
 from fxfuse.sharding.coordination import sync_rng
 from fxfuse.sharding.forwards import SplitLinear, split_forward
 from fxfuse.sharding.install import keep_split, split_linear, surround
 from fxfuse.sharding.misuse import CHECKS, CallChecks, check_calls
 from fxfuse.sharding.plan import Form, Projection, Split
 from fxfuse.sharding.state import Ranks, shard_of
-from fxfuse.torch_private.distributed import child_table
 
 _REMEDY = "add it before fxfuse.shard"
 

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fxfuse.precision.quantised import is_freed, note_peaks
-from fxfuse.remarks import Report
+from fxfuse.reports.remarks import Report
 from fxfuse.sharding.adapters import adopt_earlier
 from fxfuse.sharding.coordination import all_or_none, gather_objects, sync_rng
 from fxfuse.sharding.install import install, keep_split
@@ -24,7 +23,8 @@ from fxfuse.sharding.planner import make_plan
 from fxfuse.sharding.rounding import part_of, peaks, summed_axis
 from fxfuse.sharding.state import Ranks, mark, shard_of
 from fxfuse.sharding.tracing import stored
-from fxfuse.unloaded import guard_until_loaded
+from fxfuse.weights.meta_device import guard_until_loaded
+from fxfuse.weights.quantised import is_freed, note_peaks
 
 log = logging.getLogger("fxfuse")
 _BRANCHES = (

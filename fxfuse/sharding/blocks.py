@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from fxfuse import torch_private
+from fxfuse import private
 from fxfuse.passes.canonicalise import canonicalise
 from fxfuse.patterns.attention import Attention, find_attention
 from fxfuse.patterns.mlp import find_mlp_linears
@@ -101,7 +101,7 @@ def _canonical(trace: Trace) -> tuple[Graph, dict[Node, Node]]:
     """A copy as the patterns would see it at inference, and the original of each node that it has kept."""
     graph, copies = Graph(), dict[Node, Node]()
     graph.output(graph.graph_copy(trace.graph, copies))
-    mode = torch_private.new_fake_mode()
+    mode = private.new_fake_mode()
     for node in copies.values():
         if not trace.is_fake:
             node.meta["val"] = map_aggregate(value(node), lambda x: mode.from_tensor(x) if isinstance(x, Tensor) else x)
@@ -158,4 +158,4 @@ def _lineage(node: Node) -> set[Node]:
 
 
 def _outputs(graph: Graph) -> list[Node]:
-    return torch_private.tree_leaves(graph.output_node().args)
+    return private.tree_leaves(graph.output_node().args)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxfuse.private.distributed import all_reduce
 from fxfuse.sharding.plan import Split
-from fxfuse.torch_private.distributed import all_reduce
 
 
 def needs_gradient(x: Tensor) -> bool:

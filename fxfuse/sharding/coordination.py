@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fxfuse.private.distributed import group_named, store_of
 from fxfuse.sharding.plan import Split
 from fxfuse.sharding.state import Ranks
-from fxfuse.torch_private.distributed import group_named, store_of
 
 _ERRORS = (FileNotFoundError, OSError, ValueError, TypeError, RuntimeError)
 

@@ -11,6 +11,8 @@ from torch.fx import Node, map_arg
 from torch.nn import Module, Parameter
 
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op
+from fxfuse.private import OpOverload
+from fxfuse.private.distributed import without_modes
 from fxfuse.sharding.flow import Flow, local_shape
 from fxfuse.sharding.forwards import cut_arguments, set_attribute
 from fxfuse.sharding.linears import product
@@ -19,8 +21,6 @@ from fxfuse.sharding.plan import Plan
 from fxfuse.sharding.rules import EXPANSIONS, FILLS, REPEATS, RESHAPES, read_by, shape
 from fxfuse.sharding.trace import ScenarioFailed, play
 from fxfuse.sharding.tracing import Call, Recorder, stored, tensor_arguments
-from fxfuse.torch_private import OpOverload
-from fxfuse.torch_private.distributed import without_modes
 
 # What these do shows in the shape that the next op sees. Code also skips them, as for groups of one head.
 _SHAPINGS = (*RESHAPES, *EXPANSIONS, *REPEATS, aten.contiguous, aten.clone, aten.alias)

@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from fxfuse.private.distributed import for_now, has_forward_hooks, parameter_table
 from fxfuse.sharding.collectives import needs_gradient, shared, shared_part, summed
 from fxfuse.sharding.literals import Resizing
 from fxfuse.sharding.plan import Cut, Projection, Sizes, Split
-from fxfuse.torch_private.distributed import for_now, has_forward_hooks, parameter_table
 
 
 class Scope:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import MaxTimeCriteria, StoppingCriteriaList
 
-from fxfuse.runtime.progress import waits
+from fxfuse.runtime.tuning.progress import waits
 from fxfuse.sharding.coordination import broadcast, gather_tensors, sync_rng
 from fxfuse.sharding.state import Ranks
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from fxfuse.optimized import OptimizedForward
+from fxfuse.frontend.optimized import OptimizedForward
 from fxfuse.sharding.forwards import Scope, SplitLinear, Surrounded, set_attribute
 from fxfuse.sharding.misuse import check_is_own_part
 from fxfuse.sharding.plan import Plan, Split

@@ -11,8 +11,8 @@ from torch.fx import Node
 from torch.nn import Module
 
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, shape, value
+from fxfuse.private import UNSAFE_VIEW
 from fxfuse.sharding.plan import Form
-from fxfuse.torch_private import UNSAFE_VIEW
 
 _RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, UNSAFE_VIEW, aten.contiguous)
 

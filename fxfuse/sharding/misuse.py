@@ -22,13 +22,13 @@ from torch import Tensor, optim
 from torch.nn import Module
 
 from fxfuse.integrations.parts import is_stock
+from fxfuse.private import forward_hooks
+from fxfuse.private.distributed import collective_count, group_named, has_forward_hooks
 from fxfuse.sharding.coordination import first_posted, rng_states
 from fxfuse.sharding.gradients import parameters_of
 from fxfuse.sharding.plan import Split, joined
 from fxfuse.sharding.state import Ranks, find_parts, ranks_of
 from fxfuse.sharding.tracing import tensor_arguments
-from fxfuse.torch_private import forward_hooks
-from fxfuse.torch_private.distributed import collective_count, group_named, has_forward_hooks
 
 CHECKS = "_fxfuse_checks"
 _LIBRARIES = ("transformers.", "torch.", "peft.")

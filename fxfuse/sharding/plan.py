@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fxfuse.remarks import Remark
+from fxfuse.reports.remarks import Remark
 
 Runs = tuple[tuple[int, int], ...]  # each a start and a stop
 Place = tuple[int | str, ...]  # of an argument: its position or keyword, then any position in a tuple

@@ -11,9 +11,9 @@ import torch
 from torch.fx import Node
 from torch.nn import Module
 
-from fxfuse.garbage import collection_paused
 from fxfuse.patterns.nodes import dtype, first_input
-from fxfuse.remarks import Remark, counted, unnumbered
+from fxfuse.reports.remarks import Remark, counted, unnumbered
+from fxfuse.runtime.garbage_collector import collection_paused
 from fxfuse.sharding.blocks import Ending, find_blocks
 from fxfuse.sharding.constants import fit_constants
 from fxfuse.sharding.dry_run import DryRun

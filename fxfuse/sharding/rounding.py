@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fxfuse.precision.quantised import Quantised
 from fxfuse.sharding.forwards import split_forward
 from fxfuse.sharding.plan import Projection, Split
+from fxfuse.weights.quantised import Quantised
 
 
 def summed_axis(projection: Projection | None, name: str) -> int | None:

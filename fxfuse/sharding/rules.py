@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from fxfuse.patterns.formulas import COMPARISONS, LOGIC, POINTWISE
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op
-from fxfuse.torch_private import SOFTMAX, TO_COPY, UNSAFE_VIEW
+from fxfuse.private import SOFTMAX, TO_COPY, UNSAFE_VIEW
 
 # For each axis that is split, a [ranks, size] table of who holds which index. A rank holds their product, in order.
 Held = dict[int, np.ndarray]

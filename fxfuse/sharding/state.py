@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fxfuse.remarks import Remark
+from fxfuse.reports.remarks import Remark
 from fxfuse.sharding.plan import Split, joined
 
 _MARK = "_fxfuse_shard"

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import Module
 
-from fxfuse.accuracy import tensors_in
+from fxfuse.frontend.optimized import unfused
+from fxfuse.frontend.survey import stand_ins
 from fxfuse.integrations.parts import derives_from
-from fxfuse.optimized import unfused
-from fxfuse.remarks import summary
+from fxfuse.private.distributed import below_autograd, fake_errors_unlogged
+from fxfuse.reports.remarks import summary
+from fxfuse.runtime.accuracy import tensors_in
 from fxfuse.sharding.tracing import Call, Recorder, stored
-from fxfuse.survey import stand_ins
-from fxfuse.torch_private.distributed import below_autograd, fake_errors_unlogged
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,12 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.nn import Module
 
-from fxfuse import torch_private
+from fxfuse import private
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, value
+from fxfuse.private.distributed import TorchDispatchMode, run_op
 from fxfuse.sharding.linears import form_of, product
 from fxfuse.sharding.plan import Form, Place, joined
-from fxfuse.torch_private.distributed import TorchDispatchMode, run_op
 
 _SLICINGS = (aten.slice, aten.narrow, aten.chunk, aten.split, aten.split_with_sizes, aten.tensor_split)
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
@@ -80,7 +80,7 @@ class Recorder(TorchDispatchMode):
             self._stack = outer
         if len(args) == 1 == len(inputs) and not kwargs and isinstance(output, Tensor) and not is_replaced:
             output = self.as_linear(call, module, args[0], output, start)
-        call.outputs = {self.node_of(t) for t in torch_private.tree_leaves(output) if isinstance(t, Tensor)}
+        call.outputs = {self.node_of(t) for t in private.tree_leaves(output) if isinstance(t, Tensor)}
         return output
 
     def run(self, call: Call, module: Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -140,7 +140,7 @@ class Recorder(TorchDispatchMode):
 
     def add(self, target: Any, args: Any, kwargs: Any, result: Any) -> Node:
         node = self.graph.call_function(target, tuple(args), dict(kwargs))
-        first = next((each for each in torch_private.tree_leaves(result) if isinstance(each, Tensor)), None)
+        first = next((each for each in private.tree_leaves(result) if isinstance(each, Tensor)), None)
         node.meta.update(val=result, shape=() if first is None else tuple(first.shape))
         node.meta.update(calls=self._stack, source=_source())
         if isinstance(result, Tensor):
@@ -153,7 +153,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = run_op(op, args, kwargs)
-        is_no_op = args and result is args[0] and not torch_private.schema(op).is_mutable
+        is_no_op = args and result is args[0] and not private.schema(op).is_mutable
         if self._is_muted or is_no_op or op.namespace in ("prim", "profiler") or op.name().startswith("aten::is_"):
             return result
         args, kwargs = map_aggregate((args, kwargs), lambda x: self.node_of(x) if isinstance(x, Tensor) else x)
@@ -170,7 +170,7 @@ class Recorder(TorchDispatchMode):
 
     def _add_pieces(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Each is a `slice` with plain bounds, or a `select`."""
-        names = [argument.name for argument in torch_private.schema(op).arguments]
+        names = [argument.name for argument in private.schema(op).arguments]
         named = dict(zip(names, args, strict=False)) | dict(kwargs)
         source, axis = args[0], named.get("dim", 0) % len(args[0].meta["shape"])
         step = named.get("step", 1)
@@ -216,7 +216,7 @@ def tensor_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator
 
 
 def _storage(tensor: Tensor) -> Hashable:
-    return torch_private.storage_of(tensor) if tensor.layout == torch.strided else id(tensor)
+    return private.storage_of(tensor) if tensor.layout == torch.strided else id(tensor)
 
 
 def _source() -> str:

@@ -3,8 +3,8 @@ import torch
 
 from fxfuse.cli.bench import timings_table
 from fxfuse.cli.memory import peak_bytes
+from fxfuse.inspection.timing import Timing, time_interleaved
 from fxfuse.runtime.schedules import launches
-from fxfuse.timing import Timing, time_interleaved
 from tests.cli import running
 from tests.cli.running import factory, fxfuse
 from tests.integrations.configs import config_folder

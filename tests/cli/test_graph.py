@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 import pygraphviz
 import pytest
 
-from fxfuse.history import PASSES
-from fxfuse.remarks import escaped
+from fxfuse.passes.history import PASSES
+from fxfuse.reports.remarks import escaped
 from tests.cli.factories import MARKUP
 from tests.cli.running import factory, fxfuse
 

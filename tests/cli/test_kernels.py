@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from fxfuse.frontend.survey import survey
 from fxfuse.inspection.launches import launches_of
 from fxfuse.inspection.standalone import as_script
 from fxfuse.integrations.checkpoints import open_checkpoint
 from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
 from fxfuse.options import Options
-from fxfuse.remarks import escaped
-from fxfuse.runtime.triton_private import interpret
-from fxfuse.survey import survey
+from fxfuse.private.triton_api import interpret
+from fxfuse.reports.remarks import escaped
 from tests.cli.factories import MARKUP
 from tests.cli.running import as_json, factory, fxfuse, python
 from tests.integrations.configs import config_folder

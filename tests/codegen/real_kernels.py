@@ -9,8 +9,8 @@ import transformers
 
 from benchmarks import models
 from fxfuse.codegen.kernel import Spec, kernel_for
+from fxfuse.frontend.survey import survey
 from fxfuse.options import Options
-from fxfuse.survey import survey
 
 # Primes that divide no width of a model, so that they can be told in any size or stride.
 BATCH, LENGTH, SLOTS = 13, 19, 23

@@ -6,10 +6,10 @@ import transformers
 
 import fxfuse
 from benchmarks.models import padded_batch, randomise
-from fxfuse.accuracy import relative_error
 from fxfuse.codegen.kernel import bind, candidates, reference
-from fxfuse.runtime import tuner
-from fxfuse.runtime.chooser import Chooser
+from fxfuse.runtime.accuracy import relative_error
+from fxfuse.runtime.tuning import tuner
+from fxfuse.runtime.tuning.chooser import Chooser
 from tests.support import STRICT
 
 COMMON = {"num_hidden_layers": 1, "vocab_size": 37, "bos_token_id": 0, "eos_token_id": 1}

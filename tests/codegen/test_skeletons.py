@@ -8,12 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxfuse.accuracy import relative_error
 from fxfuse.codegen.kernel import bind, fused, kernel_for, reference
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.codegen.tiles import Tile
 from fxfuse.ir.expr import PRIMITIVES, apply, number, operand, row_sum, where
 from fxfuse.ir.limits import FLOATS
+from fxfuse.runtime.accuracy import relative_error
 from fxfuse.runtime.offline import SHARED_BYTES
 from tests.codegen import specs
 from tests.codegen.specs import V0

@@ -2,7 +2,7 @@
 
 import torch
 
-from fxfuse.accuracy import relative_error
+from fxfuse.runtime.accuracy import relative_error
 from fxfuse.sharding.state import split_of
 from tests.support import STRICT, assert_same
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import fxfuse
 from benchmarks.models import build, padded_batch
-from fxfuse.sharding import files, saving
+from fxfuse.checkpoints import files, saving
 from tests.distributed import blocks
 from tests.distributed.checks import assert_same_outputs, share_of_layers
 from tests.distributed.ranks import watched

@@ -13,9 +13,9 @@ import transformers
 
 import fxfuse
 from benchmarks.models import build, padded_batch
-from fxfuse.runtime import progress
+from fxfuse.private import new_fake_mode
+from fxfuse.runtime.tuning import progress
 from fxfuse.sharding.state import ranks_of
-from fxfuse.torch_private import new_fake_mode
 from tests.distributed import blocks
 from tests.distributed.checks import ON_TORCH
 from tests.distributed.ranks import warnings_of

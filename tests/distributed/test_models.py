@@ -6,7 +6,7 @@ import torch
 
 import fxfuse
 from benchmarks.models import build, padded_batch
-from fxfuse.accuracy import compare, in_fp32
+from fxfuse.runtime.accuracy import compare, in_fp32
 from tests.distributed.checks import (
     ON_TORCH,
     assert_same_gradients,

@@ -5,9 +5,9 @@ import torch
 
 import fxfuse
 from benchmarks.models import build, padded_batch
-from fxfuse.accuracy import relative_error
-from fxfuse.precision.quantised import is_freed, quantise
-from fxfuse.sharding import files
+from fxfuse.checkpoints import files
+from fxfuse.runtime.accuracy import relative_error
+from fxfuse.weights.quantised import is_freed, quantise
 from tests.distributed import blocks
 from tests.distributed.checks import ON_TORCH, assert_same_outputs, loss_of
 from tests.distributed.ranks import watched

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import fxfuse
 from benchmarks.models import build, padded_batch
-from fxfuse.sharding import saving
+from fxfuse.checkpoints import saving
 from tests.distributed import blocks
 from tests.distributed.checks import assert_same_outputs, own_part
 from tests.distributed.test_adapters import adapted

@@ -6,8 +6,8 @@ import uuid
 import pytest
 import torch
 
-from fxfuse.replay.cuda import CudaPool
 from fxfuse.runtime import ops
+from fxfuse.runtime.cuda_graphs.cuda import CudaPool
 from fxfuse.runtime.devices import Gpu
 from tests.gpu.support import REAL
 

@@ -4,8 +4,8 @@ import torch
 
 from benchmarks.bench import worst_error
 from fxfuse.codegen.kernel import bind, candidates
-from fxfuse.remarks import summary
-from fxfuse.runtime import tuner
+from fxfuse.reports.remarks import summary
+from fxfuse.runtime.tuning import tuner
 
 
 def check_sample(device, sample, where, reruns):

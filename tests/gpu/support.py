@@ -10,7 +10,7 @@ import torch
 import fxfuse
 from benchmarks import models
 from benchmarks.bench import DTYPES, default_dtype
-from fxfuse.accuracy import compare
+from fxfuse.runtime.accuracy import compare
 from tests import simgpu
 from tests.support import assert_same
 
@@ -72,7 +72,7 @@ def reserved():
 
 
 def checked_error(actual, untouched, exact=None):
-    """Asserts the tolerances of `fxfuse.accuracy`, and returns the largest error."""
+    """Asserts the tolerances of `fxfuse.runtime.accuracy`, and returns the largest error."""
     assert_same(actual, untouched, exact)
     return max(comparison.error for comparison in compare(actual, untouched, exact))
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fxfuse.replay.cuda import recorder_for
-from fxfuse.runtime.capture import DEVICE_LOCK
+from fxfuse.runtime.cuda_graphs.capture import DEVICE_LOCK
+from fxfuse.runtime.cuda_graphs.cuda import recorder_for
 from tests.gpu.support import CUDA, randn, reserved
 
 pytestmark = pytest.mark.gpu

@@ -8,7 +8,7 @@ import torch
 
 import fxfuse
 from benchmarks import models
-from fxfuse import dispatch
+from fxfuse.frontend import dispatch
 from fxfuse.integrations.generation import caches, loop
 from fxfuse.runtime.schedules import launches
 from tests.gpu.support import CUDA, REAL, batches, build, cases, checked_error, generated, optimized, setbacks

@@ -5,9 +5,10 @@ import torch
 
 from fxfuse.codegen.kernel import Schedule, candidates, reference
 from fxfuse.codegen.row.spec import Operand
-from fxfuse.runtime import chooser, ops
-from fxfuse.runtime.chooser import Chooser
+from fxfuse.runtime import ops
 from fxfuse.runtime.schedules import launches
+from fxfuse.runtime.tuning import chooser
+from fxfuse.runtime.tuning.chooser import Chooser
 from tests.codegen import specs
 from tests.gpu.support import CUDA, randn
 

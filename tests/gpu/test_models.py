@@ -8,7 +8,7 @@ import torch
 import fxfuse
 from benchmarks import models
 from benchmarks.bench import DTYPES, backend_with
-from fxfuse.accuracy import in_fp32
+from fxfuse.runtime.accuracy import in_fp32
 from fxfuse.runtime.schedules import launches
 from tests.gpu.support import MODELS, batches, build, cases, checked_error, generated, setbacks
 

@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 
-from fxfuse.accuracy import relative_error
 from fxfuse.codegen.attention.spec import AttentionSpec, Span
 from fxfuse.codegen.kernel import reference
 from fxfuse.codegen.matmul.spec import Branch, MatmulSpec, Product
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import apply, operand
+from fxfuse.runtime.accuracy import relative_error
 from fxfuse.runtime.devices import device_for
 from fxfuse.runtime.spans import SPANS
 from tests.gpu.schedules import check_schedules

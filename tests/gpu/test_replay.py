@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fxfuse
-from fxfuse.journal import Journal
-from fxfuse.replay import replayer
-from fxfuse.replay.recording import Recording
+from fxfuse.frontend.journal import Journal
+from fxfuse.runtime.cuda_graphs import replayer
+from fxfuse.runtime.cuda_graphs.recording import Recording
 from tests.gpu.support import (
     CUDA,
     REAL,

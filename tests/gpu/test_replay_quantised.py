@@ -12,7 +12,7 @@ import fxfuse
 from benchmarks import models
 from fxfuse.backend import backend
 from fxfuse.integrations.generation import loop
-from fxfuse.precision import supply
+from fxfuse.weights import supply
 from tests.gpu.support import CUDA, batches, randn, slow_when_simulated
 from tests.support import STRICT
 

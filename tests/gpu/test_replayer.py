@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import fxfuse
 from benchmarks.bench import backend_with
 from benchmarks.models import build, padded_batch
-from fxfuse.replay import plan, replayer
+from fxfuse.runtime.cuda_graphs import plan, replayer
 from fxfuse.runtime.schedules import launches
 from tests.gpu.support import CUDA, randn, slow_when_simulated
 from tests.support import STRICT, Block, assert_same

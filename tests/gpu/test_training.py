@@ -10,9 +10,9 @@ import fxfuse
 from benchmarks import models
 from benchmarks.bench import DTYPES, PRECISIONS
 from benchmarks.training import step, wrong_gradients
-from fxfuse.accuracy import relative_error
 from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.ir.limits import FP8
+from fxfuse.runtime.accuracy import relative_error
 from fxfuse.runtime.schedules import launches
 from tests.gpu.support import batches, build, cases, checked_error, generated, setbacks
 

@@ -12,8 +12,8 @@ from torch import nn
 
 import fxfuse
 from benchmarks import models, serving
-from fxfuse.runtime import tuner
 from fxfuse.runtime.schedules import launches
+from fxfuse.runtime.tuning import tuner
 from tests.gpu.support import (
     CUDA,
     REAL,

@@ -10,10 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxfuse
 from fxfuse.codegen.kernel import candidates
-from fxfuse.runtime import chooser, ops
-from fxfuse.runtime.chooser import Chooser
+from fxfuse.private import kernels
+from fxfuse.runtime import ops
 from fxfuse.runtime.schedules import launches
-from fxfuse.torch_private import kernels
+from fxfuse.runtime.tuning import chooser
+from fxfuse.runtime.tuning.chooser import Chooser
 from tests import simgpu
 from tests.codegen import specs
 from tests.support import assert_same

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxfuse.accuracy import tensors_in
-from fxfuse.journal import Journal
+from fxfuse.frontend.journal import Journal
 from fxfuse.options import Options
 from fxfuse.passes.pipeline import fuse
+from fxfuse.runtime.accuracy import tensors_in
 from fxfuse.runtime.schedules import launches
 from tests.support import STRICT, Block, assert_same, check
 

@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from torch import arange
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from fxfuse import torch_private
+from fxfuse import private
 from fxfuse.passes import pipeline
 from tests.near_misses.tables import N, calls, fused
 
 
 def left(function, device="cuda", **options):
     """`function(q, k, v, counter, other)`, with the two counters on the CPU."""
-    with torch_private.new_fake_mode():
+    with private.new_fake_mode():
         inputs = [torch.empty(N, N, N, device=device) for _ in range(3)]
         inputs += [torch.empty((), dtype=torch.int64) for _ in range(2)]
     return calls(fused(function, (), inputs, **options)[0])

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from fxfuse.precision.quantised import Quantised, quantise
-from fxfuse.recipe import FP8Recipe
+from fxfuse.ir.recipe import FP8Recipe
+from fxfuse.weights.quantised import Quantised, quantise
 from tests.near_misses.tables import fused
 
 WIDTH = 16

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fxfuse
-from fxfuse.remarks import UnfusedWarning
+from fxfuse.reports.remarks import UnfusedWarning
 from tests.support import STRICT, Block, assert_same, check, observe
 
 SLOTS = 12

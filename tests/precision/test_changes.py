@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import fxfuse
-from fxfuse.precision import supply
+from fxfuse.weights import supply
 from tests.precision.support import BY_HAND, Stack, one_rank, with_linear
 from tests.support import STRICT, Block, assert_same, swept
 

@@ -11,7 +11,7 @@ import transformers
 
 import fxfuse
 from benchmarks.models import build, padded_batch
-from fxfuse.precision.quantised import is_freed
+from fxfuse.weights.quantised import is_freed
 from tests.precision.support import BY_HAND, Stack, one_rank, with_linear
 from tests.support import STRICT, assert_same, observe
 

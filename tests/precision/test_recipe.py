@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxfuse
 from fxfuse import FP8Recipe
-from fxfuse.accuracy import relative_error
+from fxfuse.runtime.accuracy import relative_error
 from tests.precision.support import E4M3, E5M2, Stack, factor_dtypes, rounded, with_linear
 from tests.support import STRICT, Block, assert_same, observe
 

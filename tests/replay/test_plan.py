@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fxfuse.replay import plan
+from fxfuse.runtime.cuda_graphs import plan
 
 
 @pytest.mark.oldest

@@ -1,8 +1,9 @@
 import pytest
 
-from fxfuse.runtime import chooser, devices, ops
-from fxfuse.runtime.chooser import Chooser
-from fxfuse.runtime.progress import Progress
+from fxfuse.runtime import devices, ops
+from fxfuse.runtime.tuning import chooser
+from fxfuse.runtime.tuning.chooser import Chooser
+from fxfuse.runtime.tuning.progress import Progress
 from tests.runtime.stand_in import StandIn
 
 

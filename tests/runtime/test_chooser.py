@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fxfuse
-from fxfuse.runtime import progress, tuner
+from fxfuse.runtime.tuning import progress, tuner
 from tests.runtime import stand_in
 from tests.runtime.stand_in import DEFAULT, SECOND, THIRD, TILES
 from tests.runtime.test_ops import LINEAR, run, tensors_for, tiles

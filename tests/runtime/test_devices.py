@@ -14,7 +14,8 @@ from fxfuse.codegen.kernel import bind
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.codegen.tiles import Tile
 from fxfuse.ir.expr import rounded
-from fxfuse.runtime import devices, triton_private
+from fxfuse.private import triton_api
+from fxfuse.runtime import devices
 from fxfuse.runtime.devices import Gpu, Interpreter, device_for
 from fxfuse.runtime.offline import SHARED_BYTES
 from tests.codegen import specs
@@ -95,7 +96,7 @@ class TestGpu:
         kernel = devices.load(call.source)
         compiled = SimpleNamespace(function=None, packed_metadata=None, run=lambda *args: seen.append((args, *current)))
         monkeypatch.setattr(kernel, "warmup", lambda *, grid, **keywords: seen.append((keywords, *current)) or compiled)
-        monkeypatch.setattr(triton_private, "current_stream", lambda index: f"the stream of GPU {index}")
+        monkeypatch.setattr(triton_api, "current_stream", lambda index: f"the stream of GPU {index}")
         gpu.launch(call.source, call, Tile(64, 32, 128, 3, 8, 255))
         (keywords, compiled_on), (args, launched_on) = seen
         assert (args[:4], compiled_on, launched_on) == ((4, 1, 1, "the stream of GPU 1"), gpu.device, gpu.device)

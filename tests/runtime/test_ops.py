@@ -5,9 +5,9 @@ import torch
 
 from fxfuse.codegen.kernel import reference
 from fxfuse.codegen.row.spec import Operand
-from fxfuse.remarks import UnfusedWarning
-from fxfuse.runtime import tuner
+from fxfuse.reports.remarks import UnfusedWarning
 from fxfuse.runtime.schedules import launches
+from fxfuse.runtime.tuning import tuner
 from tests.codegen import specs
 from tests.runtime import stand_in
 from tests.runtime.stand_in import DEFAULT, SECOND, THIRD, TILES

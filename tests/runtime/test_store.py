@@ -14,8 +14,8 @@ import torch
 import triton
 
 from fxfuse.codegen.kernel import bind, kernel_for
-from fxfuse.runtime import store
-from fxfuse.runtime.store import Measurements
+from fxfuse.runtime.tuning import store
+from fxfuse.runtime.tuning.store import Measurements
 from tests.runtime import stand_in
 from tests.runtime.stand_in import DEFAULT, SECOND, THIRD, TILES
 from tests.runtime.test_ops import ATTENTION, GATED, LINEAR, run, tensors_for, tiles

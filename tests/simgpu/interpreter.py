@@ -12,9 +12,9 @@ from triton.language.extra import cuda, libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from fxfuse.runtime import triton_private
+from fxfuse.private import triton_api
+from fxfuse.private.triton_api import _HELD, Builder, Handle, _handle, _numbers
 from fxfuse.runtime.loader import TRITON_LOCK
-from fxfuse.runtime.triton_private import _HELD, Builder, Handle, _handle, _numbers
 
 _LIBDEVICE = (
     *("rsqrt", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "cos", "sin", "pow"),
@@ -33,7 +33,7 @@ def run(source, grid, arguments):
         stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
         scope = interpreter._LangPatchScope()
         stack.callback(scope.restore)
-        for patch in (triton_private._mend_calls, triton_private._mend_numbers, _add_arithmetic, _add_gpu_functions):
+        for patch in (triton_api._mend_calls, triton_api._mend_numbers, _add_arithmetic, _add_gpu_functions):
             patch(scope)
         _poison_masked_loads(scope)
         builder = interpreter.interpreter_builder
@@ -42,7 +42,7 @@ def run(source, grid, arguments):
             stack.callback(function.__globals__.update, {name: function.__globals__[name]})
             function.__globals__[name] = _DEPENDENT_LAUNCH[name]
         stack.callback(interpreter._patch_lang(tl.standard.sum.fn).restore)
-        triton_private._interpreted(function)[grid](**typed)
+        triton_api._interpreted(function)[grid](**typed)
 
 
 def _typed(value, kind):

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import fxfuse
+from fxfuse.private import kernels, new_fake_mode
 from fxfuse.runtime import devices
-from fxfuse.torch_private import kernels, new_fake_mode
 from tests.precision.support import Stack
 from tests.support import STRICT, Block
 from tests.training.support import check_step, leaves

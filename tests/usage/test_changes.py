@@ -9,8 +9,8 @@ from torch import nn
 
 import fxfuse
 from benchmarks.models import build, padded_batch
-from fxfuse import dispatch
-from fxfuse.accuracy import in_fp32
+from fxfuse.frontend import dispatch
+from fxfuse.runtime.accuracy import in_fp32
 from tests.support import Block, assert_same, observe
 from tests.usage.pairs import Pair, mlp, rows, unfused_reasons
 

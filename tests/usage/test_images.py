@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fxfuse
-from fxfuse import dispatch
+from fxfuse.frontend import dispatch
 from tests.support import STRICT, Block, assert_same, observe, swept
 
 

@@ -12,11 +12,11 @@ from torch import nn
 
 import fxfuse
 from benchmarks.models import build, padded_batch
-from fxfuse import dispatch
+from fxfuse.frontend import dispatch
 from fxfuse.passes import pipeline
+from fxfuse.private import tracing
 from fxfuse.runtime import devices
 from fxfuse.runtime.schedules import launches
-from fxfuse.torch_private import tracing
 from tests.support import Block, assert_same
 from tests.usage.pairs import Pair, mlp, rows, unfused_reasons
 

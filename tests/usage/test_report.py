@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxfuse
-from fxfuse.remarks import Kind, code_at
+from fxfuse.reports.remarks import Kind, code_at
 from tests.integrations.configs import SETTINGS
 from tests.support import STRICT, Block, check, observe, swept
 from tests.usage.pairs import mlp, rows

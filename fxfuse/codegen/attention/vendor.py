@@ -14,7 +14,7 @@ from fxfuse.codegen.attention.reference import as_sdpa, write_cache
 from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.heads.spec import HeadsSpec
 from fxfuse.codegen.kernel import Call, Launcher, Schedule, reference, run_default
-from fxfuse.torch_private import kernels
+from fxfuse.private import kernels
 
 
 def through_sdpa(device: Launcher, call: Call) -> list[Tensor]:

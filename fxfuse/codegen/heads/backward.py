@@ -15,7 +15,7 @@ from fxfuse.codegen.kernel import Run
 from fxfuse.codegen.row.backward import summed_to
 from fxfuse.ir.derivative import gradients
 from fxfuse.ir.expr import COLUMN, Expr, apply, number, operand, operands_in, substitute, walk, where
-from fxfuse.torch_private import hint
+from fxfuse.private import hint
 
 
 def heads(run: Run, spec: HeadsSpec, tensors: Sequence[Tensor]) -> Tensor:

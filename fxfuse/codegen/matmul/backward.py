@@ -19,7 +19,7 @@ from fxfuse.codegen.row.backward import Derivative, Request, row, summed_to
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand
 from fxfuse.ir.limits import FLOATS
-from fxfuse.torch_private import hint
+from fxfuse.private import hint
 
 
 @dataclass(frozen=True)

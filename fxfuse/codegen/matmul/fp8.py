@@ -25,7 +25,7 @@ from fxfuse.codegen.matmul.vendor import as_matrix
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import FLOAT32, operand
 from fxfuse.ir.limits import FP8
-from fxfuse.recipe import FP8Recipe
+from fxfuse.ir.recipe import FP8Recipe
 
 _INPUT, _WEIGHT, _GRADIENT = range(3)
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfuse.codegen.matmul.spec import MatmulSpec
-from fxfuse.torch_private import storage_of
+from fxfuse.private import storage_of
 
 
 class _Product(NamedTuple):

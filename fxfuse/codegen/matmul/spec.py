@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fxfuse.codegen.kernel import Linear, Spec, T
 from fxfuse.codegen.row.spec import RowSpec
-from fxfuse.recipe import FP8Recipe
+from fxfuse.ir.recipe import FP8Recipe
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fxfuse.codegen.kernel import Linear, Run, without_autocast
 from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.ir.limits import FP8
-from fxfuse.torch_private import kernels
+from fxfuse.private import kernels
 
 Multiply = Callable[[MatmulSpec, Sequence[Tensor]], list[list[Tensor]]]  # gives the products of each branch
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from transformers import StaticCache
 from transformers.cache_utils import StaticLayer
 
-from fxfuse import torch_private
+from fxfuse import private
+from fxfuse.frontend.optimized import unfused
 from fxfuse.integrations.generation.request import Request
-from fxfuse.optimized import unfused
-from fxfuse.torch_private.distributed import alone
+from fxfuse.private.distributed import alone
 
 # Room for this many new tokens at a time, however large max_length is.
 HEADROOM = 1024
@@ -46,8 +46,8 @@ class Slots:
         """Empties the cache, for a prompt of `filled` tokens in a sequence of at most `limit`."""
         self._lay_out(batch, _length(filled, limit), keep=0)
         # Stale values are masked, but a stale NaN times a weight of zero would spread.
-        torch_private.zero_all([tensor for layer in self.cache.layers for tensor in (layer.keys, layer.values)])
-        torch_private.zero_all([layer.cumulative_length for layer in self.cache.layers])
+        private.zero_all([tensor for layer in self.cache.layers for tensor in (layer.keys, layer.values)])
+        private.zero_all([layer.cumulative_length for layer in self.cache.layers])
 
     def grow(self, limit: int) -> None:
         """For a cache that is full."""
@@ -78,7 +78,7 @@ def _resized(old: Tensor, batch: int, length: int, keep: int, in_place: bool) ->
     if keep:
         new[:, :, :keep] = old.clone() if in_place else old
         new[:, :, keep:] = 0
-    torch_private.mark_sizes_static(new, (1, 3))  # each symbolic size costs a guard on every step
+    private.mark_sizes_static(new, (1, 3))  # each symbolic size costs a guard on every step
     return new
 
 

@@ -12,7 +12,7 @@ import torch
 from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from fxfuse import torch_private
+from fxfuse import private
 from fxfuse.integrations.generation.request import Request
 from fxfuse.integrations.parts import is_stock
 
@@ -71,7 +71,7 @@ def obstacles_in_model(model: Any, request: Request) -> Iterator[str]:
     if hasattr(model, "create_masks_for_generate"):
         yield "the model has its own create_masks_for_generate"
     modules = list(model.modules())
-    if not all(is_stock(hook) or _is_ours(hook) for hook in torch_private.forward_hooks(modules)):
+    if not all(is_stock(hook) or _is_ours(hook) for hook in private.forward_hooks(modules)):
         yield "a forward hook could see the cache"
     for module in modules:
         attributes = vars(module)

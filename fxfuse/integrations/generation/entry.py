@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
+from fxfuse.frontend.optimized import Attribute, Optimization, optimization_of, unfused
 from fxfuse.integrations.generation.caches import Caches, Slots
 from fxfuse.integrations.generation.eligibility import obstacles_in_call, obstacles_in_model
 from fxfuse.integrations.generation.loop import decode
 from fxfuse.integrations.generation.request import Request
 from fxfuse.integrations.generation.time_limit import without_waits
-from fxfuse.optimized import Attribute, Optimization, optimization_of, unfused
-from fxfuse.remarks import Kind, Remark, summary
+from fxfuse.reports.remarks import Kind, Remark, summary
 
 _STOCK = "generate runs its stock loop: "
 

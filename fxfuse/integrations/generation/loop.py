@@ -14,7 +14,7 @@ from fxfuse.integrations.generation.caches import Slots
 from fxfuse.integrations.generation.request import Request
 from fxfuse.integrations.generation.time_limit import TimeLimit
 from fxfuse.integrations.parts import is_stock
-from fxfuse.replay.shortcut import Shortcut
+from fxfuse.runtime.cuda_graphs.shortcut import Shortcut
 
 
 class Download:

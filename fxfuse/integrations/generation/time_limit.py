@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import MaxTimeCriteria
 
-from fxfuse.runtime.progress import waits
+from fxfuse.runtime.tuning.progress import waits
 
 
 class TimeLimit:

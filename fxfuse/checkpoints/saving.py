@@ -1,0 +1,213 @@
+"""Writes a model as an ordinary checkpoint. The first rank gathers and writes one file's worth at a time."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import Module
+
+from fxfuse.checkpoints.files import INDEX, SINGLE
+from fxfuse.checkpoints.loading import KEYS, Held, saved_tensors, tensors_of
+from fxfuse.integrations.parts import derives_from
+from fxfuse.sharding.coordination import all_arrive, all_or_none, gather_whole
+from fxfuse.sharding.plan import Split
+from fxfuse.sharding.state import Ranks, find_parts, identity, ranks_of, split_of
+from fxfuse.weights.meta_device import check_loaded
+from fxfuse.weights.quantised import Quantised
+
+MAX_FILE_BYTES = 5 * 10**9
+RENDEZVOUS_SECONDS = 20.0
+_MIN_FILE_BYTES = 2**25
+_ROUNDED = "keep_weights=False freed the original weights, so their quantised values are saved, in the original dtype"
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def save(model: Module, path: str | os.PathLike[str]) -> None:
+    ranks, target = ranks_of(model), Path(path).expanduser()
+    writes, is_file = ranks is None or ranks.rank == 0, target.suffix == ".safetensors"
+    is_adapted = _is_adapted(model)
+    folder, scratch = target.parent if is_file else target, None
+    try:
+        with all_or_none(ranks):
+            check_loaded(model)
+            tensors = [held for held in tensors_of(model) if held.is_saved]
+            if not is_adapted and any(isinstance(held.tensor, Quantised) for held in tensors):
+                warnings.warn(_ROUNDED, stacklevel=3)
+            if writes:
+                folder.mkdir(parents=True, exist_ok=True)
+                scratch = tempfile.TemporaryDirectory(prefix=".fxfuse-", dir=folder)
+        staged = None if scratch is None else Path(scratch.name)
+        if is_adapted:
+            _write_adapter(model, ranks, staged)
+        else:
+            batches = [tensors] if is_file else list(_batches(tensors, ranks.size if ranks else 1))
+            _write(model, batches, ranks, staged, target.name if is_file else None)
+        with all_or_none(ranks):
+            if staged is not None:
+                _move_in(staged, folder, clears=not (is_file or is_adapted))
+    finally:
+        if scratch is not None:
+            scratch.cleanup()
+
+
+def _write(
+    model: Any, batches: Sequence[Sequence[Held]], ranks: Ranks | None, folder: Path | None, name: str | None
+) -> None:
+    places, total = dict[str, str](), 0
+    for number, batch in enumerate(batches, 1):
+        file = name or (SINGLE if len(batches) == 1 else f"model-{number:05}-of-{len(batches):05}.safetensors")
+        whole = [(held, _gathered(held, ranks)) for held in batch]
+        with all_or_none(ranks):
+            if folder is not None:
+                named = _named(model, whole)
+                save_file(named, folder / file, metadata={"format": "pt"})
+                places |= dict.fromkeys(named, file)
+                total += sum(tensor.nbytes for tensor in named.values())
+                del named
+        del whole
+    with all_or_none(ranks):
+        if folder is not None and len(batches) > 1:
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        if folder is not None and name is None and derives_from(model, "PreTrainedModel"):
+            from fxfuse.integrations.weights import save_configs
+
+            save_configs(model, folder)
+
+
+def _write_adapter(model: Any, ranks: Ranks | None, folder: Path | None) -> None:
+    state = saved_tensors(model)
+    if ranks is not None:
+        state = _with_wholes(state, _parts_in(model, state), ranks)
+    with all_or_none(ranks):
+        if folder is not None:
+            model.save_pretrained(str(folder), state_dict=state)
+
+
+def save_pretrained(stock: Callable[..., Any], model: Module, ranks: Ranks, *args: Any, **kwargs: Any) -> Any:
+    """Wraps a library's `save_pretrained`, which reads the model's `state_dict` unless it is given one."""
+    if kwargs.get("path_initial_model_for_weight_conversion"):  # it would load an adapter on the first rank alone
+        raise ValueError("PEFT cannot convert the adapter of a sharded model; save it, and convert it in one process")
+    given = next((each for each in (*args, kwargs.get("state_dict")) if isinstance(each, Mapping)), None)
+
+    def write(whole: Mapping[str, Any]) -> Any:
+        def replaced(argument: Any) -> Any:
+            return whole if given is not None and argument is given else argument
+
+        return stock(model, *map(replaced, args), **{name: replaced(each) for name, each in kwargs.items()})
+
+    return with_whole_state(model, model.state_dict() if given is None else given, ranks, write)
+
+
+def with_whole_state(model: Module, state: Mapping[str, Any], ranks: Ranks, write: Callable[..., Any]) -> Any:
+    """Gathers the parts in `state`, and calls `write` with the result on the first rank.
+
+    During that call `model.state_dict()` gives the result too. A `state` that holds no part needs no other rank.
+    """
+    if not (parts := _parts_in(model, state)):
+        return write(state)
+    check_loaded(model)
+    if not all_arrive(ranks, RENDEZVOUS_SECONDS):
+        raise RuntimeError(
+            f"fxfuse.shard has split this model among {ranks.size} ranks, so saving it needs all of them, but not all "
+            f"came within {RENDEZVOUS_SECONDS:g} s. Call save_pretrained, Trainer.save_model or fxfuse.save on every "
+            "rank, after a barrier if some may be late; only the first rank writes"
+        )
+    whole = _with_wholes(state, parts, ranks)
+    with all_or_none(ranks):
+        if ranks.rank != 0:
+            return None
+        vars(model)["state_dict"] = lambda **_: dict(whole)
+        try:
+            return write(whole)
+        finally:
+            del vars(model)["state_dict"]
+
+
+def _parts_in(model: Any, state: Mapping[str, Any]) -> dict[str, Split]:
+    """A copy of a part is known by its name, and a part that a wrapper has renamed by its memory."""
+    tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
+    splits = {list(tensors)[place]: split for place, (split, _) in find_parts(list(tensors.values())).items()}
+    splits |= {name: split for name in saved_tensors(model) if (split := split_of(model, name))}
+    parts = {name: splits[name] for name, t in tensors.items() if name in splits and t.shape != splits[name].shape}
+    if _is_adapted(model):  # PEFT saves biases and the tensors that bear an adapter's name, but no weight of the base
+        return {n: s for n, s in parts.items() if len(s.shape) == 1 or model.peft_config.keys() & set(n.split("."))}
+    return parts
+
+
+def _with_wholes(state: Mapping[str, Any], parts: Mapping[str, Split], ranks: Ranks) -> dict[str, Any]:
+    """A tied weight is gathered once, so that it is still tied in the result."""
+    result, wholes = dict(state), {}
+    for name, split in parts.items():
+        if (key := identity(state[name])) not in wholes:
+            wholes[key] = gather_whole(state[name], split, ranks)
+        result[name] = wholes[key]
+    return result
+
+
+def _is_adapted(model: Module) -> bool:
+    return hasattr(model, "peft_config") and not derives_from(model, "PreTrainedModel")
+
+
+def _named(model: Module, whole: Sequence[tuple[Held, Any]]) -> dict[str, Tensor]:
+    keys: Mapping[str, str] = vars(model).get(KEYS, {})
+    if not derives_from(model, "PreTrainedModel"):  # `load_state_dict` expects every name of a tied weight
+        saved = saved_tensors(model)
+        return {n: t if n is held.names[0] else t.clone() for held, t in whole for n in held.names if n in saved}
+    from fxfuse.integrations.weights import as_saved, tied_copies
+
+    copies = tied_copies(model)
+    named = {min(held.names, key=lambda name: (name not in keys, name in copies)): tensor for held, tensor in whole}
+    named = {keys[name]: t for name, t in named.items() if name in keys} | as_saved(
+        model, {name: tensor for name, tensor in named.items() if name not in keys}
+    )
+    return {name: tensor.contiguous() for name, tensor in named.items()}
+
+
+def _gathered(held: Held, ranks: Ranks | None) -> Tensor | None:
+    """On the first rank, and there on the CPU."""
+    own = held.tensor.dequantised() if isinstance(held.tensor, Quantised) else held.tensor.detach()
+    if held.split is None or ranks is None:
+        return own.cpu().contiguous() if ranks is None or ranks.rank == 0 else None
+    return gather_whole(own, held.split, ranks)
+
+
+def _batches(tensors: Sequence[Held], ranks: int) -> Iterator[list[Held]]:
+    """Whole layers, since transformers may join the tensors of one. A file adds at most half to what a rank holds."""
+
+    def size(held: Held) -> int:
+        return math.prod(held.shape) * held.tensor.element_size()
+
+    limit = MAX_FILE_BYTES
+    if ranks > 1:
+        limit = min(limit, max(sum(size(held) for held in tensors if held.split) // (2 * ranks), _MIN_FILE_BYTES))
+    batch: list[Held] = []
+    for _, found in itertools.groupby(tensors, key=lambda held: re.sub(r"(\.\d+)\..*", r"\1", held.names[0])):
+        layer = list(found)
+        if batch and sum(map(size, batch + layer)) > limit:
+            yield batch
+            batch = []
+        batch += layer
+    yield batch
+
+
+def _move_in(staged: Path, folder: Path, *, clears: bool) -> None:
+    """Only now does an earlier checkpoint in the folder change. Its weights go, or they might be read for these."""
+    files = [file.relative_to(staged) for file in staged.rglob("*") if file.is_file()]
+    for file in files:
+        (folder / file).parent.mkdir(exist_ok=True)
+        os.replace(staged / file, folder / file)
+    for old in folder.iterdir() if clears else ():
+        if _WEIGHT_FILE.fullmatch(old.name) and Path(old.name) not in files:
+            old.unlink(missing_ok=True)

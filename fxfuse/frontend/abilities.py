@@ -1,0 +1,82 @@
+"""What fxfuse does without, where a release of torch or Triton has moved a private name that it needs."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fxfuse.options import Options, has_triton
+from fxfuse.private import names
+from fxfuse.reports.remarks import Remark, UnfusedWarning
+
+FILES = sorted(Path(names.__file__).parent.glob("*.py"))
+
+
+@dataclass(frozen=True, eq=False)
+class Ability:
+    """`fallback` holds the options that do without it."""
+
+    name: str
+    fallback: Mapping[str, Any] = field(default_factory=dict)
+
+
+FUSING = Ability("fuse a model")
+SHARDING = Ability("shard a model")
+INDUCTOR = Ability("compile with Inductor", {"compiler": "eager"})
+KERNELS = Ability("run generated kernels", {"kernels": "torch"})
+WEIGHTS = Ability("quantise or pack weights", {"precision": None, "keep_weights": True, "pack_weights": False})
+_BY_FILE = dict.fromkeys(("kernels", "launching", "triton_api"), KERNELS)
+_BY_FILE |= {"distributed": SHARDING, "storages": WEIGHTS}
+_warned: set[str] = set()
+
+
+def ability_of(file: Path, name: str) -> Ability:
+    return INDUCTOR if name.startswith("torch._inductor") else _BY_FILE.get(file.stem, FUSING)
+
+
+@functools.cache
+def why_not(ability: Ability) -> str | None:
+    needed = [name for file in FILES for name in names.used_in(file) if ability_of(file, name) is ability]
+    if missing := next((name for name in needed if not names.exists(name)), None):
+        return f"{names.lack_of(missing)}, so fxfuse cannot {ability.name}"
+    return None
+
+
+def require(*abilities: Ability) -> None:
+    if reason := next(filter(None, map(why_not, abilities)), None):
+        raise names.MissingNameError(f"{reason}; upgrade fxfuse, or install an earlier release of that package")
+
+
+def usable(options: Options, *, to_run: bool = True) -> tuple[Options | None, list[Remark]]:
+    """The options that can run, or None if the model must run as it is, and a remark on each ability that is lacking.
+
+    Each gives one warning in a process, or an error under `strict`.
+    """
+    wanted = {
+        FUSING: True,
+        INDUCTOR: to_run and options.compiler == "inductor",
+        KERNELS: to_run and options.kernels != "torch" and has_triton(),
+        WEIGHTS: to_run and (isinstance(options.precision, str) or options.pack_weights),
+    }
+    remarks = []
+    for ability in (each for each, is_wanted in wanted.items() if is_wanted and why_not(each)):
+        if options.strict:
+            require(ability)
+        if ability is FUSING:
+            return None, [_told(f"{why_not(ability)}, and runs it as it is", "graph")]
+        changes = {name: value for name, value in ability.fallback.items() if getattr(options, name) != value}
+        settings = ", ".join(f"{name}={value!r}" for name, value in changes.items())
+        remarks.append(_told(f"{why_not(ability)}, and runs with {settings}", "device"))
+        options = replace(options, **changes)
+    return options, remarks
+
+
+def _told(reason: str, rule: str) -> Remark:
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(reason, UnfusedWarning, stacklevel=5)
+    return Remark("declined", rule, "", "", reason)

@@ -1,0 +1,72 @@
+"""Where Dynamo breaks a model's graph, and what no pattern gets to see because of that."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxfuse import private
+from fxfuse.frontend.journal import Journal
+from fxfuse.private import checkpoints
+from fxfuse.reports.remarks import GraphBreak, Remark
+
+_UNCAPTURED = "no captured graph holds it: it runs between graph breaks, or not at all"
+_IN_CHECKPOINT = "an activation checkpoint has a graph break inside, so Dynamo compiles none of it"
+_REASONS = {
+    "generic_jump": "Python branches on the value of a tensor",
+    "step_unsupported": "Dynamo cannot trace this statement",
+}
+_NOT_THE_MODELS = tuple(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, os.path.dirname(__file__)))
+_NEVER_FUSED = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+@dataclass
+class Breaks:
+    places: list[GraphBreak] = field(default_factory=list)
+    _in_checkpoints: dict[str, None] = field(default_factory=dict)  # their sources
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with checkpoints.breaks_inside() as stacks:
+            try:
+                with private.graph_breaks() as found:
+                    yield
+            finally:
+                # DDPOptimizer records its cuts as breaks.
+                self.places += [_graph_break(*each) for each in found if not each[0].startswith("DDPOptimizer")]
+                self._in_checkpoints |= dict.fromkeys(map(_source, stacks))
+
+    def write_to(self, journal: Journal) -> None:
+        journal.add_breaks(self.places)
+        journal.note(Remark("declined", "checkpoint", "", source, _IN_CHECKPOINT) for source in self._in_checkpoints)
+
+
+def own_weights(module: nn.Module) -> dict[int, int]:
+    """The number of axes of each parameter that a kernel might read, by its id. Those of submodules are left out."""
+    return {} if isinstance(module, _NEVER_FUSED) else {id(p): p.dim() for p in module.parameters(recurse=False)}
+
+
+def uncaptured(weights: Mapping[str, Mapping[int, int]], captured: set[int]) -> list[Remark]:
+    """For the modules, by their paths, of whose `own_weights` none was an input of a graph."""
+    return [
+        Remark("declined", "projection" if max(own.values()) > 1 else "norm", path, "", _UNCAPTURED)
+        for path, own in weights.items()
+        if own and captured.isdisjoint(own)
+    ]
+
+
+def _graph_break(reason: str, stack: Sequence[Any]) -> GraphBreak:
+    headline = re.split(r"\s*\n", reason.strip())[0]
+    return GraphBreak(_source(stack), _REASONS.get(headline.partition(" ")[0], headline))
+
+
+def _source(stack: Sequence[Any]) -> str:
+    own = [f"{frame.filename}:{frame.lineno}" for frame in stack if not frame.filename.startswith(_NOT_THE_MODELS)]
+    return own[-1] if own else ""

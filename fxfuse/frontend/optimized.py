@@ -1,0 +1,230 @@
+"""What `optimize` sets on a module. They are attributes of the instance, so its class and `state_dict` stay."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from fxfuse.backend import Compiler
+from fxfuse.frontend import abilities
+from fxfuse.frontend.dispatch import Dispatcher, call, whole_call
+from fxfuse.frontend.dispatch import own_entry as own_entry
+from fxfuse.frontend.journal import Journal
+from fxfuse.frontend.wrappers import INSIDE_HOOK, reaches, slot_of
+from fxfuse.options import Options
+from fxfuse.private import REPLICATION, frames
+from fxfuse.weights.freeing import free
+from fxfuse.weights.quantised import FORMATS
+from fxfuse.weights.supply import Ledger
+
+_MARK = "_fxfuse"
+_unfused = ContextVar("fxfuse_unfused", default=False)
+_by_key: weakref.WeakValueDictionary[str, Optimization] = weakref.WeakValueDictionary()
+
+
+class Optimization:
+    """One call of `optimize`, which a model shares with those of its submodules that are also called directly."""
+
+    def __init__(self, options: Options) -> None:
+        usable, self.remarks = abilities.usable(options)
+        self.asked, self.options, self.key = options, usable or options, uuid.uuid4().hex
+        self.can_run = usable is not None
+        self.restless: set[int] = set()
+        self.journal: Journal | None = None
+        self.freeable: set[str] = set()  # the weights that `keep_weights=False` may free
+        _by_key[self.key] = self
+        if self.can_run:
+            frames.prepare_for_threads()
+
+    def journal_of(self, model: Module) -> Journal:
+        """Remarks name submodules from the first `model` that asks, which is the outermost."""
+        self.journal = self.journal or Journal(model, known=self.remarks)
+        return self.journal
+
+    def free(self, ledger: Ledger) -> None:
+        """Frees the weights that a trace has shown to be read only by quantised linears."""
+        with frames.compile_lock:
+            axes, ledger.unfreed = {name: axis for name, axis in ledger.unfreed.items() if name in self.freeable}, {}
+            if self.journal is not None and (model := self.journal.model) is not None:
+                free(model, axes, FORMATS[str(self.options.precision)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A deep copy or a pickle compiles for itself."""
+        return type(self), (self.asked,), {"freeable": self.freeable}
+
+
+def optimization_of(module: Module) -> Optimization | None:
+    """None also for a model that was pickled optimised, and opened with a torch on which nothing can be fused."""
+    found = module.__dict__.get(_MARK)
+    return found if found is not None and found.can_run else None
+
+
+def attach(module: Module, optimization: Optimization, methods: Iterable[str]) -> None:
+    own = vars(module)
+    optimization.journal_of(module)
+    own[_MARK] = optimization
+    for name in methods:
+        slot = slot_of(module, name)
+        own[slot] = OptimizedForward(module, name, own.get(slot))
+    for name, kind in (("__reduce_ex__", _Copier), (REPLICATION, _Replicator)):
+        own.setdefault(name, kind(module, name))
+
+
+def detach(module: Module) -> None:
+    """An attribute that someone has wrapped since cannot be taken out. Without the mark, it only passes calls on."""
+    own = vars(module)
+    own.pop(_MARK, None)
+    for name, attribute in list(own.items()):
+        if isinstance(attribute, Attribute) and attribute.name == name:
+            if attribute.replaced is None:
+                del own[name]
+            else:
+                own[name] = attribute.replaced
+        elif isinstance(attribute, OptimizedForward) and name == INSIDE_HOOK:
+            own[name] = attribute.__wrapped__
+
+
+def is_bypassed(module: Module) -> bool:
+    """Whether the `forward` that `attach` set has since been replaced by one that does not call it."""
+
+    def is_ours(thing: object) -> bool:
+        return isinstance(thing, OptimizedForward) and thing.model is module and thing.name == "forward"
+
+    # DDP's own `forward` is never compiled.
+    is_compiled = optimization_of(module) is not None and not isinstance(module, DistributedDataParallel)
+    return is_compiled and not reaches(module, is_ours)
+
+
+@contextlib.contextmanager
+def unfused() -> Iterator[None]:
+    """Inside, this thread runs and traces optimised models as they were."""
+    token = _unfused.set(True)
+    try:
+        yield
+    finally:
+        _unfused.reset(token)
+
+
+class Attribute:
+    """Stands in for the method `name` of one module. `replaced` is what the instance itself had there, if anything."""
+
+    def __init__(self, model: Any, name: str, replaced: Callable[..., Any] | None = None) -> None:
+        self.model, self.name, self.replaced = model, name, replaced
+        self.__doc__ = getattr(type(model), name, None).__doc__
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """`inspect.signature` follows this, and `generate` reads the signature."""
+        if self.replaced is not None:
+            return self.replaced
+        method = getattr(type(self.model), self.name)
+        return types.MethodType(method, self.model) if hasattr(method, "__get__") else method
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__", "__self__", "__annotations__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model, self.name, self.replaced)
+
+
+class OptimizedForward(Attribute):
+    """`forward`, or another method that is compiled in the same way."""
+
+    __slots__ = ("_dispatchers",)  # or `functools.wraps` would hand the graphs to a wrapper, and to its copies
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._dispatchers: dict[Optimization, Dispatcher] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        optimization = optimization_of(self.model)
+        if optimization is None or (torch.compiler.is_dynamo_compiling() and _is_inlined(optimization.key)):
+            if self.replaced is None:
+                return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
+            return self.replaced(*args, **kwargs)
+        return self._run(optimization, args, kwargs)
+
+    @torch.compiler.disable  # any other trace must call this, and not go through it
+    def _run(self, optimization: Optimization, args: Any, kwargs: Any) -> Any:
+        model, method = self.model, self.replaced if self.name == "forward" else self.__wrapped__
+        if _unfused.get():
+            return call(model, method, args, kwargs)
+        if frames.is_switched_off():
+            reason = "torch.jit is tracing it, or the compiler's stance is force_eager"
+            optimization.journal_of(model).note([whole_call("declined", reason)])
+            return call(model, method, args, kwargs)
+        if (dispatcher := self._dispatchers.get(optimization)) is None:
+            with frames.compile_lock:
+                journal = optimization.journal_of(model)
+                fresh = Dispatcher(model, optimization.options, journal, optimization.restless)
+                dispatcher = self._dispatchers.get(optimization, fresh)
+                self._dispatchers = {optimization: dispatcher}
+        output = dispatcher(model, method, args, kwargs)
+        if optimization.freeable and (ledger := optimization.journal_of(model).ledger).unfreed:
+            optimization.free(ledger)
+        return output
+
+
+# Dynamo may trace through these, but must not compile them as frames, which all models would share.
+frames.skip_code(OptimizedForward.__call__.__code__)
+frames.skip_code(optimization_of.__code__)
+
+
+@torch.compiler.assume_constant_result
+def _is_inlined(key: str) -> bool:
+    """Whether the trace under way takes in a module of this optimisation, rather than break its graph there."""
+    optimization, backend = _by_key[key], frames.tracing_backend()
+    if _unfused.get() or (isinstance(backend, Compiler) and backend.options == optimization.options):
+        return True
+    if (is_whole := frames.forbids_graph_breaks()) and optimization.journal is not None:
+        optimization.journal.note(
+            [whole_call("declined", "fullgraph=True or torch.export takes it into its own graph")]
+        )
+    return is_whole
+
+
+class _Copier(Attribute):
+    """`copy.copy` would hand on the attributes, and with them calls to the first model. Here each copy gets its own."""
+
+    def __call__(self, protocol: int) -> Any:
+        reduced = self.__wrapped__(protocol)
+        if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced
+        make, args, state, *rest = reduced
+        kinds = {
+            name: type(value)
+            for name, value in state.items()
+            if isinstance(value, Attribute) and value.name == name and value.replaced is None
+        }
+        state = {name: value for name, value in state.items() if name not in kinds}
+        return _remake, (make, args, state.get(_MARK), kinds), state, *rest
+
+
+def _remake(make: Any, args: Any, optimization: Optimization | None, kinds: dict[str, type[Attribute]]) -> Module:
+    """Pickles name this function."""
+    model = make(*args)
+    vars(model).update({name: kind(model, name) for name, kind in kinds.items()})
+    if optimization is not None:
+        optimization.journal_of(model)
+    return model
+
+
+class _Replicator(Attribute):
+    def __call__(self) -> Module:
+        replica = self.__wrapped__()
+        if (optimization := optimization_of(self.model)) is not None:
+            reason = "DataParallel makes new replicas for each call; DistributedDataParallel does not"
+            optimization.journal_of(self.model).note([whole_call("declined", reason)])
+        detach(replica)
+        return replica

@@ -1,0 +1,149 @@
+"""Compiles a model's graphs without running a kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxfuse import private
+from fxfuse.frontend.breaks import Breaks, own_weights, uncaptured
+from fxfuse.frontend.dispatch import own_entry
+from fxfuse.frontend.journal import Journal
+from fxfuse.frontend.optimized import OptimizedForward
+from fxfuse.options import Options
+from fxfuse.passes.capture import rewrite_graph
+from fxfuse.passes.history import History
+from fxfuse.private import frames
+from fxfuse.reports.remarks import Remark, counted, summary
+from fxfuse.runtime.accuracy import tensors_in
+
+
+class Survey(Journal):
+    def __init__(self, model: torch.nn.Module, *, keeps_history: bool) -> None:
+        super().__init__(model, quiet=True)
+        self.keeps_history = keeps_history
+        self.histories: list[History] = []
+        self.runs: Counter[int] = Counter()  # of each graph, by its number
+
+
+class _Finished(BaseException):
+    """Leaves the model's call. Not an `Exception`, so that no handler in the model takes it."""
+
+
+def survey(
+    model: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    *,
+    dynamic: bool = True,
+    keeps_history: bool = False,
+    runner: Callable[[History], Callable[..., Any]] | None = None,
+) -> Survey:
+    """A model that traces as one graph is not run at all. After a graph break, Python needs values to go on with, so
+    the pieces run on PyTorch's ops. Either way the model, the inputs and the random state stay as they were.
+
+    A model on the meta device has no values, so its report ends at the first graph break that needs one, and says so.
+    With a `runner`, each graph that the passes saw does run, as what that makes of its history.
+    """
+    model, args, kwargs, mode = stand_ins(model, args, kwargs)
+    found, entry = Survey(model, keeps_history=keeps_history or runner is not None), own_entry()
+    named = [*tensors_in(args, "input"), *tensors_in(kwargs), *model.named_buffers(), *model.named_parameters()]
+    names = {id(tensor): name for name, tensor in named}
+    captured: set[int] = set()
+    breaks = Breaks()
+
+    def record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        _, outcome = rewrite_graph(gm, example_inputs, options, found, guarded=True)
+        found.add_graph(outcome.remarks, outcome.uses)
+        graph = gm.forward
+        if (history := outcome.history) is not None:
+            ours, theirs = (each.graph.find_nodes(op="placeholder") for each in (history.gm, gm))
+            for node, original, example in zip(ours, theirs, example_inputs, strict=True):
+                history.inputs[node.name] = names.get(id(example)) or original.name.removeprefix("l_").strip("_")
+            found.histories.append(history)
+            graph = runner(history) if runner else graph
+        if runner is None and private.is_whole_frame(gm, entry.__code__):
+            captured.update(map(id, example_inputs))
+            return _finish
+
+        number = found.graphs
+
+        def run(*inputs: Any) -> Any:
+            found.runs[number] += 1
+            captured.update(map(id, inputs))
+            return graph(*inputs)
+
+        return run
+
+    forward = vars(model).get("forward")
+    replaced = forward.replaced if isinstance(forward, OptimizedForward) else forward
+    gpus = {p.device for p in model.parameters() if p.is_cuda and mode is None}
+    try:
+        with (
+            breaks.recording(),
+            torch.no_grad(),
+            torch.random.fork_rng(gpus),
+            mode or contextlib.nullcontext(),
+        ):
+            frames.run_once(record, entry, model, replaced, tuple(args), dict(kwargs), dynamic=dynamic)
+        if breaks.places:
+            found.note(uncaptured({path: own_weights(module) for path, module in model.named_modules()}, captured))
+    except _Finished:
+        found.note(_untraced(model, captured))
+    except Exception as error:
+        if mode is None or not (found.graphs or breaks.places):
+            raise
+        reason = f"the report ends at a graph break that cannot be passed without weights ({summary(error)})"
+        found.note([Remark("declined", "graph", "", "", reason)])
+    breaks.write_to(found)
+    return found
+
+
+def _finish(*_: Any) -> None:
+    raise _Finished
+
+
+def _untraced(module: torch.nn.Module, captured: set[int], path: str = "") -> Iterator[Remark]:
+    """The outermost modules of whose weights the graph reads none, such as a vision tower that gets no image."""
+    if (weights := list(module.parameters())) and captured.isdisjoint(map(id, weights)):
+        size = counted(sum(weight.numel() for weight in weights), "parameter")
+        yield Remark("declined", "untraced", path, "", f"the inputs do not reach its {size}, so it was not traced")
+    else:
+        for name, child in module.named_children():
+            yield from _untraced(child, captured, f"{path}.{name}".removeprefix("."))
+
+
+def stand_ins(
+    model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], *, fake: bool = False
+) -> tuple[Any, Any, Any, Any]:
+    """Copies that share the parameters. With `fake`, or if any tensor has no values, all become fake ones.
+
+    Also returns the mode in which those run, or None.
+    """
+    given = [leaf for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    held = [tensor for _, tensor in tensors_in((args, kwargs))]  # by a cache, for one
+    attributes = private.tree_leaves([vars(module) for module in model.modules()])
+    unregistered = [leaf for leaf in attributes if isinstance(leaf, torch.Tensor) and (fake or _has_no_values(leaf))]
+    tensors = {id(t): t for t in (*model.parameters(), *model.buffers(), *unregistered, *given, *held)}.values()
+    memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
+    mode = None
+    if fake or any(map(_has_no_values, tensors)):
+        with (mode := private.new_fake_mode()):
+            for tensor in tensors:
+                empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+                is_parameter = isinstance(tensor, torch.nn.Parameter)
+                memo[id(tensor)] = torch.nn.Parameter(empty, requires_grad=False) if is_parameter else empty
+    else:
+        memo.update((id(tensor), tensor.detach().clone()) for tensor in given)
+    return (*copy.deepcopy((model, args, kwargs), memo), mode)
+
+
+def _has_no_values(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, private.FakeTensor)

@@ -1,0 +1,34 @@
+"""Notices the activation checkpoints that Dynamo gives up on, of which it keeps no record."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from fxfuse.private import frames
+
+
+@contextlib.contextmanager
+def breaks_inside() -> Iterator[list[Sequence[Any]]]:
+    """The list gains the frames that led to each graph break inside a checkpoint."""
+    found: list[Sequence[Any]] = []
+    variable = getattr(torch._dynamo.variables.higher_order_ops, "CheckpointHigherOrderVariable", None)
+    if not hasattr(variable, "_call_function"):
+        yield found
+        return
+
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except torch._dynamo.exc.Unsupported as error:
+            found.append(error.real_stack)
+            raise
+
+    with frames.compile_lock:  # so that no other thread's trace is seen
+        stock = variable._call_function  # type: ignore[union-attr]
+        with mock.patch.object(variable, "_call_function", trace):
+            yield found

@@ -1,0 +1,294 @@
+"""Re-traces a graph to pre-dispatch ATen, and keeps whole what such a trace would lose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from fxfuse.private import (
+    FakeTensor,
+    FakeTensorMode,
+    dtensors,
+    enable_python_dispatcher,
+    enter_autocast,
+    exit_autocast,
+    is_from_dynamo,
+    needs_gradients,
+    tree_flatten,
+    tree_unflatten,
+    unsaved,
+    version_of,
+)
+from fxfuse.private.names import find
+
+TracingContext = find("torch._guards.TracingContext")
+detect_fake_mode = find("torch._guards.detect_fake_mode")
+HigherOrderOperator = find("torch._ops.HigherOrderOperator")
+is_traceable_wrapper_subclass = find("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
+proxy_tensor = find("torch.fx.experimental.proxy_tensor")
+ShapeEnv = find("torch.fx.experimental.symbolic_shapes.ShapeEnv")
+guard_float = find("torch.fx.experimental.symbolic_shapes.guard_float")
+
+_EXPORT_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+# These higher-order ops write to none of their inputs, so the passes can work around them.
+_KNOWN_OPS = (*_EXPORT_REGIONS, "cond", "associative_scan", "scan", "map_impl")
+# A user's `autograd.Function` and gradient hook. A trace through them would keep only the forward pass.
+_OPAQUE_OPS = ("autograd_function_apply", "register_hook")
+CHECKPOINT = find("torch._higher_order_ops.wrap.tag_activation_checkpoint")
+_VMAP_LEVELS = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
+_VMAP_STEPS = (*_VMAP_LEVELS, "lazy_load_decompositions", "_add_batch_dim", "_remove_batch_dim")
+_UNTRACEABLE_MODULES = (
+    "torch._functorch",
+    "torch._C._functorch",
+    "torch._dynamo.variables.streams",
+    "torch.autograd.forward_ad",
+)
+
+
+def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
+    """What a trace to ATen would lose without a word."""
+    if any(map(dtensors.meets_dtensor, gm.graph.nodes)):
+        if needs_gradients(gm) or dtensors.writes_to_one(gm.graph):
+            return "the graph needs gradients through a DTensor, or writes to one"
+        inputs = [value for value in inputs if not dtensors.is_dtensor(value)]
+    for value in inputs:
+        if isinstance(value, Tensor) and type(value) not in (Tensor, torch.nn.Parameter, FakeTensor):
+            return f"an input is a {type(value).__qualname__}, a tensor subclass with rules of its own"
+        if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
+            return "an input is a sparse or nested tensor"
+    for node in gm.graph.nodes:
+        if node.target is CHECKPOINT:
+            if reason := why_untraceable(getattr(gm, str(node.all_input_nodes[0].target)), ()):
+                return reason
+        elif isinstance(node.target, HigherOrderOperator) and node.target.name() not in (*_KNOWN_OPS, *_OPAQUE_OPS):
+            return f"the graph holds the higher-order op {node.target.name()}"
+        if getattr(node.target, "__name__", None) == _EXPORT_REGIONS[0] and node.args[0]:
+            return "the graph turns gradients on"
+        is_transform = node.op == "call_function" and (node.target.__module__ or "").startswith(_UNTRACEABLE_MODULES)
+        if is_transform and _vmap_step(node.target) is None and not _is_idle_marking(node):
+            return f"the graph holds a function transform or a stream switch ({node.name})"
+    return None
+
+
+def _is_idle_marking(node: Node) -> bool:
+    """A part of `x.requires_grad_()` in a graph that needs no gradients. Dynamo has made sure that x stays inside."""
+    name = getattr(node.target, "__name__", node.target)
+    if name not in ("set_inplace_requires_grad_allowed", "requires_grad_") or node.op == "placeholder":
+        return False
+    gm = node.graph.owning_module
+    return gm is not None and is_from_dynamo(gm) and not needs_gradients(gm)
+
+
+def inside_vmap(graph: torch.fx.Graph) -> Iterator[Node]:
+    """The calls on batched tensors, but for those that make plain ones of them again."""
+    depth = 0
+    for node in graph.nodes:
+        step = _vmap_step(node.target)
+        depth += _VMAP_LEVELS.get(step or "", 0)
+        if depth > (step == "_remove_batch_dim") and node.op == "call_function":
+            yield node
+
+
+def _vmap_step(target: Any) -> str | None:
+    name = getattr(target, "__name__", None)
+    return name if name in _VMAP_STEPS and target.__module__ == "torch._functorch.predispatch" else None
+
+
+def enter_checkpoint() -> None:
+    """In a re-traced graph, the steps of an activation checkpoint stand between this and `leave_checkpoint`."""
+
+
+def leave_checkpoint() -> None: ...
+
+
+def with_attributes_of(gm: GraphModule, graph: torch.fx.Graph) -> GraphModule:
+    return _without_buffers(GraphModule(gm, graph))
+
+
+def _without_buffers(gm: GraphModule) -> GraphModule:
+    for name in list(gm._buffers):  # AOTAutograd rejects traced constants that are held as buffers
+        gm.__dict__[name] = gm._buffers.pop(name)
+    return gm
+
+
+class _Replay(torch.fx.Interpreter):
+    def __init__(self, gm: GraphModule) -> None:
+        super().__init__(gm)
+        self.extra_traceback = False
+        self.regions: list[Any] = []
+        self.early = dtensors.local_weights(gm.graph)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().run(*args, **kwargs)
+        except BaseException:
+            with torch._C.DisableTorchFunction():
+                while self.regions:
+                    exit_autocast(self.regions.pop())
+            raise
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
+            target = torch.Tensor.detach  # it is `x.data`, which the tracer would take for a constant
+        if _vmap_step(target) is not None:
+            return _recorded(target, args, kwargs)
+        if isinstance(target, HigherOrderOperator) and target.name() in _OPAQUE_OPS:
+            return _recorded(target, args, kwargs)
+        if target is CHECKPOINT:
+            body, tracer = args[0], proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+            border = tracer.create_node("call_function", enter_checkpoint, (), {})
+            border.meta["checkpoint"] = {
+                key: each for key, each in body.meta.items() if key == "_checkpoint_context_fn"
+            }
+            result = _Replay(body).run(*args[1:])
+            tracer.create_node("call_function", leave_checkpoint, (), {})
+            return result
+        result = super().call_function(target, args, kwargs)
+        # The tracer records an autocast region without entering it, which would leave wrong dtypes inside.
+        with torch._C.DisableTorchFunction():
+            if target is enter_autocast:
+                self.regions.append(enter_autocast(*args))
+            elif target is exit_autocast and self.regions:
+                exit_autocast(self.regions.pop())
+        return result
+
+    def _whole(self, node: Node) -> Any:
+        return dtensors.recorded(node, [self.env[source] for source in node.all_input_nodes])
+
+    def run_node(self, node: Node) -> Any:
+        # Under dynamic=True a float such as eps arrives as a tensor input. A guard makes it a literal again.
+        value = node.meta.get("example_value")
+        is_item = node.op == "call_method" and node.target == "item" and node.all_input_nodes[0].op == "placeholder"
+        if is_item and isinstance(value, torch.SymFloat) and value.node.has_hint():
+            return guard_float(value)
+        while self.early and node.op != "placeholder":
+            early = self.early.pop(0)
+            self.env[early] = self._whole(early)
+        if dtensors.meets_dtensor(node):
+            return self.env[node] if node in self.env else self._whole(node)
+        if _is_idle_marking(node):
+            return next(map(self.env.get, node.all_input_nodes), None)
+        result = super().run_node(node)
+        is_hooked = any(
+            getattr(user.target, "__name__", "") == "register_hook" and user.args[0] is node for user in node.users
+        )
+        if is_hooked and not any(result is self.env[source] for source in node.all_input_nodes):
+            return _recorded(hookable, (result,), {})
+        return result
+
+
+def hookable(tensor: Tensor) -> Tensor:
+    """No pattern looks through this call, so a gradient hook on its result sees every use."""
+    return tensor.view_as(tensor)
+
+
+def _recorded(target: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a call and puts it into the trace, whole. Newer releases do that for a step of `vmap` only under export."""
+    tracer = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+    _, proxies, _ = proxy_tensor._fetch_proxies_and_all_constant_flag(args, tracer)
+    for body in (arg for arg in args if isinstance(arg, GraphModule)):
+        tracer.root.register_module(tracer.get_fresh_qualname("body"), body)  # type: ignore[union-attr]
+    with torch._C.DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
+        versions = [version_of(arg) for arg in args if isinstance(arg, Tensor)]
+        result = target(*args, **kwargs)
+        if versions != [version_of(arg) for arg in args if isinstance(arg, Tensor)]:
+            raise RuntimeError("an autograd.Function writes to one of its inputs")
+        return proxy_tensor.track_tensor_tree(
+            result, tracer.create_proxy("call_function", target, tuple(proxies), kwargs), constant=None, tracer=tracer
+        )
+
+
+def _trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> GraphModule:
+    """Pre-dispatch ATen keeps `linear`, `layer_norm`, `softmax` and SDPA whole, on every device."""
+    grad = torch.set_grad_enabled(torch.is_grad_enabled())  # undoes a switch that the graph leaves open
+    with grad, mode, unsaved(), enable_python_dispatcher(), torch.fx.traceback.preserve_node_meta():
+        traced = _without_buffers(proxy_tensor.make_fx(function, pre_dispatch=True)(*inputs))
+    if any(isinstance(vars(traced).get(str(n.target)), FakeTensor) for n in traced.graph.find_nodes(op="get_attr")):
+        raise RuntimeError("the trace lost track of where a tensor came from")
+    return traced
+
+
+def retrace_dynamo(gm: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
+    """A Dynamo graph as ATen, which Inductor still takes for a Dynamo graph."""
+    context = TracingContext.try_get()
+
+    def fake(node: Node, value: Any) -> Any:
+        if is_traceable_wrapper_subclass(value):  # the caller has let it through, and knows what it holds
+            with detect_fake_mode([node.meta["example_value"]]), torch.inference_mode(False):  # type: ignore[union-attr]
+                return torch.empty(value.shape, dtype=value.dtype, device=value.device)  # type: ignore[attr-defined]
+        if context is None or not isinstance(value, Tensor):
+            return node.meta["example_value"]
+        symbolic = context.tensor_to_context.get(value)
+        source = getattr(symbolic, "tensor_source", None)
+        return context.fake_mode.from_tensor(value, symbolic_context=symbolic, source=source)  # type: ignore[union-attr]
+
+    inputs = [fake(node, value) for node, value in zip(_placeholders(gm), example_inputs, strict=True)]
+    traced = _trace(lambda *args: _Replay(gm).run(*args), inputs, detect_fake_mode(inputs))
+    # Without these, parameters stop being static inputs, and CUDA graphs copy them on every call.
+    for ours, theirs in zip(_placeholders(traced), _placeholders(gm), strict=True):
+        ours._dynamo_source = getattr(theirs, "_dynamo_source", None)  # type: ignore[attr-defined]
+        if "tensor_dict" in theirs.meta:
+            ours.meta["tensor_dict"] = theirs.meta["tensor_dict"]
+    traced.meta.update(gm.meta)
+    traced._param_name_to_source = getattr(gm, "_param_name_to_source", {})  # type: ignore[assignment]
+    return traced
+
+
+def retrace_module(
+    gm: GraphModule, inputs: Sequence[Any], state: Mapping[str, Tensor]
+) -> tuple[GraphModule, Any, Callable[[Sequence[Tensor]], bool]]:
+    """Any other GraphModule as a flat ATen function of the tensors in `inputs`, then of `state`.
+
+    Also returns the structure of the output, and a test of whether other input tensors may take the same graph.
+    """
+    shapes = ShapeEnv(duck_shape=False)
+    mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+    leaves, structure = tree_flatten(list(inputs))
+    # Detached, so that one tensor passed twice becomes two inputs.
+    fakes = [mode.from_tensor(leaf.detach()) for leaf in leaves if isinstance(leaf, Tensor)]
+    output_structure = []
+
+    def flat(*tensors: Tensor) -> list[Any]:
+        rest = iter(tensors)
+        args = tree_unflatten([next(rest) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure)
+        with torch.nn.utils.stateless._reparametrize_module(gm, dict(zip(state, rest, strict=True))):
+            outputs, spec = tree_flatten(_Replay(gm).run(*args, enable_io_processing=False))
+        output_structure.append(spec)
+        return outputs
+
+    def admits(tensors: Sequence[Tensor]) -> bool:
+        if len(shapes.guards) != cache.get("count"):  # passes add guards after the trace
+            cache.update(count=len(shapes.guards), code=shapes.produce_guards_expression(fakes, ignore_static=False))
+        return cache["code"] is None or shapes.evaluate_guards_expression(cache["code"], tensors)
+
+    cache: dict[str, Any] = {}
+    weights = [mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in state.values()]
+    with torch.enable_grad():  # see `leaves_no_grad`
+        return _trace(flat, [*fakes, *weights], mode), output_structure[0], admits
+
+
+def leaves_no_grad(node: Node) -> bool:
+    """In a graph from `retrace_module`: the end of a `no_grad` region, which must restore the caller's mode."""
+    return node.target is torch._C._set_grad_enabled and bool(node.args[0])
+
+
+def flattens_inputs(gm: GraphModule) -> bool:
+    """Whether the graph has a placeholder for each leaf of its inputs, as an exported one does."""
+    return isinstance(gm.graph._codegen, torch.fx.graph._PyTreeCodeGen)
+
+
+def adopt(new: GraphModule, old: GraphModule) -> None:
+    """Gives `new` the calling convention of `old`, and its very submodules, parameters and buffers."""
+    new.graph.set_codegen(old.graph._codegen)
+    for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        new.__dict__[table] = old.__dict__[table]
+    new.training = old.training
+    new.recompile()
+
+
+def _placeholders(gm: GraphModule) -> list[Node]:
+    return list(gm.graph.find_nodes(op="placeholder"))

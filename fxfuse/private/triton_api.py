@@ -1,0 +1,161 @@
+"""Every call into Triton's internals: launches, the interpreter's hooks, and compiling without a driver."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from fxfuse.codegen.arguments import Constant, map_arguments
+from fxfuse.private.launching import current_stream
+
+Builder = interpreter.InterpreterBuilder
+Handle = interpreter.TensorHandle
+Watcher = Callable[[np.ndarray], None]
+
+# The interpreter holds these as integers.
+_HELD = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
+_interpreted = functools.cache(interpreter.InterpretedFunction)
+
+
+def interpret(kernel: Any, programs: int, keywords: Mapping[str, Any], watcher: Watcher | None = None) -> None:
+    """Runs a `@triton.jit` kernel on CPU tensors. `watcher` sees the addresses of each load and store.
+
+    `TRITON_INTERPRET=1` would break real compilation in this process. Instead, `triton.language` is patched for the
+    length of the call, so the caller must keep other threads from compiling.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))  # NumPy's, on NaN
+        scope = interpreter._LangPatchScope()
+        stack.callback(scope.restore)
+        _mend_calls(scope)
+        _mend_numbers(scope)
+        # Outside debug mode the interpreter works out whether each integer operation overflows, and drops the answer.
+        builder = interpreter.interpreter_builder
+        scope.set_attr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+        if watcher is not None:
+            _watch_memory(scope, watcher)
+        # Triton's own library functions see `tl.core`, which a kernel that imports only `tl` leaves unpatched.
+        stack.callback(interpreter._patch_lang(tl.standard.sum.fn).restore)
+        _interpreted(kernel.fn)[(programs,)](**_with_constexprs(keywords))
+
+
+def launcher(
+    kernel: Any, programs: int, keywords: Mapping[str, Any], device_index: int
+) -> tuple[Callable[..., None], list[Any]]:
+    """Compiles for the current device. The function launches on the current stream, past Triton's JIT wrapper."""
+    compiled = kernel.warmup(grid=(programs,), **_with_constexprs(keywords))
+    run = compiled.run  # which loads it, and so sets `function`
+    function, metadata = compiled.function, compiled.packed_metadata
+
+    def launch(*arguments: Any) -> None:
+        run(programs, 1, 1, current_stream(device_index), function, metadata, None, None, None, *arguments)
+
+    return launch, [keywords[name] for name in kernel.arg_names]
+
+
+def compile_together(launches: Sequence[tuple[Any, Mapping[str, Any]]]) -> None:
+    """Compiles kernels for the current device in threads. One that fails says why when it is launched."""
+
+    def compile_all() -> None:
+        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            for kernel, keywords in launches:
+                kernel.warmup(grid=(1,), **_with_constexprs(keywords))
+
+    contextvars.copy_context().run(compile_all)  # after Ctrl-C, Triton 3.6 would leave the mode on
+
+
+def compile_for(kernel: Any, capability: int, keywords: Mapping[str, Any]) -> Any:
+    """Compiles for a GPU that need not be there, specialised on the arguments as a launch would be."""
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    binder = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialisation, options = binder(**_with_constexprs(keywords))
+    options, signature, constants, attributes = kernel._pack_args(backend, options, bound, specialisation, options)
+    return triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=vars(options))
+
+
+def cuobjdump_path() -> str:
+    return str(triton.knobs.nvidia.cuobjdump.path)
+
+
+def _with_constexprs(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return map_arguments(dict(keywords), Constant, lambda number: tl.constexpr(int(number)))
+
+
+def _mend_calls(scope: Any) -> None:
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return _interpreted(function.fn).rewrite()(*args, **kwargs)
+
+    def patch_tensor(tensor: Any, inner: Any, stock: Any = interpreter._patch_lang_tensor) -> None:
+        stock(tensor, inner)
+        # Triton 3.6 calls int() on a one-element array for a loop bound, which NumPy 2.4 refuses.
+        inner.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    scope.set_attr(JITFunction, "__call__", call)
+    scope.set_attr(interpreter, "_patch_lang_tensor", patch_tensor)
+
+
+def _mend_numbers(scope: Any) -> None:
+    """The stock interpreter does not round to bf16 or FP8 as a GPU does. Kernels only convert and multiply those."""
+
+    def cast(builder: Any, source: Any, to: Any, stock: Any = Builder.cast_impl) -> Any:
+        if source.dtype.scalar in _HELD or to.scalar in _HELD:
+            return _handle(_numbers(source), to.scalar)
+        return stock(builder, source, to)
+
+    def dot(builder: Any, left: Any, right: Any, acc: Any, *_: Any) -> Any:
+        product = _numbers(left).astype(np.float32, copy=False) @ _numbers(right).astype(np.float32, copy=False)
+        return Handle(product + acc.data, tl.float32)
+
+    def erf(builder: Any, x: Any) -> Any:
+        return Handle(torch.from_numpy(np.array(x.data)).erf().numpy(), x.dtype.scalar)
+
+    scope.set_attr(Builder, "cast_impl", cast)
+    scope.set_attr(Builder, "create_fp_to_fp", lambda builder, source, to, rounding: cast(builder, source, to))
+    scope.set_attr(Builder, "create_dot", dot)
+    scope.set_attr(Builder, "create_erf", erf)  # the stock one is a Python loop
+
+
+def _watch_memory(scope: Any, watcher: Watcher) -> None:
+    def watched(stock: Any, mask_at: int) -> Any:
+        def access(builder: Any, *args: Any, **kwargs: Any) -> Any:
+            addresses = args[0].data
+            watcher(addresses[np.broadcast_to(args[mask_at].data, addresses.shape).astype(bool)])
+            return stock(builder, *args, **kwargs)
+
+        return access
+
+    scope.set_attr(Builder, "create_masked_load", watched(Builder.create_masked_load, 1))
+    scope.set_attr(Builder, "create_masked_store", watched(Builder.create_masked_store, 2))
+
+
+def _numbers(handle: Any) -> np.ndarray:
+    if handle.dtype.scalar == tl.bfloat16:
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    if handle.dtype.scalar in _HELD:
+        return torch.from_numpy(np.array(handle.data, order="C")).view(_HELD[handle.dtype.scalar]).float().numpy()
+    return handle.data
+
+
+def _handle(numbers: np.ndarray, dtype: Any) -> Any:
+    if dtype not in _HELD:
+        return Handle(numbers.astype(interpreter._get_np_dtype(dtype)), dtype)
+    nearest = torch.from_numpy(np.array(numbers, dtype=np.float32, order="C")).to(_HELD[dtype])
+    return Handle(nearest.view(torch.uint16 if dtype == tl.bfloat16 else torch.uint8).numpy(), dtype)

@@ -1,0 +1,1 @@
+"""What fxfuse did and did not fuse, as data and as text."""

@@ -1,0 +1,65 @@
+"""Captures a CUDA graph so that a failure leaves the stream, the allocator and the random generator working."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from fxfuse import private
+from fxfuse.runtime.garbage_collector import collection_paused
+
+Result = TypeVar("Result")
+
+# Held for each capture and each tuning. The tuner waits for the whole device, which a capture forbids, and two tunings
+# at once would spoil each other's times.
+DEVICE_LOCK = threading.RLock()
+# torch hands out 32 streams of each priority in turn. Work that others put on ours would be captured and not run.
+REPLAY_PRIORITY, TIMER_PRIORITY = -2, -3
+# torch 2.11's host allocator keeps a pointer to a graph whose capture did not end.
+_unended: list[torch.cuda.CUDAGraph] = []
+
+
+def capture(
+    function: Callable[[], Result], device: torch.device, stream: torch.cuda.Stream, pool: Any
+) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """`function` must draw no random numbers. After a failure, `pool` cannot be used again."""
+    # Not `torch.cuda.graph`: it empties the allocator's cache, and a failure leaves its stream current.
+    # A collection could destroy some other CUDA graph, which a capturing thread must not do.
+    with DEVICE_LOCK, collection_paused(), torch.cuda.device(device), torch.cuda.stream(stream):
+        graph = torch.cuda.CUDAGraph()
+        _begin(graph, device, pool)
+        try:
+            result = function()
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # which would only say that there was an earlier error
+                _end(graph, device, pool)
+            raise
+        _end(graph, device, pool)
+    return graph, result
+
+
+def _begin(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    """torch 2.11 bars the generator's state from use outside of the capture, and for good if the capture fails.
+
+    A copy of the state takes that on, so other threads can go on sampling.
+    """
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        graph.capture_begin(pool, "thread_local")
+    finally:
+        generator.graphsafe_set_state(state)
+
+
+def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:  # CUDA has invalidated the capture
+        private.abandon_capture(device, pool)
+        _unended.append(graph)
+        raise

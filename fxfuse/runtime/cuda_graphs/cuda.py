@@ -1,0 +1,72 @@
+"""All the code of a replay that only a GPU can execute."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from fxfuse.runtime.cuda_graphs.capture import DEVICE_LOCK, REPLAY_PRIORITY, capture
+
+
+class Pool(Protocol):
+    """The memory that graphs share. A replay may overwrite any of their outputs, so those are read under `lock`."""
+
+    lock: threading.Lock
+
+    def capture(self, function: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[[], None], Any]:
+        """The replay, and the outputs that it fills. Nothing has run yet, so they hold no values."""
+
+
+class Recorder(Protocol):
+    def stream(self) -> Hashable | None:
+        """The current stream, or None while it is being captured."""
+
+    def pool(self) -> Pool:
+        """The current stream's. Graphs on different streams may run at the same time, so they share nothing."""
+
+
+class CudaPool:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.lock = device, threading.Lock()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        # cuBLAS keeps a workspace for each stream, which Inductor's CUDA graphs free without asking. On a stream that
+        # only captures, it lies in this pool, where only these graphs can reuse it.
+        self._stream = torch.cuda.Stream(self.device, priority=REPLAY_PRIORITY)
+        self._handle = torch.cuda.graph_pool_handle()
+        self._first: torch.cuda.CUDAGraph | None = None  # torch cannot reuse a pool whose last graph has gone
+
+    def capture(self, function: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[[], None], Any]:
+        try:
+            graph, outputs = capture(lambda: function(*args), self.device, self._stream, self._handle)
+        except BaseException:
+            self._start_afresh()
+            raise
+        self._first = self._first or graph
+        return graph.replay, outputs
+
+
+_pools: weakref.WeakValueDictionary[Hashable, CudaPool] = weakref.WeakValueDictionary()
+
+
+class CudaRecorder:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def stream(self) -> Hashable | None:
+        with torch.cuda.device(self.device):
+            return None if torch.cuda.is_current_stream_capturing() else torch.cuda.current_stream().cuda_stream
+
+    def pool(self) -> Pool:
+        key = (self.device, self.stream())
+        with DEVICE_LOCK:
+            return _pools.get(key) or _pools.setdefault(key, CudaPool(self.device))
+
+
+def recorder_for(device: torch.device) -> Recorder | None:
+    return CudaRecorder(device) if device.type == "cuda" else None

@@ -1,0 +1,178 @@
+"""Reads from a fused graph whether it can be replayed, what a replay must copy, and what that would save."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fxfuse import private
+from fxfuse.patterns.effects import is_barrier, is_ordered, written_by
+from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, shape, value
+from fxfuse.private import OpOverload, formula, hint, schema, storage_of, tree_leaves
+
+# Estimates, not measurements: Python's time for one launch, and the memory speed of a recent data-centre GPU.
+LAUNCH_SECONDS = 20e-6
+BYTES_PER_SECOND = 2e12
+
+_INDEXERS = (aten.index, aten.index_put, aten.index_put_)
+_WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Inputs are given by position. One that is in no list is never read."""
+
+    device: torch.device
+    numbers: tuple[int, ...]  # the symbolic sizes and strides, which Dynamo passes as ints
+    pinned: tuple[int, ...]  # used where they lie: weights, buffers and all that is written
+    written: tuple[int, ...]
+    copied: tuple[int, ...]
+    launches: int
+    symbols: tuple[Any, ...]  # one for each of `numbers`
+    # Formulas in the symbols: the bytes that go in and out through copies, and those of all new tensors.
+    copied_bytes: Any
+    work_bytes: Any
+
+    def held_bytes(self, args: Sequence[Any]) -> int:
+        return self._evaluate(self.copied_bytes, args)
+
+    def pays(self, args: Sequence[Any]) -> bool:
+        """Whether the host takes longer to launch the graph than the device to write and read back what it makes.
+
+        Otherwise the launches hide behind the device's work, and a replay only adds its copies and holds memory.
+        """
+        moved = 2 * self._evaluate(self.work_bytes + self.copied_bytes, args)
+        return moved / BYTES_PER_SECOND < self.launches * LAUNCH_SECONDS
+
+    def _evaluate(self, size: Any, args: Sequence[Any]) -> int:
+        known = {s: sympy.Integer(args[place]) for s, place in zip(self.symbols, self.numbers, strict=True)}
+        return int(size.xreplace(known))
+
+
+def plan(graph: Graph, *, folds_constants: bool) -> Plan | str:
+    """For a re-traced Dynamo graph: the plan, or why there is none.
+
+    Inductor `folds_constants`, so that a CPU scalar that the graph itself makes is never copied to the device.
+    """
+    inputs = list(graph.find_nodes(op="placeholder"))
+    used = {place: node for place, node in enumerate(inputs) if is_tensor(node) and node.users}
+    devices = sorted({value(node).device for node in used.values()}, key=str)
+    if len(devices) != 1:
+        return f"its inputs are on {' and '.join(map(str, devices)) or 'no device'}"
+    if reason := next(_obstacles(graph, inputs, devices[0], folds_constants), None):
+        return reason
+
+    written = {storage for node in graph.nodes for target in written_by(node) for storage in _storages(target)}
+    # `as_strided` may reach beyond a tensor's own elements, which a copy would not hold.
+    kept = written | {s for node in graph.nodes if is_op(node, aten.as_strided) for s in _storages(node)}
+    pinned = [place for place, node in used.items() if _is_resident(node) or _storages(node).keys() & kept]
+    copied = [place for place in used if place not in pinned]
+
+    known = {storage: None for node in inputs for storage in _storages(node)}
+    made: dict[Hashable, Any] = {}
+    launches = 0
+    for node in graph.nodes:
+        new = {s: _bytes(tensor) for s, tensor in _storages(node).items() if s not in known and s not in made}
+        launches += bool(new or written_by(node))
+        made |= new
+    returned = {storage for node in graph.output_node().all_input_nodes for storage in _storages(node)} & made.keys()
+    if any(
+        _extends(node, {inputs[place] for place in copied}) and _storages(node).keys() & returned
+        for node in graph.nodes
+    ):
+        return "it appends to a cache, so its shapes change with every step; a static cache keeps them"
+    if launches <= len(copied) + len(returned) + 1:
+        return f"its {launches} launches are no more than those of a replay with its copies"
+
+    numbers = [place for place, node in enumerate(inputs) if isinstance(value(node), torch.SymInt | int)]
+    symbols = [sympy.sympify(formula(value(inputs[place]))) for place in numbers]
+    layouts = [formula(n) for node in used.values() for n in (*value(node).shape, *value(node).stride())]
+    work_bytes = sympy.Add(*made.values())
+    if not all(sympy.sympify(n).free_symbols <= set(symbols) for n in (*layouts, work_bytes)):
+        return "not all of its sizes are inputs"
+    return Plan(
+        device=devices[0],
+        numbers=tuple(p for p, symbol in zip(numbers, symbols, strict=True) if symbol.free_symbols),
+        pinned=tuple(pinned),
+        written=tuple(place for place in pinned if _storages(inputs[place]).keys() & written),
+        copied=tuple(copied),
+        launches=launches - len(copied) - len(returned) - 1,
+        symbols=tuple(symbol for symbol in symbols if symbol.free_symbols),
+        copied_bytes=sympy.Add(*(_bytes(value(inputs[place])) for place in copied), *(made[s] for s in returned)),
+        work_bytes=work_bytes,
+    )
+
+
+def _obstacles(graph: Graph, inputs: Sequence[Node], device: torch.device, folds_constants: bool) -> Iterator[str]:
+    """A replay repeats the device's work, and nothing that the host did."""
+    if not private.restores_modes(graph):
+        yield "it leaves grad mode or autocast switched"
+    outside = {storage for node in inputs for storage in _storages(node)}
+    constants: set[Node] = set()
+    for node in graph.nodes:
+        if node.op == "output" or (node.op == "placeholder" and not node.users):
+            continue
+        tensors = _storages(node).values()
+        if is_barrier(node) and not private.switches_mode(node):
+            yield f"the effects of {node.name} are unknown"
+        elif _waits_for_device(node):
+            yield f"{node.name} needs values from the device on the host"
+        elif _is_foreign_or_random(node):
+            yield f"{node.name} draws random numbers or is another library's op"
+        elif written_by(node) and torch.Tag.inplace_view in node.target.tags and _storages(node).keys() & outside:
+            yield f"{node.name} changes the shape of an input"
+        elif any(t.layout != torch.strided or t.is_conj() or t.is_neg() for t in tensors):
+            yield f"{node.name} is not a plain strided tensor"
+        elif any(tensor.device != device for tensor in tensors):
+            if any(t.dim() or t.device.type != "cpu" for t in tensors) or not constants.issuperset(
+                node.all_input_nodes
+            ):
+                yield f"{node.name} is not on {device}"
+            constants.add(node)
+        elif is_op(node, aten.to, private.TO_COPY) and first_input(node) in constants and not folds_constants:
+            yield f"{node.name} copies a constant from the CPU"
+    if constants.intersection(graph.output_node().all_input_nodes):
+        yield f"an output is not on {device}"
+
+
+def _waits_for_device(node: Node) -> bool:
+    numbers = [n for leaf in tree_leaves(value(node)) for n in (leaf.shape if isinstance(leaf, Tensor) else [leaf])]
+    if any(n is not None and hint(n) is None for n in numbers):
+        return True
+    if is_op(node, *_INDEXERS):  # tagged as a whole, though only a boolean index is counted on the host
+        return any(i is not None and dtype(i) in (torch.bool, torch.uint8) for i in arguments(node)["indices"])
+    return isinstance(node.target, OpOverload) and not _WAITS.isdisjoint(node.target.tags)
+
+
+def _is_foreign_or_random(node: Node) -> bool:
+    if not is_ordered(node):
+        return False
+    op: Any = node.target
+    is_check = op.namespace == "aten" and not schema(op).returns and "print" not in op.name()
+    return not is_check and op.namespace not in ("fxfuse", "prims")
+
+
+def _is_resident(node: Node) -> bool:
+    return bool(node.meta.get("is_parameter")) or private.has_static_address(node)
+
+
+def _extends(node: Node, inputs: set[Node]) -> bool:
+    if not is_op(node, aten.cat):
+        return False
+    named = arguments(node)
+    first = named["tensors"][0]
+    return first in inputs and shape(first)[1:] != () and not isinstance(shape(first)[named["dim"]], int)
+
+
+def _storages(node: Node) -> dict[Hashable, Tensor]:
+    return {storage_of(leaf): leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor)}
+
+
+def _bytes(tensor: Tensor) -> Any:
+    return sympy.Mul(tensor.element_size(), *map(formula, tensor.shape))

@@ -1,0 +1,169 @@
+"""Decides, call by call, whether a compiled graph runs, is captured or is replayed."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from fxfuse import private
+from fxfuse.frontend.journal import Journal
+from fxfuse.options import Options
+from fxfuse.reports.remarks import Kind, Remark, summary
+from fxfuse.runtime.cuda_graphs import cuda
+from fxfuse.runtime.cuda_graphs.plan import Plan, plan
+from fxfuse.runtime.cuda_graphs.recording import Recording
+from fxfuse.runtime.cuda_graphs.shortcut import Replay, watched
+
+# For each Dynamo graph: recordings, the bytes of their inputs and outputs, and each thread's keys that await one.
+MAX_RECORDINGS = 128
+MAX_HELD_BYTES = 256 << 20
+MAX_KEYS = 256
+# A capture costs a few calls' time. Once the limits are reached, one is allowed for each this many calls.
+CALLS_PER_EVICTION = 32
+
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def with_cuda_graphs(
+    gm: GraphModule, fused: GraphModule, options: Options, journal: Journal, entry: CodeType | None
+) -> Wrapper:
+    """Reads `fused`, the rewritten Dynamo graph `gm`, before Inductor changes it. The result wraps it once compiled.
+
+    `entry` is the code of the function that calls the model, if that is known.
+    """
+    if not options.cuda_graphs or fused is gm:  # only a rewritten graph is in ATen, where its effects show
+        return lambda compiled: compiled
+    values = [node.meta.get("val") for node in fused.graph.find_nodes(op="placeholder")]
+    recorders = (cuda.recorder_for(device) for device in {v.device for v in values if isinstance(v, Tensor)})
+    if (recorder := next(filter(None, recorders), None)) is None:
+        return lambda compiled: compiled
+    kind: Kind = "declined"
+    try:
+        is_whole = entry is not None and private.is_whole_frame(gm, entry)
+        outcome = plan(fused.graph, folds_constants=options.compiler == "inductor")
+    except Exception as error:
+        if options.strict:
+            raise
+        kind, outcome = "failed", summary(error)
+
+    def wrap(compiled: Callable[..., Any]) -> Callable[..., Any]:
+        if isinstance(outcome, Plan):
+            return Replayer(compiled, outcome, recorder, journal, strict=options.strict, is_whole=is_whole)
+        journal.note([_remark(kind, outcome)])
+        return compiled
+
+    return wrap
+
+
+def _remark(kind: Kind, reason: str) -> Remark:
+    return Remark(kind, "cuda_graphs", "", "", f"a graph runs with no CUDA graph: {reason}")
+
+
+class _Seen(threading.local):
+    """Whether each key that has run may yet be captured.
+
+    For each thread, because a thread makes its cuBLAS and cuDNN handles on first use, which a capture forbids.
+    """
+
+    def __init__(self) -> None:
+        self.keys: OrderedDict[Hashable, bool] = OrderedDict()
+
+    def add(self, key: Hashable) -> None:
+        self.keys.setdefault(key, True)
+        self.keys.move_to_end(key)
+        if len(self.keys) > MAX_KEYS:
+            self.keys.popitem(last=False)
+
+
+class Replayer:
+    """The first call with a key runs as it is, which is when ops tune. The second is captured.
+
+    The graph `is_whole` if it covers a model's `forward` from start to end.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        plan: Plan,
+        recorder: cuda.Recorder,
+        journal: Journal,
+        *,
+        strict: bool,
+        is_whole: bool,
+    ) -> None:
+        self.function, self.plan, self.recorder, self.journal = function, plan, recorder, journal
+        self.strict, self.is_whole = strict, is_whole
+        self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
+        self.seen = _Seen()
+        self._credit = 0
+        self._broken = False
+        self._lock = threading.Lock()
+
+    def __call__(self, *args: Any) -> Any:
+        stream = None if self._broken else self.recorder.stream()
+        if stream is not None:
+            # Under Dynamo's guards, the numbers fix every shape and stride.
+            key = (
+                stream,
+                torch.is_inference_mode_enabled(),
+                *map(args.__getitem__, self.plan.numbers),
+                *map(Tensor.data_ptr, map(args.__getitem__, self.plan.pinned)),
+            )
+            with self._lock:
+                recording = self._recording(key, args)
+            if recording is not None and recording.admits(args):
+                outputs = recording(args)
+                if self.is_whole and (replays := watched.get()) is not None:
+                    replays.append(Replay(recording, args, outputs))
+                return outputs
+        outputs = self.function(*args)
+        if stream is not None:
+            self.seen.add(key)
+        return outputs
+
+    def _recording(self, key: Hashable, args: Sequence[Any]) -> Recording | None:
+        self._credit = min(self._credit + 1, MAX_RECORDINGS * CALLS_PER_EVICTION)
+        if (recording := self.recordings.get(key)) is not None:
+            self.recordings.move_to_end(key)
+            return recording
+        if self._broken or not self.seen.keys.get(key):
+            return None
+        needed = self.plan.held_bytes(args)
+        if needed > MAX_HELD_BYTES or not self.plan.pays(args):
+            return self._pass_over(key, "at some sizes its launches cost less than a replay's copies and memory")
+        if not self._make_room(needed):
+            return None
+        try:
+            recording = self.recordings[key] = Recording(self.function, args, self.plan, self.recorder.pool())
+        except torch.OutOfMemoryError:
+            return self._pass_over(key, "at some sizes there was no memory for one")
+        except Exception as error:
+            if self.strict:
+                raise
+            self._broken = True
+            self.recordings.clear()
+            self.journal.note([_remark("failed", f"the capture raised {summary(error)}")])
+            return None
+        del self.seen.keys[key]
+        return recording
+
+    def _make_room(self, needed: int) -> bool:
+        held = sum(recording.held_bytes for recording in self.recordings.values())
+        while len(self.recordings) >= MAX_RECORDINGS or held + needed > MAX_HELD_BYTES:
+            if self._credit < CALLS_PER_EVICTION:
+                return False
+            self._credit -= CALLS_PER_EVICTION
+            held -= self.recordings.popitem(last=False)[1].held_bytes
+        return True
+
+    def _pass_over(self, key: Hashable, reason: str) -> Recording | None:
+        self.seen.keys[key] = False
+        self.journal.note([_remark("declined", reason)])
+        return None

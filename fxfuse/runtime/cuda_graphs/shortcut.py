@@ -1,0 +1,64 @@
+"""Repeats a call without Dynamo, whose guards take the host longer than a small model's step takes a GPU."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fxfuse.runtime.cuda_graphs.recording import Recording
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One of a graph that covers the model's whole `forward`."""
+
+    recording: Recording
+    args: Sequence[Any]
+    outputs: Sequence[Any]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.args[place] for place in (*self.recording.plan.pinned, *self.recording.plan.copied)]
+
+
+# Where a `Shortcut` is watching, the replays that have run.
+watched: ContextVar[list[Replay] | None] = ContextVar("fxfuse_replays", default=None)
+
+
+class Shortcut:
+    """Calls `step`, until that has twice come down to the same replay on the same tensors. Then it only replays.
+
+    The caller vouches for what the guards would check: that from call to call only the contents of tensors change,
+    and that `step` has no effect in Python.
+    """
+
+    def __init__(self, step: Callable[[], Tensor]) -> None:
+        self._step = step
+        self._last: Replay | None = None
+        self._output: int | None = None
+        self._storages: list[Any] = []
+
+    def __call__(self) -> Tensor:
+        if self._last is not None and self._output is not None:
+            return self._last.recording(self._last.args)[self._output]
+        replays: list[Replay] = []
+        token = watched.set(replays)
+        try:
+            result = self._step()
+        finally:
+            watched.reset(token)
+        before, self._last = self._last, replays[0] if len(replays) == 1 else None
+        if before is not None and self._last is not None and _same(before, self._last):
+            self._output = next((i for i, output in enumerate(self._last.outputs) if output is result), None)
+            # Even if someone gives a weight new memory meanwhile, the replay must not read memory that is free.
+            self._storages = [tensor.untyped_storage() for tensor in self._last.tensors]
+        return result
+
+
+def _same(first: Replay, second: Replay) -> bool:
+    return first.recording is second.recording and all(map(operator.is_, first.tensors, second.tensors))

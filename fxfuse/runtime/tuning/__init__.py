@@ -1,0 +1,1 @@
+"""Checks and times the schedules of each op, and stores the fastest."""

@@ -1,0 +1,184 @@
+"""Decides which schedule runs a call: the one that is stored, else the fastest, else the default."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fxfuse.codegen.kernel import Call, Schedule, candidates
+from fxfuse.codegen.tiles import Bucket
+from fxfuse.reports.remarks import Choice, Origin, summary
+from fxfuse.runtime import launch_cache
+from fxfuse.runtime.cuda_graphs.capture import DEVICE_LOCK
+from fxfuse.runtime.devices import Device, Gpu
+from fxfuse.runtime.tuning import store, tuner
+from fxfuse.runtime.tuning.progress import Progress
+from fxfuse.runtime.tuning.store import Measurements
+
+log = logging.getLogger("fxfuse")
+
+_MAX_LAYOUTS = 512  # for each op; a dynamic cache brings a new one with every token
+_progress = Progress()
+
+
+@dataclass(eq=False)
+class Decision:
+    """One kernel in one bucket on one device. The first of `ranking` runs, and the others stand by."""
+
+    kernel: str
+    bucket: Bucket
+    ranking: list[Schedule] = field(default_factory=list)
+    origin: Origin = "default"
+    milliseconds: dict[str, float] = field(default_factory=dict)
+    dropped: dict[str, str] = field(default_factory=dict)
+    awaits_tuning: bool = False
+
+    def adopt(self, offered: Sequence[Schedule], known: Measurements, origin: Origin) -> None:
+        """Only what is `offered` counts, so a name from disk can pick among those and do nothing else."""
+        named = {str(schedule): schedule for schedule in offered}
+        self.dropped = {name: known.dropped[name] for name in named if name in known.dropped}
+        timed = sorted((name for name in named if name in known.milliseconds), key=known.milliseconds.__getitem__)
+        untimed = [name for name in named if name not in timed and name not in self.dropped]
+        self.milliseconds, self.origin = {name: known.milliseconds[name] for name in timed}, origin
+        self.ranking = [named[name] for name in (*timed, *untimed)]
+
+    def drop(self, schedule: Schedule, reason: str) -> None:
+        self.dropped = self.dropped | {str(schedule): reason}
+        self.ranking = [other for other in self.ranking if other != schedule]
+
+    def choice(self) -> Choice:
+        name = str(self.ranking[0]) if self.ranking else "PyTorch's ops"
+        origin = self.origin if name in self.milliseconds else "default"
+        return Choice(self.kernel, str(self.bucket), name, origin, dict(self.milliseconds))
+
+
+_used: ContextVar[dict[Decision, None] | None] = ContextVar("fxfuse_decisions", default=None)
+
+
+@contextlib.contextmanager
+def recording(used: dict[Decision, None]) -> Iterator[None]:
+    """Adds the decisions that this thread runs on meanwhile. Models share ops, so an op cannot say whose they are."""
+    token = _used.set(used)
+    try:
+        yield
+    finally:
+        _used.reset(token)
+
+
+class Chooser:
+    """The decisions of one op. With `vendor`, the vendor's library is a candidate. Without `tune`, nothing is timed."""
+
+    def __init__(self, *, vendor: bool, tune: bool, strict: bool) -> None:
+        self._vendor, self._tune, self._strict = vendor, tune, strict
+        self._decisions: dict[tuple[Device, Bucket, Hashable], Decision] = {}
+        self._untuned: dict[str, None] = {}
+        self._recorded: dict[Hashable, tuple[Decision, launch_cache.Steps]] = {}
+
+    def repeat(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        """Runs the steps of an earlier call with the same layouts, if there was one."""
+        if not self._recorded or (found := self._recorded.get(launch_cache.key_for(tensors))) is None:
+            return None
+        if (used := _used.get()) is not None:
+            used[found[0]] = None
+        return found[1](tensors)
+
+    def run(self, device: Device, call: Call) -> list[Tensor]:
+        decision = self._decide(device, call)
+        if (used := _used.get()) is not None:
+            used[decision] = None
+        for schedule in decision.ranking:
+            try:
+                return self._run(decision, schedule, device, call)
+            except torch.OutOfMemoryError:  # which says nothing against the schedule
+                raise
+            except Exception as error:
+                decision.drop(schedule, summary(error))
+        raise RuntimeError(f"every schedule was dropped, the first because {next(iter(decision.dropped.values()))}")
+
+    def _run(self, decision: Decision, schedule: Schedule, device: Device, call: Call) -> list[Tensor]:
+        is_settled = isinstance(device, Gpu) and not decision.awaits_tuning and not schedule.reads_addresses
+        if not is_settled or (key := launch_cache.key_for(call.tensors)) is None:
+            return _laid_out(schedule.run(device, call), call)
+        assert isinstance(device, Gpu)
+        outputs, steps = launch_cache.record(schedule, device, call)
+        _laid_out(outputs, call)
+        if steps is not None:
+            if len(self._recorded) >= _MAX_LAYOUTS:
+                self._recorded.clear()
+            self._recorded[key] = decision, steps
+        return outputs
+
+    @property
+    def decisions(self) -> list[Decision]:
+        return list(self._decisions.values())
+
+    def setbacks(self) -> list[str]:
+        dropped = [item for decision in self.decisions for item in decision.dropped.items()]
+        return [*(f"{name} was dropped: {reason}" for name, reason in dict.fromkeys(dropped)), *self._untuned]
+
+    def _decide(self, device: Device, call: Call) -> Decision:
+        # Which of the vendor's kernels may run depends on torch's settings too.
+        key = (device, call.kernel.bucket(call), tuple(call.kernel.vendor_schedules(call)) if self._vendor else ())
+        if (decision := self._decisions.get(key)) is None:
+            decision = self._decisions.setdefault(key, self._recall(device, call, key[1]))
+        if decision.awaits_tuning and device.can_time():
+            with DEVICE_LOCK:
+                if decision.awaits_tuning:  # unless another thread got here first
+                    self._measure(decision, device, call)
+                    decision.awaits_tuning = False
+        return decision
+
+    def _recall(self, device: Device, call: Call, sizes: Bucket) -> Decision:
+        decision, offered = Decision(call.source.name, sizes), candidates(device, call, vendor=self._vendor)
+        names = {str(schedule) for schedule in offered}
+        gpu = device.identity()
+        stored = Measurements() if gpu is None else store.load(store.key_for(gpu, _kernel(call), sizes))
+        if names.isdisjoint(stored.milliseconds):
+            stored = Measurements()
+        decision.adopt(offered, stored, "stored")
+        # Times are comparable only within one tuning, so a candidate that is missing means timing all of them again.
+        decision.awaits_tuning = self._tune and not names <= {*stored.milliseconds, *stored.dropped}
+        return decision
+
+    def _measure(self, decision: Decision, device: Device, call: Call) -> None:
+        offered = candidates(device, call, vendor=self._vendor)
+        try:
+            with _progress.over(offered, f"{decision.kernel} at {decision.bucket}") as schedules:
+                if isinstance(device, Gpu):
+                    tuner.compile_ahead(device, call)
+                measured = tuner.measure(device, call, schedules)
+        except torch.OutOfMemoryError:  # the reference stores what the kernel does not
+            self._untuned["there was no memory to tune in, so the default tile runs"] = None
+            return
+        except Exception as error:
+            if self._strict:
+                raise
+            self._untuned[f"tuning failed, so the default tile runs: {summary(error)}"] = None
+            return
+        decision.adopt(offered, measured, "measured")
+        log.info("%s", decision.choice())
+        # If no generated kernel runs, the fault is likely this machine's, such as a missing C compiler.
+        compiles = any(str(schedule) in measured.milliseconds for schedule in candidates(device, call, vendor=False))
+        if compiles and (gpu := device.identity()) is not None:
+            store.save(store.key_for(gpu, _kernel(call), decision.bucket), measured)
+
+
+def _laid_out(outputs: list[Tensor], call: Call) -> list[Tensor]:
+    """Inductor's kernels read the outputs by the strides of the trace, and take them to be aligned."""
+    for got, want in zip(outputs, call.outputs, strict=True):
+        moved = any(n > 1 and a != b for n, a, b in zip(want.shape, got.stride(), want.stride(), strict=True))
+        if moved or got.shape != want.shape or got.dtype != want.dtype or got.data_ptr() % 16:
+            raise RuntimeError("its result does not lie in memory as the op promises")
+    return outputs
+
+
+def _kernel(call: Call) -> str:
+    """The source's name alone would not do: specs that differ in an operand's dtype can share a source."""
+    return f"{call.source.name}_{hashlib.sha256(repr(call.spec).encode()).hexdigest()[:10]}"

@@ -1,0 +1,95 @@
+"""Checks each candidate schedule against the reference, and times those that pass."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from fxfuse.codegen.arguments import dot_precision
+from fxfuse.codegen.kernel import Call, Schedule, Spec, candidates, kernel_for
+from fxfuse.ir.limits import FLOATS, FP8
+from fxfuse.reports.remarks import summary
+from fxfuse.runtime.accuracy import relative_error
+from fxfuse.runtime.devices import Device, DryRun, Gpu
+from fxfuse.runtime.tuning.store import Measurements
+
+# These catch a broken schedule. A few roundings in the narrowest dtype that the spec touches stay well inside them.
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2} | dict.fromkeys(FP8, 3e-2)
+
+
+def compile_ahead(gpu: Gpu, call: Call) -> None:
+    """The kernels of all candidates at once. Compiling takes most of a tuning, and leaves Python's lock free."""
+    gpu.compile(DryRun(gpu.shared_bytes).launches_of(call, candidates(gpu, call, vendor=False)))
+
+
+def measure(device: Device, call: Call, offered: Iterable[Schedule]) -> Measurements:
+    spec, kernel = call.spec, call.kernel
+    tensors = test_inputs(spec, call.tensors)
+    wanted = expected(spec, tensors)
+    milliseconds, dropped = {}, {}
+    for schedule in offered:
+        trial = kernel.bind(tensors)
+        fill_with_nan(trial)
+        try:
+            error = disagreement([*schedule.run(device, trial), *written_slots(spec, tensors)], wanted)
+            if error <= tolerance(spec, [*tensors, *wanted]):
+                run = functools.partial(schedule.run, device, kernel.timed_call(trial))
+                milliseconds[str(schedule)] = device.time(run)
+            else:
+                dropped[str(schedule)] = f"its result is off by {error:.1e}"
+        except torch.OutOfMemoryError:  # which says nothing against the candidate
+            raise
+        except Exception as failure:
+            dropped[str(schedule)] = summary(failure)
+    return Measurements(milliseconds, dropped)
+
+
+def test_inputs(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+    generator = torch.Generator(tensors[0].device).manual_seed(0)
+
+    def random_like(t: Tensor) -> Tensor:
+        drawn = torch.empty_like(t, dtype=t.dtype if t.dtype in FLOATS else torch.float32)
+        return drawn.normal_(generator=generator).to(t.dtype) if t.is_floating_point() else t
+
+    return kernel_for(spec).test_inputs(tensors, random_like)
+
+
+def expected(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs in fp32 arithmetic, then what `written_slots` must give."""
+    return [*kernel_for(spec).expected(tensors), *written_slots(spec, tensors)]
+
+
+def written_slots(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies of the cache slots that the call stores into."""
+    write = spec.cache_write(tensors)
+    return [cache.index_select(-2, write.positions) for cache in write.caches] if write else []
+
+
+def fill_with_nan(call: Call) -> None:
+    """All that the call stores, which may lie where the last candidate left its right answer."""
+    for output in call.outputs:
+        output.fill_(math.nan if output.is_floating_point() else 1)
+    if write := call.spec.cache_write(call.tensors):
+        for cache in write.caches:
+            cache.index_fill_(-2, write.positions, math.nan)
+
+
+def tolerance(spec: Spec, tensors: Sequence[Tensor]) -> float:
+    dtypes = {tensor.dtype for tensor in tensors}
+    if (rounded_to := kernel_for(spec).product_dtype) is not None:
+        dtypes.add(rounded_to)
+        if dot_precision() == "tf32":
+            dtypes.add(torch.float16)  # which has as many digits
+    return max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
+
+
+def disagreement(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest relative error of an output, or infinity if they are not finite in the same places."""
+    pairs = [tuple(t.float() if t.dtype in FP8 else t for t in pair) for pair in zip(actual, expected, strict=True)]
+    if not all(torch.equal(got.isfinite(), want.isfinite()) for got, want in pairs):
+        return math.inf
+    return max(relative_error(got, want) for got, want in pairs)

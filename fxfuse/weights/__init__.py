@@ -1,0 +1,1 @@
+"""What changes or copies a model's weights: packing, quantised copies and FP8 scales."""

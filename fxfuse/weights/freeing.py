@@ -1,0 +1,89 @@
+"""`keep_weights=False`: puts quantised weights in the place of a model's own, and takes them out again."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from fxfuse import private
+from fxfuse.private.storages import with_aliases
+from fxfuse.weights.quantised import Quantised, is_freed, quantise
+
+_LOST = "keep_weights=False freed the original weights, so {} gives back their quantised values, in the original dtype"
+
+
+def freeable(model: Module) -> set[str]:
+    """Tied weights stay. So do those that need gradients where others are frozen, since they are being trained."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    partly_frozen = not all(p.requires_grad for p in named.values() if p.is_floating_point())
+    return {name for name, p in named.items() if owners[id(p)] == 1 and not (partly_frozen and p.requires_grad)}
+
+
+def free(model: Module, axes: Mapping[str, int], held: torch.dtype) -> None:
+    """One weight at a time is held twice. `axes` names the weights, each with the axis of its output channels."""
+    axes = {name: axis for name, axis in axes.items() if not is_freed(model.get_parameter(name))}
+    aliased = with_aliases(model.parameters())
+    if shared := next((name for name in axes if id(model.get_parameter(name)) in aliased), None):
+        warnings.warn(
+            f"keep_weights=False replaces {shared}, whose memory another tensor shares, such as one in a kept "
+            "state_dict; that memory is not freed, and a write to that tensor no longer reaches the model",
+            stacklevel=3,
+        )
+    for name, axis in axes.items():
+        put_quantised(model, name, model.get_parameter(name), axis, held)
+
+
+def put_quantised(model: Module, name: str, weight: Tensor, axis: int, held: torch.dtype) -> None:
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    with torch.inference_mode(False):
+        freed = Quantised(*quantise(weight, held, axis), axis, weight.dtype)
+        module.register_parameter(attribute, Parameter(freed, requires_grad=False))
+    if _save_dequantised not in (hooks := private.state_dict_hooks(module)).values():
+        hooks[torch.utils.hooks.RemovableHandle(hooks).id] = _save_dequantised
+    vars(module)[private.CONVERSION] = functools.partial(_convert, module)
+
+
+def unfree(model: Module, but: torch.dtype | None = None) -> None:
+    """Unless the weights are held as `but` already. They need gradients again if all the others do."""
+    if {p.codes.dtype for p in model.parameters() if isinstance(p, Quantised)} <= {but}:
+        return
+    needs_gradients = all(p.requires_grad for p in model.parameters() if not isinstance(p, Quantised))
+    warnings.warn(_LOST.format("restoring them"), stacklevel=3)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if isinstance(parameter, Quantised):
+                with torch.inference_mode(False):
+                    module.register_parameter(name, Parameter(parameter.dequantised(), needs_gradients))
+        hooks = private.state_dict_hooks(module)
+        for key in [key for key, hook in hooks.items() if hook is _save_dequantised]:
+            del hooks[key], vars(module)[private.CONVERSION]
+
+
+def _convert(module: Module, *args: Any, **kwargs: Any) -> Any:
+    """`.to()` swaps such a tensor's contents, which torch refuses while Dynamo refers to it. So it gets a new one.
+
+    Pickles name this function.
+    """
+    for name in [name for name, parameter in module.named_parameters(recurse=False) if is_freed(parameter)]:
+        module.register_parameter(name, Parameter(module.get_parameter(name), requires_grad=False))
+    return getattr(type(module), private.CONVERSION)(module, *args, **kwargs)
+
+
+def _save_dequantised(module: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Checkpoints stay in the model's own format. They go to the CPU, since the GPU may have no room for them.
+
+    Pickles name this function.
+    """
+    for name, parameter in module.named_parameters(recurse=False):
+        if isinstance(parameter, Quantised):
+            warnings.warn(_LOST.format("saving"), stacklevel=1)
+            state[prefix + name] = parameter.dequantised().to("meta" if parameter.is_meta else "cpu")

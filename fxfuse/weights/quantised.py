@@ -1,0 +1,179 @@
+"""A weight in int8 or e4m3, with a scale for each output channel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse import private
+
+aten = torch.ops.aten
+_PEAKS = "_fxfuse_peaks"
+FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+
+
+def quantise(weight: Tensor, held: torch.dtype, axis: int) -> tuple[Tensor, Tensor]:
+    """The values as [out, in], and their fp32 scales. `axis` is that of the weight's output channels."""
+    largest = torch.finfo(held).max if held.is_floating_point else torch.iinfo(held).max
+    with torch.inference_mode(False), torch.no_grad():
+        rows = weight.movedim(axis, 0).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        peaks = _of_whole_rows(weight, torch.linalg.vector_norm(rows, torch.inf, 1))
+        scales = (peaks / largest).clamp(min=torch.finfo(torch.float32).tiny)
+        # A channel that is not finite stays so through its scale.
+        rows.div_(scales[:, None]).nan_to_num_().clamp_(-largest, largest)
+        return (rows if held.is_floating_point else rows.round_()).to(held), scales
+
+
+def note_peaks(part: Tensor, own: Tensor, whole: Tensor) -> None:
+    """For a rank's part of each output channel: the largest magnitudes in it, and in the whole channels."""
+    vars(part)[_PEAKS] = own.float().cpu(), whole.float().cpu()
+
+
+def _of_whole_rows(weight: Tensor, peaks: Tensor) -> Tensor:
+    """So that the rounding does not depend on the number of ranks. Once the part has changed, it has its own scales."""
+    own, whole = vars(weight).get(_PEAKS, (None, None))
+    return whole.to(peaks.device) if own is not None and torch.equal(own.to(peaks.device), peaks) else peaks
+
+
+def why_no_fp8(devices: Iterable[torch.device]) -> str | None:
+    """The CPU does the same rounding in software."""
+    for device in devices:
+        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
+            major, minor = torch.cuda.get_device_capability(device)
+            return (
+                f"FP8 needs an NVIDIA GPU of compute capability 8.9 (sm_89) or later, and {device} has "
+                f"{major}.{minor}; precision='int8' runs on any"
+            )
+    return None
+
+
+class Quantised(Tensor):
+    """Stands in for a weight whose original was freed. Any op that reads it gets it dequantised, so unfused code stays
+    right. It can be moved, copied and loaded into, but not changed in place, nor through a view.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    axis: int
+
+    def __new__(cls, codes: Tensor, scales: Tensor, axis: int, dtype: torch.dtype) -> Quantised:
+        return private.wrapper_tensor(cls, codes.shape[::-1] if axis else codes.shape, dtype, codes.device)
+
+    def __init__(self, codes: Tensor, scales: Tensor, axis: int, dtype: torch.dtype) -> None:
+        self.codes, self.scales, self.axis = codes, scales, axis
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Quantised({list(self.shape)}, {self.dtype} held as {self.codes.dtype}, device={self.device})"
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """torch would take over only the shape, the dtype and the device."""
+        if not isinstance(new, Quantised):
+            raise _read_only("assigning to .data")
+        super(Quantised, Quantised).data.__set__(self, new)  # type: ignore[attr-defined]
+        self.codes, self.scales, self.axis = new.codes, new.scales, new.axis
+
+    def dequantised(self) -> Tensor:
+        return (self.codes.float() * self.scales[:, None]).to(self.dtype).movedim(0, self.axis).contiguous()
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["codes", "scales"], (self.axis, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *_: Any) -> Quantised:
+        return Quantised(inner["codes"], inner["scales"], *context)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        self, kwargs = args[0], kwargs or {}
+        if isinstance(self, Quantised):
+            dtype = kwargs.get("dtype") or self.dtype
+            if op.overloadpacket in (aten.detach, aten.alias):
+                with torch.inference_mode(self.is_inference()):
+                    return cls(self.codes, self.scales, self.axis, dtype)
+            if op.overloadpacket in (aten.clone, private.TO_COPY) and dtype.is_floating_point:
+                codes, scales = (
+                    t.to(kwargs.get("device") or self.device, copy=True) for t in (self.codes, self.scales)
+                )
+                return cls(codes, scales, self.axis, dtype)
+            if op.overloadpacket is aten.copy_:
+                source = _plain(args[1]).to(self.device).expand(self.shape)
+                for own, new in zip(
+                    (self.codes, self.scales), quantise(source, self.codes.dtype, self.axis), strict=True
+                ):
+                    own.copy_(new)
+                return self
+        return _on_values(op, args, kwargs)
+
+
+class _View(Tensor):
+    """A view of a freed weight. It holds dequantised values, so a write to it would never reach the weight."""
+
+    values_held: Tensor
+
+    def __new__(cls, values: Tensor) -> _View:
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        view = private.wrapper_tensor(cls, values.shape, values.dtype, values.device, **layout)
+        view.values_held = values
+        return view
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.values_held)
+
+    def tolist(self) -> Any:
+        return self.values_held.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.values_held.numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.values_held.clone()
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["values_held"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> _View:
+        return _View(inner["values_held"])
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _on_values(op, args, kwargs or {})
+
+
+def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an op that reads freed weights or their views, and refuses one that writes to them."""
+    written = private.tree_leaves((args[0], kwargs.get("out")))
+    if private.schema(op).is_mutable and any(isinstance(each, Quantised | _View) for each in written):
+        raise _read_only(op)
+    # A collective's schema does not say that it writes. DDP broadcasts into a view, and copies that to the weight.
+    if op.namespace == "c10d" and op.name().endswith("_") and any(map(is_freed, written)):
+        raise _read_only(op)
+    if not op.is_view:
+        args, kwargs = private.tree_map(_plain, (args, kwargs))
+        return op(*args, **kwargs)
+    with torch.inference_mode(args[0].is_inference()):  # a view of a normal tensor must be a normal one
+        return private.tree_map(_View, op(_plain(args[0]), *args[1:], **kwargs))
+
+
+def _read_only(writer: object) -> RuntimeError:
+    return RuntimeError(f"{writer} cannot change a weight that keep_weights=False has freed; call fxfuse.restore first")
+
+
+def is_freed(tensor: object) -> bool:
+    return isinstance(tensor, Quantised)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, _View):
+        return value.values_held
+    return value.dequantised() if isinstance(value, Quantised) else value

@@ -1,0 +1,107 @@
+"""The inputs that a graph in lower precision takes beside its own, fetched anew for each call."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse.ir.recipe import FP8Recipe
+from fxfuse.weights.changes import Watch
+from fxfuse.weights.quantised import Quantised, quantise
+from fxfuse.weights.scaling import Histories
+
+
+@dataclass
+class Ledger:
+    """What the graphs of one model agree on. Weights go by their names."""
+
+    first: str | None = None  # of the first linear
+    histories: Histories | None = None
+    unfreed: dict[str, int] = field(default_factory=dict)  # read only by quantised linears, each with its channel axis
+
+    def histories_for(self, recipe: FP8Recipe) -> Histories:
+        self.histories = self.histories or Histories(recipe)
+        return self.histories
+
+
+class _Copy:
+    """A weight's quantised form, which follows its changes."""
+
+    def __init__(self, held: torch.dtype, axis: int) -> None:
+        self.held, self.axis = held, axis
+        self._tensors: tuple[Tensor, ...] = ()
+        self._watch, self._lock = Watch(), threading.Lock()
+
+    def of(self, weight: Tensor) -> tuple[Tensor, ...]:
+        if self._watch.is_untouched(weight) and (tensors := self._tensors):
+            return tensors
+        with self._lock:
+            if not (self._tensors and self._watch.is_untouched(weight)):  # another thread may have been here
+                self._update(weight)
+            return self._tensors
+
+    def _update(self, weight: Tensor) -> None:
+        has_changed = True
+        if not self._tensors or self._watch.is_replaced(weight):
+            self._tensors = ()  # first, so that both are not held at once
+            self._tensors = quantise(weight, self.held, self.axis)
+        elif has_changed := not self._watch.has_same_values(weight):
+            # In place and uncounted, as the write to the weight was. CUDA graphs that read the copy stay valid.
+            for old, new in zip(self._tensors, quantise(weight, self.held, self.axis), strict=True):
+                old.data.copy_(new)
+        self._watch.reset(weight, has_changed=has_changed)
+
+
+# A weight's graphs share its copy, which goes with the last of them.
+_copies: weakref.WeakValueDictionary[tuple[object, ...], _Copy] = weakref.WeakValueDictionary()
+
+
+@dataclass
+class Supply:
+    """Inputs go by their places. The `dropped` ones leave, and the new ones follow the rest in the order below."""
+
+    weights: list[tuple[int, torch.dtype, int]] = field(default_factory=list)  # each gives its codes and its scales
+    dropped: set[int] = field(default_factory=set)
+    scaled: list[int] = field(default_factory=list)  # the weights whose rows make up one tensor of amaxes
+    histories: Histories | None = None
+    name_of: Callable[[Tensor], str] = lambda weight: str(id(weight))
+    records: bool = False
+    _own: dict[tuple[object, ...], tuple[_Copy, object]] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.weights or self.scaled)
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        return [*(each for place, each in enumerate(inputs) if place not in self.dropped), *self.extras(inputs)]
+
+    def extras(self, inputs: Sequence[Any]) -> list[Tensor]:
+        found: list[Tensor] = []
+        for place, held, axis in self.weights:
+            weight = inputs[place]
+            if type(weight) is Quantised:
+                found += weight.codes, weight.scales
+            else:
+                key = id(weight), held, axis
+                found += (self._own.get(key) or self._add_copy(key, weight))[0].of(weight)
+        if self._own and found[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            warnings.warn(
+                "the CUDA graph that you are capturing reads quantised copies of the weights, so its replays will not "
+                "see a change of the weights; capture it again after one",
+                stacklevel=1,
+            )
+        if self.histories is not None:
+            names = [self.name_of(inputs[place]) for place in self.scaled]
+            found.append(self.histories.amaxes(names, inputs[self.scaled[0]].device, records=self.records))
+        return found
+
+    def _add_copy(self, key: tuple[int, torch.dtype, int], weight: Tensor) -> tuple[_Copy, object]:
+        supply = weakref.ref(self)
+        release = weakref.ref(weight, lambda _: (alive := supply()) is not None and alive._own.pop(key, None))
+        return self._own.setdefault(key, (_copies.setdefault(key, _Copy(*key[1:])), release))
