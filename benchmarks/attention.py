@@ -23,7 +23,7 @@ from transformers.masking_utils import sdpa_mask
 from benchmarks.bench import Bench
 from benchmarks.cases import require
 from benchmarks.workloads import Workload, padding_mask
-from fxfuse.reports.remarks import summary
+from fxfuse.reports.text import summary
 
 FLEX = "flex"
 _BACKENDS = {

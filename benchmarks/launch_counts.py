@@ -30,7 +30,7 @@ from benchmarks.inductor_private import with_cudnn_attention, wrapper_code
 from benchmarks.workloads import step_inputs
 from fxfuse import backend
 from fxfuse.codegen.kernel import bind, candidates
-from fxfuse.frontend.journal import Use
+from fxfuse.passes.history import Use
 from fxfuse.runtime.schedules import launches
 
 TITLES = {

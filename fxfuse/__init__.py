@@ -19,11 +19,18 @@ if TYPE_CHECKING:
         shard,
     )
     from fxfuse.ir.recipe import FP8Recipe
-    from fxfuse.reports.remarks import Remark, Report, UnfusedWarning
+    from fxfuse.reports.remarks import Remark, UnfusedWarning
+    from fxfuse.reports.report import Report
 
 __version__ = "0.1.0"
 __all__ = ["Remark", "Report", "UnfusedWarning", "explain", "is_optimized", "optimize", "report", "restore", "rewrite"]
 __all__ += ["FP8Recipe", "load", "load_scaling_state", "save", "scaling_state", "shard"]
+_MODULES = {
+    "FP8Recipe": "ir.recipe",
+    "Remark": "reports.remarks",
+    "Report": "reports.report",
+    "UnfusedWarning": "reports.remarks",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -32,8 +39,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'fxfuse' has no attribute {name!r}")
     state = random.getstate()  # rich draws from it on import, which would shift a seeded program's numbers
     try:
-        module = "ir.recipe" if name == "FP8Recipe" else "reports.remarks" if name[0].isupper() else "api"
-        found = getattr(importlib.import_module(f"fxfuse.{module}"), name)
+        found = getattr(importlib.import_module(f"fxfuse.{_MODULES.get(name, 'api')}"), name)
     finally:
         random.setstate(state)
     return globals().setdefault(name, found)

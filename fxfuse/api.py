@@ -13,9 +13,9 @@ from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
 
 from fxfuse import private
-from fxfuse.backend import check_precision
 from fxfuse.checkpoints import loading, saving
 from fxfuse.frontend import abilities
+from fxfuse.frontend.compiler import check_precision
 from fxfuse.frontend.journal import Journal
 from fxfuse.frontend.optimized import Optimization, attach, detach, is_bypassed, optimization_of, unfused
 from fxfuse.frontend.survey import survey
@@ -26,7 +26,8 @@ from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.passes.precision import excluded_by
 from fxfuse.private import tracing
-from fxfuse.reports.remarks import Remark, Report
+from fxfuse.reports.remarks import Remark
+from fxfuse.reports.report import Report
 from fxfuse.sharding import apply, state
 from fxfuse.weights import freeing, scaling
 from fxfuse.weights.packing import unpack

@@ -2,101 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from types import CodeType
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from fxfuse import private
 from fxfuse.frontend import abilities
+from fxfuse.frontend.compiler import Compiler, check_precision
 from fxfuse.frontend.journal import Journal
 from fxfuse.options import Options
-from fxfuse.passes.buckets import cut_into_buckets
-from fxfuse.passes.capture import rewrite_graph, while_apart
-from fxfuse.passes.checkpoints import run_eagerly
-from fxfuse.passes.intermediates import watch_intermediates
-from fxfuse.private import ddp, frames
-from fxfuse.reports.remarks import Remark, summary
-from fxfuse.runtime.cuda_graphs.replayer import with_cuda_graphs
-from fxfuse.weights.packing import pack
-from fxfuse.weights.quantised import why_no_fp8
-
-
-@dataclass(eq=False)
-class Compiler:
-    """Fuses each graph that Dynamo captures, and hands the rest of it on."""
-
-    options: Options
-    journal: Journal
-    inductor_settings: Mapping[str, Any] = field(default_factory=dict)
-    entry: CodeType | None = None  # of the function through which `optimize` calls a model
-
-    def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        buckets = ddp.take_over_buckets()
-        fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.journal, guarded=True)
-        supply, inputs = outcome.supply, example_inputs
-        if supply:
-            added = [node.meta["val"] for node in fused.graph.find_nodes(op="placeholder")]
-            inputs = [each for place, each in enumerate(example_inputs) if place not in supply.dropped]
-            inputs += added[len(inputs) :]
-        if self.options.precision and self.entry and not private.is_whole_frame(gm, self.entry):
-            # Layers would otherwise share this graph, and with it the choice of what keeps its precision.
-            for node, given in zip(gm.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
-                if isinstance(given, torch.nn.Parameter):
-                    private.guard_identity(node)
-        # A replay would overwrite what the last call has saved for its backward pass.
-        options = replace(self.options, cuda_graphs=False) if outcome.trains else self.options
-        replayed = with_cuda_graphs(gm, fused, options, self.journal, self.entry)
-        cut, pieces = fused, 1
-        if buckets and private.needs_gradients(gm):
-            cut, pieces = cut_into_buckets(fused, inputs, *buckets)
-        if self.options.compiler == "eager" or private.trains_dtensors(gm):
-            compiled = run_eagerly(cut)
-        else:
-            inductor = functools.partial(private.inductor, settings=self.inductor_settings)
-            try:
-                compiled = ddp.compile_pieces(cut, inputs, inductor) if pieces > 1 else inductor(fused, inputs)
-            except Exception as error:
-                if self.options.strict or private.is_dynamo_signal(error):
-                    raise
-                failure = Remark("failed", "graph", "", "", f"Inductor raised {summary(error)}")
-                compiled, outcome.remarks, outcome.uses = run_eagerly(gm), [failure], []
-        if self.options.pack_weights and outcome.uses:
-            outcome.remarks += pack(fused, inputs, outcome.uses, self.journal.model, strict=self.options.strict)
-        # Only now, because Dynamo may have restarted on this graph.
-        self.journal.add_graph(outcome.remarks, outcome.uses, pieces)
-        compiled = self.journal.watched(compiled)
-        if private.needs_gradients(gm):
-            compiled = watch_intermediates(gm, compiled)
-        original = run_eagerly(gm)
-        if not outcome.uses:
-            return self._unless_ruled_out(compiled, original)
-        compiled = replayed(compiled)
-        supplied = (lambda *args: compiled(*supply(args))) if supply else compiled
-        return self._unless_ruled_out(while_apart(supplied, original, outcome.kept_apart, self.journal), original)
-
-    def _unless_ruled_out(self, compiled: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        journal = self.journal
-
-        def run(*args: Any) -> Any:
-            if (reason := frames.why_each_op_must_run()) is None:
-                return compiled(*args)
-            journal.note([Remark("declined", "graph", "", "", reason)])
-            return original(*args)
-
-        return run
-
-
-def check_precision(options: Options, tensors: Iterable[Any], *, has_model: bool) -> None:
-    if not options.keep_weights and not has_model:
-        raise ValueError("keep_weights=False replaces a model's weights, which only fxfuse.optimize can do")
-    devices = {tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)}
-    if options.precision not in (None, "int8") and (reason := why_no_fp8(devices)):
-        raise RuntimeError(reason)
 
 
 def backend(

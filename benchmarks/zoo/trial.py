@@ -15,7 +15,8 @@ import fxfuse
 from benchmarks.cases import Outcome, require
 from benchmarks.zoo.architectures import Unbuilt, build
 from benchmarks.zoo.audit import Leftover, leftovers, rewritten_graphs, traits
-from fxfuse.reports.remarks import Remark, summary
+from fxfuse.reports.remarks import Remark
+from fxfuse.reports.text import summary
 from fxfuse.runtime.accuracy import compare
 from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
 from fxfuse.runtime.schedules import launches

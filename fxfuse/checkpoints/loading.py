@@ -21,11 +21,11 @@ from fxfuse.checkpoints.sources import Source, part, sources_of
 from fxfuse.frontend.optimized import optimization_of
 from fxfuse.integrations.freeing import weights_to_free
 from fxfuse.integrations.parts import derives_from
-from fxfuse.private.distributed import buffer_table, child_table, group_named, is_persistent, parameter_table
+from fxfuse.private.distributed import buffer_table, child_table, group_named, parameter_table
 from fxfuse.sharding.coordination import all_or_none
 from fxfuse.sharding.plan import Split, joined
 from fxfuse.sharding.rounding import peaks, summed_axis_in
-from fxfuse.sharding.state import Ranks, ranks_of, shard_of, split_of
+from fxfuse.sharding.state import Ranks, ranks_of, saved_tensors, shard_of, split_of
 from fxfuse.sharding.tracing import stored
 from fxfuse.weights.freeing import put_quantised
 from fxfuse.weights.meta_device import lift_guards
@@ -61,15 +61,6 @@ class _Reader:
     @property
     def is_new(self) -> bool:
         return self.is_untied or self.held.tensor.is_meta
-
-
-def saved_tensors(model: Module) -> dict[str, Tensor]:
-    """What `state_dict` holds. That would make a copy in full precision of each weight that was freed."""
-    found: dict[str, Tensor] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        own = parameter_table(module) | {n: t for n, t in buffer_table(module).items() if is_persistent(module, n)}
-        found |= {joined(path, name): tensor for name, tensor in own.items() if tensor is not None}
-    return found
 
 
 def tensors_of(model: Module) -> Iterator[Held]:

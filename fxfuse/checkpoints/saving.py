@@ -9,7 +9,7 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from fxfuse.checkpoints.files import INDEX, SINGLE
-from fxfuse.checkpoints.loading import KEYS, Held, saved_tensors, tensors_of
+from fxfuse.checkpoints.loading import KEYS, Held, tensors_of
 from fxfuse.integrations.parts import derives_from
-from fxfuse.sharding.coordination import all_arrive, all_or_none, gather_whole
-from fxfuse.sharding.plan import Split
-from fxfuse.sharding.state import Ranks, find_parts, identity, ranks_of, split_of
+from fxfuse.sharding.coordination import all_or_none, gather_whole
+from fxfuse.sharding.state import Ranks, ranks_of, saved_tensors
+from fxfuse.sharding.whole_state import is_peft_model, parts_in, with_wholes
 from fxfuse.weights.meta_device import check_loaded
 from fxfuse.weights.quantised import Quantised
 
 MAX_FILE_BYTES = 5 * 10**9
-RENDEZVOUS_SECONDS = 20.0
 _MIN_FILE_BYTES = 2**25
 _ROUNDED = "keep_weights=False freed the original weights, so their quantised values are saved, in the original dtype"
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -36,7 +35,7 @@ _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 def save(model: Module, path: str | os.PathLike[str]) -> None:
     ranks, target = ranks_of(model), Path(path).expanduser()
     writes, is_file = ranks is None or ranks.rank == 0, target.suffix == ".safetensors"
-    is_adapted = _is_adapted(model)
+    is_adapted = is_peft_model(model)
     folder, scratch = target.parent if is_file else target, None
     try:
         with all_or_none(ranks):
@@ -89,75 +88,10 @@ def _write(
 def _write_adapter(model: Any, ranks: Ranks | None, folder: Path | None) -> None:
     state = saved_tensors(model)
     if ranks is not None:
-        state = _with_wholes(state, _parts_in(model, state), ranks)
+        state = with_wholes(state, parts_in(model, state), ranks)
     with all_or_none(ranks):
         if folder is not None:
             model.save_pretrained(str(folder), state_dict=state)
-
-
-def save_pretrained(stock: Callable[..., Any], model: Module, ranks: Ranks, *args: Any, **kwargs: Any) -> Any:
-    """Wraps a library's `save_pretrained`, which reads the model's `state_dict` unless it is given one."""
-    if kwargs.get("path_initial_model_for_weight_conversion"):  # it would load an adapter on the first rank alone
-        raise ValueError("PEFT cannot convert the adapter of a sharded model; save it, and convert it in one process")
-    given = next((each for each in (*args, kwargs.get("state_dict")) if isinstance(each, Mapping)), None)
-
-    def write(whole: Mapping[str, Any]) -> Any:
-        def replaced(argument: Any) -> Any:
-            return whole if given is not None and argument is given else argument
-
-        return stock(model, *map(replaced, args), **{name: replaced(each) for name, each in kwargs.items()})
-
-    return with_whole_state(model, model.state_dict() if given is None else given, ranks, write)
-
-
-def with_whole_state(model: Module, state: Mapping[str, Any], ranks: Ranks, write: Callable[..., Any]) -> Any:
-    """Gathers the parts in `state`, and calls `write` with the result on the first rank.
-
-    During that call `model.state_dict()` gives the result too. A `state` that holds no part needs no other rank.
-    """
-    if not (parts := _parts_in(model, state)):
-        return write(state)
-    check_loaded(model)
-    if not all_arrive(ranks, RENDEZVOUS_SECONDS):
-        raise RuntimeError(
-            f"fxfuse.shard has split this model among {ranks.size} ranks, so saving it needs all of them, but not all "
-            f"came within {RENDEZVOUS_SECONDS:g} s. Call save_pretrained, Trainer.save_model or fxfuse.save on every "
-            "rank, after a barrier if some may be late; only the first rank writes"
-        )
-    whole = _with_wholes(state, parts, ranks)
-    with all_or_none(ranks):
-        if ranks.rank != 0:
-            return None
-        vars(model)["state_dict"] = lambda **_: dict(whole)
-        try:
-            return write(whole)
-        finally:
-            del vars(model)["state_dict"]
-
-
-def _parts_in(model: Any, state: Mapping[str, Any]) -> dict[str, Split]:
-    """A copy of a part is known by its name, and a part that a wrapper has renamed by its memory."""
-    tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
-    splits = {list(tensors)[place]: split for place, (split, _) in find_parts(list(tensors.values())).items()}
-    splits |= {name: split for name in saved_tensors(model) if (split := split_of(model, name))}
-    parts = {name: splits[name] for name, t in tensors.items() if name in splits and t.shape != splits[name].shape}
-    if _is_adapted(model):  # PEFT saves biases and the tensors that bear an adapter's name, but no weight of the base
-        return {n: s for n, s in parts.items() if len(s.shape) == 1 or model.peft_config.keys() & set(n.split("."))}
-    return parts
-
-
-def _with_wholes(state: Mapping[str, Any], parts: Mapping[str, Split], ranks: Ranks) -> dict[str, Any]:
-    """A tied weight is gathered once, so that it is still tied in the result."""
-    result, wholes = dict(state), {}
-    for name, split in parts.items():
-        if (key := identity(state[name])) not in wholes:
-            wholes[key] = gather_whole(state[name], split, ranks)
-        result[name] = wholes[key]
-    return result
-
-
-def _is_adapted(model: Module) -> bool:
-    return hasattr(model, "peft_config") and not derives_from(model, "PreTrainedModel")
 
 
 def _named(model: Module, whole: Sequence[tuple[Held, Any]]) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from fxfuse.cli.terminal import CheckFailed, Terminal, table
 from fxfuse.cli.trial import baseline_of, errors_table, optimised_twin, twin
 from fxfuse.inspection.timing import Timing, time_interleaved
 from fxfuse.options import Options
-from fxfuse.reports.remarks import counted
+from fxfuse.reports.text import counted
 from fxfuse.runtime.accuracy import tensors_in
 from fxfuse.runtime.schedules import launches
 

@@ -11,8 +11,9 @@ from fxfuse.cli.terminal import CheckFailed, Terminal
 from fxfuse.inspection.dot import as_dot
 from fxfuse.inspection.page import as_page
 from fxfuse.options import Options
-from fxfuse.passes.history import PASSES, History
-from fxfuse.reports.remarks import escaped
+from fxfuse.passes import PASSES
+from fxfuse.passes.history import History
+from fxfuse.reports.text import escaped
 
 
 def show_graph(

@@ -18,7 +18,9 @@ from fxfuse.inspection.coverage import coverage, is_under, selected
 from fxfuse.inspection.launches import Launches, by_layer
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import RULES, Options
-from fxfuse.reports.remarks import Remark, Report, counted, folded_paths, printable
+from fxfuse.reports.remarks import Remark
+from fxfuse.reports.report import Report
+from fxfuse.reports.text import counted, folded_paths, printable
 
 
 def show_fusions(

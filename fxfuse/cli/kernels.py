@@ -17,12 +17,12 @@ from fxfuse.cli.terminal import Terminal, table
 from fxfuse.codegen.kernel import Call, Spec
 from fxfuse.codegen.tiles import Sizes, Tile
 from fxfuse.frontend import abilities
-from fxfuse.frontend.journal import Use
 from fxfuse.inspection.launches import launches_of
 from fxfuse.inspection.standalone import as_script
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import Options, has_triton
-from fxfuse.reports.remarks import counted, folded_paths, printable
+from fxfuse.passes.history import Use
+from fxfuse.reports.text import counted, folded_paths, printable
 from fxfuse.runtime.offline import SHARED_BYTES, Compiled, compile_launch
 
 

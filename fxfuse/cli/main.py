@@ -14,7 +14,7 @@ from fxfuse.cli.flags import MODES, Request, check_choice, check_positive, check
 from fxfuse.cli.terminal import command
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import RULES
-from fxfuse.passes.history import PASSES
+from fxfuse.passes import PASSES
 
 _FORMATS = ("text", "json")
 _GRAPH_FORMATS = {".html": "html", ".htm": "html", ".dot": "dot", ".gv": "dot"}

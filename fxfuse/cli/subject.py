@@ -26,7 +26,8 @@ from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
 from fxfuse.integrations.library import is_transformers_model, no_bars_in_a_pipe
 from fxfuse.ir.expr import dtype_name
 from fxfuse.options import Options
-from fxfuse.reports.remarks import Remark, counted
+from fxfuse.reports.remarks import Remark
+from fxfuse.reports.text import counted
 
 META = torch.device("meta")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)

@@ -17,7 +17,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 
 from fxfuse.integrations.errors import BadInput
-from fxfuse.reports.remarks import Remark, as_text, printable, summary
+from fxfuse.reports.remarks import Remark
+from fxfuse.reports.text import as_text, printable, summary
 
 CHECK_FAILED, BAD_INPUT, INTERNAL_ERROR = 1, 2, 3
 QUIET_SECONDS = 10.0  # after which a log gets a line for the step that is under way

@@ -16,7 +16,7 @@ from fxfuse.cli.subject import Subject
 from fxfuse.cli.terminal import Terminal, table
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.options import Options
-from fxfuse.reports.remarks import escaped, printable
+from fxfuse.reports.text import escaped, printable
 from fxfuse.runtime.accuracy import Comparison, compare, in_fp32, tensors_in
 
 

@@ -21,7 +21,7 @@ from fxfuse.frontend.survey import survey
 from fxfuse.inspection.audit import Audit, Finding, KernelRaised
 from fxfuse.options import Options
 from fxfuse.passes.history import Rewrite
-from fxfuse.reports.remarks import at_source, counted, escaped, folded_paths, printable, unnumbered
+from fxfuse.reports.text import at_source, counted, escaped, folded_paths, printable, unnumbered
 from fxfuse.runtime.accuracy import Comparison
 from fxfuse.runtime.schedules import Launch, launches
 

@@ -17,15 +17,16 @@ import torch
 from torch.fx import GraphModule
 
 from fxfuse import private
-from fxfuse.backend import Compiler
 from fxfuse.frontend import images
 from fxfuse.frontend.breaks import Breaks, own_weights, uncaptured
+from fxfuse.frontend.compiler import Compiler
 from fxfuse.frontend.hooks import HookPlaces
 from fxfuse.frontend.journal import Journal
 from fxfuse.options import Options
 from fxfuse.private import ddp, frames
 from fxfuse.private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
-from fxfuse.reports.remarks import Kind, Remark, summary
+from fxfuse.reports.remarks import Kind, Remark
+from fxfuse.reports.text import summary
 from fxfuse.runtime.tuning.progress import waits
 from fxfuse.weights.meta_device import check_loaded
 

@@ -7,26 +7,18 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from fxfuse.reports.remarks import GraphBreak, Remark, Report, UnfusedWarning
-from fxfuse.runtime.ops import Op
+from fxfuse.passes.history import Use
+from fxfuse.reports.remarks import GraphBreak, Remark, UnfusedWarning
+from fxfuse.reports.report import Report
 from fxfuse.runtime.tuning.chooser import Decision, recording
 from fxfuse.weights.supply import Ledger
 
 log = logging.getLogger("fxfuse")
-
-
-@dataclass(frozen=True)
-class Use:
-    """One call of a fused op in a graph. `tensors` are on the meta device, at the sizes of the traced call."""
-
-    op: Op
-    remarks: tuple[Remark, ...]
-    tensors: tuple[torch.Tensor, ...]
 
 
 class Journal:

@@ -14,8 +14,8 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from fxfuse.backend import Compiler
 from fxfuse.frontend import abilities
+from fxfuse.frontend.compiler import Compiler
 from fxfuse.frontend.dispatch import Dispatcher, call, whole_call
 from fxfuse.frontend.dispatch import own_entry as own_entry
 from fxfuse.frontend.journal import Journal

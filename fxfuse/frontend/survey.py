@@ -20,7 +20,8 @@ from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.passes.history import History
 from fxfuse.private import frames
-from fxfuse.reports.remarks import Remark, counted, summary
+from fxfuse.reports.remarks import Remark
+from fxfuse.reports.text import counted, summary
 from fxfuse.runtime.accuracy import tensors_in
 
 

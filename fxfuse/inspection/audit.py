@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 
 from fxfuse.passes.history import History, Rewrite
 from fxfuse.patterns.effects import written_by
-from fxfuse.reports.remarks import summary
+from fxfuse.reports.text import summary
 from fxfuse.runtime.accuracy import Comparison, compare
 
 _HALVES = (torch.float16, torch.bfloat16)

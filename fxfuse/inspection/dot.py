@@ -12,7 +12,7 @@ import pygraphviz
 from fxfuse.inspection.figure import Box, Figure, Stage
 from fxfuse.inspection.noise import no_stderr
 from fxfuse.passes.history import History
-from fxfuse.reports.remarks import escaped
+from fxfuse.reports.text import escaped
 
 # A line and a fill for each rule. The numbers tell groups apart too, for those who cannot tell the colours.
 COLOURS = {

@@ -13,7 +13,8 @@ from torch.fx import Node
 
 from fxfuse.inspection.launches import launches_of, tensors_of, working
 from fxfuse.ir.expr import dtype_name
-from fxfuse.passes.history import PASSES, History, Rewrite
+from fxfuse.passes import PASSES
+from fxfuse.passes.history import History, Rewrite
 from fxfuse.patterns.nodes import aten, first_input, is_op, shape
 from fxfuse.patterns.origin import module_of
 from fxfuse.private import formula

@@ -13,9 +13,8 @@ from torch.fx import Graph, Node, map_arg
 
 from fxfuse.codegen.kernel import Call
 from fxfuse.codegen.tiles import Tile
-from fxfuse.frontend.journal import Use
 from fxfuse.inspection.layers import Section, sections
-from fxfuse.passes.history import History
+from fxfuse.passes.history import History, Use
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import aten, first_input, is_op, value
 from fxfuse.private import OpOverload, faking, hint, schema, storage_of, tree_leaves

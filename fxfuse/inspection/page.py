@@ -23,7 +23,7 @@ from fxfuse.inspection.layers import Section, sections
 from fxfuse.inspection.templating import template
 from fxfuse.passes.history import History
 from fxfuse.patterns.origin import source_of
-from fxfuse.reports.remarks import code_at, counted, escaped, folded_paths
+from fxfuse.reports.text import code_at, counted, escaped, folded_paths
 
 _SIDES = {"before": "group", "after": "clean-up"}
 _MAX_NODES = 400  # in one figure, since the time for a layout grows much faster than its size

@@ -14,7 +14,7 @@ from fxfuse.codegen.attention.spec import Span
 from fxfuse.codegen.kernel import Call
 from fxfuse.codegen.tiles import Tile
 from fxfuse.inspection.templating import template
-from fxfuse.reports.remarks import escaped
+from fxfuse.reports.text import escaped
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download
 
 from fxfuse.integrations.errors import BadInput, as_bad_input
-from fxfuse.reports.remarks import summary
+from fxfuse.reports.text import summary
 
 MAX_LAYERS = 512
 _LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depths?")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from fxfuse.reports.remarks import summary
+from fxfuse.reports.text import summary
 
 
 class BadInput(Exception):

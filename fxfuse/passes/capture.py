@@ -19,7 +19,8 @@ from fxfuse.passes.pipeline import Outcome, fuse
 from fxfuse.passes.standalone import Standalone, UnlikeExampleError
 from fxfuse.patterns.nodes import aten, is_op
 from fxfuse.private import tracing
-from fxfuse.reports.remarks import Remark, summary
+from fxfuse.reports.remarks import Remark
+from fxfuse.reports.text import summary
 from fxfuse.weights.quantised import is_freed
 from fxfuse.weights.supply import Supply
 

@@ -5,16 +5,22 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # the CLI reads `PASSES` before it imports torch
-    from torch.fx import Graph, GraphModule, Node
+import torch
+from torch.fx import Graph, GraphModule, Node
 
-    from fxfuse.frontend.journal import Use
-    from fxfuse.passes.group import Group
-    from fxfuse.reports.remarks import Remark
+from fxfuse.passes.group import Group
+from fxfuse.reports.remarks import Remark
+from fxfuse.runtime.ops import Op
 
-PASSES = ("capture", "canonicalise", "group", "hand-over", "clean-up")
+
+@dataclass(frozen=True)
+class Use:
+    """One call of a fused op in a graph. `tensors` are on the meta device, at the sizes of the traced call."""
+
+    op: Op
+    remarks: tuple[Remark, ...]
+    tensors: tuple[torch.Tensor, ...]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxfuse.codegen.kernel import Spec
-from fxfuse.frontend.journal import Journal, Use
+from fxfuse.frontend.journal import Journal
 from fxfuse.options import Options, has_triton
 from fxfuse.passes.canonicalise import canonicalise
 from fxfuse.passes.counters import batch_counters
@@ -19,7 +19,7 @@ from fxfuse.passes.describe import describe, remark
 from fxfuse.passes.edit import Builder, remove_dead
 from fxfuse.passes.group import group
 from fxfuse.passes.hand_over import call_op, hand_over
-from fxfuse.passes.history import History
+from fxfuse.passes.history import History, Use
 from fxfuse.passes.leftovers import left_to_torch
 from fxfuse.passes.lookups import batch_tables, embedding_sums, own_tables
 from fxfuse.passes.lower import lower
@@ -29,7 +29,8 @@ from fxfuse.passes.summarise import summarise
 from fxfuse.patterns.nodes import value
 from fxfuse.patterns.projections import Linear
 from fxfuse.private import hint
-from fxfuse.reports.remarks import Remark, summary
+from fxfuse.reports.remarks import Remark
+from fxfuse.reports.text import summary
 from fxfuse.runtime.garbage_collector import collection_paused
 from fxfuse.runtime.ops import Policy, op_for
 from fxfuse.weights.supply import Supply

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fxfuse.codegen.kernel import Spec, kernel_for
 from fxfuse.private import fallbacks, frames
-from fxfuse.reports.remarks import Kind, UnfusedWarning, summary
+from fxfuse.reports.remarks import Kind, UnfusedWarning
+from fxfuse.reports.text import summary
 from fxfuse.runtime import devices
 from fxfuse.runtime.fingerprint import fingerprint
 from fxfuse.runtime.tuning.chooser import Chooser, Decision

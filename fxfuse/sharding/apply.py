@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fxfuse.reports.remarks import Report
+from fxfuse.reports.report import Report
 from fxfuse.sharding.adapters import adopt_earlier
 from fxfuse.sharding.coordination import all_or_none, gather_objects, sync_rng
 from fxfuse.sharding.install import install, keep_split

@@ -19,7 +19,7 @@ from torch.fx import Node
 from torch.nn import Module
 
 from fxfuse.patterns.nodes import aten, first_input, is_op
-from fxfuse.reports.remarks import unnumbered
+from fxfuse.reports.text import unnumbered
 from fxfuse.sharding.dry_run import DryRun
 from fxfuse.sharding.plan import Plan, Sizes
 from fxfuse.sharding.rules import EXPANSIONS, RESHAPES, shape

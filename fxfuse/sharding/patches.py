@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fxfuse.checkpoints.saving import save_pretrained
 from fxfuse.private.distributed import wrap_inf_check, wrap_total_norm
 from fxfuse.sharding import gradients, trainer
 from fxfuse.sharding.adapters import adopt_new_child
 from fxfuse.sharding.misuse import check_step, refuse_data_parallel
 from fxfuse.sharding.state import ranks_of
+from fxfuse.sharding.whole_state import save_pretrained
 
 _TRAINER: dict[str, Callable[..., Any]] = {
     "train": trainer.train,

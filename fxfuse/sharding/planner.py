@@ -12,7 +12,8 @@ from torch.fx import Node
 from torch.nn import Module
 
 from fxfuse.patterns.nodes import dtype, first_input
-from fxfuse.reports.remarks import Remark, counted, unnumbered
+from fxfuse.reports.remarks import Remark
+from fxfuse.reports.text import counted, unnumbered
 from fxfuse.runtime.garbage_collector import collection_paused
 from fxfuse.sharding.blocks import Ending, find_blocks
 from fxfuse.sharding.constants import fit_constants

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fxfuse.private.distributed import buffer_table, is_persistent, parameter_table
 from fxfuse.reports.remarks import Remark
 from fxfuse.sharding.plan import Split, joined
 
@@ -110,3 +111,12 @@ def remarks_on(model: Module) -> Iterator[Remark]:
     for path, module in model.named_modules():
         for remark in shard.remarks if (shard := shard_of(module)) else ():
             yield replace(remark, module=joined(path, remark.module).rstrip("."))
+
+
+def saved_tensors(model: Module) -> dict[str, Tensor]:
+    """What `state_dict` holds. That would make a copy in full precision of each weight that was freed."""
+    found: dict[str, Tensor] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        own = parameter_table(module) | {n: t for n, t in buffer_table(module).items() if is_persistent(module, n)}
+        found |= {joined(path, name): tensor for name, tensor in own.items() if tensor is not None}
+    return found

@@ -17,7 +17,7 @@ from fxfuse.frontend.optimized import unfused
 from fxfuse.frontend.survey import stand_ins
 from fxfuse.integrations.parts import derives_from
 from fxfuse.private.distributed import below_autograd, fake_errors_unlogged
-from fxfuse.reports.remarks import summary
+from fxfuse.reports.text import summary
 from fxfuse.runtime.accuracy import tensors_in
 from fxfuse.sharding.tracing import Call, Recorder, stored
 

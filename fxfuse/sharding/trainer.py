@@ -13,12 +13,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fxfuse.checkpoints.saving import with_whole_state
 from fxfuse.private import tree_leaves
 from fxfuse.sharding.coordination import all_or_none, barrier, gather_objects, gather_whole
 from fxfuse.sharding.gradients import parameters_of
 from fxfuse.sharding.plan import Split
 from fxfuse.sharding.state import Ranks, find_parts
+from fxfuse.sharding.whole_state import with_whole_state
 
 _ADAPTED = "_fxfuse_adapted"
 

@@ -18,10 +18,11 @@ from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 
 from fxfuse import private
-from fxfuse.frontend.journal import Use
+from fxfuse.passes.history import Use
 from fxfuse.patterns.nodes import aten, first_input, is_op, value
 from fxfuse.private import storage_of, storages
-from fxfuse.reports.remarks import Remark, summary
+from fxfuse.reports.remarks import Remark
+from fxfuse.reports.text import summary
 
 # Where `pack` put a parameter. It is kept on the parameter, so that a pickle of a packed model can be unpacked too.
 _PLACE = "_fxfuse_place"

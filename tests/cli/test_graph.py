@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 import pygraphviz
 import pytest
 
-from fxfuse.passes.history import PASSES
-from fxfuse.reports.remarks import escaped
+from fxfuse.passes import PASSES
+from fxfuse.reports.text import escaped
 from tests.cli.factories import MARKUP
 from tests.cli.running import factory, fxfuse
 

@@ -7,7 +7,7 @@ import transformers
 
 from fxfuse import explain
 from fxfuse.options import RULES
-from fxfuse.reports.remarks import escaped
+from fxfuse.reports.text import escaped
 from tests.cli import factories
 from tests.cli.factories import MARKUP
 from tests.cli.running import FACTORIES, as_json, factory, fxfuse, line_of, python

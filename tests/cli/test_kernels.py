@@ -13,7 +13,7 @@ from fxfuse.integrations.checkpoints import open_checkpoint
 from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
 from fxfuse.options import Options
 from fxfuse.private.triton_api import interpret
-from fxfuse.reports.remarks import escaped
+from fxfuse.reports.text import escaped
 from tests.cli.factories import MARKUP
 from tests.cli.running import as_json, factory, fxfuse, python
 from tests.integrations.configs import config_folder

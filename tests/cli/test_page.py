@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from fxfuse.reports.remarks import escaped
+from fxfuse.reports.text import escaped
 from tests.cli.factories import MARKUP
 from tests.cli.running import FACTORIES, factory, fxfuse, line_of
 from tests.integrations.configs import LLAMA_70B, config_folder

@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.bench import worst_error
 from fxfuse.codegen.kernel import bind, candidates
-from fxfuse.reports.remarks import summary
+from fxfuse.reports.text import summary
 from fxfuse.runtime.tuning import tuner
 
 

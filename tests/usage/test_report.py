@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxfuse
-from fxfuse.reports.remarks import Kind, code_at
+from fxfuse.reports.remarks import Kind
+from fxfuse.reports.text import code_at
 from tests.integrations.configs import SETTINGS
 from tests.support import STRICT, Block, check, observe, swept
 from tests.usage.pairs import mlp, rows

@@ -15,7 +15,8 @@ from fxfuse.integrations.generation.eligibility import obstacles_in_call, obstac
 from fxfuse.integrations.generation.loop import decode
 from fxfuse.integrations.generation.request import Request
 from fxfuse.integrations.generation.time_limit import without_waits
-from fxfuse.reports.remarks import Kind, Remark, summary
+from fxfuse.reports.remarks import Kind, Remark
+from fxfuse.reports.text import summary
 
 _STOCK = "generate runs its stock loop: "
 

@@ -15,7 +15,8 @@ from torch.fx import GraphModule
 from fxfuse import private
 from fxfuse.frontend.journal import Journal
 from fxfuse.options import Options
-from fxfuse.reports.remarks import Kind, Remark, summary
+from fxfuse.reports.remarks import Kind, Remark
+from fxfuse.reports.text import summary
 from fxfuse.runtime.cuda_graphs import cuda
 from fxfuse.runtime.cuda_graphs.plan import Plan, plan
 from fxfuse.runtime.cuda_graphs.recording import Recording

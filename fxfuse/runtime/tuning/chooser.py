@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fxfuse.codegen.kernel import Call, Schedule, candidates
 from fxfuse.codegen.tiles import Bucket
-from fxfuse.reports.remarks import Choice, Origin, summary
+from fxfuse.reports.remarks import Choice, Origin
+from fxfuse.reports.text import summary
 from fxfuse.runtime import launch_cache
 from fxfuse.runtime.cuda_graphs.capture import DEVICE_LOCK
 from fxfuse.runtime.devices import Device, Gpu

@@ -21,7 +21,7 @@ import torch
 
 from fxfuse import __version__
 from fxfuse.codegen.tiles import Bucket
-from fxfuse.reports.remarks import summary
+from fxfuse.reports.text import summary
 
 log = logging.getLogger("fxfuse")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from fxfuse.codegen.arguments import dot_precision
 from fxfuse.codegen.kernel import Call, Schedule, Spec, candidates, kernel_for
 from fxfuse.ir.limits import FLOATS, FP8
-from fxfuse.reports.remarks import summary
+from fxfuse.reports.text import summary
 from fxfuse.runtime.accuracy import relative_error
 from fxfuse.runtime.devices import Device, DryRun, Gpu
 from fxfuse.runtime.tuning.store import Measurements
