@@ -28,9 +28,9 @@ from benchmarks.bench import InterpretedH100, default_dtype
 from benchmarks.cases import require
 from benchmarks.inductor_private import with_cudnn_attention, wrapper_code
 from benchmarks.workloads import step_inputs
-from fxfuse import backend
 from fxfuse.codegen.kernel import bind, candidates
-from fxfuse.passes.history import Use
+from fxfuse.frontend import compiler
+from fxfuse.passes.history import OpCall
 from fxfuse.runtime.schedules import launches
 
 TITLES = {
@@ -63,14 +63,14 @@ def per_layer(name: str, phase: str, *, fused: bool, depths: tuple[int, int] = _
 def count(name: str, phase: str, layers: int, *, fused: bool) -> Counter[str]:
     with default_dtype(torch.bfloat16), torch.device("cuda"):
         model = models.build(name, tiny=False, layers=layers)
-    uses: list[Use] = []
+    uses: list[OpCall] = []
 
-    def rewrite(*args: Any, real: Any = backend.rewrite_graph, **kwargs: Any) -> Any:
+    def rewrite(*args: Any, real: Any = compiler.rewrite_graph, **kwargs: Any) -> Any:
         graph, outcome = real(*args, **kwargs)
         uses.extend(outcome.uses)
         return graph, outcome
 
-    with torch.no_grad(), mock.patch.object(backend, "rewrite_graph", rewrite):
+    with torch.no_grad(), mock.patch.object(compiler, "rewrite_graph", rewrite):
         inputs = _inputs(model, phase)
         if fused:
             fxfuse.optimize(model, kernels="triton", cuda_graphs=False, strict=True)

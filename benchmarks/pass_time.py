@@ -20,7 +20,7 @@ from torch.fx import GraphModule
 
 from benchmarks import models
 from benchmarks.workloads import step_inputs
-from fxfuse.frontend.survey import survey
+from fxfuse.frontend.analysis import analyse
 from fxfuse.options import Options
 from fxfuse.passes import capture
 
@@ -61,7 +61,7 @@ def measure(layers: int, phase: str, repeats: int = 3) -> PassTime:
     if phase == "decode":
         inputs = step_inputs(model, inputs["attention_mask"], 32)
     with mock.patch.object(capture, "fuse", timed):
-        uses = survey(model, (), inputs, Options(kernels="triton", strict=True)).uses
+        uses = analyse(model, (), inputs, Options(kernels="triton", strict=True)).uses
     (count,) = nodes
     return PassTime(layers, count, seconds[0], min(seconds), len(uses), len({use.op.source.name for use in uses}))
 

@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from fxfuse import private
 from fxfuse.checkpoints import loading, saving
 from fxfuse.frontend import abilities
+from fxfuse.frontend.analysis import analyse
+from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import check_precision
-from fxfuse.frontend.journal import Journal
 from fxfuse.frontend.optimized import Optimization, attach, detach, is_bypassed, optimization_of, unfused
-from fxfuse.frontend.survey import survey
 from fxfuse.integrations import generation, parts
 from fxfuse.integrations.freeing import weights_to_free
 from fxfuse.ir.recipe import FP8Recipe
@@ -95,7 +95,7 @@ def report(model: torch.nn.Module) -> Report:
         return Report(abilities.usable(Options())[1])
     if (optimization := optimization_of(model)) is None and not any(map(state.shard_of, model.modules())):
         raise ValueError("the model is not optimised; call fxfuse.optimize(model) first, or use fxfuse.explain")
-    found = optimization.journal_of(model).report() if optimization else Report()
+    found = optimization.log_of(model).report() if optimization else Report()
     bypassed = [Remark("declined", "graph", path, "", _BYPASSED) for path, m in model.named_modules() if is_bypassed(m)]
     return _with_shard_remarks(replace(found, remarks=[*found.remarks, *bypassed], _is_running=True), model)
 
@@ -109,7 +109,7 @@ def explain(
     if parsed is None:
         return Report(remarks)
     with unfused():
-        found = survey(model, _inputs("args", args), _keywords(kwargs), parsed)
+        found = analyse(model, _inputs("args", args), _keywords(kwargs), parsed)
     return _with_shard_remarks(found.report(), model)
 
 
@@ -132,9 +132,9 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
         names = ", ".join(str(node.target) for node in placeholders)
         raise ValueError(f"the graph takes {len(placeholders)} inputs ({names}), but {len(inputs)} were given")
     check_precision(parsed, [*inputs, *gm.parameters()], has_model=False)
-    journal = Journal()
-    fused, outcome = rewrite_graph(gm, inputs, parsed, journal, guarded=False)
-    journal.note(outcome.remarks)
+    log = CompileLog()
+    fused, outcome = rewrite_graph(gm, inputs, parsed, log.weights, guarded=False)
+    log.note(outcome.remarks)
     return fused
 
 
@@ -182,10 +182,10 @@ def _histories_and_shapes(model: torch.nn.Module) -> tuple[scaling.Histories, sc
     optimization = optimization_of(model)
     if optimization is None or not isinstance(recipe := optimization.options.precision, FP8Recipe):
         raise ValueError("the model has no scaling state; call fxfuse.optimize(model, precision=FP8Recipe()) first")
-    journal = optimization.journal_of(model)
-    root = model if journal.model is None else journal.model
+    weights = optimization.log_of(model).weights
+    root = model if weights.model is None else weights.model
     shapes = {name: (state.split_of(root, name) or parameter).shape for name, parameter in root.named_parameters()}
-    return journal.ledger.histories_for(recipe), shapes
+    return weights.histories_for(recipe), shapes
 
 
 def _with_shard_remarks(found: Report, model: torch.nn.Module) -> Report:

@@ -10,8 +10,8 @@ from torch.fx import GraphModule
 
 from fxfuse import private
 from fxfuse.frontend import abilities
+from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Compiler, check_precision
-from fxfuse.frontend.journal import Journal
 from fxfuse.options import Options
 
 
@@ -26,6 +26,6 @@ def backend(
     check_precision(parsed, example_inputs, has_model=False)
     private.add_skipped_guards(gm, example_inputs)
     compiler = Compiler(
-        replace(parsed, cuda_graphs=False) if settings.get("triton.cudagraphs") else parsed, Journal(), settings
+        replace(parsed, cuda_graphs=False) if settings.get("triton.cudagraphs") else parsed, CompileLog(), settings
     )
     return compiler(gm, example_inputs)

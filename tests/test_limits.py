@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from fxfuse.codegen.kernel import bind
 from fxfuse.private import triton_api
-from fxfuse.runtime.loader import load
+from fxfuse.runtime.loader import keywords_for, load
 from fxfuse.runtime.offline import Absent
 from tests import large_calls
 from tests.support import Block, assert_same, check, observe
@@ -149,7 +149,7 @@ class TestSizesThatOnlyAGpuHolds:
         ((call, tile),) = Absent("sm_90").launches(spec, large_calls.many_blocks(skeleton, meta))
         assert large_calls.MAX_BLOCKS < call.programs(tile) < 2**31
         strided = bind(spec, [torch.empty(*t.shape, 2, dtype=t.dtype, device=meta)[..., 0] for t in call.tensors])
-        code = triton_api.compile_for(load(call.source), 90, strided.keywords(tile)).asm
+        code = triton_api.compile_for(load(call.source), 90, keywords_for(strided, tile)).asm
         assert set(re.findall(r"%ctaid\.(\w)", code["ptx"])) == {"x"}
         narrow = set(re.findall(r"(%\w+_(?:batch|head|row|column)): i32", code["ttir"]))
         assert narrow

@@ -21,7 +21,7 @@ from fxfuse.inspection.launches import launches_of
 from fxfuse.inspection.standalone import as_script
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import Options, has_triton
-from fxfuse.passes.history import Use
+from fxfuse.passes.history import OpCall
 from fxfuse.reports.text import counted, folded_paths, printable
 from fxfuse.runtime.offline import SHARED_BYTES, Compiled, compile_launch
 
@@ -32,7 +32,7 @@ class Kernel:
 
     compiled: Compiled
     call: Call
-    uses: list[Use]
+    uses: list[OpCall]
 
     @property
     def modules(self) -> list[str]:
@@ -82,8 +82,8 @@ def show_kernels(
     )
 
 
-def _compile(terminal: Terminal, uses: Iterable[Use], target: str) -> list[Kernel]:
-    alike: dict[tuple[Spec, Sizes], tuple[Call, Tile, list[Use]]] = {}
+def _compile(terminal: Terminal, uses: Iterable[OpCall], target: str) -> list[Kernel]:
+    alike: dict[tuple[Spec, Sizes], tuple[Call, Tile, list[OpCall]]] = {}
     for use in uses:
         for call, tile in launches_of(use, target):
             alike.setdefault((call.spec, call.sizes), (call, tile, []))[2].append(use)

@@ -18,7 +18,7 @@ from fxfuse.cli.factory import Inputs, call_factory, names_factory
 from fxfuse.cli.flags import Request
 from fxfuse.cli.terminal import Terminal
 from fxfuse.frontend import abilities
-from fxfuse.frontend.survey import Survey, stand_ins, survey
+from fxfuse.frontend.analysis import Analysis, analyse, stand_ins
 from fxfuse.inspection.layers import find_layers
 from fxfuse.integrations.checkpoints import open_checkpoint, quantization_method
 from fxfuse.integrations.errors import BadInput, as_bad_input
@@ -93,14 +93,14 @@ def load_subject(terminal: Terminal, request: Request, device: torch.device) -> 
     return _after_prefill(terminal, subject) if request.decode else subject
 
 
-def traced(terminal: Terminal, subject: Subject, options: Options, *, dynamic: bool) -> Survey:
+def traced(terminal: Terminal, subject: Subject, options: Options, *, dynamic: bool) -> Analysis:
     """A failure of the pass itself is a remark, so what is raised here comes from the model."""
     name = type(subject.model).__name__
     with (
         terminal.progress(f"Tracing {name}"),
         as_bad_input(f"{name} fails on its inputs", "Return inputs that suit it from a file.py:factory."),
     ):
-        found = survey(subject.model, subject.args, subject.kwargs, options, dynamic=dynamic, keeps_history=True)
+        found = analyse(subject.model, subject.args, subject.kwargs, options, dynamic=dynamic, keeps_history=True)
     found.note(subject.remarks)
     return found
 

@@ -17,7 +17,7 @@ from fxfuse.cli.subject import Subject, load_subject, pick_device
 from fxfuse.cli.terminal import CheckFailed, Terminal, table
 from fxfuse.cli.trial import baseline_of, call, errors_table, optimised_twin, verdict_cells
 from fxfuse.frontend import abilities
-from fxfuse.frontend.survey import survey
+from fxfuse.frontend.analysis import analyse
 from fxfuse.inspection.audit import Audit, Finding, KernelRaised
 from fxfuse.options import Options
 from fxfuse.passes.history import Rewrite
@@ -66,7 +66,7 @@ def _audited(terminal: Terminal, subject: Subject, options: Options) -> list[Fin
     """On a GPU this also tunes, so that the whole model's run launches only the schedules that were chosen."""
     findings: list[Finding] = []
     with terminal.progress("Checking each rewrite"), contextlib.suppress(KernelRaised):
-        survey(subject.model, subject.args, subject.kwargs, options, runner=lambda each: Audit(each, findings).run)
+        analyse(subject.model, subject.args, subject.kwargs, options, runner=lambda each: Audit(each, findings).run)
     for _, reason in dict.fromkeys(each for finding in findings for each in finding.rewrite.use.op.setbacks):
         terminal.notice(f"note: {reason}")
     return findings

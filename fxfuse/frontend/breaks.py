@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fxfuse import private
-from fxfuse.frontend.journal import Journal
+from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.private import checkpoints
 from fxfuse.reports.remarks import GraphBreak, Remark
 
@@ -43,9 +43,9 @@ class Breaks:
                 self.places += [_graph_break(*each) for each in found if not each[0].startswith("DDPOptimizer")]
                 self._in_checkpoints |= dict.fromkeys(map(_source, stacks))
 
-    def write_to(self, journal: Journal) -> None:
-        journal.add_breaks(self.places)
-        journal.note(Remark("declined", "checkpoint", "", source, _IN_CHECKPOINT) for source in self._in_checkpoints)
+    def write_to(self, log: CompileLog) -> None:
+        log.add_breaks(self.places)
+        log.note(Remark("declined", "checkpoint", "", source, _IN_CHECKPOINT) for source in self._in_checkpoints)
 
 
 def own_weights(module: nn.Module) -> dict[int, int]:

@@ -12,10 +12,10 @@ import torch
 from torch.fx import GraphModule
 
 from fxfuse import private
-from fxfuse.frontend.journal import Journal
+from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.options import Options
 from fxfuse.passes.buckets import cut_into_buckets
-from fxfuse.passes.capture import rewrite_graph, while_apart
+from fxfuse.passes.capture import are_apart, rewrite_graph
 from fxfuse.passes.checkpoints import run_eagerly
 from fxfuse.passes.intermediates import watch_intermediates
 from fxfuse.private import ddp, frames
@@ -25,23 +25,25 @@ from fxfuse.runtime.cuda_graphs.replayer import with_cuda_graphs
 from fxfuse.weights.packing import pack
 from fxfuse.weights.quantised import why_no_fp8
 
+_SHARES_MEMORY = "its inputs share memory, which they did not when it was compiled"
+
 
 @dataclass(eq=False)
 class Compiler:
     """Fuses each graph that Dynamo captures, and hands the rest of it on."""
 
     options: Options
-    journal: Journal
+    log: CompileLog
     inductor_settings: Mapping[str, Any] = field(default_factory=dict)
     entry: CodeType | None = None  # of the function through which `optimize` calls a model
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         buckets = ddp.take_over_buckets()
-        fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.journal, guarded=True)
-        supply, inputs = outcome.supply, example_inputs
-        if supply:
+        fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.log.weights, guarded=True)
+        extra_inputs, inputs = outcome.extra_inputs, example_inputs
+        if extra_inputs:
             added = [node.meta["val"] for node in fused.graph.find_nodes(op="placeholder")]
-            inputs = [each for place, each in enumerate(example_inputs) if place not in supply.dropped]
+            inputs = [each for place, each in enumerate(example_inputs) if place not in extra_inputs.dropped]
             inputs += added[len(inputs) :]
         if self.options.precision and self.entry and not private.is_whole_frame(gm, self.entry):
             # Layers would otherwise share this graph, and with it the choice of what keeps its precision.
@@ -50,7 +52,7 @@ class Compiler:
                     private.guard_identity(node)
         # A replay would overwrite what the last call has saved for its backward pass.
         options = replace(self.options, cuda_graphs=False) if outcome.trains else self.options
-        replayed = with_cuda_graphs(gm, fused, options, self.journal, self.entry)
+        replayed = with_cuda_graphs(gm, fused, options, self.log.note, self.entry)
         cut, pieces = fused, 1
         if buckets and private.needs_gradients(gm):
             cut, pieces = cut_into_buckets(fused, inputs, *buckets)
@@ -66,26 +68,30 @@ class Compiler:
                 failure = Remark("failed", "graph", "", "", f"Inductor raised {summary(error)}")
                 compiled, outcome.remarks, outcome.uses = run_eagerly(gm), [failure], []
         if self.options.pack_weights and outcome.uses:
-            outcome.remarks += pack(fused, inputs, outcome.uses, self.journal.model, strict=self.options.strict)
+            specs = {use.op.overload: use.op.spec for use in outcome.uses}
+            outcome.remarks += pack(fused, inputs, specs, self.log.weights.model, strict=self.options.strict)
         # Only now, because Dynamo may have restarted on this graph.
-        self.journal.add_graph(outcome.remarks, outcome.uses, pieces)
-        compiled = self.journal.watched(compiled)
+        self.log.add_graph(outcome.remarks, outcome.uses, pieces)
+        compiled = self.log.watched(compiled)
         if private.needs_gradients(gm):
             compiled = watch_intermediates(gm, compiled)
-        original = run_eagerly(gm)
         if not outcome.uses:
-            return self._unless_ruled_out(compiled, original)
+            return self._with_fallback(compiled, gm, kept_apart=())
         compiled = replayed(compiled)
-        supplied = (lambda *args: compiled(*supply(args))) if supply else compiled
-        return self._unless_ruled_out(while_apart(supplied, original, outcome.kept_apart, self.journal), original)
+        with_extras = (lambda *args: compiled(*extra_inputs(args))) if extra_inputs else compiled
+        return self._with_fallback(with_extras, gm, outcome.kept_apart)
 
-    def _unless_ruled_out(self, compiled: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        journal = self.journal
+    def _with_fallback(
+        self, compiled: Callable[..., Any], gm: GraphModule, kept_apart: Sequence[int]
+    ) -> Callable[..., Any]:
+        """Runs the original graph in a call that breaks an assumption which Dynamo does not guard."""
+        log, original = self.log, run_eagerly(gm)
 
         def run(*args: Any) -> Any:
-            if (reason := frames.why_each_op_must_run()) is None:
+            reason = frames.why_each_op_must_run()
+            if reason is None and (not kept_apart or are_apart(args, kept_apart)):
                 return compiled(*args)
-            journal.note([Remark("declined", "graph", "", "", reason)])
+            log.note([Remark("declined", "graph", "", "", reason or _SHARES_MEMORY)])
             return original(*args)
 
         return run

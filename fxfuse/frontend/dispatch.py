@@ -19,9 +19,9 @@ from torch.fx import GraphModule
 from fxfuse import private
 from fxfuse.frontend import images
 from fxfuse.frontend.breaks import Breaks, own_weights, uncaptured
+from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Compiler
 from fxfuse.frontend.hooks import HookPlaces
-from fxfuse.frontend.journal import Journal
 from fxfuse.options import Options
 from fxfuse.private import ddp, frames
 from fxfuse.private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
@@ -32,7 +32,7 @@ from fxfuse.weights.meta_device import check_loaded
 
 RECOMPILE_LIMIT = 64  # for each function of each model
 # Dynamo guards the length of a list that a hook appends to, so each graph serves one call. This many give that away.
-RESTLESS_CALLS = 4
+MAX_HOOK_RECOMPILES = 4
 # A model that cuts images into windows takes minutes to trace for any height and width, and most only ever see one.
 FIXED_IMAGE_GRAPHS = 8
 # Random numbers must be eager's, for a seed to mean what it meant.
@@ -48,11 +48,11 @@ def own_entry() -> types.FunctionType:
     return types.FunctionType(call.__code__.replace(), call.__globals__, call.__name__)
 
 
-def whole_call(kind: Kind, reason: str) -> Remark:
+def graph_remark(kind: Kind, reason: str) -> Remark:
     return Remark(kind, "graph", "", "", reason)
 
 
-class _LookAgain(Exception):
+class _Retry(Exception):
     """Another thread was compiling, perhaps the very graph that this call needs."""
 
 
@@ -61,7 +61,7 @@ class _NotAnImage(BaseException):
 
 
 @dataclass
-class _Lessons:
+class _PendingCall:
     """What one call has added. It is kept only if the call succeeds, or one bad input would slow all later ones."""
 
     graphs_before: int
@@ -79,21 +79,21 @@ class _Lessons:
 
 @dataclass(eq=False)
 class _Compiler(Compiler):
-    """Also adds what each graph shows to the lessons of the call."""
+    """Also adds what each graph shows to the pending of the call."""
 
-    lessons: dict[int, _Lessons] = field(default_factory=dict)  # by thread
+    pending: dict[int, _PendingCall] = field(default_factory=dict)  # by thread
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         ddp.take_over_buckets()  # so that `gm` is the whole graph
-        lessons = self.lessons
-        own = lessons[threading.get_ident()]
+        pending = self.pending
+        own = pending[threading.get_ident()]
         if len(confirmed := images.confirmed(own.images, gm, example_inputs)) < len(own.images):
             own.images = confirmed
             raise _NotAnImage
         compiled = super().__call__(gm, example_inputs)
 
         def run(*inputs: Any) -> Any:
-            if lessons and (own := lessons.get(threading.get_ident())):
+            if pending and (own := pending.get(threading.get_ident())):
                 own.captured.update(map(id, inputs))
             return compiled(*inputs)
 
@@ -101,18 +101,18 @@ class _Compiler(Compiler):
 
 
 class Dispatcher:
-    """`restless` holds the ids of the modules around hooks that no graph can hold. A model's methods share it."""
+    """`recompiling` holds the ids of the modules around hooks that no graph can hold. A model's methods share it."""
 
-    def __init__(self, model: torch.nn.Module, options: Options, journal: Journal, restless: set[int]) -> None:
-        self._model, self._journal, self._restless = weakref.ref(model), journal, restless
+    def __init__(self, model: torch.nn.Module, options: Options, log: CompileLog, recompiling: set[int]) -> None:
+        self._model, self._log, self._recompiling = weakref.ref(model), log, recompiling
         self._strict, self._entry = options.strict, own_entry()
-        self._compiler = _Compiler(options, journal, _INDUCTOR_SETTINGS, self._entry.__code__)
+        self._compiler = _Compiler(options, log, _INDUCTOR_SETTINGS, self._entry.__code__)
         self._converters: dict[Hashable, frames.Converter] = {}
         self._current = self._watch(model)
         self._compiled: Counter[types.CodeType] = Counter()
         self._verdicts: dict[types.CodeType, Verdict] = {}
-        self._lessons = self._compiler.lessons
-        self._streak = 0  # of calls with these hooks that left a new graph of their own unfit for the same call
+        self._pending = self._compiler.pending
+        self._recompiles = 0  # of calls with these hooks that left a new graph of their own unfit for the same call
         self._guards: list[Any] = []
         weakref.finalize(self, frames.forget, self._entry.__code__, self._guards).atexit = False
 
@@ -121,19 +121,19 @@ class Dispatcher:
             hooks, converter = self._current
             if not hooks.hold():
                 hooks, converter = self._current = self._watch(model)
-                self._streak = 0
+                self._recompiles = 0
             try:
                 output = converter.run(self._entry, model, method, args, kwargs)
-            except _LookAgain:
+            except _Retry:
                 continue
             except BaseException:
-                if lessons := self._lessons.pop(threading.get_ident(), None):
-                    self._unlearn(lessons)
+                if pending := self._pending.pop(threading.get_ident(), None):
+                    self._roll_back(pending)
                 raise
-            if self._lessons and (lessons := self._lessons.pop(threading.get_ident(), None)):
-                self._learn(lessons, model)
+            if self._pending and (pending := self._pending.pop(threading.get_ident(), None)):
+                self._commit(pending, model)
             else:
-                self._streak = 0
+                self._recompiles = 0
             return output
 
     def _watch(self, model: torch.nn.Module) -> tuple[HookPlaces, frames.Converter]:
@@ -141,38 +141,38 @@ class Dispatcher:
         hooks = HookPlaces(model)
         if hooks.places not in self._converters:
             # Dynamo's caches keep the converter, which must not keep this object.
-            steer = functools.partial(Dispatcher._steer, cast(Dispatcher, weakref.proxy(self)))
-            self._converters.setdefault(hooks.places, frames.Converter(self._compiler, steer))
+            on_frame = functools.partial(Dispatcher._on_frame, cast(Dispatcher, weakref.proxy(self)))
+            self._converters.setdefault(hooks.places, frames.Converter(self._compiler, on_frame))
         return hooks, self._converters[hooks.places]
 
-    def _steer(self, frame: Frame) -> Verdict:
+    def _on_frame(self, frame: Frame) -> Verdict:
         code, is_entry = frame.code, frame.code is self._entry.__code__
         if (verdict := self._verdicts.get(code)) is not None:
             return verdict
         if is_entry and (model := self._model()) is not None:
             check_loaded(model, frame.arguments)
-        if lessons := self._lessons.get(threading.get_ident()):
+        if pending := self._pending.get(threading.get_ident()):
             if code.co_name == "forward" and isinstance(module := next(iter(frame.arguments), None), torch.nn.Module):
-                lessons.weights[id(module)] = own_weights(module)
-            if code in (*lessons.skipped, *lessons.failed):
-                return SKIP_WITH_CALLEES if code in lessons.failed else SKIP_FRAME
-        if self._meets_restless_hook(frame):
+                pending.weights[id(module)] = own_weights(module)
+            if code in (*pending.skipped, *pending.failed):
+                return SKIP_WITH_CALLEES if code in pending.failed else SKIP_FRAME
+        if self._has_recompiling_hook(frame):
             return SKIP_FRAME
         if not frames.compile_lock.acquire(blocking=not is_entry):
             with frames.compile_lock:
-                raise _LookAgain
+                raise _Retry
         try:
             return self._compile(frame, is_entry)
         finally:
             frames.compile_lock.release()
 
-    def _meets_restless_hook(self, frame: Frame) -> bool:
+    def _has_recompiling_hook(self, frame: Frame) -> bool:
         affected = self._current[0].affected
-        if affected and self._streak >= RESTLESS_CALLS:
-            self._restless |= affected
+        if affected and self._recompiles >= MAX_HOOK_RECOMPILES:
+            self._recompiling |= affected
             reason = "a hook makes every call compile anew, so only the submodules that are free of hooks are fused"
-            self._journal.note([whole_call("declined", reason)])
-        if affected.isdisjoint(self._restless):
+            self._log.note([graph_remark("declined", reason)])
+        if affected.isdisjoint(self._recompiling):
             return False
         modules = {id(each) for each in frame.arguments if isinstance(each, torch.nn.Module)}
         return not modules or not affected.isdisjoint(modules)  # a frame with no module may be the hook's
@@ -183,54 +183,54 @@ class Dispatcher:
             where = "the model" if is_entry else code.co_qualname
             reason = f"{where} has reached its recompile limit of {RECOMPILE_LIMIT}; TORCH_LOGS=recompiles shows how"
         if reason:
-            self._journal.note([whole_call("declined", reason)])
+            self._log.note([graph_remark("declined", reason)])
             return SKIP_WITH_CALLEES
-        lessons = self._lessons.setdefault(threading.get_ident(), _Lessons(self._journal.graphs))
+        pending = self._pending.setdefault(threading.get_ident(), _PendingCall(self._log.graphs))
         try:
-            graph = self._trace(frame, is_entry, lessons)
+            graph = self._trace(frame, is_entry, pending)
         except Exception as error:
             if self._strict and frames.is_backend_failure(error):
                 raise
-            lessons.failed[code] = error  # if the fault is the caller's, the frame now raises their own error
+            pending.failed[code] = error  # if the fault is the caller's, the frame now raises their own error
             return SKIP_WITH_CALLEES
         if graph is None:
-            lessons.skipped.append(code)
+            pending.skipped.append(code)
             return SKIP_WITH_CALLEES if is_entry else SKIP_FRAME  # the entry is skipped only if it raises, or is empty
         self._compiled[code] += 1
-        lessons.graphs.append(graph)
+        pending.graphs.append(graph)
         self._guards.append(graph.guards)
         return graph.verdict
 
-    def _trace(self, frame: Frame, is_entry: bool, lessons: _Lessons) -> frames.Graph | None:
+    def _trace(self, frame: Frame, is_entry: bool, pending: _PendingCall) -> frames.Graph | None:
         """What may be an image is first traced at its size, which is quick. The graph then shows whether it is one."""
-        lessons.images = images.candidates(frame.arguments) if self._compiled[frame.code] < FIXED_IMAGE_GRAPHS else []
+        pending.images = images.candidates(frame.arguments) if self._compiled[frame.code] < FIXED_IMAGE_GRAPHS else []
         while True:
-            with contextlib.suppress(_NotAnImage), lessons.breaks.recording():
+            with contextlib.suppress(_NotAnImage), pending.breaks.recording():
                 # A piece after a graph break keeps its guards, because the call itself may have added a hook by then.
-                return frame.compile(self._current[0].empty if is_entry else (), fixed=lessons.images)
+                return frame.compile(self._current[0].empty if is_entry else (), fixed=pending.images)
 
-    def _learn(self, lessons: _Lessons, model: torch.nn.Module) -> None:
-        waits.seconds = lessons.waits_offset + time.monotonic()
-        is_spent = self._current[0].affected and not all(graph.still_holds() for graph in lessons.graphs)
-        self._streak = self._streak + 1 if is_spent else 0
-        self._verdicts |= dict.fromkeys(lessons.skipped, SKIP_FRAME)
-        for code, error in lessons.failed.items():
+    def _commit(self, pending: _PendingCall, model: torch.nn.Module) -> None:
+        waits.seconds = pending.waits_offset + time.monotonic()
+        is_single_use = self._current[0].affected and not all(graph.still_holds() for graph in pending.graphs)
+        self._recompiles = self._recompiles + 1 if is_single_use else 0
+        self._verdicts |= dict.fromkeys(pending.skipped, SKIP_FRAME)
+        for code, error in pending.failed.items():
             if self._strict:
                 raise error
             self._verdicts[code] = SKIP_WITH_CALLEES
-            self._journal.note([whole_call("failed", f"Dynamo could not trace {code.co_qualname}: {summary(error)}")])
-        lessons.breaks.write_to(self._journal)
-        if lessons.weights:
-            paths = self._journal.module_paths()
-            weights = {paths[module]: own for module, own in lessons.weights.items() if module in paths}
-            self._journal.note(uncaptured(weights, lessons.captured))
-        is_bare = self._journal.graphs == lessons.graphs_before and not lessons.failed
-        if lessons.skipped and is_bare and next(model.parameters(), None) is not None:
-            self._journal.note([whole_call("declined", "Dynamo captured none of it; fxfuse.explain shows why")])
+            self._log.note([graph_remark("failed", f"Dynamo could not trace {code.co_qualname}: {summary(error)}")])
+        pending.breaks.write_to(self._log)
+        if pending.weights:
+            paths = self._log.weights.module_paths()
+            weights = {paths[module]: own for module, own in pending.weights.items() if module in paths}
+            self._log.note(uncaptured(weights, pending.captured))
+        is_bare = self._log.graphs == pending.graphs_before and not pending.failed
+        if pending.skipped and is_bare and next(model.parameters(), None) is not None:
+            self._log.note([graph_remark("declined", "Dynamo captured none of it; fxfuse.explain shows why")])
 
-    def _unlearn(self, lessons: _Lessons) -> None:
-        self._streak = 0
-        for graph in lessons.graphs:
+    def _roll_back(self, pending: _PendingCall) -> None:
+        self._recompiles = 0
+        for graph in pending.graphs:
             if graph.breaks or graph.code is not self._entry.__code__:
                 frames.evict(graph.guards)
                 self._compiled[graph.code] -= 1

@@ -15,16 +15,16 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from fxfuse.frontend import abilities
+from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Compiler
-from fxfuse.frontend.dispatch import Dispatcher, call, whole_call
+from fxfuse.frontend.dispatch import Dispatcher, call, graph_remark
 from fxfuse.frontend.dispatch import own_entry as own_entry
-from fxfuse.frontend.journal import Journal
 from fxfuse.frontend.wrappers import INSIDE_HOOK, reaches, slot_of
 from fxfuse.options import Options
 from fxfuse.private import REPLICATION, frames
 from fxfuse.weights.freeing import free
 from fxfuse.weights.quantised import FORMATS
-from fxfuse.weights.supply import Ledger
+from fxfuse.weights.state import WeightState
 
 _MARK = "_fxfuse"
 _unfused = ContextVar("fxfuse_unfused", default=False)
@@ -38,23 +38,23 @@ class Optimization:
         usable, self.remarks = abilities.usable(options)
         self.asked, self.options, self.key = options, usable or options, uuid.uuid4().hex
         self.can_run = usable is not None
-        self.restless: set[int] = set()
-        self.journal: Journal | None = None
+        self.recompiling: set[int] = set()
+        self.log: CompileLog | None = None
         self.freeable: set[str] = set()  # the weights that `keep_weights=False` may free
         _by_key[self.key] = self
         if self.can_run:
             frames.prepare_for_threads()
 
-    def journal_of(self, model: Module) -> Journal:
+    def log_of(self, model: Module) -> CompileLog:
         """Remarks name submodules from the first `model` that asks, which is the outermost."""
-        self.journal = self.journal or Journal(model, known=self.remarks)
-        return self.journal
+        self.log = self.log or CompileLog(model, known=self.remarks)
+        return self.log
 
-    def free(self, ledger: Ledger) -> None:
+    def free(self, weights: WeightState) -> None:
         """Frees the weights that a trace has shown to be read only by quantised linears."""
         with frames.compile_lock:
-            axes, ledger.unfreed = {name: axis for name, axis in ledger.unfreed.items() if name in self.freeable}, {}
-            if self.journal is not None and (model := self.journal.model) is not None:
+            axes, weights.unfreed = {name: axis for name, axis in weights.unfreed.items() if name in self.freeable}, {}
+            if (model := weights.model) is not None:
                 free(model, axes, FORMATS[str(self.options.precision)])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,7 +70,7 @@ def optimization_of(module: Module) -> Optimization | None:
 
 def attach(module: Module, optimization: Optimization, methods: Iterable[str]) -> None:
     own = vars(module)
-    optimization.journal_of(module)
+    optimization.log_of(module)
     own[_MARK] = optimization
     for name in methods:
         slot = slot_of(module, name)
@@ -162,17 +162,17 @@ class OptimizedForward(Attribute):
             return call(model, method, args, kwargs)
         if frames.is_switched_off():
             reason = "torch.jit is tracing it, or the compiler's stance is force_eager"
-            optimization.journal_of(model).note([whole_call("declined", reason)])
+            optimization.log_of(model).note([graph_remark("declined", reason)])
             return call(model, method, args, kwargs)
         if (dispatcher := self._dispatchers.get(optimization)) is None:
             with frames.compile_lock:
-                journal = optimization.journal_of(model)
-                fresh = Dispatcher(model, optimization.options, journal, optimization.restless)
+                log = optimization.log_of(model)
+                fresh = Dispatcher(model, optimization.options, log, optimization.recompiling)
                 dispatcher = self._dispatchers.get(optimization, fresh)
                 self._dispatchers = {optimization: dispatcher}
         output = dispatcher(model, method, args, kwargs)
-        if optimization.freeable and (ledger := optimization.journal_of(model).ledger).unfreed:
-            optimization.free(ledger)
+        if optimization.freeable and (weights := optimization.log_of(model).weights).unfreed:
+            optimization.free(weights)
         return output
 
 
@@ -187,10 +187,8 @@ def _is_inlined(key: str) -> bool:
     optimization, backend = _by_key[key], frames.tracing_backend()
     if _unfused.get() or (isinstance(backend, Compiler) and backend.options == optimization.options):
         return True
-    if (is_whole := frames.forbids_graph_breaks()) and optimization.journal is not None:
-        optimization.journal.note(
-            [whole_call("declined", "fullgraph=True or torch.export takes it into its own graph")]
-        )
+    if (is_whole := frames.forbids_graph_breaks()) and optimization.log is not None:
+        optimization.log.note([graph_remark("declined", "fullgraph=True or torch.export takes it into its own graph")])
     return is_whole
 
 
@@ -216,7 +214,7 @@ def _remake(make: Any, args: Any, optimization: Optimization | None, kinds: dict
     model = make(*args)
     vars(model).update({name: kind(model, name) for name, kind in kinds.items()})
     if optimization is not None:
-        optimization.journal_of(model)
+        optimization.log_of(model)
     return model
 
 
@@ -225,6 +223,6 @@ class _Replicator(Attribute):
         replica = self.__wrapped__()
         if (optimization := optimization_of(self.model)) is not None:
             reason = "DataParallel makes new replicas for each call; DistributedDataParallel does not"
-            optimization.journal_of(self.model).note([whole_call("declined", reason)])
+            optimization.log_of(self.model).note([graph_remark("declined", reason)])
         detach(replica)
         return replica

@@ -1,1 +1,1 @@
-"""Reads what a survey found: its layers and launches, its drawings, and the check of each rewrite."""
+"""Reads what a analyse found: its layers and launches, its drawings, and the check of each rewrite."""

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node, map_arg
 from fxfuse.codegen.kernel import Call
 from fxfuse.codegen.tiles import Tile
 from fxfuse.inspection.layers import Section, sections
-from fxfuse.passes.history import History, Use
+from fxfuse.passes.history import History, OpCall
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import aten, first_input, is_op, value
 from fxfuse.private import OpOverload, faking, hint, schema, storage_of, tree_leaves
@@ -36,7 +36,7 @@ class Launches:
         return Launches(self.before + other.before, self.generated + other.generated, self.left + other.left)
 
 
-def launches_of(use: Use, target: str = DEFAULT_TARGET) -> list[tuple[Call, Tile]]:
+def launches_of(use: OpCall, target: str = DEFAULT_TARGET) -> list[tuple[Call, Tile]]:
     """With the default schedule. An empty call launches nothing."""
     return Absent(target).launches(use.op.spec, use.tensors) if all(t.numel() for t in use.tensors) else []
 

@@ -15,7 +15,7 @@ from pygments.lexers import PythonLexer
 from torch.fx import Node
 
 from fxfuse import __version__
-from fxfuse.frontend.survey import Survey
+from fxfuse.frontend.analysis import Analysis
 from fxfuse.inspection.dot import COLOURS, MISSED, as_svg
 from fxfuse.inspection.figure import Figure, Stage, op_name, types_of, weight_behind
 from fxfuse.inspection.launches import by_section, launches_of
@@ -29,7 +29,7 @@ _SIDES = {"before": "group", "after": "clean-up"}
 _MAX_NODES = 400  # in one figure, since the time for a layout grows much faster than its size
 
 
-def as_page(found: Survey, layers: Container[str], title: str, facts: str) -> str:
+def as_page(found: Analysis, layers: Container[str], title: str, facts: str) -> str:
     page = _Page()
     rows = [row for number, each in enumerate(found.histories) for row in page.rows(number, each, layers)]
     folds: dict[Hashable, list[dict[str, Any]]] = defaultdict(list)

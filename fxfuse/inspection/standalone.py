@@ -41,6 +41,7 @@ def as_script(launches: Sequence[tuple[Call, Tile]], served: str) -> str:
 def _code(name: str, value: Any, call: Call, tuples: dict[str, tuple[str, ...]]) -> str:
     """Adds the fields of each named tuple to `tuples`."""
     if isinstance(value, Tensor):
+        name = next((f"output {i}" for i, output in enumerate(call.outputs) if output is value), name)
         return f"tensor({name!r}, {tuple(value.shape)}, {value.stride()}, {value.dtype}{_indices(name, value, call)})"
     if fields := getattr(value, "_fields", None):
         tuples[type(value).__name__] = fields

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from fxfuse.frontend.analysis import analyse
 from fxfuse.frontend.optimized import optimization_of, unfused
-from fxfuse.frontend.survey import survey
 from fxfuse.integrations.parts import derives_from
 
 
@@ -22,7 +22,7 @@ def weights_to_free(model: torch.nn.Module) -> dict[str, int]:
     try:
         inputs = {name: tensor.to(next(model.parameters()).device) for name, tensor in made_up_inputs(model).items()}
         with unfused():
-            found = survey(model, (), inputs, optimization.options, dynamic=False)
+            found = analyse(model, (), inputs, optimization.options, dynamic=False)
     except Exception:  # made-up inputs may not suit the model, and nothing is lost by waiting for real ones
         return {}
-    return {name: axis for name, axis in found.ledger.unfreed.items() if name in optimization.freeable}
+    return {name: axis for name, axis in found.weights.unfreed.items() if name in optimization.freeable}

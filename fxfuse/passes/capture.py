@@ -10,7 +10,6 @@ import torch
 from torch.fx import GraphModule
 
 from fxfuse import private
-from fxfuse.frontend.journal import Journal
 from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
 from fxfuse.passes.checkpoints import fold_checkpoints
@@ -21,14 +20,19 @@ from fxfuse.patterns.nodes import aten, is_op
 from fxfuse.private import tracing
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import summary
+from fxfuse.weights.extra_inputs import ExtraInputs
 from fxfuse.weights.quantised import is_freed
-from fxfuse.weights.supply import Supply
-
-SHARES_MEMORY = Remark("declined", "graph", "", "", "its inputs share memory, which they did not when it was compiled")
+from fxfuse.weights.state import WeightState
 
 
 def rewrite_graph(
-    gm: GraphModule, inputs: Sequence[Any], options: Options, journal: Journal, *, guarded: bool
+    gm: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    weights: WeightState,
+    *,
+    guarded: bool,
+    keeps_history: bool = False,
 ) -> tuple[GraphModule, Outcome]:
     """`gm` itself is never changed. Dynamo's guards tie a `guarded` graph to the grad mode of its trace."""
     from_dynamo = private.is_from_dynamo(gm)
@@ -54,14 +58,16 @@ def rewrite_graph(
         apart = _keep_apart(traced, inputs) if guarded else []
         with vmaps_hidden(traced):
             trains |= not from_dynamo and isinstance(options.precision, FP8Recipe)  # its ops decide in each call
-            outcome = fuse(traced, options, journal, inputs, grad_mode=grad_mode, trains=trains)
+            outcome = fuse(
+                traced, options, weights, inputs, grad_mode=grad_mode, trains=trains, keeps_history=keeps_history
+            )
         fold_checkpoints(traced)
-        if outcome.supply and guarded:
-            _drop_originals(traced, outcome.supply, len(inputs))
-        elif outcome.supply:
-            _supply_inside(traced, outcome.supply, checks_gradients=not from_dynamo and not trains)
+        if outcome.extra_inputs and guarded:
+            _drop_originals(traced, outcome.extra_inputs, len(inputs))
+        elif outcome.extra_inputs:
+            _fetch_inside(traced, outcome.extra_inputs, checks_gradients=not from_dynamo and not trains)
         if not outcome.uses:
-            outcome.supply = Supply()
+            outcome.extra_inputs = ExtraInputs()
         if from_dynamo and any(use.op.policy.differentiable for use in outcome.uses):  # it defines its parts as traced
             with traced.graph.inserting_before(traced.graph.output_node()):
                 traced.graph.call_function(private.bypass_autograd_cache)
@@ -74,18 +80,18 @@ def rewrite_graph(
         return gm, Outcome([Remark("failed", "graph", "", "", summary(error))])
 
 
-def _drop_originals(gm: GraphModule, supply: Supply, count: int) -> None:
+def _drop_originals(gm: GraphModule, extra_inputs: ExtraInputs, count: int) -> None:
     """Inductor's CUDA graphs take the address even of an input that nothing reads, which counts as a write to it."""
-    quantised = {place for place, _, _ in supply.weights}
-    places = [place for place in range(count) if place not in supply.dropped]
+    quantised = {place for place, _, _ in extra_inputs.weights}
+    places = [place for place in range(count) if place not in extra_inputs.dropped]
     for place, node in zip(places, gm.graph.find_nodes(op="placeholder"), strict=False):
         if place in quantised and not node.users:
             gm.graph.erase_node(node)
-            supply.dropped.add(place)
+            extra_inputs.dropped.add(place)
     gm.recompile()
 
 
-def _supply_inside(gm: GraphModule, supply: Supply, *, checks_gradients: bool) -> None:
+def _fetch_inside(gm: GraphModule, extra_inputs: ExtraInputs, *, checks_gradients: bool) -> None:
     """A graph from `rewrite` keeps its signature, so it fetches its new inputs itself."""
 
     @torch.compiler.disable
@@ -96,10 +102,10 @@ def _supply_inside(gm: GraphModule, supply: Supply, *, checks_gradients: bool) -
             and any(getattr(each, "requires_grad", False) for each in inputs)
         ):
             raise UnlikeExampleError("it needs gradients, and was rewritten in lower precision for inference")
-        return supply.extras(inputs)
+        return extra_inputs.extras(inputs)
 
     nodes = gm.graph.find_nodes(op="placeholder")
-    count = len(nodes) - 2 * len(supply.weights) - bool(supply.scaled)
+    count = len(nodes) - 2 * len(extra_inputs.weights) - bool(extra_inputs.scaled)
     with gm.graph.inserting_before(nodes[-1].next):
         fetched = gm.graph.call_function(fetch_quantised, tuple(nodes[:count]))
         parts = [gm.graph.call_function(operator.getitem, (fetched, index)) for index in range(len(nodes) - count)]
@@ -109,21 +115,7 @@ def _supply_inside(gm: GraphModule, supply: Supply, *, checks_gradients: bool) -
     gm.recompile()
 
 
-def while_apart(
-    fused: Callable[..., Any], original: Callable[..., Any], places: Sequence[int], journal: Journal
-) -> Callable[..., Any]:
-    """Runs `fused` in each call whose inputs at `places` share no memory, as those of the trace did not."""
-
-    def run(*inputs: Any) -> Any:
-        if _are_apart(inputs, places):
-            return fused(*inputs)
-        journal.note([SHARES_MEMORY])
-        return original(*inputs)
-
-    return run if places else fused
-
-
-def _are_apart(inputs: Sequence[Any], places: Sequence[int]) -> bool:
+def are_apart(inputs: Sequence[Any], places: Sequence[int]) -> bool:
     return private.count_storages(map(inputs.__getitem__, places)) == len(places)
 
 
@@ -133,7 +125,7 @@ def _keep_apart(gm: GraphModule, inputs: Sequence[Any]) -> list[int]:
     places = [
         i for i, node in enumerate(nodes) if isinstance(inputs[i], torch.Tensor) and not node.meta["is_parameter"]
     ]
-    if not any(is_op(node, aten.index_copy_, aten.index_put_) for node in gm.graph.nodes) or not _are_apart(
+    if not any(is_op(node, aten.index_copy_, aten.index_put_) for node in gm.graph.nodes) or not are_apart(
         inputs, places
     ):
         return []

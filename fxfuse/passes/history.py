@@ -15,7 +15,7 @@ from fxfuse.runtime.ops import Op
 
 
 @dataclass(frozen=True)
-class Use:
+class OpCall:
     """One call of a fused op in a graph. `tensors` are on the meta device, at the sizes of the traced call."""
 
     op: Op
@@ -31,7 +31,7 @@ class Rewrite:
     joined. `results` maps the members that are read elsewhere to the nodes that stand in for them.
     """
 
-    use: Use
+    use: OpCall
     call: str
     host: str
     members: frozenset[str]
@@ -55,7 +55,7 @@ class History:
         if self.wanted:
             self.graphs[name] = copy.deepcopy(self.gm.graph)
 
-    def rewrote(self, use: Use, group: Group, current: Mapping[Node, Node]) -> None:
+    def rewrote(self, use: OpCall, group: Group, current: Mapping[Node, Node]) -> None:
         if self.wanted:
             host, members = group.parts[0].matches[0], group.nodes
             call = self.gm.graph.find_nodes(op="call_function", target=use.op.overload, sort=False)[-1]

@@ -11,7 +11,6 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxfuse.codegen.kernel import Spec
-from fxfuse.frontend.journal import Journal
 from fxfuse.options import Options, has_triton
 from fxfuse.passes.canonicalise import canonicalise
 from fxfuse.passes.counters import batch_counters
@@ -19,7 +18,7 @@ from fxfuse.passes.describe import describe, remark
 from fxfuse.passes.edit import Builder, remove_dead
 from fxfuse.passes.group import group
 from fxfuse.passes.hand_over import call_op, hand_over
-from fxfuse.passes.history import History, Use
+from fxfuse.passes.history import History, OpCall
 from fxfuse.passes.leftovers import left_to_torch
 from fxfuse.passes.lookups import batch_tables, embedding_sums, own_tables
 from fxfuse.passes.lower import lower
@@ -33,17 +32,20 @@ from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import summary
 from fxfuse.runtime.garbage_collector import collection_paused
 from fxfuse.runtime.ops import Policy, op_for
-from fxfuse.weights.supply import Supply
+from fxfuse.weights.extra_inputs import ExtraInputs
+from fxfuse.weights.state import WeightState
 
 
 @dataclass
 class Outcome:
     remarks: list[Remark] = field(default_factory=list)
-    uses: list[Use] = field(default_factory=list)
+    uses: list[OpCall] = field(default_factory=list)
     kept_apart: list[int] = field(default_factory=list)  # the inputs that the result assumes to share no memory
     history: History | None = None
     trains: bool = False
-    supply: Supply = field(default_factory=Supply)  # of the inputs that the result takes beside the graph's own
+    extra_inputs: ExtraInputs = field(
+        default_factory=ExtraInputs
+    )  # of the inputs that the result takes beside the graph's own
 
 
 @dataclass
@@ -52,36 +54,43 @@ class _Calls:
 
     policy: Policy
     remarks: tuple[Remark, ...]
-    uses: list[Use] = field(default_factory=list)
+    uses: list[OpCall] = field(default_factory=list)
 
     def __call__(
         self, spec: Spec, tensors: list[Node], new: Builder, extras: Sequence[Node] | None = None
     ) -> list[Node]:
         """`extras` follow the spec's own tensors in an op that trains in FP8."""
         op = op_for(spec, self.policy if extras is None else replace(self.policy, differentiable=True))
-        self.uses.append(Use(op, self.remarks, tuple(_example(value(node)) for node in tensors)))
+        self.uses.append(OpCall(op, self.remarks, tuple(_example(value(node)) for node in tensors)))
         return call_op(op, tensors, new, extras or ())
 
 
 # With a deep model's trace in memory, one full garbage collection takes as long as all the passes.
 @collection_paused()
 def fuse(
-    gm: GraphModule, options: Options, journal: Journal, inputs: Sequence[Any], *, grad_mode: bool | None, trains: bool
+    gm: GraphModule,
+    options: Options,
+    weights: WeightState,
+    inputs: Sequence[Any],
+    *,
+    grad_mode: bool | None,
+    trains: bool,
+    keeps_history: bool = False,
 ) -> Outcome:
     """Rewrites an ATen graph in place. `grad_mode` is that in which it starts, if any of it may need gradients."""
-    graph, paths = gm.graph, journal.module_paths()
-    history = History(gm, paths, wanted=journal.keeps_history)
+    graph, paths = gm.graph, weights.module_paths()
+    history = History(gm, paths, wanted=keeps_history)
     outcome = Outcome(history=history if history.wanted else None, trains=trains)
 
     history.after("capture")
-    canonicalise(graph, journal.model, grad_mode)
+    canonicalise(graph, weights.model, grad_mode)
     history.after("canonicalise")
     position = {node: index for index, node in enumerate(graph.nodes)}
     found = recognise(graph, position, options.disable)
     if options.compiler == "inductor":
         found.reserved |= embedding_sums(graph)
     tables = own_tables(found.around.values()) if options.compiler == "inductor" else set()
-    precision = Precision(graph, inputs, options, journal, trains=trains)
+    precision = Precision(graph, inputs, options, weights, trains=trains)
     precision.choose(found, paths)
     groups = group(graph, position, found)
     found.misses += left_to_torch(graph, groups, found, paths)
@@ -123,7 +132,7 @@ def fuse(
     if grad_mode is None:
         batch_counters(graph)
         batch_tables(graph, tables)
-    outcome.supply = precision.finish()
+    outcome.extra_inputs = precision.finish()
     history.after("clean-up")
     graph.lint()
     gm.recompile()

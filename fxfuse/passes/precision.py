@@ -14,7 +14,6 @@ from fxfuse import private
 from fxfuse.codegen.matmul.scaled import Scaled, rescaled, rows_in_fp8
 from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
-from fxfuse.frontend.journal import Journal
 from fxfuse.ir.expr import operand
 from fxfuse.ir.limits import MAX_ROW_WIDTH
 from fxfuse.ir.recipe import FP8Recipe
@@ -36,8 +35,9 @@ from fxfuse.patterns.nodes import (
 )
 from fxfuse.patterns.origin import module_of
 from fxfuse.patterns.projections import Linear
+from fxfuse.weights.extra_inputs import ExtraInputs
 from fxfuse.weights.quantised import FORMATS, Quantised, why_no_fp8
-from fxfuse.weights.supply import Supply
+from fxfuse.weights.state import WeightState
 
 Call = Callable[..., list[Node]]
 
@@ -55,13 +55,13 @@ class Precision:
     """For one graph, whose placeholders stand for `inputs`. It `trains` if it needs gradients."""
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Any], options: Options, journal: Journal, *, trains: bool
+        self, graph: Graph, inputs: Sequence[Any], options: Options, weights: WeightState, *, trains: bool
     ) -> None:
-        self.graph, self.options, self.journal, self.trains = graph, options, journal, trains
+        self.graph, self.options, self.weights, self.trains = graph, options, weights, trains
         self.given = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=False))
         self.places = {node: place for place, node in enumerate(self.given)}
         self.recipe = options.precision if isinstance(options.precision, FP8Recipe) else None
-        self.supply = Supply(name_of=journal.name_of, records=trains)
+        self.extra_inputs = ExtraInputs(name_of=weights.name_of, records=trains)
         self._stored: dict[Node, _Stored] = {}
         self._codes: dict[tuple[Node, int], tuple[Node, Node]] = {}
         self._amaxes: Node | None = None
@@ -105,7 +105,7 @@ class Precision:
             spec, tensors = spec.after_prologue(tensors, tensors[0]) if spec.prologue else (spec, tensors)
         return call(*rescaled(spec, tensors), new)
 
-    def finish(self) -> Supply:
+    def finish(self) -> ExtraInputs:
         """Once the graph's dead nodes are gone. A freed weight that anything still reads is dequantised there."""
         for node, given in self.given.items():
             if isinstance(given, Quantised):
@@ -120,23 +120,23 @@ class Precision:
                     weight = new.permute(new.call(aten.to.dtype, rows, given.dtype), [given.axis, 1 - given.axis])
                     user.replace_input_with(node, new.call(aten.contiguous.default, weight))
                 self.graph.erase_node(node)
-                self.supply.dropped.add(self.places[node])
+                self.extra_inputs.dropped.add(self.places[node])
         if not self.options.keep_weights:
             unread = (
                 (node, axis)
                 for node, axis in self._codes
-                if not node.users and self.places[node] not in self.supply.dropped
+                if not node.users and self.places[node] not in self.extra_inputs.dropped
             )
-            self.journal.ledger.unfreed |= {self.journal.name_of(self.given[node]): axis for node, axis in unread}
-        return self.supply
+            self.weights.unfreed |= {self.weights.name_of(self.given[node]): axis for node, axis in unread}
+        return self.extra_inputs
 
     def _ends(self, parameters: Sequence[Node]) -> dict[Node, str]:
         """The first and the last linear. A piece from the middle of a model with graph breaks has neither."""
         if not parameters:
             return {}
-        ledger, model, first = self.journal.ledger, self.journal.model, self.journal.name_of(self.given[parameters[0]])
-        ledger.first = ledger.first or first
-        ends = {parameters[0]: "first"} if ledger.first == first else {}
+        model, first = self.weights.model, self.weights.name_of(self.given[parameters[0]])
+        self.weights.first_linear = self.weights.first_linear or first
+        ends = {parameters[0]: "first"} if self.weights.first_linear == first else {}
         matrices = [p for _, p in model.named_parameters(remove_duplicate=False) if p.dim() == 2] if model else []
         has_last = any(given is matrix for matrix in matrices[-1:] for given in self.given.values())
         return {parameters[-1]: "last"} | ends if ends or has_last else ends
@@ -147,7 +147,7 @@ class Precision:
             return None if given.axis == stored.axis else "its weight was quantised along the other axis"
         if stored.parameter in ends:
             return f"it is the {ends[stored.parameter]} linear"
-        if excluded_by(self.options.exclude, module) or excluded_by(self.options.exclude, self.journal.name_of(given)):
+        if excluded_by(self.options.exclude, module) or excluded_by(self.options.exclude, self.weights.name_of(given)):
             return "exclude names it"
         if not all(isinstance(size, int) and size for size in sizes):
             return "its weight is empty, or has no fixed size"
@@ -165,12 +165,14 @@ class Precision:
     def _amaxes_of(self, stored: _Stored, new: Builder, recipe: FP8Recipe) -> Node:
         """The uses of one weight share a row, and record the sum of their amaxes, which costs a float format little."""
         if self._amaxes is None:
-            self.supply.scaled = list(dict.fromkeys(self.places[each.parameter] for each in self._stored.values()))
-            self.supply.histories = self.journal.ledger.histories_for(recipe)
+            self.extra_inputs.scaled = list(
+                dict.fromkeys(self.places[each.parameter] for each in self._stored.values())
+            )
+            self.extra_inputs.histories = self.weights.histories_for(recipe)
             like = next(iter(self._stored.values())).parameter
-            self._amaxes = self._input("amaxes", like, (len(self.supply.scaled), 3), torch.float32)
+            self._amaxes = self._input("amaxes", like, (len(self.extra_inputs.scaled), 3), torch.float32)
             value(self._amaxes).requires_grad_(self.trains)
-        row = new.call(aten.select.int, self._amaxes, 0, self.supply.scaled.index(self.places[stored.parameter]))
+        row = new.call(aten.select.int, self._amaxes, 0, self.extra_inputs.scaled.index(self.places[stored.parameter]))
         return new.call(aten.to.device, row, value(stored.parameter).device, torch.float32)
 
     def _weight(self, stored: _Stored, new: Builder) -> Scaled:
@@ -183,7 +185,7 @@ class Precision:
         if (parameter, axis) not in self._codes:
             given, sizes = self.given[parameter], shape(parameter)[:: -1 if axis else 1]
             held = given.codes.dtype if isinstance(given, Quantised) else FORMATS[str(self.options.precision)]
-            self.supply.weights.append((self.places[parameter], held, axis))
+            self.extra_inputs.weights.append((self.places[parameter], held, axis))
             name = parameter.name + "_t" * axis  # a tied weight may be quantised along both axes
             codes = self._input(f"{name}_codes", parameter, sizes, held)
             self._codes[parameter, axis] = codes, self._input(f"{name}_scales", parameter, sizes[:1], torch.float32)

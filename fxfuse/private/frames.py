@@ -132,10 +132,10 @@ class _Backend:
 
 
 class Converter:
-    """Runs functions on graphs that are its own. `steer` decides on each frame that has none yet."""
+    """Runs functions on graphs that are its own. `on_frame` decides on each frame that has none yet."""
 
-    def __init__(self, backend: Callable[..., Any], steer: Callable[[Frame], Verdict]) -> None:
-        self._steer = steer
+    def __init__(self, backend: Callable[..., Any], on_frame: Callable[[Frame], Verdict]) -> None:
+        self._on_frame = on_frame
         self.watched: set[int] = set()
         self.draws = RandomDraws()
         hooks = Hooks(guard_filter_fn=self._kept)
@@ -159,7 +159,7 @@ class Converter:
             return SKIP_FRAME
         if code.co_name != "forward" and trace_rules.check(code):  # torch's and Python's own, which nobody compiles
             return Verdict()
-        return self._steer(Frame(self, offer))
+        return self._on_frame(Frame(self, offer))
 
     def _kept(self, guards: Sequence[Any]) -> list[bool]:
         dropped = {
@@ -174,7 +174,7 @@ def run_once(backend: Callable[..., Any], function: FunctionType, *args: Any, dy
     guards: list[Any] = []
     skipped: set[CodeType] = set()
 
-    def steer(frame: Frame) -> Verdict:
+    def on_frame(frame: Frame) -> Verdict:
         if frame.code in skipped or (graph := frame.compile(dynamic=dynamic)) is None:
             skipped.add(frame.code)
             return SKIP_FRAME
@@ -182,7 +182,7 @@ def run_once(backend: Callable[..., Any], function: FunctionType, *args: Any, dy
         return graph.verdict
 
     try:
-        return Converter(backend, steer).run(function, *args)
+        return Converter(backend, on_frame).run(function, *args)
     finally:
         forget(function.__code__, guards)
 

@@ -21,7 +21,6 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from fxfuse.codegen.arguments import Constant, map_arguments
 from fxfuse.private.launching import current_stream
 
 Builder = interpreter.InterpreterBuilder
@@ -53,14 +52,14 @@ def interpret(kernel: Any, programs: int, keywords: Mapping[str, Any], watcher: 
             _watch_memory(scope, watcher)
         # Triton's own library functions see `tl.core`, which a kernel that imports only `tl` leaves unpatched.
         stack.callback(interpreter._patch_lang(tl.standard.sum.fn).restore)
-        _interpreted(kernel.fn)[(programs,)](**_with_constexprs(keywords))
+        _interpreted(kernel.fn)[(programs,)](**keywords)
 
 
 def launcher(
     kernel: Any, programs: int, keywords: Mapping[str, Any], device_index: int
 ) -> tuple[Callable[..., None], list[Any]]:
     """Compiles for the current device. The function launches on the current stream, past Triton's JIT wrapper."""
-    compiled = kernel.warmup(grid=(programs,), **_with_constexprs(keywords))
+    compiled = kernel.warmup(grid=(programs,), **keywords)
     run = compiled.run  # which loads it, and so sets `function`
     function, metadata = compiled.function, compiled.packed_metadata
 
@@ -76,7 +75,7 @@ def compile_together(launches: Sequence[tuple[Any, Mapping[str, Any]]]) -> None:
     def compile_all() -> None:
         with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
             for kernel, keywords in launches:
-                kernel.warmup(grid=(1,), **_with_constexprs(keywords))
+                kernel.warmup(grid=(1,), **keywords)
 
     contextvars.copy_context().run(compile_all)  # after Ctrl-C, Triton 3.6 would leave the mode on
 
@@ -86,17 +85,13 @@ def compile_for(kernel: Any, capability: int, keywords: Mapping[str, Any]) -> An
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-    bound, specialisation, options = binder(**_with_constexprs(keywords))
+    bound, specialisation, options = binder(**keywords)
     options, signature, constants, attributes = kernel._pack_args(backend, options, bound, specialisation, options)
     return triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=vars(options))
 
 
 def cuobjdump_path() -> str:
     return str(triton.knobs.nvidia.cuobjdump.path)
-
-
-def _with_constexprs(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    return map_arguments(dict(keywords), Constant, lambda number: tl.constexpr(int(number)))
 
 
 def _mend_calls(scope: Any) -> None:

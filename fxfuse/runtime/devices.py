@@ -14,7 +14,7 @@ from fxfuse.codegen.kernel import Call, Launcher, Schedule, Spec, kernel_for
 from fxfuse.codegen.source import Source
 from fxfuse.codegen.tiles import Sizes, Tile
 from fxfuse.runtime.cuda_graphs.capture import TIMER_PRIORITY, capture
-from fxfuse.runtime.loader import TRITON_LOCK, load
+from fxfuse.runtime.loader import TRITON_LOCK, keywords_for, load
 from fxfuse.runtime.schedules import Launch, announce
 
 # A timed graph repeats a run until it takes about this long, and is replayed for a median.
@@ -44,7 +44,7 @@ class Interpreter:
         from fxfuse.private import triton_api
 
         with TRITON_LOCK:
-            triton_api.interpret(load(source), call.programs(tile), call.keywords(tile), watcher)
+            triton_api.interpret(load(source), call.programs(tile), keywords_for(call, tile), watcher)
         announce([Launch(source.name, call.spec, tile)])
 
     def identity(self) -> str | None:
@@ -101,14 +101,14 @@ class Gpu:
         from fxfuse.private import triton_api
 
         with TRITON_LOCK:
-            return triton_api.launcher(load(source), call.programs(tile), call.keywords(tile), self.device.index)
+            return triton_api.launcher(load(source), call.programs(tile), keywords_for(call, tile), self.device.index)
 
     def compile(self, launches: Sequence[tuple[Call, Tile]]) -> None:
         """Side by side, ahead of their launches."""
         from fxfuse.private import triton_api
 
         with TRITON_LOCK, torch.cuda.device(self.device):
-            triton_api.compile_together([(load(call.source), call.keywords(tile)) for call, tile in launches])
+            triton_api.compile_together([(load(call.source), keywords_for(call, tile)) for call, tile in launches])
 
     def identity(self) -> str | None:
         gpu = torch.cuda.get_device_properties(self.device)

@@ -7,7 +7,10 @@ import linecache
 import threading
 from typing import Any
 
+from fxfuse.codegen.arguments import Constant, map_arguments
+from fxfuse.codegen.kernel import Call
 from fxfuse.codegen.source import Source
+from fxfuse.codegen.tiles import Tile
 
 # The interpreter patches `triton.language` while it runs, and the compiler reads it.
 TRITON_LOCK = threading.RLock()
@@ -21,3 +24,10 @@ def load(source: Source) -> Any:
     namespace: dict[str, Any] = {"__name__": f"fxfuse_{source.name}"}
     exec(compile(source.text, filename, "exec", dont_inherit=True), namespace)
     return namespace[source.name]
+
+
+def keywords_for(call: Call, tile: Tile) -> dict[str, Any]:
+    """The launch's arguments as Triton takes them."""
+    import triton.language as tl
+
+    return map_arguments(call.keywords(tile), Constant, lambda number: tl.constexpr(int(number)))

@@ -14,7 +14,7 @@ from torch import Tensor
 from fxfuse.codegen.kernel import Call, Spec, bind, candidates
 from fxfuse.codegen.tiles import Tile
 from fxfuse.runtime.devices import DryRun
-from fxfuse.runtime.loader import TRITON_LOCK, load
+from fxfuse.runtime.loader import TRITON_LOCK, keywords_for, load
 
 # The shared memory that one block may use. A kernel that needs more still compiles, and fails only at launch.
 SHARED_BYTES = {"sm_80": 166_912, "sm_86": 101_376, "sm_89": 101_376, "sm_90": 232_448}
@@ -58,7 +58,7 @@ def compile_launch(call: Call, tile: Tile, target: str) -> Compiled:
 
     source = call.source
     with TRITON_LOCK:
-        kernel = triton_api.compile_for(load(source), int(target.removeprefix("sm_")), call.keywords(tile))
+        kernel = triton_api.compile_for(load(source), int(target.removeprefix("sm_")), keywords_for(call, tile))
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])

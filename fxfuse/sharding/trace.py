@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import Module
 
+from fxfuse.frontend.analysis import stand_ins
 from fxfuse.frontend.optimized import unfused
-from fxfuse.frontend.survey import stand_ins
 from fxfuse.integrations.parts import derives_from
 from fxfuse.private.distributed import below_autograd, fake_errors_unlogged
 from fxfuse.reports.text import summary

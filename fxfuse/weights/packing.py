@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 
 from fxfuse import private
-from fxfuse.passes.history import Use
+from fxfuse.codegen.kernel import Spec
 from fxfuse.patterns.nodes import aten, first_input, is_op, value
 from fxfuse.private import storage_of, storages
 from fxfuse.reports.remarks import Remark
@@ -30,13 +30,13 @@ _ALIGNMENT = 16  # in bytes; Inductor compiles for parameters that start at a mu
 
 
 def pack(
-    fused: GraphModule, inputs: Sequence[Any], uses: Iterable[Use], model: torch.nn.Module | None, *, strict: bool
+    fused: GraphModule, inputs: Sequence[Any], specs: Mapping[Any, Spec], model: torch.nn.Module | None, *, strict: bool
 ) -> list[Remark]:
     """Packs the siblings in a Dynamo graph that has been fused. What an earlier graph packed stays where it is."""
     packed: list[Parameter] = []
     try:
         free = _movable(fused, inputs, model)
-        groups = [group for siblings in _siblings(fused, uses) for group in _groups(siblings, free)]
+        groups = [group for siblings in _siblings(fused, specs) for group in _groups(siblings, free)]
         _warn_of_aliases([parameter for group in groups for parameter in group])
         for group in groups:
             _join(group)
@@ -89,9 +89,8 @@ def _movable(fused: GraphModule, inputs: Sequence[Any], model: torch.nn.Module |
     }
 
 
-def _siblings(fused: GraphModule, uses: Iterable[Use]) -> Iterator[list[tuple[Node, Node | None]]]:
+def _siblings(fused: GraphModule, specs: Mapping[Any, Spec]) -> Iterator[list[tuple[Node, Node | None]]]:
     """The weight and bias of the products that read one input in one launch, and whose weights lie alike."""
-    specs = {use.op.overload: use.op.spec for use in uses}
     for call in fused.graph.nodes:
         if (spec := specs.get(call.target)) is not None:
             found = defaultdict(list)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from fxfuse.frontend.survey import survey
+from fxfuse.codegen.arguments import map_arguments, tensors_in
+from fxfuse.frontend.analysis import analyse
 from fxfuse.inspection.launches import launches_of
 from fxfuse.inspection.standalone import as_script
 from fxfuse.integrations.checkpoints import open_checkpoint
@@ -56,23 +57,23 @@ def test_a_written_kernel_runs_by_itself_and_keeps_a_modules_name_as_a_comment(t
     assert "from fxfuse" not in text
     done = python("-I", script)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("b0_out0: [2, 5, 16], torch.float32, mean 0.")
+    assert done.stdout.startswith("output 0: [2, 5, 16], torch.float32, mean 0.")
 
 
 def test_the_scripts_of_a_decode_step_make_arguments_that_stay_in_bounds(tmp_path):
     model = open_checkpoint(config_folder(tmp_path, "llama")).build(torch.device("cpu"), None, None)
     step = decode_inputs(model, made_up_inputs(model, length=300))
-    uses = survey(model, (), step, Options(kernels="triton", strict=True), dynamic=False).uses
+    uses = analyse(model, (), step, Options(kernels="triton", strict=True), dynamic=False).uses
     launched = {call.source.name: (call, tile) for use in uses for call, tile in launches_of(use)}
     assert {name.partition("_")[0] for name in launched} == {"matmul", "attention", "merge"}
     for name, launch in launched.items():
         (script := tmp_path / f"{name}.py").write_text(as_script([launch], "a module"))
         made = runpy.run_path(str(script))
         (((programs,), arguments),) = made["launches"]()
-        tensors = {key: value.cpu() for key, value in arguments.items() if isinstance(value, torch.Tensor)}
+        tensors = tensors_in(arguments := map_arguments(arguments, torch.Tensor, torch.Tensor.cpu))
         before, touched = copy.deepcopy(tensors), []
-        interpret(made[name], programs, arguments | tensors, touched.append)
-        ranges = [(t.data_ptr(), t.data_ptr() + t.untyped_storage().nbytes()) for t in tensors.values()]
+        interpret(made[name], programs, arguments, touched.append)
+        ranges = [(t.data_ptr(), t.data_ptr() + t.untyped_storage().nbytes()) for t in tensors]
         addresses = np.concatenate(touched)
         assert np.any([(first <= addresses) & (addresses < end) for first, end in ranges], axis=0).all()
-        assert any(not torch.equal(tensors[key], before[key]) for key in tensors)
+        assert not all(map(torch.equal, tensors, before))

@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks import models
 from fxfuse.codegen.kernel import Spec, kernel_for
-from fxfuse.frontend.survey import survey
+from fxfuse.frontend.analysis import analyse
 from fxfuse.options import Options
 
 # Primes that divide no width of a model, so that they can be told in any size or stride.
@@ -56,8 +56,8 @@ def kernels_of(name, dtype, attention=None, padded=True, batch=BATCH, length=LEN
         if length == 1:
             held = dtype if config._attn_implementation == "eager" else torch.bool
             inputs["attention_mask"] = torch.empty(batch, 1, 1, slots, dtype=held, device="meta")
-    journal = survey(model, (), inputs, Options(kernels="triton", precision=precision, strict=True))
-    distinct = {(use.op.spec, *((t.shape, t.stride()) for t in use.tensors)): use for use in journal.uses}
+    found = analyse(model, (), inputs, Options(kernels="triton", precision=precision, strict=True))
+    distinct = {(use.op.spec, *((t.shape, t.stride()) for t in use.tensors)): use for use in found.uses}
     return [Kernel(use.op.spec, use.tensors) for use in distinct.values()]
 
 

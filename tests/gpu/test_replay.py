@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fxfuse
-from fxfuse.frontend.journal import Journal
+from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.runtime.cuda_graphs import replayer
 from fxfuse.runtime.cuda_graphs.recording import Recording
 from tests.gpu.support import (
@@ -61,14 +61,14 @@ def test_outputs_are_kept_while_weights_change_and_move(graphs, name, attention,
 
 
 def test_the_call_the_generator_and_the_allocator_survive_an_invalidated_capture(monkeypatch, graphs):
-    def waiting(journal, graph):
+    def waiting(log, graph):
         """CUDA invalidates a capture that waits for the device."""
         return lambda *args: [output + 0 * output.sum().item() for output in graph(*args)]
 
     untouched, x = stack(), rows(5)
     model = optimized(untouched, strict=False)
     with monkeypatch.context() as patch, pytest.warns(fxfuse.UnfusedWarning, match="the capture raised"):
-        patch.setattr(Journal, "watched", waiting)
+        patch.setattr(CompileLog, "watched", waiting)
         assert_same([model(x) for _ in range(3)], [untouched(x)] * 3)
     assert [remark.rule for remark in fxfuse.report(model).remarks if remark.kind == "failed"] == ["cuda_graphs"]
 

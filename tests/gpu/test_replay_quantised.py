@@ -12,7 +12,7 @@ import fxfuse
 from benchmarks import models
 from fxfuse.backend import backend
 from fxfuse.integrations.generation import loop
-from fxfuse.weights import supply
+from fxfuse.weights import extra_inputs
 from tests.gpu.support import CUDA, batches, randn, slow_when_simulated
 from tests.support import STRICT
 
@@ -58,7 +58,7 @@ def test_a_replay_sees_each_change(graphs):
     for count, (name, negate) in enumerate(NEGATIONS.items(), 1):
         negate(model[3].weight)
         assert torch.equal(model(x), expected[count % 2]), name
-        with graphs.replaying(at_least=2), mock.patch.object(supply, "quantise", None):
+        with graphs.replaying(at_least=2), mock.patch.object(extra_inputs, "quantise", None):
             assert all(torch.equal(model(x), expected[count % 2]) for _ in range(2)), name
 
 
@@ -98,7 +98,7 @@ def test_inductors_code_leaves_the_weights_alone(mode):
     compiler = functools.partial(backend, mode=mode, options=INT8 | {"compiler": "inductor"})
     model, x = torch.compile(linears(), backend=compiler), randn(5, 8)
     first = model(x).clone()
-    with mock.patch.object(supply, "quantise", None):
+    with mock.patch.object(extra_inputs, "quantise", None):
         assert all(torch.equal(model(x), first) for _ in range(3))
 
 

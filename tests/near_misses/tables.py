@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxfuse.frontend.journal import Journal
 from fxfuse.options import Options
 from fxfuse.passes.pipeline import fuse
 from fxfuse.runtime.accuracy import tensors_in
 from fxfuse.runtime.schedules import launches
+from fxfuse.weights.state import WeightState
 from tests.support import STRICT, Block, assert_same, check
 
 N = 4  # every axis, so that no wrong match is saved by a shape
@@ -44,7 +44,7 @@ def fused(function, weights, inputs, *, given=None, trains=False, **options):
     for place, node in enumerate(gm.graph.find_nodes(op="placeholder")):
         node.meta.update(is_parameter=place < len(weights), is_kept_apart=place >= len(weights))
     given, options = given or [*weights, *inputs], Options.parse(STRICT | options)
-    return gm, fuse(gm, options, Journal(), given, grad_mode=trains or None, trains=trains).remarks
+    return gm, fuse(gm, options, WeightState(), given, grad_mode=trains or None, trains=trains).remarks
 
 
 def calls(gm):

@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import fxfuse
-from fxfuse.weights import supply
+from fxfuse.weights import extra_inputs
 from tests.precision.support import BY_HAND, Stack, one_rank, with_linear
 from tests.support import STRICT, Block, assert_same, swept
 
@@ -79,7 +79,7 @@ def check(model, precision="int8"):
 
 
 def assert_not_quantised_again(model, precision="int8"):
-    with mock.patch.object(supply, "quantise", None):
+    with mock.patch.object(extra_inputs, "quantise", None):
         check(model, precision)
 
 
@@ -103,7 +103,7 @@ def test_an_unchanged_weight_is_not_read_and_a_changed_one_is(options):
     check(fxfuse.optimize(model, **OPTIONS | options), precision)
     add_to_data(model)
     check(model, precision)
-    with mock.patch.object(supply, "quantise", None), mock.patch("zlib.crc32", None):
+    with mock.patch.object(extra_inputs, "quantise", None), mock.patch("zlib.crc32", None):
         check(model, precision)
 
 

@@ -73,7 +73,7 @@ def test_a_norm_has_one_kernel_for_all_its_gradients(name, watched):
 
 
 def test_a_sum_over_more_rows_than_there_are_programs(watched, monkeypatch):
-    monkeypatch.setattr("fxfuse.codegen.launch._SUMMING_PROGRAMS", 2)
+    monkeypatch.setattr("fxfuse.codegen.row.kernel._SUMMING_PROGRAMS", 2)
     ran = check_step(Block(lambda m, x: F.rms_norm(x, (300,), m.w), w=(300,)), *leaves((11, 300)))
     call, tile, _ = watched.last("row")
     assert ran.backward == {"row": 1}

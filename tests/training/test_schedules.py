@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fxfuse
+from fxfuse.codegen.kernel import fused
 from fxfuse.private import kernels, new_fake_mode
 from fxfuse.runtime import devices
 from tests.precision.support import Stack
@@ -21,7 +22,7 @@ class FavoursVendor(devices.Interpreter):
         return True
 
     def time(self, run):
-        return 1.0 if "vendor" in str(run.func.__self__) else 2.0
+        return 2.0 if run.func.__module__ == fused.__module__ else 1.0
 
 
 @pytest.fixture

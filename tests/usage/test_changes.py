@@ -152,7 +152,7 @@ def test_a_hook_on_a_module_that_the_model_does_not_register():
 
 @pytest.mark.oldest
 def test_a_hook_that_collects_outputs_does_not_compile_for_ever(monkeypatch):
-    monkeypatch.setattr(dispatch, "RESTLESS_CALLS", 2)
+    monkeypatch.setattr(dispatch, "MAX_HOOK_RECOMPILES", 2)
     pair, seen = Pair(nn.Sequential(Block(lambda m, x: x @ m.w, w=(8, 8)), nn.LayerNorm(8))), {}
 
     def collect(model):
@@ -171,7 +171,7 @@ def test_a_hook_that_collects_outputs_does_not_compile_for_ever(monkeypatch):
 
 
 def test_a_quiet_hook_is_not_blamed_for_calls_that_differ(monkeypatch):
-    monkeypatch.setattr(dispatch, "RESTLESS_CALLS", 1)
+    monkeypatch.setattr(dispatch, "MAX_HOOK_RECOMPILES", 1)
     pair = Pair(nn.Sequential(nn.Identity(), hooked(nn.Linear(8, 8))))
     assert [pair.check(lambda model, count=count: rows(model, count)) for count in (3, 1)] == [{"matmul": 1}] * 2
 

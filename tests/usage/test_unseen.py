@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fxfuse
-from fxfuse import backend
+from fxfuse.frontend import compiler
 from tests.precision.support import Stack
 from tests.support import STRICT, Block, assert_same, swept
 
@@ -56,7 +56,7 @@ def test_a_later_hook_on_a_returned_intermediate_warns(compiler):
 def compile_beside(work, monkeypatch, **options):
     """Another thread does `work` in the middle of a compilation."""
 
-    def rewrite_graph(*args, stock=backend.rewrite_graph, **kwargs):
+    def rewrite_graph(*args, stock=compiler.rewrite_graph, **kwargs):
         assert torch.compiler.is_compiling() or torch.__version__ < "2.14"
         asked.set()
         done.wait(60)
@@ -64,7 +64,7 @@ def compile_beside(work, monkeypatch, **options):
 
     asked, done, finished = (threading.Event() for _ in range(3))
     other = threading.Thread(target=lambda: (asked.wait(60), work(), done.set(), finished.wait(600)))
-    monkeypatch.setattr(backend, "rewrite_graph", rewrite_graph)
+    monkeypatch.setattr(compiler, "rewrite_graph", rewrite_graph)
     model = fxfuse.optimize(Stack().requires_grad_(False), **FAST | options)
     other.start()
     try:

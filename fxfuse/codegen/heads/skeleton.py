@@ -25,7 +25,7 @@ def at(tensor, rows):
 @triton.jit
 def within(index, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     """`index < SIZE`, in a form that costs nothing if the blocks divide SIZE."""
-    return (index < SIZE) | (SIZE % BLOCK == 0)
+    return (index < SIZE) | (tl.constexpr(SIZE) % BLOCK == 0)
 
 
 @triton.jit

@@ -123,4 +123,4 @@ class _Steered(metaclass=_StockLoops):
         return slots
 
     def _note(self, kind: Kind, reason: str) -> None:
-        self._optimization.journal_of(self._model).note([Remark(kind, "generate", "", "", _STOCK + reason)])
+        self._optimization.log_of(self._model).note([Remark(kind, "generate", "", "", _STOCK + reason)])

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fxfuse import private
-from fxfuse.frontend.journal import Journal
 from fxfuse.options import Options
 from fxfuse.reports.remarks import Kind, Remark
 from fxfuse.reports.text import summary
@@ -29,11 +28,12 @@ MAX_KEYS = 256
 # A capture costs a few calls' time. Once the limits are reached, one is allowed for each this many calls.
 CALLS_PER_EVICTION = 32
 
+Note = Callable[[list[Remark]], None]  # takes the remarks that only a later call can give
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def with_cuda_graphs(
-    gm: GraphModule, fused: GraphModule, options: Options, journal: Journal, entry: CodeType | None
+    gm: GraphModule, fused: GraphModule, options: Options, note: Note, entry: CodeType | None
 ) -> Wrapper:
     """Reads `fused`, the rewritten Dynamo graph `gm`, before Inductor changes it. The result wraps it once compiled.
 
@@ -56,8 +56,8 @@ def with_cuda_graphs(
 
     def wrap(compiled: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(outcome, Plan):
-            return Replayer(compiled, outcome, recorder, journal, strict=options.strict, is_whole=is_whole)
-        journal.note([_remark(kind, outcome)])
+            return Replayer(compiled, outcome, recorder, note, strict=options.strict, is_whole=is_whole)
+        note([_remark(kind, outcome)])
         return compiled
 
     return wrap
@@ -94,12 +94,12 @@ class Replayer:
         function: Callable[..., Any],
         plan: Plan,
         recorder: cuda.Recorder,
-        journal: Journal,
+        note: Note,
         *,
         strict: bool,
         is_whole: bool,
     ) -> None:
-        self.function, self.plan, self.recorder, self.journal = function, plan, recorder, journal
+        self.function, self.plan, self.recorder, self.note = function, plan, recorder, note
         self.strict, self.is_whole = strict, is_whole
         self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self.seen = _Seen()
@@ -150,7 +150,7 @@ class Replayer:
                 raise
             self._broken = True
             self.recordings.clear()
-            self.journal.note([_remark("failed", f"the capture raised {summary(error)}")])
+            self.note([_remark("failed", f"the capture raised {summary(error)}")])
             return None
         del self.seen.keys[key]
         return recording
@@ -166,5 +166,5 @@ class Replayer:
 
     def _pass_over(self, key: Hashable, reason: str) -> Recording | None:
         self.seen.keys[key] = False
-        self.journal.note([_remark("declined", reason)])
+        self.note([_remark("declined", reason)])
         return None

@@ -12,23 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.weights.changes import Watch
 from fxfuse.weights.quantised import Quantised, quantise
 from fxfuse.weights.scaling import Histories
-
-
-@dataclass
-class Ledger:
-    """What the graphs of one model agree on. Weights go by their names."""
-
-    first: str | None = None  # of the first linear
-    histories: Histories | None = None
-    unfreed: dict[str, int] = field(default_factory=dict)  # read only by quantised linears, each with its channel axis
-
-    def histories_for(self, recipe: FP8Recipe) -> Histories:
-        self.histories = self.histories or Histories(recipe)
-        return self.histories
 
 
 class _Copy:
@@ -64,7 +50,7 @@ _copies: weakref.WeakValueDictionary[tuple[object, ...], _Copy] = weakref.WeakVa
 
 
 @dataclass
-class Supply:
+class ExtraInputs:
     """Inputs go by their places. The `dropped` ones leave, and the new ones follow the rest in the order below."""
 
     weights: list[tuple[int, torch.dtype, int]] = field(default_factory=list)  # each gives its codes and its scales
@@ -102,6 +88,6 @@ class Supply:
         return found
 
     def _add_copy(self, key: tuple[int, torch.dtype, int], weight: Tensor) -> tuple[_Copy, object]:
-        supply = weakref.ref(self)
-        release = weakref.ref(weight, lambda _: (alive := supply()) is not None and alive._own.pop(key, None))
+        owner = weakref.ref(self)
+        release = weakref.ref(weight, lambda _: (alive := owner()) is not None and alive._own.pop(key, None))
         return self._own.setdefault(key, (_copies.setdefault(key, _Copy(*key[1:])), release))

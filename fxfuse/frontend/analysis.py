@@ -13,8 +13,8 @@ from torch.fx import GraphModule
 
 from fxfuse import private
 from fxfuse.frontend.breaks import Breaks, own_weights, uncaptured
+from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.dispatch import own_entry
-from fxfuse.frontend.journal import Journal
 from fxfuse.frontend.optimized import OptimizedForward
 from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
@@ -25,10 +25,11 @@ from fxfuse.reports.text import counted, summary
 from fxfuse.runtime.accuracy import tensors_in
 
 
-class Survey(Journal):
-    def __init__(self, model: torch.nn.Module, *, keeps_history: bool) -> None:
+class Analysis(CompileLog):
+    """What one traced call showed."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model, quiet=True)
-        self.keeps_history = keeps_history
         self.histories: list[History] = []
         self.runs: Counter[int] = Counter()  # of each graph, by its number
 
@@ -37,7 +38,7 @@ class _Finished(BaseException):
     """Leaves the model's call. Not an `Exception`, so that no handler in the model takes it."""
 
 
-def survey(
+def analyse(
     model: torch.nn.Module,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -46,7 +47,7 @@ def survey(
     dynamic: bool = True,
     keeps_history: bool = False,
     runner: Callable[[History], Callable[..., Any]] | None = None,
-) -> Survey:
+) -> Analysis:
     """A model that traces as one graph is not run at all. After a graph break, Python needs values to go on with, so
     the pieces run on PyTorch's ops. Either way the model, the inputs and the random state stay as they were.
 
@@ -54,14 +55,17 @@ def survey(
     With a `runner`, each graph that the passes saw does run, as what that makes of its history.
     """
     model, args, kwargs, mode = stand_ins(model, args, kwargs)
-    found, entry = Survey(model, keeps_history=keeps_history or runner is not None), own_entry()
+    found, entry = Analysis(model), own_entry()
+    keeps_history |= runner is not None
     named = [*tensors_in(args, "input"), *tensors_in(kwargs), *model.named_buffers(), *model.named_parameters()]
     names = {id(tensor): name for name, tensor in named}
     captured: set[int] = set()
     breaks = Breaks()
 
     def record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        _, outcome = rewrite_graph(gm, example_inputs, options, found, guarded=True)
+        _, outcome = rewrite_graph(
+            gm, example_inputs, options, found.weights, guarded=True, keeps_history=keeps_history
+        )
         found.add_graph(outcome.remarks, outcome.uses)
         graph = gm.forward
         if (history := outcome.history) is not None:
