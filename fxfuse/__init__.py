@@ -4,6 +4,8 @@ import importlib
 import random
 from typing import TYPE_CHECKING, Any
 
+from fxfuse import compat as compat  # which makes the modules of version 0.1.0 importable
+
 if TYPE_CHECKING:
     from fxfuse.api import (
         explain,

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from fxfuse.compat import picklable
 from fxfuse.ir.recipe import FP8Recipe
 
 RULES = ("norm", "projection", "rotary", "attention", "cache", "mlp")
@@ -21,6 +22,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
+@picklable
 @dataclass(frozen=True)
 class Options:
     kernels: Literal["auto", "triton", "torch"] = "auto"

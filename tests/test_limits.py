@@ -151,9 +151,9 @@ class TestSizesThatOnlyAGpuHolds:
         strided = bind(spec, [torch.empty(*t.shape, 2, dtype=t.dtype, device=meta)[..., 0] for t in call.tensors])
         code = triton_api.compile_for(load(call.source), 90, keywords_for(strided, tile)).asm
         assert set(re.findall(r"%ctaid\.(\w)", code["ptx"])) == {"x"}
-        narrow = set(re.findall(r"(%\w+_(?:batch|head|row|column)): i32", code["ttir"]))
+        narrow = set(re.findall(r"(%[a-z][\w.]*): i32", code["ttir"]))  # sizes are in upper case
         assert narrow
-        for result, operation, used in re.findall(r"(%\w+) = (\S+) (.*[ x]i32>?) loc", code["ttir"]):
-            if narrow & set(re.findall(r"%\w+", used)):
+        for result, operation, used in re.findall(r"(%[\w.]+) = (\S+) (.*[ x]i32>?) loc", code["ttir"]):
+            if narrow & set(re.findall(r"%[\w.]+", used)):
                 assert operation != "arith.muli", used
                 narrow.add(result)

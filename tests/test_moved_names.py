@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import fxfuse
+from fxfuse.backend import backend
 from tests.cli import running
 from tests.precision.support import Stack
 from tests.support import STRICT, assert_same, observe
@@ -104,7 +105,7 @@ def test_without_a_name_for_fusing_every_entry_point_runs_the_model_as_it_is():
         assert torch.equal(model(X), expected)
         assert fxfuse.explain(model, X) == fxfuse.report(model)
         assert fxfuse.rewrite(graph, [X]) is graph
-        assert torch.equal(fxfuse.backend.backend(graph, [X])(X), expected)
+        assert torch.equal(backend(graph, [X])(X), expected)
         opened = pickle.loads(pickled)
         assert torch.equal(opened(X), Stack.forward(opened, X))
         assert (fxfuse.is_optimized(model), fxfuse.is_optimized(opened)) == (False, False)

@@ -14,6 +14,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from fxfuse.compat import PICKLE_VERSION, picklable, stored
 from fxfuse.frontend import abilities
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Compiler
@@ -31,6 +32,7 @@ _unfused = ContextVar("fxfuse_unfused", default=False)
 _by_key: weakref.WeakValueDictionary[str, Optimization] = weakref.WeakValueDictionary()
 
 
+@picklable
 class Optimization:
     """One call of `optimize`, which a model shares with those of its submodules that are also called directly."""
 
@@ -138,6 +140,7 @@ class Attribute:
         return type(self), (self.model, self.name, self.replaced)
 
 
+@picklable
 class OptimizedForward(Attribute):
     """`forward`, or another method that is compiled in the same way."""
 
@@ -192,6 +195,7 @@ def _is_inlined(key: str) -> bool:
     return is_whole
 
 
+@picklable
 class _Copier(Attribute):
     """`copy.copy` would hand on the attributes, and with them calls to the first model. Here each copy gets its own."""
 
@@ -201,7 +205,7 @@ class _Copier(Attribute):
             return reduced
         make, args, state, *rest = reduced
         kinds = {
-            name: type(value)
+            name: stored(PICKLE_VERSION, type(value).__name__)
             for name, value in state.items()
             if isinstance(value, Attribute) and value.name == name and value.replaced is None
         }
@@ -209,8 +213,10 @@ class _Copier(Attribute):
         return _remake, (make, args, state.get(_MARK), kinds), state, *rest
 
 
-def _remake(make: Any, args: Any, optimization: Optimization | None, kinds: dict[str, type[Attribute]]) -> Module:
-    """Pickles name this function."""
+@picklable
+def _remake(
+    make: Any, args: Any, optimization: Optimization | None, kinds: dict[str, Callable[..., Attribute]]
+) -> Module:
     model = make(*args)
     vars(model).update({name: kind(model, name) for name, kind in kinds.items()})
     if optimization is not None:
@@ -218,6 +224,7 @@ def _remake(make: Any, args: Any, optimization: Optimization | None, kinds: dict
     return model
 
 
+@picklable
 class _Replicator(Attribute):
     def __call__(self) -> Module:
         replica = self.__wrapped__()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fxfuse.compat import picklable
+
 _CHOICES = {
     "scaling": ("delayed", "current"),
     "format": ("HYBRID", "E4M3"),
@@ -13,6 +15,7 @@ _CHOICES = {
 _RANGES = {"margin": (0, 16), "amax_history_len": (1, 65_536)}
 
 
+@picklable
 @dataclass(frozen=True)
 class FP8Recipe:
     """Pass one as `precision` to run the linears of a training step in FP8. The weights keep their own dtype.

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from fxfuse.compat import picklable
+
 Kind = Literal["fused", "missed", "declined", "failed"]
 Origin = Literal["measured", "stored", "default"]
 
@@ -13,6 +15,7 @@ class UnfusedWarning(UserWarning):
     """Something runs unfused, and so slower than it could. Its results are still right."""
 
 
+@picklable
 @dataclass(frozen=True)
 class Remark:
     """One fact about one place in the model.

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from fxfuse.compat import picklable
 from fxfuse.private.distributed import child_table
 from fxfuse.sharding.coordination import sync_rng
 from fxfuse.sharding.forwards import SplitLinear, split_forward
@@ -44,6 +45,7 @@ def adopt_earlier(model: Module) -> None:
             vars(module)["update_layer"] = _AddsSplit(module, base)
 
 
+@picklable
 @dataclass(eq=False, repr=False)
 class _AddsSplit:
     """In the place of a LoRA layer's `update_layer`. Every rank draws the whole adapter, and keeps its part."""

@@ -16,12 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from fxfuse.compat import picklable
 from fxfuse.private.distributed import for_now, has_forward_hooks, parameter_table
 from fxfuse.sharding.collectives import needs_gradient, shared, shared_part, summed
 from fxfuse.sharding.literals import Resizing
 from fxfuse.sharding.plan import Cut, Projection, Sizes, Split
 
 
+@picklable
 class Scope:
     """What sibling linears pass each other during one call of the module around them."""
 
@@ -53,6 +55,7 @@ def _swap(owner: Module, name: str, tensor: Tensor) -> None:
     parameter_table(owner)[name] = tensor
 
 
+@picklable
 @dataclass(eq=False, repr=False)
 class SplitLinear:
     module: Module
@@ -95,6 +98,7 @@ class SplitLinear:
         return total if bias is None else total + bias.to(total.dtype)
 
 
+@picklable
 @dataclass(eq=False, repr=False)
 class Surrounded:
     """`replaced` is the `forward` that the instance itself had, if any."""
@@ -182,6 +186,7 @@ def _cut(x: Any, cut: Cut, within: Sequence[Any], rank: int, group: str | None) 
     return x.unflatten(cut.axis, (-1, cut.period)).narrow(cut.axis, start, stop - start).flatten(cut.axis - 1, cut.axis)
 
 
+@picklable
 class Overlay:
     """One module's view of an object that it shares, such as a config, with a rank's own value for some fields."""
 

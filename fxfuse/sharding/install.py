@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from fxfuse.compat import picklable
 from fxfuse.frontend.optimized import OptimizedForward
 from fxfuse.sharding.forwards import Scope, SplitLinear, Surrounded, set_attribute
 from fxfuse.sharding.misuse import check_is_own_part
@@ -52,6 +53,7 @@ def keep_split(module: Module, name: str, split: Split, ranks: Ranks) -> None:
     splits[name] = split
 
 
+@picklable
 def _take_parts(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """So `load_state_dict` takes whole tensors too, as when PEFT loads an adapter."""
     if (shard := shard_of(module)) is not None:
@@ -81,6 +83,7 @@ def _set_forward(module: Module, forward: Callable[..., Any]) -> Callable[..., A
     return before
 
 
+@picklable
 class _SamplesAlike:
     """Pickles of version 0.1.0 have this as the model's `_get_logits_processor`. `patches.py` now does its work."""
 

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor, optim
 from torch.nn import Module
 
+from fxfuse.compat import picklable
 from fxfuse.integrations.parts import is_stock
 from fxfuse.private import forward_hooks
 from fxfuse.private.distributed import collective_count, group_named, has_forward_hooks
@@ -40,6 +41,7 @@ _posts = Counter[str]()
 _steps: weakref.WeakKeyDictionary[optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 
+@picklable
 @dataclass(eq=False, repr=False)
 class CallChecks:
     """What the hooks of one model compare its calls with."""
@@ -75,6 +77,7 @@ def check_calls(model: Module, checks: CallChecks) -> None:
     model.register_forward_hook(_after_call)
 
 
+@picklable
 def _before_call(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
         return
@@ -88,6 +91,7 @@ def _before_call(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         _compare_inputs(ranks, args, kwargs)
 
 
+@picklable
 def _after_call(model: Module, args: Any, output: Any) -> None:
     if torch.compiler.is_dynamo_compiling() or (before := vars(model)[CHECKS].rng) is None:
         return

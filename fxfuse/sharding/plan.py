@@ -9,12 +9,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fxfuse.compat import picklable
 from fxfuse.reports.remarks import Remark
 
 Runs = tuple[tuple[int, int], ...]  # each a start and a stop
 Place = tuple[int | str, ...]  # of an argument: its position or keyword, then any position in a tuple
 
 
+@picklable
 @dataclass(frozen=True)
 class Split:
     """Each rank holds its `runs` along one axis of a tensor whose whole `shape` is this."""
@@ -54,6 +56,7 @@ class Split:
             done += stop - start
 
 
+@picklable
 @dataclass(frozen=True)
 class Form:
     """A module that computes `x @ weight + bias` and nothing else, with the names that it has for those."""
@@ -63,6 +66,7 @@ class Form:
     transposed: bool  # the weight is [in, out]
 
 
+@picklable
 @dataclass(frozen=True)
 class Projection:
     """Split by `columns`, a rank computes some of the outputs. By `rows`, it computes a term of each."""
@@ -74,6 +78,7 @@ class Projection:
     collects: bool = False
 
 
+@picklable
 @dataclass(frozen=True)
 class Cut:
     """An argument that arrives whole, and that only split work reads.
@@ -87,6 +92,7 @@ class Cut:
     runs: Runs = ()
 
 
+@picklable
 @dataclass(frozen=True)
 class Sizes:
     """What a rank puts in the place of sizes that a module's code spells out."""

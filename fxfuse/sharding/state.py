@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fxfuse.compat import picklable
 from fxfuse.private.distributed import buffer_table, is_persistent, parameter_table
 from fxfuse.reports.remarks import Remark
 from fxfuse.sharding.plan import Split, joined
@@ -20,6 +21,7 @@ _MARK = "_fxfuse_shard"
 _shards: weakref.WeakSet[Shard] = weakref.WeakSet()  # of all models in this process
 
 
+@picklable
 @dataclass(frozen=True)
 class Ranks:
     """This process among those that share a model. The process group goes by its name, which pickles."""
@@ -40,6 +42,7 @@ class Ranks:
         return replace(self, device_index=tensor.device.index) if tensor.device.type == self.device_type else self
 
 
+@picklable
 @dataclass(eq=False)
 class Shard:
     """Of one `module`: the `splits` of its own tensors, and the `attributes` that it had when it was whole."""

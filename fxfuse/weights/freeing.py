@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fxfuse import private
+from fxfuse.compat import picklable
 from fxfuse.private.storages import with_aliases
 from fxfuse.weights.quantised import Quantised, is_freed, quantise
 
@@ -68,21 +69,17 @@ def unfree(model: Module, but: torch.dtype | None = None) -> None:
             del hooks[key], vars(module)[private.CONVERSION]
 
 
+@picklable
 def _convert(module: Module, *args: Any, **kwargs: Any) -> Any:
-    """`.to()` swaps such a tensor's contents, which torch refuses while Dynamo refers to it. So it gets a new one.
-
-    Pickles name this function.
-    """
+    """`.to()` swaps such a tensor's contents, which torch refuses while Dynamo refers to it. So it gets a new one."""
     for name in [name for name, parameter in module.named_parameters(recurse=False) if is_freed(parameter)]:
         module.register_parameter(name, Parameter(module.get_parameter(name), requires_grad=False))
     return getattr(type(module), private.CONVERSION)(module, *args, **kwargs)
 
 
+@picklable
 def _save_dequantised(module: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Checkpoints stay in the model's own format. They go to the CPU, since the GPU may have no room for them.
-
-    Pickles name this function.
-    """
+    """Checkpoints stay in the model's own format. They go to the CPU, since the GPU may have no room for them."""
     for name, parameter in module.named_parameters(recurse=False):
         if isinstance(parameter, Quantised):
             warnings.warn(_LOST.format("saving"), stacklevel=1)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from fxfuse.compat import picklable
 from fxfuse.private import tree_leaves
 from fxfuse.private.distributed import remove_pre_hook
 
@@ -38,6 +39,7 @@ def lift_guards(model: Module) -> None:
         remove_pre_hook(module, _guard)
 
 
+@picklable
 def _guard(model: Module, args: Any) -> None:
     check_loaded(model)
     remove_pre_hook(model, _guard)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxfuse import private
+from fxfuse.compat import picklable
 
 aten = torch.ops.aten
 _PEAKS = "_fxfuse_peaks"
@@ -68,6 +69,9 @@ class Quantised(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Quantised({list(self.shape)}, {self.dtype} held as {self.codes.dtype}, device={self.device})"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _unpickled, (vars(self), self.dtype)
+
     @property
     def data(self) -> Tensor:
         return self.detach()
@@ -111,6 +115,13 @@ class Quantised(Tensor):
                     own.copy_(new)
                 return self
         return _on_values(op, args, kwargs)
+
+
+@picklable
+def _unpickled(attributes: dict[str, Any], dtype: torch.dtype) -> Quantised:
+    weight = Quantised(attributes["codes"], attributes["scales"], attributes["axis"], dtype)
+    vars(weight).update(attributes)
+    return weight
 
 
 class _View(Tensor):

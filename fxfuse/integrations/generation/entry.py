@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
+from fxfuse.compat import picklable
 from fxfuse.frontend.optimized import Attribute, Optimization, optimization_of, unfused
 from fxfuse.integrations.generation.caches import Caches, Slots
 from fxfuse.integrations.generation.eligibility import obstacles_in_call, obstacles_in_model
@@ -21,6 +22,7 @@ from fxfuse.reports.text import summary
 _STOCK = "generate runs its stock loop: "
 
 
+@picklable
 class AlreadyCompiled(Attribute):
     """In the place of `get_compiled_call`, through which transformers compiles the steps on a static cache."""
 
@@ -28,6 +30,7 @@ class AlreadyCompiled(Attribute):
         return self.model.__call__
 
 
+@picklable
 class OptimizedGenerate(Attribute):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -1,0 +1,117 @@
+"""Keeps pickles and programs working when code moves.
+
+A pickle of an optimised or sharded model names only `stored`, with a version and a key of `_DEFINED_IN`. Pickles and
+examples of version 0.1.0 name modules that have since moved, and `_OldModules` makes those importable.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import importlib
+import importlib.machinery
+import pickle
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+T = TypeVar("T", bound=Callable[..., Any])
+
+PICKLE_VERSION = 1
+# Pickles hold these names, so a name may move to another module, but it must never change.
+_DEFINED_IN = {
+    "options": ("Options",),
+    "ir.recipe": ("FP8Recipe",),
+    "reports.remarks": ("Remark",),
+    "frontend.optimized": ("Optimization", "OptimizedForward", "_Copier", "_Replicator", "_remake"),
+    "integrations.generation.entry": ("AlreadyCompiled", "OptimizedGenerate"),
+    "weights.freeing": ("_convert", "_save_dequantised"),
+    "weights.meta_device": ("_guard",),
+    "weights.quantised": ("_unpickled",),
+    "sharding.adapters": ("_AddsSplit",),
+    "sharding.forwards": ("Overlay", "Scope", "SplitLinear", "Surrounded"),
+    "sharding.install": ("_SamplesAlike", "_take_parts"),
+    "sharding.misuse": ("CallChecks", "_after_call", "_before_call"),
+    "sharding.plan": ("Cut", "Form", "Projection", "Sizes", "Split"),
+    "sharding.state": ("Ranks", "Shard"),
+}
+# Each module of version 0.1.0, and those that now have its names.
+_MOVED = {
+    "accuracy": ("runtime.accuracy",),
+    "optimized": ("frontend.optimized",),
+    "precision": (),
+    "precision.freeing": ("weights.freeing",),
+    "precision.quantised": ("weights.quantised",),
+    "recipe": ("ir.recipe",),
+    "remarks": ("reports.remarks", "reports.report", "reports.text"),
+    "timing": ("inspection.timing",),
+    "unloaded": ("weights.meta_device",),
+}
+_registered: dict[str, _Stored] = {}
+
+
+def stored(version: int, name: str) -> Callable[..., Any]:
+    """Returns the function `name`, or one that makes an instance of the class `name`. Pickles call this."""
+    module = next((module for module, names in _DEFINED_IN.items() if name in names), None)
+    if version != PICKLE_VERSION or module is None:
+        raise pickle.UnpicklingError(
+            f"a newer fxfuse wrote this pickle, which needs {name} of format {version}; upgrade fxfuse to open it"
+        )
+    importlib.import_module(f"fxfuse.{module}")
+    return _registered[name]
+
+
+def picklable(thing: T) -> T:
+    """Decorates each class and function that a pickle of a model can hold."""
+    name = thing.__name__
+    assert name in _DEFINED_IN[thing.__module__.removeprefix("fxfuse.")]
+    if not isinstance(thing, type):
+        _registered[name] = _Stored(name, thing)
+        return functools.update_wrapper(_registered[name], thing)  # type: ignore[return-value]
+    # As in any pickle, an instance gets its state without `__init__`, unless its `__reduce__` gives arguments for that.
+    takes_arguments = thing.__reduce__ is not object.__reduce__
+    _registered[name] = _Stored(name, thing if takes_arguments else functools.partial(object.__new__, thing))
+
+    def reduce(instance: Any) -> Any:
+        _, arguments, *state = instance.__reduce_ex__(2)
+        return _registered[name], arguments if takes_arguments else (), *state
+
+    copyreg.pickle(thing, reduce)
+    return thing  # type: ignore[return-value]
+
+
+class _Stored:
+    """A function that is pickled as a call of `stored`, and not by its path."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name, self.function = name, function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stored, (PICKLE_VERSION, self.name)
+
+
+class _OldModules:
+    """An import hook. An old module imports nothing until one of its names is read."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        is_old = name.startswith("fxfuse.") and name.removeprefix("fxfuse.") in _MOVED
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_old else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        def find(name: str) -> Any:
+            for path in () if name.startswith("__") else _MOVED[module.__name__.removeprefix("fxfuse.")]:
+                if hasattr(new := importlib.import_module(f"fxfuse.{path}"), name):
+                    return getattr(new, name)
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+        vars(module)["__getattr__"] = find
+
+
+sys.meta_path.append(_OldModules())
