@@ -21,9 +21,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from benchmarks.bench import Bench
-from benchmarks.cases import require
 from benchmarks.workloads import Workload, padding_mask
 from fxfuse.reports.text import summary
+from testbed.checks import require
 
 FLEX = "flex"
 _BACKENDS = {

@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import timeit
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import fxfuse
-from benchmarks import models
-from benchmarks.cases import require
-from fxfuse.backend import backend
 from fxfuse.codegen.kernel import kernel_for
 from fxfuse.codegen.tiles import Sizes, Tile
-from fxfuse.ir.limits import FP8
 from fxfuse.runtime.accuracy import compare
 from fxfuse.runtime.devices import Device, Interpreter, device_for
 from fxfuse.runtime.offline import SHARED_BYTES
 from fxfuse.runtime.schedules import Launch
-from fxfuse.runtime.tuning import tuner
-
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp16": torch.float16}
-PRECISIONS: dict[str, Any] = {"int8": "int8", "fp8": "fp8", "recipe": fxfuse.FP8Recipe()}
+from testbed import models
+from testbed.checks import require
+from testbed.settings import DTYPES, default_dtype
 
 
 @dataclass(frozen=True)
@@ -80,20 +72,6 @@ class InterpretedH100(Interpreter):
         return kernel_for(spec).gpu_tiles(sizes, SHARED_BYTES["sm_90"])
 
 
-@contextlib.contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
-def backend_with(**options: Any) -> Callable[..., Any]:
-    """torch.compile refuses `mode` together with `options`, and a bare checkout has no entry point."""
-    return functools.partial(backend, options=options)
-
-
 def require_same(actual: Any, untouched: Any, exact: Any = None, *, who: str = "fxfuse") -> float:
     """Returns the largest error."""
     comparisons = compare(actual, untouched, exact)
@@ -101,17 +79,6 @@ def require_same(actual: Any, untouched: Any, exact: Any = None, *, who: str = "
     for c in comparisons:
         require(c.passed, f"{who}, {c.name}: {c.mismatch or f'off by {c.error:.2e}, where {c.allowed:.2e} is allowed'}")
     return max(c.error for c in comparisons)
-
-
-def worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """In the 2-norm or the maximum norm, whichever is worse: the first would hide one wrong element in millions."""
-    worst = tuner.disagreement(actual, expected)
-    for got, want in zip(actual, expected, strict=True):
-        if got.dtype in FP8:  # where a last digit that tips one rounding moves that element by an eighth
-            continue
-        got, want = (t.float().nan_to_num(0.0, 0.0, 0.0) for t in (got, want))
-        worst = max(worst, ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item())
-    return worst
 
 
 def require_generated(seen: Sequence[Launch], kernels: str) -> dict[str, int]:

@@ -21,9 +21,9 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks import models
-from benchmarks.cases import require
 from fxfuse import private
+from testbed import models
+from testbed.checks import require
 
 ALLOWED_MICROSECONDS = 50
 CALLS = ("forward", "step")  # a padded batch with no cache; one token on a static cache

@@ -7,16 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-class CheckFailed(AssertionError):
-    pass
-
-
-def require(condition: object, problem: str) -> None:
-    """Unlike `assert`, this holds under `python -O` too."""
-    if not condition:
-        raise CheckFailed(problem)
-
-
 @dataclass(frozen=True)
 class Outcome:
     """What a case that passed has measured, and the further cases that it found."""

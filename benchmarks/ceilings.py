@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from benchmarks.bench import Bench
-from benchmarks.calls import extent
 from benchmarks.workloads import Workload
 from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.kernel import Spec
 from fxfuse.inspection.timing import time_interleaved
+from testbed.calls import extent
 
 _REPEATS = 10  # in one timed call, so that the launch and the wait do not count
 

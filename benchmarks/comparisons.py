@@ -10,12 +10,15 @@ from typing import Any
 import torch
 
 import fxfuse
-from benchmarks import attention, inductor_private, models
-from benchmarks.bench import PRECISIONS, Bench, require_no_setback
-from benchmarks.cases import Outcome, require
+from benchmarks import attention, inductor_private
+from benchmarks.bench import Bench, require_no_setback
+from benchmarks.cases import Outcome
 from benchmarks.contenders import EAGER, OURS, Contender
 from benchmarks.workloads import Workload, prepare
 from fxfuse.inspection.timing import time_interleaved
+from testbed import models
+from testbed.checks import require
+from testbed.settings import PRECISIONS
 
 COMPILED = "compile"
 

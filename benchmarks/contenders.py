@@ -12,11 +12,11 @@ from torch import Tensor
 import fxfuse
 from benchmarks import attention
 from benchmarks.bench import Bench
-from benchmarks.cases import require
 from benchmarks.hand_written import Decoder
 from benchmarks.workloads import Workload
 from fxfuse.private import tree_flatten, tree_unflatten
 from fxfuse.runtime.accuracy import tensors_in
+from testbed.checks import require
 
 EAGER, OURS, HAND_WRITTEN = "eager", "fxfuse", "hand-written"
 RIVALS = ("default", "reduce-overhead", "max-autotune")

@@ -18,10 +18,11 @@ import torch
 
 from benchmarks import entrant
 from benchmarks.bench import Bench, require_same
-from benchmarks.cases import Case, CheckFailed, Outcome
+from benchmarks.cases import Case, Outcome
 from benchmarks.contenders import EAGER, OURS, names_for
 from benchmarks.workers import Result, Worker
 from benchmarks.workloads import Target, Workload
+from testbed.checks import CheckFailed
 
 TIME, KERNELS = "time", "kernels"
 _RESTART = "second process"  # of fxfuse, which also times the kernels one by one

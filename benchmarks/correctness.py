@@ -6,7 +6,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cases import Case, CheckFailed, Outcome, require
+from benchmarks.cases import Case, Outcome
+from testbed.checks import CheckFailed, require
 
 _ROOT = Path(__file__).resolve().parents[1]
 

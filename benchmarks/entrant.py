@@ -26,13 +26,14 @@ from torch.profiler import ProfilerActivity, profile
 import fxfuse
 from benchmarks import attention, inductor_private, kernel_timings
 from benchmarks.bench import Bench, require_generated
-from benchmarks.cases import Outcome, require
+from benchmarks.cases import Outcome
 from benchmarks.ceilings import measure_ceilings, model_work
 from benchmarks.contenders import EAGER, OURS, Contender
 from benchmarks.results import environment, fingerprint
 from benchmarks.workloads import Workload, prepare
 from fxfuse.runtime.devices import Gpu
 from fxfuse.runtime.schedules import launches
+from testbed.checks import require
 
 FORMAT = 1
 VALUES, EXACT = "values.pt", "exact.pt"

@@ -17,9 +17,9 @@ import torch
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import fxfuse
-from benchmarks import models
 from fxfuse.frontend.optimized import OptimizedForward
 from fxfuse.runtime.cuda_graphs import cuda
+from testbed import models
 
 _FEW = 8
 

@@ -13,15 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.attention import masked_sdpa
-from benchmarks.bench import Bench, worst_error
-from benchmarks.calls import Sample, samples
-from benchmarks.cases import require
+from benchmarks.bench import Bench
 from benchmarks.ceilings import Ceilings, kernel_work, spanned_keys
-from benchmarks.workloads import Workload, prepare, step_inputs
+from benchmarks.workloads import Workload, prepare
 from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.kernel import Linear, Spec, bind, candidates
 from fxfuse.runtime.ops import Policy, op_for
 from fxfuse.runtime.tuning import tuner
+from testbed.calls import Sample, samples
+from testbed.checks import require, worst_error
+from testbed.models import step_inputs
 
 GENERATED, VENDOR, INDUCTOR, BARE = "generated", "vendor library", "Inductor", "bare"
 

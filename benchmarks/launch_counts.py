@@ -23,15 +23,16 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks import models
-from benchmarks.bench import InterpretedH100, default_dtype
-from benchmarks.cases import require
+from benchmarks.bench import InterpretedH100
 from benchmarks.inductor_private import with_cudnn_attention, wrapper_code
-from benchmarks.workloads import step_inputs
 from fxfuse.codegen.kernel import bind, candidates
 from fxfuse.frontend import compiler
 from fxfuse.passes.history import OpCall
 from fxfuse.runtime.schedules import launches
+from testbed import models
+from testbed.checks import require
+from testbed.models import step_inputs
+from testbed.settings import default_dtype
 
 TITLES = {
     "gpt2": "GPT-2",

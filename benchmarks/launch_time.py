@@ -16,9 +16,10 @@ from typing import Any
 import torch
 
 import fxfuse
-from benchmarks import models
-from benchmarks.bench import default_dtype, require_generated, require_no_setback
+from benchmarks.bench import require_generated, require_no_setback
 from fxfuse.runtime.schedules import launches
+from testbed import models
+from testbed.settings import default_dtype
 
 MAX_RATIO = 1.25  # over torch.compile
 CASES = {"bert": "4 BERT layers, 32 x 128", "llama": "a training step of 4 Llama layers, 4 x 512"}

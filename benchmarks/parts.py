@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.bench import PRECISIONS, Bench
+from benchmarks.bench import Bench
 from benchmarks.cases import Case, Part
 from benchmarks.comparisons import COMPARISONS, Comparison, time_contender
 from benchmarks.contest import KERNELS, TIME, stages
 from benchmarks.correctness import find_tests
 from benchmarks.workloads import TARGETS, Target
+from testbed.settings import PRECISIONS
 
 
 def parts(bench: Bench) -> list[Part]:

@@ -18,11 +18,11 @@ if not __package__:  # run as a script, which puts this folder on the path in pl
 import torch
 from torch.fx import GraphModule
 
-from benchmarks import models
-from benchmarks.workloads import step_inputs
 from fxfuse.frontend.analysis import analyse
 from fxfuse.options import Options
 from fxfuse.passes import capture
+from testbed import models
+from testbed.models import step_inputs
 
 PHASES = ("prefill", "decode")
 MAX_SECONDS, MAX_GROWTH, DEEPER = 2.0, 12.0, 10

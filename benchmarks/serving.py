@@ -18,9 +18,9 @@ import psutil
 import torch
 
 import fxfuse
-from benchmarks import models
 from benchmarks.bench import require_same
-from benchmarks.cases import require
+from testbed import models
+from testbed.checks import require
 
 # What `generate` is passed for each kind of cache. With nothing, it runs fxfuse's loop on fxfuse's static cache.
 CACHES: dict[str, dict[str, Any]] = {

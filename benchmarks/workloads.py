@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
-from benchmarks import models
 from benchmarks.bench import Bench
+from testbed import models
 
 
 @dataclass(frozen=True)
@@ -94,27 +93,3 @@ def padding_mask(model: Any, workload: Workload) -> Tensor:
     """Padded on the left if the model generates, else on the right."""
     mask = (torch.arange(workload.length) < torch.tensor(workload.lengths)[:, None]).long()
     return (mask.flip(1) if model.can_generate() else mask).to(model.device)
-
-
-def static_cache(model: Any, batch: int, slots: int, filled: int = 0) -> Any:
-    """It holds random keys and values, in its empty slots too, so that reading a wrong slot shows."""
-    config = model.config
-    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    cache = transformers.StaticCache(config, max_cache_len=slots)
-    cache.early_initialization(batch, heads, size, model.dtype, model.device)
-    for layer in cache.layers:
-        layer.keys.normal_(), layer.values.normal_(), layer.cumulative_length.fill_(filled)
-    return cache
-
-
-def step_inputs(model: Any, seen: Tensor, slots: int) -> dict[str, Any]:
-    """One decode step on a static cache of `slots`, after tokens with the attention mask `seen`."""
-    batch, filled = seen.shape
-    mask = torch.cat([seen, seen.new_ones(batch, 1), seen.new_zeros(batch, slots - filled - 1)], 1)
-    return {
-        "input_ids": torch.randint(2, model.config.vocab_size, (batch, 1), device=model.device),
-        "attention_mask": mask.bool(),
-        "position_ids": seen.sum(1, keepdim=True),
-        "past_key_values": static_cache(model, batch, slots, filled),
-    }

@@ -4,7 +4,7 @@ import importlib
 import random
 from typing import TYPE_CHECKING, Any
 
-from fxfuse import compat as compat  # which makes the modules of version 0.1.0 importable
+from fxfuse.compat import __version__ as __version__  # importing compat also makes the old module names work
 
 if TYPE_CHECKING:
     from fxfuse.api import (
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from fxfuse.reports.remarks import Remark, UnfusedWarning
     from fxfuse.reports.report import Report
 
-__version__ = "0.1.0"
 __all__ = ["Remark", "Report", "UnfusedWarning", "explain", "is_optimized", "optimize", "report", "restore", "rewrite"]
 __all__ += ["FP8Recipe", "load", "load_scaling_state", "save", "scaling_state", "shard"]
 _MODULES = {

@@ -1,4 +1,4 @@
-"""Keeps pickles and programs working when code moves.
+"""The version, and what keeps pickles and programs working when code moves.
 
 A pickle of an optimised or sharded model names only `stored`, with a version and a key of `_DEFINED_IN`. Pickles and
 examples of version 0.1.0 name modules that have since moved, and `_OldModules` makes those importable.
@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T", bound=Callable[..., Any])
 
+__version__ = "0.1.0"
 PICKLE_VERSION = 1
 # Pickles hold these names, so a name may move to another module, but it must never change.
 _DEFINED_IN = {

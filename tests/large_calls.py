@@ -2,7 +2,6 @@
 
 import torch
 
-from benchmarks.bench import worst_error
 from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.heads.spec import HeadFormula, HeadsSpec, Read
 from fxfuse.codegen.kernel import bind, candidates, reference
@@ -10,6 +9,7 @@ from fxfuse.codegen.matmul.spec import Branch, MatmulSpec, Product
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand, row_sum
 from fxfuse.runtime.devices import device_for
+from testbed.checks import worst_error
 
 SKELETONS = ("row", "matmul", "attention", "heads")
 MAX_BLOCKS = 65_535  # along a grid's second and third axes

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 import fxfuse
-from benchmarks.models import build, padded_batch, randomise
 from fxfuse.passes import pipeline
 from fxfuse.runtime.schedules import launches
+from testbed.models import build, padded_batch, randomise
 from tests.support import STRICT, assert_same, check, observe
 
 

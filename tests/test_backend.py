@@ -6,8 +6,8 @@ import torch
 import torch._inductor.compile_fx
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.backend import backend
+from testbed.models import build, padded_batch
 from tests.support import assert_same, observe, swept
 
 OPTIONS = {"kernels": "triton", "strict": True}

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks.models import DECODERS, build, padded_batch
+from testbed.models import DECODERS, build, padded_batch
 from tests.support import STRICT, assert_same, check, observe, swept
 from tests.watched import times_touched
 

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks.models import NAMES, build, padded_batch
 from fxfuse.runtime.schedules import launches
+from testbed.models import NAMES, build, padded_batch
 from tests.support import STRICT, assert_same, check, observe, swept
 
 # Launches in two layers and around them. CLIP has two towers, and its logits are two L2 norms and a product. Its image

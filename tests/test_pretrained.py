@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.models import randomise
-from benchmarks.zoo.trial import judge
 from fxfuse.integrations.inputs import made_up_inputs
+from testbed.models import randomise
+from testbed.trial import judge
 
 PRETRAINED = {
     "google-t5/t5-small": transformers.AutoModelForSeq2SeqLM,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.zoo.audit import leftovers, rewritten_graphs
+from testbed.audit import leftovers, rewritten_graphs
 from tests.support import Block, check
 
 N = 4  # the batch, the length, the heads and their size, so that no wrong match is saved by a shape

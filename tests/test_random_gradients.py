@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks.training import Stepped, wrong_gradients
 from fxfuse.runtime.accuracy import relative_error
 from fxfuse.runtime.schedules import launches
+from testbed.training import Stepped, wrong_gradients
 from tests import random_programs
 from tests.random_programs import SHAPE, N
 from tests.support import STRICT, assert_same, swept

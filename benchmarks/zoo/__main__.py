@@ -16,7 +16,9 @@ from benchmarks.bench import Bench
 from benchmarks.cases import Case
 from benchmarks.results import Results, environment
 from benchmarks.workers import Pool
-from benchmarks.zoo import architectures, page, trial
+from benchmarks.zoo import page
+from benchmarks.zoo.case import as_outcome
+from testbed import architectures, trial
 
 _CASE_TIMEOUT_S, _BUDGET_S = 900, 86_400
 
@@ -39,9 +41,7 @@ def main(argv: list[str] | None = None) -> int:
     done = [record["case"] for record in results.of(status="passed")]
     pool = Pool(options.workers, options.output / "workers.log", _CASE_TIMEOUT_S)
     try:
-        for result in pool.run(
-            [Case(name, functools.partial(trial.as_outcome, name)) for name in chosen], _BUDGET_S, done
-        ):
+        for result in pool.run([Case(name, functools.partial(as_outcome, name)) for name in chosen], _BUDGET_S, done):
             results.add("zoo", result)
             print(result.case, result.details.get("status", result.reason), flush=True)
     finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from benchmarks.zoo.trial import DENSE, EXPERTS, HYBRID, OTHER, Verdict
+from testbed.trial import DENSE, EXPERTS, HYBRID, OTHER, Verdict
 
 _BROKEN = "dense, with graph breaks"
 _KINDS = (DENSE, _BROKEN, EXPERTS, HYBRID, OTHER)

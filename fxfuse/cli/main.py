@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fxfuse import __version__
 from fxfuse.cli import flags
 from fxfuse.cli.files import writable_file, writable_folder
 from fxfuse.cli.flags import MODES, Request, check_choice, check_positive, checked_options, listed
 from fxfuse.cli.terminal import command
+from fxfuse.compat import __version__
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import RULES
 from fxfuse.passes import PASSES

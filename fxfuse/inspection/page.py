@@ -14,7 +14,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 from torch.fx import Node
 
-from fxfuse import __version__
+from fxfuse.compat import __version__
 from fxfuse.frontend.analysis import Analysis
 from fxfuse.inspection.dot import COLOURS, MISSED, as_svg
 from fxfuse.inspection.figure import Figure, Stage, op_name, types_of, weight_behind

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fxfuse import __version__
 from fxfuse.codegen.arguments import Constant
 from fxfuse.codegen.attention.spec import Span
 from fxfuse.codegen.kernel import Call
 from fxfuse.codegen.tiles import Tile
+from fxfuse.compat import __version__
 from fxfuse.inspection.templating import template
 from fxfuse.reports.text import escaped
 

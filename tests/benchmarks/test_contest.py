@@ -7,17 +7,18 @@ import pytest
 import torch
 
 from benchmarks import attention, contest, entrant, kernel_timings, report
-from benchmarks.bench import Bench, default_dtype
-from benchmarks.calls import Layout, Sample
-from benchmarks.cases import CheckFailed
+from benchmarks.bench import Bench
 from benchmarks.ceilings import Ceilings, Work, kernel_work, model_work
 from benchmarks.contenders import EAGER, HAND_WRITTEN, OURS, RIVALS, Contender
-from benchmarks.models import build
 from benchmarks.results import Results
 from benchmarks.workloads import TARGETS, Workload
 from fxfuse.codegen.attention.spec import AttentionSpec, Span
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand
+from testbed.calls import Layout, Sample
+from testbed.checks import CheckFailed
+from testbed.models import build
+from testbed.settings import default_dtype
 from tests.support import swept
 
 BENCH = Bench(gpu=False)

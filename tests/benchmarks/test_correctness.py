@@ -6,8 +6,6 @@ import pytest
 import torch
 
 from benchmarks.bench import Bench, InterpretedH100, require_generated, require_no_setback
-from benchmarks.calls import Layout, Sample
-from benchmarks.cases import CheckFailed
 from fxfuse import Remark, Report
 from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.heads.spec import HeadFormula, Read
@@ -15,6 +13,8 @@ from fxfuse.codegen.kernel import reference
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand
 from fxfuse.runtime.devices import Interpreter
+from testbed.calls import Layout, Sample
+from testbed.checks import CheckFailed
 from tests.benchmarks.running import run_part
 from tests.gpu.schedules import check_sample
 from tests.gpu.support import setbacks

@@ -9,10 +9,11 @@ import torch
 
 from benchmarks import correctness, gpu_check
 from benchmarks.bench import Bench
-from benchmarks.cases import Case, CheckFailed, Part, require
+from benchmarks.cases import Case, Part
 from benchmarks.parts import parts
 from benchmarks.results import FORMAT, Results
 from benchmarks.workers import Pool, Result
+from testbed.checks import CheckFailed, require
 from tests.benchmarks.test_workers import passes, run_plainly
 
 ROOT = Path(__file__).parents[2]

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import launch_counts, models
+from benchmarks import launch_counts
+from testbed import models
 
 ROOT = Path(__file__).parents[2]
 

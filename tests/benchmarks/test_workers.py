@@ -7,8 +7,9 @@ from functools import partial
 
 import pytest
 
-from benchmarks.cases import Case, Outcome, require
+from benchmarks.cases import Case, Outcome
 from benchmarks.workers import Pool
+from testbed.checks import require
 
 
 def run_plainly(case):

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 
 import fxfuse
 from benchmarks.zoo import __main__ as command
-from benchmarks.zoo import architectures, page, trial
-from benchmarks.zoo.audit import leftovers, rewritten_graphs
+from benchmarks.zoo import page
 from fxfuse.runtime.devices import Interpreter
+from testbed import architectures, trial
+from testbed.audit import leftovers, rewritten_graphs
 from tests.support import STRICT, Block, observe, swept
 
 SAMPLE = {

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 import transformers
 
-from benchmarks import models
 from fxfuse.codegen.kernel import Spec, kernel_for
 from fxfuse.frontend.analysis import analyse
 from fxfuse.options import Options
+from testbed import models
 
 # Primes that divide no width of a model, so that they can be told in any size or stride.
 BATCH, LENGTH, SLOTS = 13, 19, 23

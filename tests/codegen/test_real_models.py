@@ -6,9 +6,9 @@ import re
 import pytest
 import torch
 
-from benchmarks.models import DECODERS, NAMES
 from fxfuse.ir.limits import FLOATS
 from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
+from testbed.models import DECODERS, NAMES
 from tests.codegen.real_kernels import kernels_of
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16

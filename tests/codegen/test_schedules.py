@@ -5,11 +5,11 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks.models import padded_batch, randomise
 from fxfuse.codegen.kernel import bind, candidates, reference
 from fxfuse.runtime.accuracy import relative_error
 from fxfuse.runtime.tuning import tuner
 from fxfuse.runtime.tuning.chooser import Chooser
+from testbed.models import padded_batch, randomise
 from tests.support import STRICT
 
 COMMON = {"num_hidden_layers": 1, "vocab_size": 37, "bos_token_id": 0, "eos_token_id": 1}

@@ -5,13 +5,13 @@ import re
 import pytest
 import torch
 
-from benchmarks.models import NAMES
 from fxfuse import FP8Recipe
 from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.row.spec import Operand
 from fxfuse.ir.expr import COLUMN, WEIGHT, apply, operand
 from fxfuse.ir.limits import FP8
 from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
+from testbed.models import NAMES
 from tests.codegen.real_kernels import Kernel, in_training, kernels_of
 
 BF16, F32 = torch.bfloat16, torch.float32

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks.models import build, padded_batch
+from testbed.models import build, padded_batch
 from tests.distributed import blocks
 from tests.distributed.checks import assert_same_gradients, assert_same_outputs, loss_of, own_part
 from tests.distributed.ranks import watched

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks.zoo.architectures import build
+from testbed.architectures import build
 from tests.distributed.checks import ON_TORCH, assert_same_gradients, assert_same_outputs, loss_of, own_part
 from tests.distributed.test_checkpoints import on_meta
 

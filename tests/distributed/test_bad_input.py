@@ -7,7 +7,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 import fxfuse
-from benchmarks.models import build, padded_batch
+from testbed.models import build, padded_batch
 from tests.distributed import blocks
 from tests.distributed.checks import ON_TORCH
 from tests.distributed.ranks import Pool

@@ -10,8 +10,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.checkpoints import files, saving
+from testbed.models import build, padded_batch
 from tests.distributed import blocks
 from tests.distributed.checks import assert_same_outputs, share_of_layers
 from tests.distributed.ranks import watched

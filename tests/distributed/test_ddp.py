@@ -11,8 +11,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.runtime.schedules import launches
+from testbed.models import build, padded_batch
 from tests.support import STRICT, Block, assert_same, swept
 
 

@@ -12,10 +12,10 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.private import new_fake_mode
 from fxfuse.runtime.tuning import progress
 from fxfuse.sharding.state import ranks_of
+from testbed.models import build, padded_batch
 from tests.distributed import blocks
 from tests.distributed.checks import ON_TORCH
 from tests.distributed.ranks import warnings_of

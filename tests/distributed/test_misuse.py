@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import fxfuse
-from benchmarks.models import build, padded_batch
+from testbed.models import build, padded_batch
 from tests.distributed import blocks
 from tests.distributed.checks import ON_TORCH, assert_same_outputs, loss_of
 from tests.distributed.ranks import warnings_of

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.runtime.accuracy import compare, in_fp32
+from testbed.models import build, padded_batch
 from tests.distributed.checks import (
     ON_TORCH,
     assert_same_gradients,

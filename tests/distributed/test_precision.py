@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.checkpoints import files
 from fxfuse.runtime.accuracy import relative_error
 from fxfuse.weights.quantised import is_freed, quantise
+from testbed.models import build, padded_batch
 from tests.distributed import blocks
 from tests.distributed.checks import ON_TORCH, assert_same_outputs, loss_of
 from tests.distributed.ranks import watched

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.checkpoints import saving
+from testbed.models import build, padded_batch
 from tests.distributed import blocks
 from tests.distributed.checks import assert_same_outputs, own_part
 from tests.distributed.test_adapters import adapted

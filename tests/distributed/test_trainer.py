@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks.models import build
+from testbed.models import build
 from tests.distributed.checks import ON_TORCH, own_part
 from tests.distributed.ranks import warnings_of
 from tests.distributed.test_adapters import adapted

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
 import fxfuse
-from benchmarks.models import build, padded_batch, randomise
+from testbed.models import build, padded_batch, randomise
 from tests.distributed import blocks
 from tests.distributed.checks import ON_TORCH, assert_same_gradients, assert_same_outputs, loss_of, own_part
 from tests.distributed.ranks import Pool, watched

@@ -2,10 +2,10 @@
 
 import torch
 
-from benchmarks.bench import worst_error
 from fxfuse.codegen.kernel import bind, candidates
 from fxfuse.reports.text import summary
 from fxfuse.runtime.tuning import tuner
+from testbed.checks import worst_error
 
 
 def check_sample(device, sample, where, reruns):

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks import models
-from benchmarks.bench import DTYPES, default_dtype
 from fxfuse.runtime.accuracy import compare
+from testbed import models
+from testbed.settings import DTYPES, default_dtype
 from tests import simgpu
 from tests.support import assert_same
 

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks.models import randomise
 from examples import demo
+from testbed.models import randomise
 from tests.gpu.support import REAL, setbacks
 
 pytestmark = pytest.mark.gpu

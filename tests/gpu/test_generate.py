@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks import models
 from fxfuse.frontend import dispatch
 from fxfuse.integrations.generation import caches, loop
 from fxfuse.runtime.schedules import launches
+from testbed import models
 from tests.gpu.support import CUDA, REAL, batches, build, cases, checked_error, generated, optimized, setbacks
 
 pytestmark = pytest.mark.gpu

@@ -6,11 +6,11 @@ from itertools import product
 import pytest
 import torch.nn.functional as F
 
-from benchmarks import models
-from benchmarks.bench import DTYPES, PRECISIONS
-from benchmarks.calls import samples
-from benchmarks.workloads import static_cache, step_inputs
 from fxfuse.runtime.devices import device_for
+from testbed import models
+from testbed.calls import samples
+from testbed.models import static_cache, step_inputs
+from testbed.settings import DTYPES, PRECISIONS
 from tests.gpu.schedules import check_sample
 from tests.gpu.support import CUDA, MODELS, REAL, build, cases
 

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import fxfuse
-from benchmarks import launch_counts, models
-from benchmarks.workloads import step_inputs
+from benchmarks import launch_counts
 from fxfuse.runtime.schedules import launches
+from testbed import models
+from testbed.models import step_inputs
 from tests import simgpu
 from tests.support import Block, assert_same, swept
 

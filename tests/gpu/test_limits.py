@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks import models
 from fxfuse.runtime.schedules import launches
+from testbed import models
 from tests import large_calls
 from tests.gpu.support import CUDA, REAL, cases, generated, slow_when_simulated
 from tests.support import STRICT, assert_same

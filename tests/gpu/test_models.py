@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks import models
-from benchmarks.bench import DTYPES, backend_with
 from fxfuse.runtime.accuracy import in_fp32
 from fxfuse.runtime.schedules import launches
+from testbed import models
+from testbed.settings import DTYPES, backend_with
 from tests.gpu.support import MODELS, batches, build, cases, checked_error, generated, setbacks
 
 pytestmark = pytest.mark.gpu

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks import models
 from fxfuse.backend import backend
 from fxfuse.integrations.generation import loop
 from fxfuse.weights import extra_inputs
+from testbed import models
 from tests.gpu.support import CUDA, batches, randn, slow_when_simulated
 from tests.support import STRICT
 

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 import fxfuse
-from benchmarks.bench import backend_with
-from benchmarks.models import build, padded_batch
 from fxfuse.runtime.cuda_graphs import plan, replayer
 from fxfuse.runtime.schedules import launches
+from testbed.models import build, padded_batch
+from testbed.settings import backend_with
 from tests.gpu.support import CUDA, randn, slow_when_simulated
 from tests.support import STRICT, Block, assert_same
 

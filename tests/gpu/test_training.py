@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks import models
-from benchmarks.bench import DTYPES, PRECISIONS
-from benchmarks.training import step, wrong_gradients
 from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.ir.limits import FP8
 from fxfuse.runtime.accuracy import relative_error
 from fxfuse.runtime.schedules import launches
+from testbed import models
+from testbed.settings import DTYPES, PRECISIONS
+from testbed.training import step, wrong_gradients
 from tests.gpu.support import batches, build, cases, checked_error, generated, setbacks
 
 pytestmark = pytest.mark.gpu

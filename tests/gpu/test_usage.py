@@ -11,9 +11,10 @@ import transformers
 from torch import nn
 
 import fxfuse
-from benchmarks import models, serving
+from benchmarks import serving
 from fxfuse.runtime.schedules import launches
 from fxfuse.runtime.tuning import tuner
+from testbed import models
 from tests.gpu.support import (
     CUDA,
     REAL,

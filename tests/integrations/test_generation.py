@@ -19,11 +19,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import fxfuse
 from benchmarks import host_time
-from benchmarks.models import build, padded_batch, randomise
 from fxfuse import backend
 from fxfuse.frontend import dispatch
 from fxfuse.frontend.optimized import unfused
 from fxfuse.integrations.generation import caches, loop
+from testbed.models import build, padded_batch, randomise
 from tests.support import STRICT, assert_same, observe, swept
 
 FAST = STRICT | {"kernels": "torch"}

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import fxfuse
-from benchmarks.models import build, padded_batch, randomise
 from fxfuse.runtime.schedules import launches
+from testbed.models import build, padded_batch, randomise
 from tests.support import Block, assert_same, observe
 
 OPTIONS = {"kernels": "triton", "strict": True}

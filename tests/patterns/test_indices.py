@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from benchmarks import models
 from fxfuse.runtime.schedules import launches
+from testbed import models
 from tests.patterns.test_mask import APPLIED
 from tests.support import Block, check, swept
 

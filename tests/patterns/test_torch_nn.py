@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fxfuse
-from benchmarks.models import randomise
+from testbed.models import randomise
 from tests.support import Block, assert_same, check, observe
 
 N = 8

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.weights.quantised import is_freed
+from testbed.models import build, padded_batch
 from tests.precision.support import BY_HAND, Stack, one_rank, with_linear
 from tests.support import STRICT, assert_same, observe
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.runtime.accuracy import relative_error
+from testbed.models import build, padded_batch
 from tests.precision.support import BY_HAND, E4M3, Stack, factor_dtypes, kept, lowered, rounded, with_linear
 from tests.support import STRICT, Block, assert_same, observe
 

@@ -7,10 +7,10 @@ import pickletools
 
 import pytest
 import torch
-from testbed.models import build as build_reference
 
 import fxfuse
 from fxfuse import compat
+from testbed.models import build as build_reference
 from tests.cli import running
 from tests.released import write_pickles as released
 from tests.support import STRICT, observe

@@ -8,8 +8,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fxfuse
-from benchmarks.training import step, wrong_gradients
 from fxfuse.runtime.schedules import launches
+from testbed.training import step, wrong_gradients
 from tests.support import STRICT, assert_same
 
 _PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import fxfuse
-from benchmarks import models
 from fxfuse.runtime.schedules import launches
+from testbed import models
 from tests.support import STRICT, Block, swept
 from tests.training.support import leaves
 

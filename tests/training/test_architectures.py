@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.zoo.architectures import build
+from testbed.architectures import build
 from tests.training.support import check_step
 
 NAMES = [

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.models import NAMES, build, padded_batch
+from testbed.models import NAMES, build, padded_batch
 from tests.training.support import check_step
 
 QUICK = {("gpt2", None, "float32"), ("gptj", None, "float16"), ("clip", "eager", "float32"), ("bert", None, "bfloat16")}

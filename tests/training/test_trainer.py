@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.runtime.schedules import launches
+from testbed.models import build, padded_batch
 from tests.support import STRICT, assert_same, check
 from tests.training.support import check_step
 

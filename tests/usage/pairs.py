@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import fxfuse
-from benchmarks.models import randomise
 from fxfuse.runtime.schedules import launches
+from testbed.models import randomise
 from tests.support import STRICT, assert_same
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.frontend import dispatch
 from fxfuse.runtime.accuracy import in_fp32
+from testbed.models import build, padded_batch
 from tests.support import Block, assert_same, observe
 from tests.usage.pairs import Pair, mlp, rows, unfused_reasons
 

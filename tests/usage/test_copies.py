@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fxfuse
-from benchmarks.models import build, padded_batch
+from testbed.models import build, padded_batch
 from tests.support import STRICT, assert_same, observe
 from tests.usage.pairs import Pair, mlp, rows, unfused_reasons
 

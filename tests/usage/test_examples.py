@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks.models import build, randomise
 from fxfuse.runtime.schedules import launches
+from testbed.models import build, randomise
 from tests.support import STRICT
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks.models import build, padded_batch, randomise
+from testbed.models import build, padded_batch, randomise
 from tests.support import observe
 from tests.usage.pairs import Pair
 

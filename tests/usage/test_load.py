@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.frontend import dispatch
 from fxfuse.passes import pipeline
 from fxfuse.private import tracing
 from fxfuse.runtime import devices
 from fxfuse.runtime.schedules import launches
+from testbed.models import build, padded_batch
 from tests.support import Block, assert_same
 from tests.usage.pairs import Pair, mlp, rows, unfused_reasons
 

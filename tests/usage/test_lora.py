@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fxfuse
-from benchmarks.models import build, padded_batch
 from fxfuse.runtime.devices import Interpreter
+from testbed.models import build, padded_batch
 from tests.support import assert_same, observe
 from tests.usage.pairs import Pair
 

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import fxfuse
-from benchmarks.bench import backend_with
+from testbed.settings import backend_with
 from tests.support import STRICT, Block, observe
 
 pytestmark = pytest.mark.oldest

@@ -77,7 +77,8 @@ class MatmulKernel(Kernel[MatmulSpec]):
         return source.fill(
             "fxfuse.codegen.matmul.skeleton",
             "matmul",
-            DTYPE=None if spec.dtype in FP8 else spec.dtype,
+            DTYPE=torch.float32 if spec.dtype in FP8 else spec.dtype,
+            IN_FP8=spec.dtype in FP8,
             ANY_DEPTH=spec.any_depth,
             epilogue=source.cases("BRANCH", map(_epilogue, spec.branches)),
             **with_prologue,

@@ -9,7 +9,8 @@ import triton.language as tl
 
 from fxfuse.codegen.heads.skeleton import within
 
-DTYPE = tl.constexpr(tl.bfloat16)  # to which factors are rounded; None for FP8 factors, which stay as they are
+DTYPE = tl.constexpr(tl.bfloat16)  # to which factors are rounded
+IN_FP8 = tl.constexpr(False)  # then they stay as they are
 ANY_DEPTH = tl.constexpr(False)
 PROLOGUE_SUMS = tl.constexpr(0)  # how many sums along the row the prologue takes
 PROLOGUE_DTYPE = tl.constexpr(tl.bfloat16)
@@ -46,12 +47,12 @@ def accumulate(x, stream, mask, LOOP: tl.constexpr):
     """One step in depth for one weight."""
     pointers, advance, acc = stream
     w = tl.load(pointers, mask, 0.0)
-    if DTYPE is not None:
+    if not IN_FP8:
         w = w.to(DTYPE)
     if x.shape[0] == 1:
         # One row leaves tensor cores nothing to do, so it streams the weights through registers and sums at the end.
         acc += tl.trans(x).to(tl.float32) * w.to(tl.float32)
-    elif DTYPE is None:
+    elif IN_FP8:
         # Hopper's tensor cores sum FP8 products with fewer digits than fp32 has. Each 128 terms join an fp32 sum.
         acc = tl.dot(x, w, acc, max_num_imprecise_acc=min(x.shape[1], 128))
     else:
@@ -75,7 +76,7 @@ def multiply(x, weights, acc, norm, sums, rows, columns, in_batch, in_row, LOOP:
         else:
             normed = prologue(PROLOGUE_SUMS, norm, sums, rows, k + steps[None, :], in_batch, in_depth[None, :], x.depth)
             block = tl.where(in_depth[None, :], normed, 0.0).to(PROLOGUE_DTYPE)
-        if DTYPE is not None:
+        if not IN_FP8:
             block = block.to(DTYPE)
         streams = [accumulate(block, stream, in_depth[:, None] & in_row, LOOP) for stream in streams]
     return [each[2] for each in streams]

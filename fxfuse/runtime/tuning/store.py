@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-from fxfuse import __version__
 from fxfuse.codegen.tiles import Bucket
+from fxfuse.compat import __version__
 from fxfuse.reports.text import summary
 
 log = logging.getLogger("fxfuse")

@@ -5,25 +5,21 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import transformers
 
 import fxfuse
-from benchmarks.cases import Outcome, require
-from benchmarks.zoo.architectures import Unbuilt, build
-from benchmarks.zoo.audit import Leftover, leftovers, rewritten_graphs, traits
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import summary
 from fxfuse.runtime.accuracy import compare
-from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
 from fxfuse.runtime.schedules import launches
+from testbed.architectures import Unbuilt, build
+from testbed.audit import Leftover, leftovers, rewritten_graphs, traits
 
 DENSE, EXPERTS, HYBRID, OTHER = "dense", "mixture of experts", "hybrid", "no attention"
-_TARGET = "sm_90"
-_compiled: set[object] = set()
 
 
 @dataclass(frozen=True)
@@ -45,20 +41,6 @@ def run(name: str) -> Verdict:
         except Unbuilt as error:
             return Verdict("unbuilt", [str(error)])
         return judge(model, inputs)
-
-
-def as_outcome(name: str) -> Outcome:
-    """Also compiles each kernel for an H100, and raises if one does not compile or does not fit."""
-    with rewritten_graphs() as graphs:
-        verdict = run(name)
-    gpu = Absent(_TARGET)
-    for use in (use for gm in graphs for use in gm.meta["uses"] if all(tensor.numel() for tensor in use.tensors)):
-        for call, tile in gpu.launches(use.op.spec, use.tensors):
-            if (key := (call.source.name, call.sizes, tile)) not in _compiled:
-                shared = compile_launch(call, tile, _TARGET).shared_bytes
-                require(shared <= SHARED_BYTES[_TARGET], f"{call.source.name} needs {shared} bytes of shared memory")
-                _compiled.add(key)
-    return Outcome(asdict(verdict))
 
 
 def judge(model: Any, inputs: dict[str, Any]) -> Verdict:

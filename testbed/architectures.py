@@ -11,8 +11,8 @@ import torch
 import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
-from benchmarks.models import randomise
 from fxfuse.integrations.inputs import made_up_inputs
+from testbed.models import randomise
 
 TASKS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,

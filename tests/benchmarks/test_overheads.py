@@ -2,8 +2,9 @@
 
 import pytest
 
-from benchmarks import call_overhead, models, serving
+from benchmarks import call_overhead, serving
 from fxfuse.runtime.schedules import launches
+from testbed import models
 
 FAST = {"kernels": "torch", "compiler": "eager"}
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 import fxfuse
-from benchmarks.cases import require
-from benchmarks.training import step
 from fxfuse.codegen.attention.spec import AttentionGradSpec, AttentionSpec
 from fxfuse.codegen.kernel import Call, Spec, reference
 from fxfuse.ir.limits import FLOATS
 from fxfuse.runtime.tuning import tuner
 from fxfuse.runtime.tuning.chooser import Chooser
+from testbed.checks import require
+from testbed.training import step
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 NAMES = ("gpt2", "gptj", "clip", "bert", "llama")
 DECODERS = ("gpt2", "gptj", "llama", "qwen3", "neox")  # the last two add a norm for each head, and partial rotary
@@ -97,3 +98,27 @@ def padded_batch(model: Any, batch: int = 3, length: int = 9) -> dict[str, torch
         size = (batch, 3, vision.image_size, vision.image_size)
         inputs["pixel_values"] = torch.randn(size, generator=generator, device="cpu").to(model.dtype)
     return {name: tensor.to(model.device) for name, tensor in inputs.items()}
+
+
+def static_cache(model: Any, batch: int, slots: int, filled: int = 0) -> Any:
+    """It holds random keys and values, in its empty slots too, so that reading a wrong slot shows."""
+    config = model.config
+    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    cache = transformers.StaticCache(config, max_cache_len=slots)
+    cache.early_initialization(batch, heads, size, model.dtype, model.device)
+    for layer in cache.layers:
+        layer.keys.normal_(), layer.values.normal_(), layer.cumulative_length.fill_(filled)
+    return cache
+
+
+def step_inputs(model: Any, seen: Tensor, slots: int) -> dict[str, Any]:
+    """One decode step on a static cache of `slots`, after tokens with the attention mask `seen`."""
+    batch, filled = seen.shape
+    mask = torch.cat([seen, seen.new_ones(batch, 1), seen.new_zeros(batch, slots - filled - 1)], 1)
+    return {
+        "input_ids": torch.randint(2, model.config.vocab_size, (batch, 1), device=model.device),
+        "attention_mask": mask.bool(),
+        "position_ids": seen.sum(1, keepdim=True),
+        "past_key_values": static_cache(model, batch, slots, filled),
+    }

@@ -1,0 +1,28 @@
+"""One architecture as a case for a worker process."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+
+from benchmarks.cases import Outcome
+from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
+from testbed.audit import rewritten_graphs
+from testbed.checks import require
+from testbed.trial import run
+
+_TARGET = "sm_90"
+_compiled: set[object] = set()
+
+
+def as_outcome(name: str) -> Outcome:
+    """Also compiles each kernel for an H100, and raises if one does not compile or does not fit."""
+    with rewritten_graphs() as graphs:
+        verdict = run(name)
+    gpu = Absent(_TARGET)
+    for use in (use for gm in graphs for use in gm.meta["uses"] if all(tensor.numel() for tensor in use.tensors)):
+        for call, tile in gpu.launches(use.op.spec, use.tensors):
+            if (key := (call.source.name, call.sizes, tile)) not in _compiled:
+                shared = compile_launch(call, tile, _TARGET).shared_bytes
+                require(shared <= SHARED_BYTES[_TARGET], f"{call.source.name} needs {shared} bytes of shared memory")
+                _compiled.add(key)
+    return Outcome(asdict(verdict))
