@@ -18,9 +18,9 @@ import torch
 from benchmarks import report
 from benchmarks.bench import Bench
 from benchmarks.cases import Part
-from benchmarks.contest import Contest
 from benchmarks.parts import parts
 from benchmarks.results import Results, environment
+from benchmarks.target_timing import TargetTiming
 from benchmarks.workers import Pool, Result
 from benchmarks.workloads import QUICK, TARGETS
 from tests.simgpu import launcher as simulator
@@ -71,11 +71,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Workers that share the GPU disturb each other's tuning, which must not reach the user's cache.
     with mock.patch.dict(os.environ, FXFUSE_CACHE_DIR=str(bench.caches.resolve() / f"checks-{where['source']}")):
         results = Results(args.output / "results.jsonl", where)
-        timed = _contests(bench, chosen, results, args.output / "workers.log", args.budget, quick=args.quick)
+        timed = _time_targets(bench, chosen, results, args.output / "workers.log", args.budget, quick=args.quick)
         return check(chosen, pool, results, args.budget, timed)
 
 
-def _contests(
+def _time_targets(
     bench: Bench, chosen: Sequence[Part], results: Results, log: Path, budget_s: float, *, quick: bool
 ) -> Iterator[tuple[str, Result]]:
     """One for each target that has not passed yet. `quick` has one for all of them."""
@@ -86,7 +86,7 @@ def _contests(
         if not all(results.of([part]) and results.of([part]) == results.of([part], "passed") for part in parts):
             wanted[targets[name]] = [part.partition(".")[2] for part in parts]
     for group in [list(wanted)] if quick else [[target] for target in wanted]:
-        yield from Contest(bench, {target: wanted[target] for target in group}, log, quick=quick).run(budget_s)
+        yield from TargetTiming(bench, {target: wanted[target] for target in group}, log, quick=quick).run(budget_s)
 
 
 def check(

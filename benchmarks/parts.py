@@ -8,8 +8,8 @@ from functools import partial
 from benchmarks.bench import Bench
 from benchmarks.cases import Case, Part
 from benchmarks.comparisons import COMPARISONS, Comparison, time_contender
-from benchmarks.contest import KERNELS, TIME, stages
 from benchmarks.correctness import find_tests
+from benchmarks.target_timing import KERNELS, TIME, stages
 from benchmarks.workloads import TARGETS, Target
 from testbed.settings import PRECISIONS
 
@@ -66,7 +66,7 @@ def _training(dtype: str) -> Iterator[Part]:
 
 
 def _timings(target: Target) -> Iterator[Part]:
-    """These parts have no cases, since a `Contest` runs them together."""
+    """These parts have no cases, since a `TargetTiming` runs them together."""
     abouts = {
         TIME: "all contenders warm up side by side, are checked, and are timed in turns",
         KERNELS: "each kernel beside its floor, cuBLAS or SDPA, and Inductor's own",

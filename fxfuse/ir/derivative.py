@@ -2,50 +2,9 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
-from fxfuse.ir.expr import WIDTH, Expr, apply, number, row_sum, walk, where
-
-
-def _unless_zero(g: Expr, term: Expr) -> Expr:
-    """A slope may be infinite in a branch that was not taken."""
-    return where(apply("eq", g, 0.0), 0.0, term)
-
-
-def _extreme(g: Expr, y: Expr, first_wins: Expr) -> list[Expr]:
-    first = where(first_wins, g, where(apply("eq", *y.args), g * y.value, 0.0) if y.value else 0.0)
-    return [first, g - first]
-
-
-# From the gradient `g` of the result `y`, and the arguments, the gradient of each argument.
-_RULES: dict[str, Callable[..., list[Expr]]] = {
-    "add": lambda g, y, a, b: [g, g],
-    "sub": lambda g, y, a, b: [g, -g],
-    "mul": lambda g, y, a, b: [g * b, g * a],
-    "div": lambda g, y, a, b: [
-        g / b if b.op == "constant" or b == WIDTH else _unless_zero(g, g / b),
-        _unless_zero(g, -g * y / b),
-    ],
-    "abs": lambda g, y, x: [g * (number(x > 0.0) - (x < 0.0))],
-    "exp": lambda g, y, x: [_unless_zero(g, g * y)],
-    "expm1": lambda g, y, x: [_unless_zero(g, g * (y + 1.0))],
-    "log": lambda g, y, x: [_unless_zero(g, g / x)],
-    "log1p": lambda g, y, x: [_unless_zero(g, g / (x + 1.0))],
-    "sqrt": lambda g, y, x: [_unless_zero(g, g * 0.5 / y)],
-    "rsqrt": lambda g, y, x: [_unless_zero(g, g * y * y * y * -0.5)],
-    "erf": lambda g, y, x: [g * apply("exp", -x * x) * (2 / math.sqrt(math.pi))],
-    "sin": lambda g, y, x: [g * apply("cos", x)],
-    "cos": lambda g, y, x: [-g * apply("sin", x)],
-    "sigmoid": lambda g, y, x: [g * (y * (1.0 - y))],
-    "tanh": lambda g, y, x: [g * (1.0 - y * y)],
-    "maximum": lambda g, y, a, b: _extreme(g, y, ~(a <= b)),
-    "minimum": lambda g, y, a, b: _extreme(g, y, ~(a >= b)),
-    "where": lambda g, y, condition, a, b: [g, where(condition, g, 0.0), where(condition, 0.0, g)],
-    **dict.fromkeys(("float16", "bfloat16"), lambda g, y, x: [apply(y.op, g)]),  # a gradient has its tensor's dtype
-    "row_sum": lambda g, y, x, inside: [g, g],
-}
-_STEPS = ("floor", "number", "uniform")  # constant between their jumps
+from fxfuse.ir.expr import PRIMITIVES, WIDTH, Expr, row_sum, walk
 
 
 def gradients(
@@ -63,7 +22,7 @@ def gradients(
     steps = walk(value for value, _ in (*seeds, *row_seeds))
     varying, narrow, statistics = set(variables), {WIDTH, *by_row}, set[Expr]()
     for expr in steps:
-        if not expr.boolean and expr.op not in _STEPS and not varying.isdisjoint(expr.args):
+        if not varying.isdisjoint(expr.args) and PRIMITIVES[expr.op].derivative is not None:
             varying.add(expr)
         if expr.op in ("constant", "row_sum") or (expr.args and narrow.issuperset(expr.args)):
             narrow.add(expr)
@@ -86,6 +45,8 @@ def gradients(
         if expr in statistics and (expr, True) in terms:
             add(expr, row_sum(terms[expr, True]), False)
         if expr not in variables and (g := terms.get((expr, expr not in statistics))) is not None:
-            for arg, term in zip(expr.args, _RULES[expr.op](g, expr, *expr.args), strict=True):
+            derivative = PRIMITIVES[expr.op].derivative
+            assert derivative is not None
+            for arg, term in zip(expr.args, derivative(g, expr, *expr.args), strict=True):
                 add(arg, term, expr.op == "row_sum" or expr not in statistics)
     return {variable: terms[variable, True] for variable in variables if (variable, True) in terms}

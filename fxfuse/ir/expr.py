@@ -6,6 +6,7 @@ Every value is an fp32 number or a boolean. Lower precision appears only as an e
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,8 +16,15 @@ import torch
 
 @dataclass(frozen=True)
 class Primitive:
+    """An operation on PyTorch's tensors, as Triton code with `{0}`, `{1}` for its arguments, and its derivative.
+
+    `derivative(g, y, *arguments)` gets the gradient `g` of the result `y`, and returns the gradient of each argument.
+    It is None for a result that is constant between its jumps, such as a comparison's.
+    """
+
     evaluate: Callable[..., torch.Tensor]
     triton: str
+    derivative: Callable[..., list[Expr]] | None
     boolean: bool = False
 
 
@@ -28,47 +36,75 @@ def _uniform(seed: torch.Tensor, column: torch.Tensor) -> torch.Tensor:
     return (x >> 8) * 2.0**-24
 
 
+def _unless_zero(g: Expr, term: Expr) -> Expr:
+    """A slope may be infinite in a branch that was not taken."""
+    return where(apply("eq", g, 0.0), 0.0, term)
+
+
+def _of_quotient(g: Expr, y: Expr, a: Expr, b: Expr) -> list[Expr]:
+    return [g / b if b.op == "constant" or b == WIDTH else _unless_zero(g, g / b), _unless_zero(g, -g * y / b)]
+
+
+def _of_extreme(g: Expr, y: Expr, a: Expr, b: Expr) -> list[Expr]:
+    first_wins = ~(a <= b) if y.op == "maximum" else ~(a >= b)
+    first = where(first_wins, g, where(apply("eq", a, b), g * y.value, 0.0) if y.value else 0.0)
+    return [first, g - first]
+
+
+def _of_rounding(g: Expr, y: Expr, x: Expr) -> list[Expr]:
+    """A gradient has its tensor's dtype."""
+    return [apply(y.op, g)]
+
+
+def _of_row_max(*_: Expr) -> list[Expr]:
+    raise NotImplementedError("row_max serves only FP8 scales, which get no gradient")
+
+
 PRIMITIVES: dict[str, Primitive] = {
-    "add": Primitive(torch.add, "{0} + {1}"),
-    "sub": Primitive(torch.sub, "{0} - {1}"),
-    "mul": Primitive(torch.mul, "{0} * {1}"),
-    "div": Primitive(torch.div, "{0} / {1}"),
-    "abs": Primitive(torch.abs, "tl.abs({0})"),
-    "floor": Primitive(torch.floor, "tl.floor({0})"),
-    "exp": Primitive(torch.exp, "tl.exp({0})"),
-    "log": Primitive(torch.log, "tl.log({0})"),
-    "sqrt": Primitive(torch.sqrt, "tl.sqrt({0})"),
-    "rsqrt": Primitive(torch.rsqrt, "tl.rsqrt({0})"),
-    "erf": Primitive(torch.erf, "tl.erf({0})"),
-    "sin": Primitive(torch.sin, "tl.sin({0})"),
-    "cos": Primitive(torch.cos, "tl.cos({0})"),
-    "sigmoid": Primitive(torch.sigmoid, "1.0 / (1.0 + tl.exp(-{0}))"),
+    "add": Primitive(torch.add, "{0} + {1}", lambda g, y, a, b: [g, g]),
+    "sub": Primitive(torch.sub, "{0} - {1}", lambda g, y, a, b: [g, -g]),
+    "mul": Primitive(torch.mul, "{0} * {1}", lambda g, y, a, b: [g * b, g * a]),
+    "div": Primitive(torch.div, "{0} / {1}", _of_quotient),
+    "abs": Primitive(torch.abs, "tl.abs({0})", lambda g, y, x: [g * (number(x > 0.0) - (x < 0.0))]),
+    "floor": Primitive(torch.floor, "tl.floor({0})", None),
+    "exp": Primitive(torch.exp, "tl.exp({0})", lambda g, y, x: [_unless_zero(g, g * y)]),
+    "log": Primitive(torch.log, "tl.log({0})", lambda g, y, x: [_unless_zero(g, g / x)]),
+    "sqrt": Primitive(torch.sqrt, "tl.sqrt({0})", lambda g, y, x: [_unless_zero(g, g * 0.5 / y)]),
+    "rsqrt": Primitive(torch.rsqrt, "tl.rsqrt({0})", lambda g, y, x: [_unless_zero(g, g * y * y * y * -0.5)]),
+    "erf": Primitive(torch.erf, "tl.erf({0})", lambda g, y, x: [g * apply("exp", -x * x) * (2 / math.sqrt(math.pi))]),
+    "sin": Primitive(torch.sin, "tl.sin({0})", lambda g, y, x: [g * apply("cos", x)]),
+    "cos": Primitive(torch.cos, "tl.cos({0})", lambda g, y, x: [-g * apply("sin", x)]),
+    "sigmoid": Primitive(torch.sigmoid, "1.0 / (1.0 + tl.exp(-{0}))", lambda g, y, x: [g * (y * (1.0 - y))]),
     # These call the functions of `codegen/primitives.py`.
-    "uniform": Primitive(_uniform, "uniform({0}, {1})"),
-    "tanh": Primitive(torch.tanh, "tanh({0})"),
-    "expm1": Primitive(torch.expm1, "expm1({0})"),
-    "log1p": Primitive(torch.log1p, "log1p({0})"),
+    "uniform": Primitive(_uniform, "uniform({0}, {1})", None),
+    "tanh": Primitive(torch.tanh, "tanh({0})", lambda g, y, x: [g * (1.0 - y * y)]),
+    "expm1": Primitive(torch.expm1, "expm1({0})", lambda g, y, x: [_unless_zero(g, g * (y + 1.0))]),
+    "log1p": Primitive(torch.log1p, "log1p({0})", lambda g, y, x: [_unless_zero(g, g / (x + 1.0))]),
     # Compiled, Triton's maximum and minimum drop NaN unless told otherwise.
-    "maximum": Primitive(torch.maximum, "tl.maximum({0}, {1}, tl.PropagateNan.ALL)"),
-    "minimum": Primitive(torch.minimum, "tl.minimum({0}, {1}, tl.PropagateNan.ALL)"),
-    "where": Primitive(torch.where, "tl.where({0}, {1}, {2})"),
-    "lt": Primitive(torch.lt, "{0} < {1}", boolean=True),
-    "le": Primitive(torch.le, "{0} <= {1}", boolean=True),
-    "eq": Primitive(torch.eq, "{0} == {1}", boolean=True),
-    "and": Primitive(torch.logical_and, "{0} & {1}", boolean=True),
-    "or": Primitive(torch.logical_or, "{0} | {1}", boolean=True),
-    "not": Primitive(torch.logical_not, "{0} == 0", boolean=True),
-    "number": Primitive(torch.Tensor.float, "{0}.to(tl.float32)"),
-    "float16": Primitive(lambda x: x.half().float(), "{0}.to(tl.float16).to(tl.float32)"),
-    "bfloat16": Primitive(lambda x: x.bfloat16().float(), "{0}.to(tl.bfloat16).to(tl.float32)"),
+    "maximum": Primitive(torch.maximum, "tl.maximum({0}, {1}, tl.PropagateNan.ALL)", _of_extreme),
+    "minimum": Primitive(torch.minimum, "tl.minimum({0}, {1}, tl.PropagateNan.ALL)", _of_extreme),
+    "where": Primitive(
+        torch.where, "tl.where({0}, {1}, {2})", lambda g, y, c, a, b: [g, where(c, g, 0.0), where(c, 0.0, g)]
+    ),
+    "lt": Primitive(torch.lt, "{0} < {1}", None, boolean=True),
+    "le": Primitive(torch.le, "{0} <= {1}", None, boolean=True),
+    "eq": Primitive(torch.eq, "{0} == {1}", None, boolean=True),
+    "and": Primitive(torch.logical_and, "{0} & {1}", None, boolean=True),
+    "or": Primitive(torch.logical_or, "{0} | {1}", None, boolean=True),
+    "not": Primitive(torch.logical_not, "{0} == 0", None, boolean=True),
+    "number": Primitive(torch.Tensor.float, "{0}.to(tl.float32)", None),
+    "float16": Primitive(lambda x: x.half().float(), "{0}.to(tl.float16).to(tl.float32)", _of_rounding),
+    "bfloat16": Primitive(lambda x: x.bfloat16().float(), "{0}.to(tl.bfloat16).to(tl.float32)", _of_rounding),
     # These two are not elementwise, and need a kernel that sees whole rows. The second takes no NaN, and none below 0.
     "row_sum": Primitive(
         lambda x, inside: torch.where(inside, x, 0.0).sum(-1, keepdim=True),
         "tl.sum(tl.where({1}, {0}, 0.0), 1, keep_dims=True)",
+        lambda g, y, x, inside: [g, g],
     ),
     "row_max": Primitive(
         lambda x, inside: torch.where(inside, x, 0.0).amax(-1, keepdim=True),
         "tl.max(tl.where({1}, {0}, 0.0), 1, keep_dims=True)",
+        _of_row_max,
     ),
 }
 

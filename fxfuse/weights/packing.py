@@ -58,8 +58,8 @@ def unpack(model: torch.nn.Module) -> None:
 
 
 def _warn_of_aliases(moving: Sequence[Parameter]) -> None:
-    # torch cannot resize memory that an array shares, nor that of a mapped checkpoint, to which nobody writes.
-    foreign = [parameter.data_ptr() for parameter in moving if not parameter.untyped_storage().resizable()]
+    # Memory that torch did not allocate belongs to an array, or to a mapped checkpoint, to which nobody writes.
+    foreign = [p.data_ptr() for p in moving if not p.untyped_storage().resizable() and storages.mark(p) is None]
     files = _mapped_files() if foreign else []
     if storages.with_aliases(moving) or not all(any(start in file for file in files) for start in foreign):
         warnings.warn(

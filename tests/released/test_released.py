@@ -59,6 +59,7 @@ def test_freed_weights_of_a_pickle_are_saved_converted_and_restored(again):
         assert paths_in(fxfuse.restore(model)) == set()
 
 
+@pytest.mark.filterwarnings("error:pack_weights moves")
 def test_packed_weights_of_an_old_pickle_come_apart_again():
     def storages():
         return len({linear.weight.untyped_storage() for linear in (model.layer.q, model.layer.k, model.layer.v)})

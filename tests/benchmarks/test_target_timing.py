@@ -1,4 +1,4 @@
-"""A contest from warm-up to report. The interpreter's times serve only to carry figures through."""
+"""The timing of a target, from warm-up to report. The interpreter's times serve only to carry figures through."""
 
 import multiprocessing
 from types import SimpleNamespace
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import attention, contest, entrant, kernel_timings, report
+from benchmarks import attention, contender_process, kernel_timings, report, target_timing
 from benchmarks.bench import Bench
 from benchmarks.ceilings import Ceilings, Work, kernel_work, model_work
 from benchmarks.contenders import EAGER, HAND_WRITTEN, OURS, RIVALS, Contender
@@ -43,12 +43,12 @@ class InThisProcess:
     def _send(self, case):
         if case.name in self.stuck:
             return
-        vars(entrant).update(self._state)
+        vars(contender_process).update(self._state)
         try:
             self._theirs.send(self._run(case))
         except CheckFailed as failure:
             self._theirs.send((str(failure), ""))
-        self._state = {name: vars(entrant).pop(name, None) for name in ("_contender", "_kernels")}
+        self._state = {name: vars(contender_process).pop(name, None) for name in ("_contender", "_kernels")}
 
     def stop(self):
         pass
@@ -56,14 +56,18 @@ class InThisProcess:
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """A contest, as the records that it leaves."""
-    monkeypatch.setattr(contest, "Worker", InThisProcess)
-    monkeypatch.setattr(entrant, "_peak_bytes", lambda bench, real=entrant._peak_bytes: real(bench) + 1)  # 0 on a CPU
+    """Times a target, and returns the records."""
+    monkeypatch.setattr(target_timing, "Worker", InThisProcess)
+    monkeypatch.setattr(
+        contender_process, "_peak_bytes", lambda bench, real=contender_process._peak_bytes: real(bench) + 1
+    )  # 0 on a CPU
 
     def run(name, stages=None, quick=False):
         target, results = BY_NAME[name], Results(tmp_path / "results.jsonl", {"device": "cpu (interpreter)"})
-        wanted = {target: stages or contest.stages(target)}
-        for part, result in contest.Contest(Keeping(False, tmp_path), wanted, tmp_path / "log", quick=quick).run(3600):
+        wanted = {target: stages or target_timing.stages(target)}
+        for part, result in target_timing.TargetTiming(
+            Keeping(False, tmp_path), wanted, tmp_path / "log", quick=quick
+        ).run(3600):
             results.add(part, result)
         return results
 
@@ -98,14 +102,14 @@ def test_a_rival_that_is_late_or_wrong_is_named_and_not_timed(run, monkeypatch, 
                 model.get_input_embeddings().weight.neg_()
             super().__init__(bench, workload, model, inputs, name)
 
-    def wait(pipes, timeout, real=contest.wait):
+    def wait(pipes, timeout, real=target_timing.wait):
         if not (answered := real(pipes, 0)):  # and none will, so the time passes
-            monkeypatch.setattr(contest, "time", SimpleNamespace(monotonic=lambda: 1e12))
+            monkeypatch.setattr(target_timing, "time", SimpleNamespace(monotonic=lambda: 1e12))
         return answered
 
-    monkeypatch.setattr(entrant, "Contender", Wrong)
+    monkeypatch.setattr(contender_process, "Contender", Wrong)
     monkeypatch.setattr(InThisProcess, "stuck", ["max-autotune"])
-    monkeypatch.setattr(contest, "wait", wait)
+    monkeypatch.setattr(target_timing, "wait", wait)
     results = run(target, ["time"])
     (row,) = report.rows(results.of(status="passed"))
     assert list(row.contenders) == [EAGER, "reduce-overhead", OURS]
@@ -118,7 +122,9 @@ def test_a_rival_that_is_late_or_wrong_is_named_and_not_timed(run, monkeypatch, 
 
 def test_a_warm_up_gives_its_time_only_from_a_cold_start(tmp_path, monkeypatch):
     def seconds(folder):
-        return entrant.warm_up(Keeping(False, tmp_path), Workload("bert", 1, 5), EAGER, folder).details["warm_up_s"]
+        return contender_process.warm_up(Keeping(False, tmp_path), Workload("bert", 1, 5), EAGER, folder).details[
+            "warm_up_s"
+        ]
 
     with torch.no_grad():
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

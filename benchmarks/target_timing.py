@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import entrant
+from benchmarks import contender_process
 from benchmarks.bench import Bench, require_same
 from benchmarks.cases import Case, Outcome
 from benchmarks.contenders import EAGER, OURS, names_for
@@ -55,7 +55,7 @@ def stages(target: Target) -> list[str]:
     return [*names_for(target.workload)[1:], TIME, KERNELS]
 
 
-class Contest:
+class TargetTiming:
     """`wanted` holds some `stages` for each target, the most valuable target first."""
 
     def __init__(self, bench: Bench, wanted: dict[Target, Collection[str]], log: Path, *, quick: bool = False) -> None:
@@ -85,19 +85,19 @@ class Contest:
 
     def _enter(self, target: Target, name: str) -> None:
         bench, workload = self._bench, self._workload(target)
-        own = entrant.folder(bench, workload, OURS if name == _RESTART else name)
+        own = contender_process.folder(bench, workload, OURS if name == _RESTART else name)
         first = (
-            partial(entrant.restart, bench, workload)
+            partial(contender_process.restart, bench, workload)
             if name == _RESTART
-            else partial(entrant.warm_up, bench, workload, name, own)
+            else partial(contender_process.warm_up, bench, workload, name, own)
         )
         due: deque[tuple[str, Callable[[], Outcome]]] = deque([(name, first)])
         if name == _RESTART and self._quick:  # tracing the model again would delay the verdict
             due.clear()
         if name == _RESTART and KERNELS in self._wanted[target]:
-            due.append((KERNELS, partial(entrant.prepare_kernels, bench, workload, not self._quick)))
+            due.append((KERNELS, partial(contender_process.prepare_kernels, bench, workload, not self._quick)))
         threads = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": str(max((os.cpu_count() or 1) // 4, 1))}
-        worker = Worker(self._log, run_without_gradients, threads | dict(os.environ) | entrant.variables(own))
+        worker = Worker(self._log, run_without_gradients, threads | dict(os.environ) | contender_process.variables(own))
         self._processes.append(process := _Process(target, name, worker, due))
         process.next()
 
@@ -137,7 +137,9 @@ class Contest:
                     if not process.absence and not turn:
                         process.figures = process.figures | {"error": self._error(target, name)}
                         yield Result(f"check/{target.name}/{name}", "passed")
-                    for kind, more in ({} if process.absence else self._ask(process, entrant.take_turn)).items():
+                    for kind, more in (
+                        {} if process.absence else self._ask(process, contender_process.take_turn)
+                    ).items():
                         samples[name][kind] += more
                 except CheckFailed as failure:
                     process.absence = str(failure)
@@ -156,12 +158,12 @@ class Contest:
             "declined": contenders[OURS].pop("declined"),
         }
         contenders[OURS] |= restarted
-        yield self._asked(case, start, lambda: details | self._ask(ready[EAGER], entrant.floor))
+        yield self._asked(case, start, lambda: details | self._ask(ready[EAGER], contender_process.floor))
 
     def _error(self, target: Target, name: str) -> float:
         workload = self._workload(target)
-        files = ((name, entrant.VALUES), (EAGER, entrant.VALUES), (EAGER, entrant.EXACT))
-        values = (torch.load(entrant.folder(self._bench, workload, whose) / file) for whose, file in files)
+        files = ((name, contender_process.VALUES), (EAGER, contender_process.VALUES), (EAGER, contender_process.EXACT))
+        values = (torch.load(contender_process.folder(self._bench, workload, whose) / file) for whose, file in files)
         return require_same(*values, who=name)
 
     def _time_kernels(self, target: Target) -> Iterator[Result]:
@@ -169,7 +171,7 @@ class Contest:
         if not ready:
             yield Result(f"time/{target.name}", "not run", reason="its kernels were not ready")
         for ours in ready:
-            ask = partial(self._ask, ours, entrant.time_kernels)
+            ask = partial(self._ask, ours, contender_process.time_kernels)
             result = self._asked(f"time/{target.name}", time.monotonic(), ask)
             for name, details in result.details.items() if result.status == "passed" else ():
                 yield Result(f"time/{name}", "passed", details=details)
@@ -181,7 +183,7 @@ class Contest:
             is_timed = TIME in self._wanted[process.target] and process.name not in (EAGER, _RESTART)
             if is_timed and not process.absence and time.monotonic() < self._deadline - _TIMING_SECONDS / 2:
                 with contextlib.suppress(CheckFailed):  # as where the profiler may not read the GPU
-                    details = self._ask(process, entrant.profile_call)
+                    details = self._ask(process, contender_process.profile_call)
                     case = f"profile/{process.target.name}/{process.name}"
                     yield _part(process.target, process.name), Result(case, "passed", details=details)
 
