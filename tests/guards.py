@@ -27,7 +27,7 @@ from _pytest.runner import runtestprotocol
 
 ROOT = Path(__file__).parents[1]
 GUARDED = sorted(path for folder in ("patterns", "passes") for path in (ROOT / "fxfuse" / folder).rglob("*.py"))
-TESTS = ["tests/near_misses", "tests/patterns", "tests/passes"]
+TESTS = ["tests/near_misses", "tests/patterns", "tests/passes", "tests/usage/test_report.py"]
 MAX_UNNOTICED = 20
 TRIES_WITH_A_REASON = 5  # a guard that only saves time may refuse in every test
 LONGEST_TEST_S = 300

@@ -50,6 +50,9 @@ TABLE = {
     Outcome("the softmax runs over axis 1, not over the keys"): {
         "shifted along the queries": lambda m, q, k, v: keys_first(q, k, v, lambda s: s.max(2, True).values),
         "shifted by a maximum without its axis": lambda m, q, k, v: keys_first(q, k, v, lambda s: s.max(1).values),
+        "shifted by a maximum that gains another axis": lambda m, q, k, v: keys_first(
+            q, k, v, lambda s: s.max(1).values.unsqueeze(2)
+        ),
     },
 }
 
