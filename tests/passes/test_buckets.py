@@ -21,7 +21,7 @@ def chain(a, b, c, x, early=lambda a, first: first, late=lambda kept: kept):
     [
         pytest.param({}, 3, id="control"),
         pytest.param({"early": lambda a, first: first + 1, "late": torch.relu_}, 2, id="a tensor that is written"),
-        pytest.param({"early": lambda a, first: a.t()}, 2, id="a view of a parameter"),
+        pytest.param({"early": lambda a, first: a.permute(1, 0)}, 2, id="a view of a parameter"),
         pytest.param({"early": lambda a, first: first[first > 0]}, 2, id="a size that depends on values"),
     ],
 )
@@ -30,6 +30,7 @@ def test_no_cut_is_crossed_by_a_value_that_a_piece_cannot_return(steps, pieces):
     gm = make_fx(lambda *given: chain(*given, **steps), pre_dispatch=True, tracing_mode="fake")(*inputs)
     for place, node in enumerate(gm.graph.find_nodes(op="placeholder")):
         node.meta["is_parameter"], node._dynamo_source = place < 3, None
+    gm._param_name_to_source = {}  # which Dynamo's graphs have
     cut, count = cut_into_buckets(gm, inputs, inputs[0].nbytes, inputs[0].nbytes)
     assert count == pieces
     assert_same(cut(*inputs), chain(*inputs, **steps))

@@ -25,9 +25,9 @@ _DEPENDENT_LAUNCH = dict.fromkeys(("gdc_wait", "gdc_launch_dependents"), lambda 
 
 
 def run(source, grid, arguments):
-    """`arguments` are by name, with addresses for pointers."""
+    """`arguments` are by name. Each is an `Argument`, or a tuple of those."""
     function = source.fn.fn
-    typed = {name: _typed(value, source.signature.get(name, "constexpr")) for name, value in arguments.items()}
+    typed = {name: _typed(argument) for name, argument in arguments.items()}
     with TRITON_LOCK, contextlib.ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
@@ -45,11 +45,14 @@ def run(source, grid, arguments):
         triton_api._interpreted(function)[grid](**typed)
 
 
-def _typed(value, kind):
+def _typed(argument, in_tuple=False):
     """The interpreter would take an address for an integer, and choose an integer's width by its value."""
-    if kind == "constexpr" or value is None:
-        return value
-    dtype = tl.str_to_ty(kind, None)
+    if isinstance(argument, tuple):
+        return getattr(argument, "_make", tuple)([_typed(each, in_tuple=True) for each in argument])
+    value = argument.value
+    if argument.kind == "constexpr" or value is None:
+        return tl.constexpr(value) if in_tuple and value is not None else value
+    dtype = tl.str_to_ty(argument.kind, None)
     return tl.tensor(Handle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 
 

@@ -1,9 +1,17 @@
 """Gives values to Triton's launches, Inductor's included: the kernel's source runs in the interpreter."""
 
 import functools
+import itertools
+from dataclasses import dataclass
 
 from tests.simgpu import DRY
 from tests.simgpu.streams import enqueue
+
+
+@dataclass(frozen=True)
+class Argument:
+    value: object
+    kind: str
 
 
 def install():
@@ -28,12 +36,23 @@ def install():
 
 
 def _as_compiled(source, arguments):
-    """What the compiled code sees: an address for a tensor, and the constants that it was specialised on."""
-    seen = {}
-    for index, (name, argument) in enumerate(zip(source.fn.arg_names, arguments, strict=False)):
+    """What the compiled code sees: each value with its type, and the constants that it was specialised on.
+
+    A pointer's value is its address. The types of a tuple's items are a tuple of the same class.
+    """
+
+    def seen(path, argument, kind):
+        if path in source.constants:
+            return Argument(source.constants[path], "constexpr")
+        if isinstance(kind, tuple):
+            items = [seen((*path, place), *pair) for place, pair in enumerate(zip(argument, kind, strict=True))]
+            return getattr(kind, "_make", tuple)(items)
         value = argument.data_ptr() if hasattr(argument, "data_ptr") else argument
-        for attribute, divisor in source.attrs.get((index,), ()):
-            if attribute == "tt.divisibility" and (index,) not in source.constants and value % divisor:
+        for attribute, divisor in source.attrs.get(path, ()):
+            if attribute == "tt.divisibility" and value % divisor:
+                name = source.fn.arg_names[path[0]]
                 raise RuntimeError(f"{source.name} was compiled for a {name} that {divisor} divides, and got {value}")
-        seen[name] = value
-    return seen | {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
+        return Argument(value, kind)
+
+    pairs = enumerate(itertools.zip_longest(source.fn.arg_names, arguments[: len(source.fn.arg_names)]))
+    return {name: seen((index,), given, source.signature.get(name, "constexpr")) for index, (name, given) in pairs}

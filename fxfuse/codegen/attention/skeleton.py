@@ -186,7 +186,7 @@ def attention(
     begin, end = low // SHAPE.keys, (high + SHAPE.keys - 1) // SHAPE.keys
     if SPLITS > 1:
         share = (tl.maximum(end - begin, 0) + SPLITS - 1) // SPLITS
-        begin += split * share
+        begin = split * share + begin
         end = tl.minimum(end, begin + share)
     solid_begin = tl.minimum(tl.maximum((solid_low + SHAPE.keys - 1) // SHAPE.keys, begin), end)
     solid_end = tl.maximum(tl.minimum(solid_high // SHAPE.keys, end), solid_begin)
