@@ -35,10 +35,10 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Importing torch takes seconds, which `fxfuse --help` should not wait for."""
+    """Imports a public name on first use, so that `fxfuse --help` does not wait seconds for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'fxfuse' has no attribute {name!r}")
-    state = random.getstate()  # rich draws from it on import, which would shift a seeded program's numbers
+    state = random.getstate()  # importing rich draws random numbers, which would shift a seeded program's
     try:
         found = getattr(importlib.import_module(f"fxfuse.{_MODULES.get(name, 'api')}"), name)
     finally:

@@ -83,13 +83,13 @@ def restore(model: Model) -> Model:
 
 
 def is_optimized(model: torch.nn.Module) -> bool:
-    """False also if `forward` has been replaced since `optimize`, by something that does not call it."""
+    """Returns whether `model` is optimised, and its `forward` has not since been replaced by one that bypasses ours."""
     _check_module(model)
     return optimization_of(model) is not None and not any(map(is_bypassed, _outermost(model)))
 
 
 def report(model: torch.nn.Module) -> Report:
-    """What has been compiled for an optimised model so far."""
+    """Returns a report of what has been compiled for an optimised model so far."""
     _check_module(model)
     if abilities.why_not(abilities.FUSING):
         return Report(abilities.usable(Options())[1])
@@ -103,7 +103,7 @@ def report(model: torch.nn.Module) -> Report:
 def explain(
     model: torch.nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> Report:
-    """What `optimize` would fuse in `model(*args, **kwargs)` at inference. Runs no kernel and needs no GPU."""
+    """Reports what `optimize` would fuse in `model(*args, **kwargs)` at inference. Runs no kernel and needs no GPU."""
     _check_model(model)
     parsed, remarks = abilities.usable(Options.parse(options, to_run=False), to_run=False)
     if parsed is None:
@@ -114,7 +114,7 @@ def explain(
 
 
 def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> GraphModule:
-    """The pass alone, for a graph from Dynamo, `torch.export` or `symbolic_trace`.
+    """Fuses a graph from Dynamo, `torch.export` or `symbolic_trace`, and returns it without compiling it.
 
     `gm` is not changed, and the result reads its weights. If nothing fuses, the result is `gm` itself.
     """
@@ -139,12 +139,12 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
 
 
 def scaling_state(model: torch.nn.Module) -> dict[str, Any]:
-    """A copy of the amax histories of a model that is optimised with an `FP8Recipe`. `torch.save` can write it."""
+    """Returns a copy of the amax histories of a model optimised with an `FP8Recipe`. `torch.save` can write it."""
     return scaling.as_state(*_histories_and_shapes(model))
 
 
 def load_scaling_state(model: torch.nn.Module, state: Mapping[str, Any]) -> None:
-    """Replaces the model's amax histories with those from `scaling_state`, so that a run goes on as it would have."""
+    """Replaces the model's amax histories with those from `scaling_state`, so that training resumes exactly."""
     histories, shapes = _histories_and_shapes(model)
     scaling.load_state(histories, state, shapes)
 
@@ -177,7 +177,7 @@ def save(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def _histories_and_shapes(model: torch.nn.Module) -> tuple[scaling.Histories, scaling.Shapes]:
-    """Both go by the names in the outermost optimised model. A sharded parameter has the shape of the whole."""
+    """Returns the amax histories and the unsharded parameter shapes, by name in the outermost optimised model."""
     _check_module(model)
     optimization = optimization_of(model)
     if optimization is None or not isinstance(recipe := optimization.options.precision, FP8Recipe):
@@ -199,7 +199,7 @@ def _keywords(given: Any) -> dict[str, Any]:
 
 
 def _outermost(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """A container such as `ModuleList` is never called, so its children stand for it. So they do for DDP."""
+    """Yields `model`, and looks inside DDP and containers such as `ModuleList`, whose children are what runs."""
     yield model
     if type(model).forward is torch.nn.Module.forward or isinstance(model, DistributedDataParallel):
         for child in model.children():
@@ -208,7 +208,7 @@ def _outermost(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 def _detach_all(model: torch.nn.Module, *, keeps_packed: bool) -> None:
     optimized = {module: found for module in model.modules() if (found := optimization_of(module))}
-    for module, optimization in optimized.items():  # first, because this may run out of memory
+    for module, optimization in optimized.items():  # unpack first, because it may run out of memory
         if optimization.options.pack_weights and not keeps_packed:
             unpack(module)
     for module in optimized:

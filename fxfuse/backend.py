@@ -18,7 +18,7 @@ from fxfuse.options import Options
 def backend(
     gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`options` are fxfuse's own. `mode` is one of torch.compile's, and goes to Inductor with its CUDA graphs."""
+    """Compiles one graph. `options` are fxfuse's. `mode` is torch.compile's, for Inductor and its CUDA graphs."""
     parsed, _ = abilities.usable(Options.parse({"cuda_graphs": False, **(options or {})}))
     if parsed is None:
         return gm.forward

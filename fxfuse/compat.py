@@ -37,7 +37,7 @@ _DEFINED_IN = {
     "sharding.plan": ("Cut", "Form", "Projection", "Sizes", "Split"),
     "sharding.state": ("Ranks", "Shard"),
 }
-# Each module of version 0.1.0, and those that now have its names.
+# Maps each module of version 0.1.0 to the modules that now define its names.
 _MOVED = {
     "accuracy": ("runtime.accuracy",),
     "optimized": ("frontend.optimized",),
@@ -64,7 +64,7 @@ def stored(version: int, name: str) -> Callable[..., Any]:
 
 
 def picklable(thing: T) -> T:
-    """Decorates each class and function that a pickle of a model can hold."""
+    """Registers a class or function that a model's pickle may hold, so that it is pickled by name and not by path."""
     name = thing.__name__
     assert name in _DEFINED_IN[thing.__module__.removeprefix("fxfuse.")]
     if not isinstance(thing, type):
@@ -96,7 +96,7 @@ class _Stored:
 
 
 class _OldModules:
-    """An import hook. An old module imports nothing until one of its names is read."""
+    """An import hook that serves the module paths of version 0.1.0. It imports the new module on first use."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         is_old = name.startswith("fxfuse.") and name.removeprefix("fxfuse.") in _MOVED

@@ -38,7 +38,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], *, to_run: bool = True) -> Options:
-        """Checks what a user passed. Options that are not `to_run` may name kernels that this machine lacks."""
+        """Validates a user's options. If `to_run` is false, they may ask for kernels that this machine cannot run."""
         known = [field.name for field in fields(cls)]
         for name, value in given.items():
             if name not in known:

@@ -16,11 +16,11 @@ _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF
 
 
 def check_unused(files: Files, targets: Mapping[str, Tensor], unused: Sequence[str]) -> None:
-    """A tensor that is stored with a weight, as a scale, a bias or an adapter is, changes what its layer computes.
+    """Raises if an unused key, such as a scale, a bias or an adapter, belongs to a weight that is being loaded.
 
-    `targets` has the model's tensor for each key that is read.
+    Dropping it would change what the layer computes. `targets` maps each key that is read to the model's tensor.
     """
-    owners: dict[str, str] = {}  # by the start that the keys of such tensors have
+    owners: dict[str, str] = {}  # from a key prefix to the weight that such keys belong to
     for key, target in targets.items():
         if isinstance(target, Parameter):
             starts = [key.removesuffix("weight")] if key.endswith(".weight") else [f"{key}.", f"{key}_"]
@@ -34,7 +34,7 @@ def check_unused(files: Files, targets: Mapping[str, Tensor], unused: Sequence[s
 
 
 def check_casts(files: Files, targets: Mapping[str, Tensor], unused: Sequence[str]) -> None:
-    """One float format may be rounded to another. Any other cast must keep the values, and they must not be codes."""
+    """Raises if loading would cast quantised codes or lose values. Rounding one float format to another is allowed."""
     for key, target in targets.items():
         stored, is_float = files.dtypes[key], target.dtype in _FLOATS.values()
         if is_float and stored in _FLOATS:
@@ -55,7 +55,7 @@ def warn_unused(files: Files, unused: Sequence[str]) -> None:
 
 
 def are_equal(a: Tensor, b: Tensor) -> bool:
-    """The comparison of bytes makes a NaN equal to its copy."""
+    """Like `torch.equal`, but identical bytes always count as equal, so that a NaN equals its copy."""
     return torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8)) or torch.equal(a, b)
 
 

@@ -17,7 +17,7 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Files:
-    """`path` is a file, an index, a folder with either, or the id of a model on the Hub."""
+    """The files of a safetensors checkpoint. `path` is a file, an index, a folder with either, or a Hub id."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
@@ -38,12 +38,12 @@ class Files:
             self._places |= dict.fromkeys(shapes, file)
 
     def read(self, key: str, split: Split | None = None, rank: int = 0) -> Tensor:
-        """A copy. The file is mapped anew each time, or all that has been read would stay resident."""
+        """Returns a copy of a tensor or of a rank's shard. The file is remapped, or all reads would stay resident."""
         with safe_open(self._places[key], "pt") as opened:
             return opened.get_tensor(key).clone() if split is None else split.take(opened.get_slice(key), rank)
 
     def config(self, name: str) -> dict[str, Any] | None:
-        """The JSON file `name` beside the weights. A file that `from_pretrained` would not open has none."""
+        """Returns the JSON file `name` beside the weights, or None if `from_pretrained` would not find it."""
         path = Path(self.path).expanduser()
         if not _is_local(self.path):
             file = _downloaded_if_there(self.path, name)
@@ -55,7 +55,7 @@ class Files:
 
 
 def _is_local(path: str) -> bool:
-    """A Hub id is one or two names, the first of which is no folder here."""
+    """Returns False if `path` looks like a Hub id: one or two names, the first of which does not exist here."""
     parts = Path(path).parts
     is_odd = len(parts) not in (1, 2) or path.startswith((".", "~")) or path.endswith((".safetensors", ".json"))
     return is_odd or os.path.exists(parts[0])

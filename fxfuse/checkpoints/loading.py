@@ -31,13 +31,13 @@ from fxfuse.weights.freeing import put_quantised
 from fxfuse.weights.meta_device import lift_guards
 from fxfuse.weights.quantised import FORMATS, is_freed, note_peaks
 
-KEYS = "_fxfuse_keys"  # on a loaded model: the checkpoint's key for each name, under which `save` writes it back
-_UNSET = -(2**7) + 3  # fits every signed dtype
+KEYS = "_fxfuse_keys"  # an attribute of a loaded model: the checkpoint's key for each name, which `save` reuses
+_UNSET = -(2**7) + 3  # marks a buffer as not yet computed, and fits every signed dtype
 
 
 @dataclass(frozen=True)
 class Held:
-    """One tensor of a model, under all its `names`."""
+    """One tensor of a model, with all the `names` under which it is tied."""
 
     tensor: Tensor
     names: list[str]
@@ -51,7 +51,7 @@ class Held:
 
 @dataclass(frozen=True)
 class _Reader:
-    """How to get this rank's part of a tensor. One that `is_untied` becomes a tensor of its own."""
+    """Reads this rank's shard of one tensor. If it `is_untied`, the result becomes a new tensor of its own."""
 
     held: Held
     read: Callable[[], Tensor]
@@ -92,7 +92,7 @@ def load(model: Module, path: str | os.PathLike[str]) -> None:
             readers, keys = _readers(model, files, rank)
             axes = weights_to_free(model) if any(reader.held.tensor.is_meta for reader in readers) else {}
         try:
-            # A rank holds one tensor at a time beside the model. Those that a failure cannot take back come last.
+            # Tensors are read one at a time. In-place writes come last, because a failure cannot undo them.
             for reader in sorted(readers, key=lambda reader: not reader.is_new):
                 _fill(model, reader, device, axes.get(reader.held.names[0]), ranks)
         except BaseException:
@@ -108,7 +108,7 @@ def load(model: Module, path: str | os.PathLike[str]) -> None:
 
 
 def _fill(model: Module, reader: _Reader, device: torch.device, channels: int | None, ranks: Ranks | None) -> None:
-    """A weight with an axis of output `channels` is quantised as it arrives."""
+    """Reads one tensor into the model. If `channels` gives its output axis, it is quantised as it arrives."""
     held = reader.held
     old, axis = held.tensor, summed_axis_in(model, held.names[0])
     with all_or_none(ranks):
@@ -140,7 +140,7 @@ def _cast(reader: _Reader, device: torch.device) -> Tensor:
 
 
 def _overwritten(tensor: Tensor, values: Tensor) -> Tensor:
-    """It stays the same object even if its dtype changes, because an optimiser may hold it."""
+    """Writes `values` into `tensor`, which stays the same object even with a new dtype: an optimiser may hold it."""
     if tensor.dtype == values.dtype:
         return tensor.copy_(values)
     gradient, tensor.grad, tensor.data = tensor.grad, None, values
@@ -155,7 +155,7 @@ def _put(model: Module, held: Held, tensor: Tensor) -> None:
 
 
 def _readers(model: Module, files: Files, rank: int) -> tuple[list[_Reader], dict[str, str]]:
-    """Also returns the checkpoint's key for each name, unless transformers converts some tensors."""
+    """Checks the checkpoint, and returns its readers and each name's key. The keys are empty if any is converted."""
     saved = saved_tensors(model)
     sources = sources_of(model, files, saved)
     targets = {key: saved[name] for name, source in sources.items() for key in source.keys}
@@ -201,7 +201,7 @@ def _readers(model: Module, files: Files, rank: int) -> tuple[list[_Reader], dic
 
 
 def _ties(model: Module, held: Held, sources: Mapping[str, Source], dtype: torch.dtype) -> dict[str, list[str]]:
-    """The names to read, each with the names that get its values.
+    """Maps each name to read to the tied names that get its values.
 
     A name whose values differ from the first's is untied. Whole tensors are compared, so that all ranks decide alike.
     """
@@ -226,7 +226,7 @@ def _ties(model: Module, held: Held, sources: Mapping[str, Source], dtype: torch
 
 
 def _computed(model: Module, held: Held) -> Tensor | None:
-    """A whole buffer as transformers computes it, which it does on a copy of the module that has no weights."""
+    """Returns an unsharded buffer as transformers initialises it on a weightless copy of its module, or None."""
     path, _, name = held.names[0].rpartition(".")
     around = [model.get_submodule(".".join(path.split(".")[:depth])) for depth in range(path.count(".") + 2)]
     if not (owners := [module for module in around if derives_from(module, "PreTrainedModel")]):

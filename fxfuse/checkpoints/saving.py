@@ -110,7 +110,7 @@ def _named(model: Module, whole: Sequence[tuple[Held, Any]]) -> dict[str, Tensor
 
 
 def _gathered(held: Held, ranks: Ranks | None) -> Tensor | None:
-    """On the first rank, and there on the CPU."""
+    """Returns the whole tensor on the CPU of rank 0, and None on the other ranks."""
     own = held.tensor.dequantised() if isinstance(held.tensor, Quantised) else held.tensor.detach()
     if held.split is None or ranks is None:
         return own.cpu().contiguous() if ranks is None or ranks.rank == 0 else None
@@ -118,7 +118,8 @@ def _gathered(held: Held, ranks: Ranks | None) -> Tensor | None:
 
 
 def _batches(tensors: Sequence[Held], ranks: int) -> Iterator[list[Held]]:
-    """Whole layers, since transformers may join the tensors of one. A file adds at most half to what a rank holds."""
+    """Groups the tensors into files of whole layers, since transformers may join the tensors of a layer."""
+    # With several ranks, gathering one file should add at most half to the memory that a rank holds.
 
     def size(held: Held) -> int:
         return math.prod(held.shape) * held.tensor.element_size()
@@ -137,7 +138,7 @@ def _batches(tensors: Sequence[Held], ranks: int) -> Iterator[list[Held]]:
 
 
 def _move_in(staged: Path, folder: Path, *, clears: bool) -> None:
-    """Only now does an earlier checkpoint in the folder change. Its weights go, or they might be read for these."""
+    """Moves the staged files into `folder`. With `clears`, deletes older weight files, which might be read instead."""
     files = [file.relative_to(staged) for file in staged.rglob("*") if file.is_file()]
     for file in files:
         (folder / file).parent.mkdir(exist_ok=True)

@@ -33,7 +33,7 @@ def part(make: Callable[[], Tensor], split: Split | None, rank: int) -> Tensor:
 
 
 def sources_of(model: Module, files: Files, saved: Mapping[str, Tensor]) -> dict[str, Source]:
-    """For those of the model's `saved` tensors that the checkpoint holds."""
+    """Returns the source of each of the model's `saved` tensors that the checkpoint holds."""
     if not derives_from(model, "PreTrainedModel"):
         return {key: Source(files, [key], shape) for key, shape in files.shapes.items() if key in saved}
     from fxfuse.integrations.weights import renamed

@@ -28,7 +28,7 @@ _NO_GPU = "Without a GPU, timings of the CPU or of Triton's interpreter mean not
 
 
 class Contender:
-    """A model with inputs of its own, since a call may write to a cache."""
+    """One model under test, with its own copy of the inputs, since a call may write to a cache."""
 
     def __init__(self, model: Callable[..., Any], subject: Subject) -> None:
         self._model, self._pristine = model, (subject.args, subject.kwargs)
@@ -38,7 +38,7 @@ class Contender:
         return self._model(*self._inputs[0], **self._inputs[1])
 
     def rewind(self) -> None:
-        """In place unless a cache has grown, because a CUDA graph holds the addresses."""
+        """Restores the inputs, in place unless a cache has grown, because a CUDA graph holds their addresses."""
         now, then = dict(tensors_in(self._inputs)), dict(tensors_in(self._pristine))
         if [each.shape for each in now.values()] != [each.shape for each in then.values()]:
             self._inputs = copy.deepcopy(self._pristine)
@@ -90,7 +90,7 @@ def show_timings(
 
     where = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
     ending = [f"{counted(rounds, 'interleaved round')} on {where}. fxfuse's outputs match."]
-    if not on_gpu:  # where a replayed CUDA graph cannot hide the launches
+    if not on_gpu:  # on a GPU, a CUDA graph replay would hide the launches
         runs["fxfuse"].rewind()
         with launches() as launched:
             runs["fxfuse"]()

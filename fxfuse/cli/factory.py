@@ -25,7 +25,7 @@ def names_factory(text: str) -> bool:
 
 
 def call_factory(text: str) -> tuple[torch.nn.Module, Inputs | None]:
-    """The inputs are None where the factory returns a model alone."""
+    """Calls `file.py:factory`, and returns its model and its inputs, or None for those if it gives none."""
     file, _, name = (f"{text}:" if text.endswith(".py") else text).rpartition(":")
     path = Path(os.path.expanduser(file))
     if not os.path.isfile(path):
@@ -52,7 +52,7 @@ def call_factory(text: str) -> tuple[torch.nn.Module, Inputs | None]:
 
 
 def _import(path: Path) -> ModuleType:
-    # A name of its own, so that a file called torch.py or model.py displaces no module.
+    # The module gets a unique name, so that a file called torch.py or model.py displaces no other module.
     name = f"fxfuse_factory_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None

@@ -1,4 +1,4 @@
-"""What `--output` names. Nothing here imports torch, so a bad path is refused before any work is done."""
+"""Checks and writes the `--output` path. Nothing here imports torch, so a bad path is refused at once."""
 
 from __future__ import annotations
 

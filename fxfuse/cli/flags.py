@@ -56,7 +56,7 @@ class Request:
 
     @property
     def dtype_name(self) -> str | None:
-        """As torch spells it."""
+        """The dtype's name as torch spells it, such as float16 for fp16."""
         return _SHORT_DTYPES.get(self.dtype or "", self.dtype)
 
 
@@ -70,7 +70,7 @@ def checked_options(disable: list[str] | None, *, to_run: bool = True, **given: 
 
 
 def listed(values: list[str] | None) -> list[str]:
-    """Of a flag that may be repeated, or hold several values with commas between them."""
+    """Returns all values of a flag that may be repeated, or hold several values with commas between them."""
     return [value.strip() for each in values or () for value in each.split(",")]
 
 

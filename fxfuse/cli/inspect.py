@@ -43,7 +43,7 @@ def show_fusions(
     costs = plan_costs(terminal, subject, ranks, own_inputs=names_factory(request.model)) if ranks else None
     found = traced(terminal, subject, options, dynamic=request.dynamic)
     remarks = selected(found.report().remarks, modules, rules)
-    # A step is not meant to run an encoder or a vision tower.
+    # A decode step is not meant to run an encoder or a vision tower, so those do not count against it.
     share = coverage([remark for remark in remarks if remark.rule != "untraced" or not subject.is_step])
     launches = by_layer(found.histories, subject.layers)
     if as_json:
@@ -79,7 +79,7 @@ def show_fusions(
 
 
 def _reruns(runs: Iterable[int]) -> list[str]:
-    """After a break inside a layer, all like layers share the graphs of the first."""
+    """Returns a note on the graphs that ran more than once, as identical layers' do after a graph break inside them."""
     again = [count for count in runs if count > 1]
     return [f"{counted(len(again), 'graph')} ran up to {max(again)} times, and each is counted once."] if again else []
 
@@ -104,5 +104,5 @@ def _totals(remarks: Sequence[Remark], share: float | None) -> list[str]:
 
 
 def _percent(share: float) -> str:
-    """Rounded down, so that 100% means all."""
+    """Formats `share` as a percentage, rounded down so that 100% means all."""
     return f"{math.floor(round(share * 1000, 6)) / 10:g}%"

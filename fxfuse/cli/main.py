@@ -33,7 +33,7 @@ def main() -> None:
 
 
 def _examples(*lines: str) -> str:
-    """`\\b` keeps the help formatter from rewrapping a paragraph."""
+    """Formats examples for `--help`. The `\\b` keeps the help formatter from rewrapping them."""
     return "\b\nExamples:\n" + "\n".join(f"  fxfuse {line}" for line in lines)
 
 

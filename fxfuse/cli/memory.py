@@ -1,4 +1,4 @@
-"""The tensor memory that a call takes, beyond the weights and the inputs."""
+"""Measures the tensor memory that a call takes, beyond the weights and the inputs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fxfuse.inspection.noise import no_stderr
 
 
 def held_bytes(device: torch.device) -> int:
-    """Between calls. A CUDA graph keeps its activations in a pool of its own, which only the reserved size shows."""
+    """Returns the GPU memory reserved between calls, which includes the activations in CUDA graphs' pools."""
     if device.type != "cuda":
         return 0
     torch.cuda.empty_cache()
@@ -23,7 +23,7 @@ def held_bytes(device: torch.device) -> int:
 
 
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
-    """The most that one call adds."""
+    """Returns the peak memory that one call of `run` allocates."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -22,7 +22,7 @@ _UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 
 @dataclass(frozen=True)
 class Costs:
-    """Counts for one forward call, of a token that passes every block."""
+    """The memory and traffic of a sharding plan, for one forward call in which a token passes every block."""
 
     ranks: int
     blocks: list[Block]

@@ -1,4 +1,4 @@
-"""From MODEL and its flags to a module and the inputs of one call."""
+"""Turns the MODEL argument and its flags into a module and the inputs of one call."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def pick_device(name: str | None) -> torch.device:
 
 
 def load_subject(terminal: Terminal, request: Request, device: torch.device) -> Subject:
-    """On `META` no weights are loaded, except by a factory, which runs as it is written."""
+    """Loads the model and its inputs. On `META` no weights are loaded, unless the user's factory loads them."""
     abilities.require(abilities.FUSING)
     dtype = getattr(torch, request.dtype_name) if request.dtype_name else None
     torch.manual_seed(0)
@@ -94,7 +94,7 @@ def load_subject(terminal: Terminal, request: Request, device: torch.device) -> 
 
 
 def traced(terminal: Terminal, subject: Subject, options: Options, *, dynamic: bool) -> Analysis:
-    """A failure of the pass itself is a remark, so what is raised here comes from the model."""
+    """Traces and analyses the model. A failing pass only gives a remark, so any exception is blamed on the model."""
     name = type(subject.model).__name__
     with (
         terminal.progress(f"Tracing {name}"),
@@ -106,7 +106,7 @@ def traced(terminal: Terminal, subject: Subject, options: Options, *, dynamic: b
 
 
 def _after_prefill(terminal: Terminal, subject: Subject) -> Subject:
-    """No config gives the shape of every model's cache, so the model fills one, if need be with fake tensors."""
+    """Returns `subject` as a decode step. No config gives every cache's shape, so the model itself fills one."""
     model, _, prompt, mode = stand_ins(subject.model, (), subject.kwargs)
     with (
         terminal.progress("Filling the cache"),
@@ -132,7 +132,7 @@ def _from_checkpoint(terminal: Terminal, request: Request, device: torch.device,
 
 
 def _check_memory(shell: torch.nn.Module) -> None:
-    """Or else the system would kill the process minutes later, without a word."""
+    """Refuses weights that exceed this machine's memory, or the system would kill the process minutes later."""
     needed, present = sum(parameter.nbytes for parameter in shell.parameters()), psutil.virtual_memory().total
     if needed > present:
         raise BadInput(
@@ -175,7 +175,7 @@ def _from_factory(request: Request, device: torch.device, dtype: torch.dtype | N
             raise BadInput(f"--attention is for transformers models, and {kind} is not one", "Leave it out.")
         with as_bad_input(f"{kind} cannot use --attention {request.attention}", "Leave it out."):
             model.set_attn_implementation(request.attention)
-    # One that came optimised would be compared with itself.
+    # A model that is already optimised would be compared with itself.
     model = restore(model).eval()
     return (model if dtype is None else model.to(dtype)), inputs
 

@@ -1,4 +1,4 @@
-"""Where a command's words go, and how it ends."""
+"""A command's output, progress display, error messages and exit codes."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import as_text, printable, summary
 
 CHECK_FAILED, BAD_INPUT, INTERNAL_ERROR = 1, 2, 3
-QUIET_SECONDS = 10.0  # after which a log gets a line for the step that is under way
+QUIET_SECONDS = 10.0  # off a terminal, a step that takes longer than this prints a line
 _PIPE_WIDTH = 160
 
 
 class CheckFailed(Exception):
-    """The command did its work, and the answer is no."""
+    """The command ran, but what it checked did not pass."""
 
 
 class Terminal:
-    """Results go to stdout, and all else to stderr. A `str` is always plain text, never markup."""
+    """Prints results to stdout, and all else to stderr. A `str` is always plain text, never markup."""
 
     def __init__(self) -> None:
         self._out, self._err = _console(sys.stdout), _console(sys.stderr)
@@ -44,13 +44,13 @@ class Terminal:
             self.verbatim(as_text(item, _PIPE_WIDTH) + "\n")
 
     def paragraphs(self, *items: RenderableType | list[str]) -> None:
-        """A list holds the lines of one."""
+        """Prints `items` with a blank line between them. A list holds the lines of one paragraph."""
         for index, item in enumerate(items):
             for part in [*[""] * (index > 0), *(item if isinstance(item, list) else [item])]:
                 self.result(part)
 
     def source(self, text: str) -> None:
-        """Never wrapped or cropped, so that it can be copied."""
+        """Prints Python source. It is never wrapped or cropped, so that it can be copied."""
         from rich.syntax import Syntax
 
         if self._out.is_terminal:
@@ -69,7 +69,7 @@ class Terminal:
         self._err.print(printable(text), soft_wrap=True)
 
     def unseen(self, remarks: Iterable[Remark]) -> None:
-        """For the commands that do not list remarks."""
+        """Prints a notice for each failure or unfused graph in `remarks`, for the commands that do not list remarks."""
         for reason in dict.fromkeys(each.reason for each in remarks if each.kind == "failed" or each.rule == "graph"):
             self.notice(f"A part of the model is left out: {reason}")
 
@@ -78,7 +78,7 @@ class Terminal:
 
     @contextlib.contextmanager
     def progress(self, text: str) -> Iterator[None]:
-        """A spinner on a terminal, which is gone afterwards. Elsewhere one line, if the step takes long."""
+        """Shows a spinner on a terminal while the block runs. Elsewhere it prints one line, if the block takes long."""
         if self._err.is_terminal:
             with self._err.status(printable(text)):
                 yield
@@ -92,7 +92,7 @@ class Terminal:
 
 
 def table(*titles: str, numbers: tuple[str, ...] = ()) -> Table:
-    """In the look of `Report`. The columns named in `numbers` align on the right."""
+    """Returns an empty table in the style of `Report`. The columns named in `numbers` align on the right."""
     made = Table(box=None, pad_edge=False)
     for title in titles:
         made.add_column(title, overflow="fold", justify="right" if title in numbers else "left")
@@ -121,7 +121,7 @@ def command(*, debug: bool) -> Iterator[Terminal]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """torch logs a traceback before it raises, and transformers a page of advice. Both would bury a two-line error."""
+    """Silences logs and warnings. torch's tracebacks and transformers' advice would bury a two-line error."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

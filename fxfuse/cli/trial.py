@@ -46,14 +46,14 @@ def baseline_of(terminal: Terminal, subject: Subject) -> Baseline:
 
 
 def _widened(subject: Subject) -> tuple[Any, Any]:
-    """A copy of the inputs in fp32, the tensors inside a cache included."""
+    """Returns a copy of the inputs in fp32, including the tensors inside a cache."""
     inputs = subject.args, subject.kwargs
     floats = (tensor for _, tensor in tensors_in(inputs) if tensor.is_floating_point())
     return copy.deepcopy(inputs, {id(tensor): tensor.to(torch.float32, copy=True) for tensor in floats})
 
 
 def call(model: Callable[..., Any], subject: Subject) -> Any:
-    """On copies of the inputs and from one seed, since a call may write to a cache or draw random numbers."""
+    """Calls `model` on copies of the inputs with a fixed seed, since it may write to a cache or draw random numbers."""
     args, kwargs = copy.deepcopy((subject.args, subject.kwargs))
     torch.manual_seed(0)
     with torch.no_grad():
@@ -61,7 +61,7 @@ def call(model: Callable[..., Any], subject: Subject) -> Any:
 
 
 def twin(model: torch.nn.Module) -> torch.nn.Module:
-    """A copy with buffers of its own, on the very same parameters."""
+    """Returns a copy of `model` that shares its parameters, but has buffers of its own."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 

@@ -28,7 +28,7 @@ from fxfuse.runtime.schedules import Launch, launches
 
 def check_model(terminal: Terminal, request: Request, options: Options, device_name: str | None) -> None:
     device = pick_device(device_name)
-    abilities.usable(options)  # they are strict, so a moved name raises
+    abilities.usable(options)  # the options are strict, so a missing private name raises
     subject = load_subject(terminal, request, device)
     baseline = baseline_of(terminal, subject)
     findings = _audited(terminal, subject, options)
@@ -63,7 +63,7 @@ def check_model(terminal: Terminal, request: Request, options: Options, device_n
 
 
 def _audited(terminal: Terminal, subject: Subject, options: Options) -> list[Finding]:
-    """On a GPU this also tunes, so that the whole model's run launches only the schedules that were chosen."""
+    """Checks each rewrite against its original. On a GPU this also tunes, so later runs launch only the winners."""
     findings: list[Finding] = []
     with terminal.progress("Checking each rewrite"), contextlib.suppress(KernelRaised):
         analyse(subject.model, subject.args, subject.kwargs, options, runner=lambda each: Audit(each, findings).run)
@@ -73,7 +73,7 @@ def _audited(terminal: Terminal, subject: Subject, options: Options) -> list[Fin
 
 
 def _rewrites_table(findings: Sequence[Finding]) -> Table:
-    """Like layers share a row, which gives the worst of their errors."""
+    """Tabulates the findings. Identical layers share a row, which gives the worst of their errors."""
     alike: dict[tuple[str, str, bool], list[Finding]] = {}
     for finding in findings:
         host = finding.rewrite.remark
@@ -100,14 +100,14 @@ def _title(rewrite: Rewrite) -> str:
 
 
 def _rules(rewrite: Rewrite, options: Options) -> list[str]:
-    """Those that take the kernel away. What joined it, such as a norm, then gets one of its own."""
+    """Returns the rules to disable to remove this kernel. A step fused into it, such as a norm, then gets its own."""
     linears = {"projection", "mlp"}
     hosts = {each.rule for each in rewrite.use.remarks} & linears if rewrite.remark.rule in linears else set()
     return sorted({rewrite.remark.rule, *hosts, *options.disable})
 
 
 def _telling(comparisons: Sequence[Comparison]) -> list[Comparison]:
-    """Every failure, and the worst tensor of each other output: a cache alone holds two for each layer."""
+    """Returns every failure, and only the worst tensor of each other output, since a cache holds two for each layer."""
     outputs: dict[str, list[Comparison]] = {}
     for one in comparisons:
         outputs.setdefault(one.name.partition(".")[0], []).append(one)

@@ -1,4 +1,4 @@
-"""What fxfuse does without, where a release of torch or Triton has moved a private name that it needs."""
+"""Falls back to fewer features when a release of torch or Triton has moved a private name that fxfuse needs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ FILES = sorted(Path(names.__file__).parent.glob("*.py"))
 
 @dataclass(frozen=True, eq=False)
 class Ability:
-    """`fallback` holds the options that do without it."""
+    """A feature that depends on private names. `fallback` holds the option values that turn it off."""
 
     name: str
     fallback: Mapping[str, Any] = field(default_factory=dict)
@@ -52,9 +52,9 @@ def require(*abilities: Ability) -> None:
 
 
 def usable(options: Options, *, to_run: bool = True) -> tuple[Options | None, list[Remark]]:
-    """The options that can run, or None if the model must run as it is, and a remark on each ability that is lacking.
+    """Returns the options that this torch and Triton support, or None if nothing can be fused, and the remarks.
 
-    Each gives one warning in a process, or an error under `strict`.
+    Each missing feature gives one remark, and one warning per process. Under `strict` it raises instead.
     """
     wanted = {
         FUSING: True,

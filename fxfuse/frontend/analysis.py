@@ -26,16 +26,16 @@ from fxfuse.runtime.accuracy import tensors_in
 
 
 class Analysis(CompileLog):
-    """What one traced call showed."""
+    """The result of `analyse`: the log of one traced call, with each graph's history and number of runs."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model, quiet=True)
         self.histories: list[History] = []
-        self.runs: Counter[int] = Counter()  # of each graph, by its number
+        self.runs: Counter[int] = Counter()  # by graph number
 
 
 class _Finished(BaseException):
-    """Leaves the model's call. Not an `Exception`, so that no handler in the model takes it."""
+    """Aborts the model's call once it is traced. It is no `Exception`, so that the model cannot catch it."""
 
 
 def analyse(
@@ -48,11 +48,11 @@ def analyse(
     keeps_history: bool = False,
     runner: Callable[[History], Callable[..., Any]] | None = None,
 ) -> Analysis:
-    """A model that traces as one graph is not run at all. After a graph break, Python needs values to go on with, so
-    the pieces run on PyTorch's ops. Either way the model, the inputs and the random state stay as they were.
+    """Traces one call of `model` and runs the passes on its graphs. The model, inputs and random state are unchanged.
 
-    A model on the meta device has no values, so its report ends at the first graph break that needs one, and says so.
-    With a `runner`, each graph that the passes saw does run, as what that makes of its history.
+    A model that traces as one graph is not run at all. After a graph break Python needs values, so the pieces run on
+    PyTorch's ops. A model on the meta device has none, so its report ends at the first break that needs one. If
+    `runner` is given, each graph that the passes saw is run as `runner(history)`.
     """
     model, args, kwargs, mode = stand_ins(model, args, kwargs)
     found, entry = Analysis(model), own_entry()
@@ -116,7 +116,7 @@ def _finish(*_: Any) -> None:
 
 
 def _untraced(module: torch.nn.Module, captured: set[int], path: str = "") -> Iterator[Remark]:
-    """The outermost modules of whose weights the graph reads none, such as a vision tower that gets no image."""
+    """Yields a remark on each outermost module whose weights no graph reads, such as a vision tower with no image."""
     if (weights := list(module.parameters())) and captured.isdisjoint(map(id, weights)):
         size = counted(sum(weight.numel() for weight in weights), "parameter")
         yield Remark("declined", "untraced", path, "", f"the inputs do not reach its {size}, so it was not traced")
@@ -128,12 +128,12 @@ def _untraced(module: torch.nn.Module, captured: set[int], path: str = "") -> It
 def stand_ins(
     model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], *, fake: bool = False
 ) -> tuple[Any, Any, Any, Any]:
-    """Copies that share the parameters. With `fake`, or if any tensor has no values, all become fake ones.
+    """Returns copies of `model`, `args` and `kwargs` that share the parameters, and their fake mode or None.
 
-    Also returns the mode in which those run, or None.
+    If `fake` is set, or any tensor is a meta or fake one, all tensors in the copies are fake.
     """
     given = [leaf for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    held = [tensor for _, tensor in tensors_in((args, kwargs))]  # by a cache, for one
+    held = [tensor for _, tensor in tensors_in((args, kwargs))]  # such as those inside a KV cache
     attributes = private.tree_leaves([vars(module) for module in model.modules()])
     unregistered = [leaf for leaf in attributes if isinstance(leaf, torch.Tensor) and (fake or _has_no_values(leaf))]
     tensors = {id(t): t for t in (*model.parameters(), *model.buffers(), *unregistered, *given, *held)}.values()

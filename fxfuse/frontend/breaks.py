@@ -1,4 +1,4 @@
-"""Where Dynamo breaks a model's graph, and what no pattern gets to see because of that."""
+"""Records Dynamo's graph breaks, and the modules that they leave outside every graph."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _NEVER_FUSED = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 @dataclass
 class Breaks:
     places: list[GraphBreak] = field(default_factory=list)
-    _in_checkpoints: dict[str, None] = field(default_factory=dict)  # their sources
+    _in_checkpoints: dict[str, None] = field(default_factory=dict)  # the `file:line` of each
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -49,12 +49,12 @@ class Breaks:
 
 
 def own_weights(module: nn.Module) -> dict[int, int]:
-    """The number of axes of each parameter that a kernel might read, by its id. Those of submodules are left out."""
+    """Maps the id of each of the module's own parameters that a kernel might read to its number of axes."""
     return {} if isinstance(module, _NEVER_FUSED) else {id(p): p.dim() for p in module.parameters(recurse=False)}
 
 
 def uncaptured(weights: Mapping[str, Mapping[int, int]], captured: set[int]) -> list[Remark]:
-    """For the modules, by their paths, of whose `own_weights` none was an input of a graph."""
+    """Returns a remark on each module with no weight in `captured`. `weights` maps paths to `own_weights`."""
     return [
         Remark("declined", "projection" if max(own.values()) > 1 else "norm", path, "", _UNCAPTURED)
         for path, own in weights.items()

@@ -24,7 +24,7 @@ class CompileLog:
     def __init__(
         self, model: torch.nn.Module | None = None, *, quiet: bool = False, known: Iterable[Remark] = ()
     ) -> None:
-        """The `known` remarks have already been warned of. A `quiet` log gives no warnings."""
+        """`known` are remarks that the user has already been warned of. A `quiet` log gives no warnings."""
         self.weights = WeightState(model)
         self._remarks: Counter[Remark] = Counter(known)
         self._quiet = quiet
@@ -40,7 +40,7 @@ class CompileLog:
         self.note(remarks)
 
     def add_breaks(self, breaks: Iterable[GraphBreak]) -> None:
-        """Dynamo meets a break again in each function around it, so a line counts once."""
+        """Adds graph breaks, one per source line: Dynamo reports a break again for each function around it."""
         known = {each.source: each for each in self.breaks}
         for each in breaks:
             known.setdefault(each.source, each)

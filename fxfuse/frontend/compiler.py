@@ -30,12 +30,12 @@ _SHARES_MEMORY = "its inputs share memory, which they did not when it was compil
 
 @dataclass(eq=False)
 class Compiler:
-    """Fuses each graph that Dynamo captures, and hands the rest of it on."""
+    """The Dynamo backend: fuses each graph, and hands the result to Inductor."""
 
     options: Options
     log: CompileLog
     inductor_settings: Mapping[str, Any] = field(default_factory=dict)
-    entry: CodeType | None = None  # of the function through which `optimize` calls a model
+    entry: CodeType | None = None  # the code of the function through which `optimize` calls a model
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         buckets = ddp.take_over_buckets()
@@ -46,11 +46,11 @@ class Compiler:
             inputs = [each for place, each in enumerate(example_inputs) if place not in extra_inputs.dropped]
             inputs += added[len(inputs) :]
         if self.options.precision and self.entry and not private.is_whole_frame(gm, self.entry):
-            # Layers would otherwise share this graph, and with it the choice of what keeps its precision.
+            # Without identity guards, all layers would share this graph, and so its choice of weights to quantise.
             for node, given in zip(gm.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
                 if isinstance(given, torch.nn.Parameter):
                     private.guard_identity(node)
-        # A replay would overwrite what the last call has saved for its backward pass.
+        # A CUDA graph replay would overwrite the tensors that the last call saved for its backward pass.
         options = replace(self.options, cuda_graphs=False) if outcome.trains else self.options
         replayed = with_cuda_graphs(gm, fused, options, self.log.note, self.entry)
         cut, pieces = fused, 1
@@ -70,7 +70,7 @@ class Compiler:
         if self.options.pack_weights and outcome.uses:
             specs = {use.op.overload: use.op.spec for use in outcome.uses}
             outcome.remarks += pack(fused, inputs, specs, self.log.weights.model, strict=self.options.strict)
-        # Only now, because Dynamo may have restarted on this graph.
+        # The graph is logged last, because Dynamo may abandon it and restart in any step above.
         self.log.add_graph(outcome.remarks, outcome.uses, pieces)
         compiled = self.log.watched(compiled)
         if private.needs_gradients(gm):
@@ -84,7 +84,7 @@ class Compiler:
     def _with_fallback(
         self, compiled: Callable[..., Any], gm: GraphModule, kept_apart: Sequence[int]
     ) -> Callable[..., Any]:
-        """Runs the original graph in a call that breaks an assumption which Dynamo does not guard."""
+        """Wraps `compiled`, to fall back to `gm` in a call that breaks an assumption which Dynamo does not guard."""
         log, original = self.log, run_eagerly(gm)
 
         def run(*args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Runs each call of one method on its graphs, and decides what happens where there is none yet."""
+"""Runs each call of one method on its compiled graphs. On a cache miss, it compiles or falls back to eager."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ from fxfuse.runtime.tuning.progress import waits
 from fxfuse.weights.meta_device import check_loaded
 
 RECOMPILE_LIMIT = 64  # for each function of each model
-# Dynamo guards the length of a list that a hook appends to, so each graph serves one call. This many give that away.
+# A hook that appends to a list recompiles on every call, since Dynamo guards the length. We give up after this many.
 MAX_HOOK_RECOMPILES = 4
-# A model that cuts images into windows takes minutes to trace for any height and width, and most only ever see one.
+# The first graphs fix an image's size: tracing a windowed model for any size takes minutes, and most see only one.
 FIXED_IMAGE_GRAPHS = 8
-# Random numbers must be eager's, for a seed to mean what it meant.
+# Inductor must draw the same random numbers as eager mode does for the same seed.
 _INDUCTOR_SETTINGS = {"fallback_random": True}
 
 
@@ -44,7 +44,7 @@ def call(model: torch.nn.Module, method: Callable[..., Any] | None, args: Any, k
 
 
 def own_entry() -> types.FunctionType:
-    """`call` with its own code object, on which Dynamo keeps graphs."""
+    """Returns a copy of `call` with a code object of its own, since Dynamo caches graphs per code object."""
     return types.FunctionType(call.__code__.replace(), call.__globals__, call.__name__)
 
 
@@ -53,35 +53,35 @@ def graph_remark(kind: Kind, reason: str) -> Remark:
 
 
 class _Retry(Exception):
-    """Another thread was compiling, perhaps the very graph that this call needs."""
+    """Restarts a call that waited for another thread's compilation, which may have made the graph that it needs."""
 
 
 class _NotAnImage(BaseException):
-    """Ends a trace that has fixed the sizes of something else. Dynamo would take an `Exception` for a failure."""
+    """Aborts a trace that fixed the sizes of a non-image. Dynamo would take an `Exception` for a failure."""
 
 
 @dataclass
 class _PendingCall:
-    """What one call has added. It is kept only if the call succeeds, or one bad input would slow all later ones."""
+    """What one call has compiled or skipped. It is kept only if the call succeeds, so bad input slows no later call."""
 
     graphs_before: int
-    # The thread's `waits`, less the clock. The whole call counts as one, since its kernels compile as they first run.
+    # The thread's compile time, less the clock. The whole call counts, since its kernels compile as they first run.
     waits_offset: float = field(default_factory=lambda: waits.seconds - time.monotonic())
     graphs: list[frames.Graph] = field(default_factory=list)
     skipped: list[types.CodeType] = field(default_factory=list)
     failed: dict[types.CodeType, Exception] = field(default_factory=dict)
     breaks: Breaks = field(default_factory=Breaks)
-    images: list[torch.Tensor] = field(default_factory=list)  # of the frame that is being traced
-    # By id: the weights of each module whose `forward` was a frame of its own, and the inputs of the graphs that ran.
+    images: list[torch.Tensor] = field(default_factory=list)  # the inputs whose sizes the current trace fixes
+    # By id: the weights of each module whose `forward` Dynamo met as a frame, and the inputs of the graphs that ran.
     weights: dict[int, dict[int, int]] = field(default_factory=dict)
     captured: set[int] = field(default_factory=set)
 
 
 @dataclass(eq=False)
 class _Compiler(Compiler):
-    """Also adds what each graph shows to the pending of the call."""
+    """A `Compiler` that also checks the guess of which inputs are images, and records the inputs of partial graphs."""
 
-    pending: dict[int, _PendingCall] = field(default_factory=dict)  # by thread
+    pending: dict[int, _PendingCall] = field(default_factory=dict)  # by thread id
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         ddp.take_over_buckets()  # so that `gm` is the whole graph
@@ -101,7 +101,10 @@ class _Compiler(Compiler):
 
 
 class Dispatcher:
-    """`recompiling` holds the ids of the modules around hooks that no graph can hold. A model's methods share it."""
+    """Runs one method of a model under Dynamo, and keeps its graphs and recompile counts.
+
+    A model's dispatchers share `recompiling`, the ids of the modules whose hooks recompile on every call.
+    """
 
     def __init__(self, model: torch.nn.Module, options: Options, log: CompileLog, recompiling: set[int]) -> None:
         self._model, self._log, self._recompiling = weakref.ref(model), log, recompiling
@@ -112,7 +115,7 @@ class Dispatcher:
         self._compiled: Counter[types.CodeType] = Counter()
         self._verdicts: dict[types.CodeType, Verdict] = {}
         self._pending = self._compiler.pending
-        self._recompiles = 0  # of calls with these hooks that left a new graph of their own unfit for the same call
+        self._recompiles = 0  # the calls in a row whose new graph failed its own guards straight afterwards
         self._guards: list[Any] = []
         weakref.finalize(self, frames.forget, self._entry.__code__, self._guards).atexit = False
 
@@ -137,10 +140,10 @@ class Dispatcher:
             return output
 
     def _watch(self, model: torch.nn.Module) -> tuple[HookPlaces, frames.Converter]:
-        """Each arrangement of hooks has its own graphs, so hooks that come and go compile only once."""
+        """Returns the model's current hooks and their graph cache. Hooks that come and go thus compile only once."""
         hooks = HookPlaces(model)
         if hooks.places not in self._converters:
-            # Dynamo's caches keep the converter, which must not keep this object.
+            # Dynamo's caches keep the converter alive, so it must refer to this object weakly.
             on_frame = functools.partial(Dispatcher._on_frame, cast(Dispatcher, weakref.proxy(self)))
             self._converters.setdefault(hooks.places, frames.Converter(self._compiler, on_frame))
         return hooks, self._converters[hooks.places]
@@ -191,22 +194,22 @@ class Dispatcher:
         except Exception as error:
             if self._strict and frames.is_backend_failure(error):
                 raise
-            pending.failed[code] = error  # if the fault is the caller's, the frame now raises their own error
+            pending.failed[code] = error  # the frame now runs eagerly, and raises any error of the user's
             return SKIP_WITH_CALLEES
         if graph is None:
             pending.skipped.append(code)
-            return SKIP_WITH_CALLEES if is_entry else SKIP_FRAME  # the entry is skipped only if it raises, or is empty
+            return SKIP_WITH_CALLEES if is_entry else SKIP_FRAME  # Dynamo skips an entry that raises or is empty
         self._compiled[code] += 1
         pending.graphs.append(graph)
         self._guards.append(graph.guards)
         return graph.verdict
 
     def _trace(self, frame: Frame, is_entry: bool, pending: _PendingCall) -> frames.Graph | None:
-        """What may be an image is first traced at its size, which is quick. The graph then shows whether it is one."""
+        """Compiles `frame` with the sizes of likely images fixed, which is quick, and retries if one is no image."""
         pending.images = images.candidates(frame.arguments) if self._compiled[frame.code] < FIXED_IMAGE_GRAPHS else []
         while True:
             with contextlib.suppress(_NotAnImage), pending.breaks.recording():
-                # A piece after a graph break keeps its guards, because the call itself may have added a hook by then.
+                # A frame after a graph break keeps its hook guards, because the call may have added a hook by then.
                 return frame.compile(self._current[0].empty if is_entry else (), fixed=pending.images)
 
     def _commit(self, pending: _PendingCall, model: torch.nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Knows where a model has hooks, at a fraction of the cost of Dynamo's guards for that."""
+"""Detects changes to a model's hooks, at a fraction of the cost of Dynamo's guards for them."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from fxfuse.private import frames
 
 
 class HookPlaces:
-    """A graph that was traced with hooks in these `places` guards those hooks itself, but not the lack of others.
+    """Records which of a model's hook tables are filled (`places`), and checks cheaply that this still holds.
 
-    The model's own hooks run around `forward`, so they do not count.
+    Dynamo still guards the hooks that exist. The model's own hooks run outside `forward`, so they do not count.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
         named = list(model.named_modules(remove_duplicate=False))
-        # A submodule that is swapped in may bring hooks along, so the tree is watched too.
+        # A submodule that is swapped in may bring hooks along, so each module's table of children is checked too.
         self._tree = tree = [table for _, module in named if (table := frames.children_table(module))]
         self._versions = list(map(frames.version_of, tree))
-        # The table of a submodule that has been removed would keep its children's weights.
+        # The tables are dropped when a submodule is freed, or they would keep its children's weights alive.
         self._releases = [weakref.ref(module, lambda _: tree.clear()) for _, module in named]
 
         owners = {"": frames.global_hook_tables()} | {path: frames.hook_tables(module) for path, module in named[1:]}

@@ -1,4 +1,4 @@
-"""Tells images from other inputs of shape `[batch, 3, height, width]`, such as three heads, by what reads them."""
+"""Tells images from other inputs of shape `[batch, 3, height, width]`, such as three heads, by how they are used."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from fxfuse.private import tracing
 from fxfuse.private.ddp import traced_value
 
 _CHANNELS, _MIN_SIZE = 3, 16
-# Parts of the names of torch's ops. These work on windows of both axes.
+# Substrings of the names of the torch ops that work on two-dimensional windows.
 _WINDOWS = ("conv2d", "conv3d", "convolution", "pool2d", "im2col", "pixel_unshuffle", "interpolate", "grid_sample")
-# What these return is no longer the input, but features of it.
+# The search stops at these ops, because they return features and no longer the image.
 _PRODUCTS = ("linear", "matmul", "addmm", "bmm", "einsum", "attention", "embedding")
 _PATCHES_RANK = 6  # [batch, 3, rows, patch height, columns, patch width]
 
@@ -27,7 +27,7 @@ def candidates(arguments: Any) -> list[Tensor]:
 
 
 def confirmed(tensors: Sequence[Tensor], gm: GraphModule, inputs: Sequence[Any]) -> list[Tensor]:
-    """Those that a Dynamo graph cuts into windows or patches, or whose channels it takes for features."""
+    """Returns those `tensors` that `gm` cuts into windows or patches, or whose channels it multiplies by a matrix."""
     nodes = dict(zip(map(id, inputs), gm.graph.find_nodes(op="placeholder"), strict=True))
     return [tensor for tensor in tensors if id(tensor) in nodes and _is_read_as_image(gm, {nodes[id(tensor)]})]
 

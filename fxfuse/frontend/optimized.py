@@ -1,4 +1,4 @@
-"""What `optimize` sets on a module. They are attributes of the instance, so its class and `state_dict` stay."""
+"""The attributes that `optimize` sets on a module. They are on the instance, so its class and `state_dict` stay."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _by_key: weakref.WeakValueDictionary[str, Optimization] = weakref.WeakValueDicti
 
 @picklable
 class Optimization:
-    """One call of `optimize`, which a model shares with those of its submodules that are also called directly."""
+    """The state of one call of `optimize`. A model shares it with its submodules that are also called directly."""
 
     def __init__(self, options: Options) -> None:
         usable, self.remarks = abilities.usable(options)
@@ -48,7 +48,7 @@ class Optimization:
             frames.prepare_for_threads()
 
     def log_of(self, model: Module) -> CompileLog:
-        """Remarks name submodules from the first `model` that asks, which is the outermost."""
+        """Returns the shared log. Its module paths start at the first `model` passed, which is the outermost."""
         self.log = self.log or CompileLog(model, known=self.remarks)
         return self.log
 
@@ -60,12 +60,12 @@ class Optimization:
                 free(model, axes, FORMATS[str(self.options.precision)])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A deep copy or a pickle compiles for itself."""
+        """Leaves out the log, so that a deep copy or an unpickled model compiles afresh."""
         return type(self), (self.asked,), {"freeable": self.freeable}
 
 
 def optimization_of(module: Module) -> Optimization | None:
-    """None also for a model that was pickled optimised, and opened with a torch on which nothing can be fused."""
+    """Returns the module's `Optimization`, or None if it has none or was unpickled where nothing can be fused."""
     found = module.__dict__.get(_MARK)
     return found if found is not None and found.can_run else None
 
@@ -82,7 +82,7 @@ def attach(module: Module, optimization: Optimization, methods: Iterable[str]) -
 
 
 def detach(module: Module) -> None:
-    """An attribute that someone has wrapped since cannot be taken out. Without the mark, it only passes calls on."""
+    """Undoes `attach`. An attribute that someone else has since wrapped stays, but only passes its calls on."""
     own = vars(module)
     own.pop(_MARK, None)
     for name, attribute in list(own.items()):
@@ -96,7 +96,7 @@ def detach(module: Module) -> None:
 
 
 def is_bypassed(module: Module) -> bool:
-    """Whether the `forward` that `attach` set has since been replaced by one that does not call it."""
+    """Returns whether the `forward` that `attach` set has since been replaced by one that does not call it."""
 
     def is_ours(thing: object) -> bool:
         return isinstance(thing, OptimizedForward) and thing.model is module and thing.name == "forward"
@@ -108,7 +108,7 @@ def is_bypassed(module: Module) -> bool:
 
 @contextlib.contextmanager
 def unfused() -> Iterator[None]:
-    """Inside, this thread runs and traces optimised models as they were."""
+    """Makes this thread run and trace optimised models with their original code."""
     token = _unfused.set(True)
     try:
         yield
@@ -117,7 +117,7 @@ def unfused() -> Iterator[None]:
 
 
 class Attribute:
-    """Stands in for the method `name` of one module. `replaced` is what the instance itself had there, if anything."""
+    """Overrides the method `name` on one module. `replaced` is the instance attribute that it displaced, if any."""
 
     def __init__(self, model: Any, name: str, replaced: Callable[..., Any] | None = None) -> None:
         self.model, self.name, self.replaced = model, name, replaced
@@ -125,7 +125,7 @@ class Attribute:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """`inspect.signature` follows this, and `generate` reads the signature."""
+        """The original method. `inspect.signature` follows this attribute, and `generate` reads the signature."""
         if self.replaced is not None:
             return self.replaced
         method = getattr(type(self.model), self.name)
@@ -142,9 +142,9 @@ class Attribute:
 
 @picklable
 class OptimizedForward(Attribute):
-    """`forward`, or another method that is compiled in the same way."""
+    """Overrides `forward`, or another method of a module, and runs it compiled."""
 
-    __slots__ = ("_dispatchers",)  # or `functools.wraps` would hand the graphs to a wrapper, and to its copies
+    __slots__ = ("_dispatchers",)  # not in `__dict__`, or `functools.wraps` would share the graphs with a wrapper
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -158,7 +158,7 @@ class OptimizedForward(Attribute):
             return self.replaced(*args, **kwargs)
         return self._run(optimization, args, kwargs)
 
-    @torch.compiler.disable  # any other trace must call this, and not go through it
+    @torch.compiler.disable  # an outer trace must call this method, and not inline it
     def _run(self, optimization: Optimization, args: Any, kwargs: Any) -> Any:
         model, method = self.model, self.replaced if self.name == "forward" else self.__wrapped__
         if _unfused.get():
@@ -186,7 +186,7 @@ frames.skip_code(optimization_of.__code__)
 
 @torch.compiler.assume_constant_result
 def _is_inlined(key: str) -> bool:
-    """Whether the trace under way takes in a module of this optimisation, rather than break its graph there."""
+    """Returns whether the current trace should inline a module of the optimisation `key`, or else break there."""
     optimization, backend = _by_key[key], frames.tracing_backend()
     if _unfused.get() or (isinstance(backend, Compiler) and backend.options == optimization.options):
         return True
@@ -197,7 +197,7 @@ def _is_inlined(key: str) -> bool:
 
 @picklable
 class _Copier(Attribute):
-    """`copy.copy` would hand on the attributes, and with them calls to the first model. Here each copy gets its own."""
+    """Overrides `__reduce_ex__`, so that the overrides of a `copy.copy` call the copy and not the original model."""
 
     def __call__(self, protocol: int) -> Any:
         reduced = self.__wrapped__(protocol)

@@ -1,4 +1,4 @@
-"""What other libraries, and users, put around a module's `forward`."""
+"""Looks through the wrappers that other libraries, and users, put around a module's `forward`."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ _MAX_OBJECTS = 10_000
 
 
 def slot_of(module: Module, name: str) -> str:
-    """The attribute in which a stand-in for the method `name` runs, and also outlasts accelerate's hook."""
+    """Returns the attribute in which an override of the method `name` survives removal of accelerate's hook."""
     own = vars(module)
     is_hooked = name == "forward" and INSIDE_HOOK in own and reaches(module, lambda thing: thing is own[INSIDE_HOOK])
     return INSIDE_HOOK if is_hooked else name
 
 
 def reaches(module: Module, is_wanted: Callable[[object], bool]) -> bool:
-    """Whether the instance's `forward` is, or holds, a wanted object. A wrapper can only call what it holds."""
+    """Returns whether the instance's `forward` is, or refers to, a wanted object. If not, it cannot call one."""
     own = vars(module)
     waiting, seen = deque([own.get("forward")]), {id(module): module}
     while waiting and len(seen) < _MAX_OBJECTS:
@@ -37,7 +37,7 @@ def reaches(module: Module, is_wanted: Callable[[object], bool]) -> bool:
 
 
 def _held_by(function: FunctionType, attributes: Mapping[str, Any]) -> list[Any]:
-    """Of the globals, and of the module's `attributes`, only those that its code names."""
+    """Returns the objects that `function` refers to, including the globals and `attributes` that its code names."""
     tables = (function.__globals__, attributes)
     named = [table[name] for table in tables for name in function.__code__.co_names if name in table]
     return [function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function), *named]

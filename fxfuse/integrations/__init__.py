@@ -1,1 +1,1 @@
-"""What is particular to other libraries."""
+"""The code that is specific to other libraries, such as transformers and PEFT."""

@@ -25,7 +25,7 @@ _USE_FACTORY = "Pass a model of your own as file.py:factory."
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`model_class` is a model's class, or an Auto class that picks one."""
+    """A transformers checkpoint whose config has been read. `model_class` may be an Auto class."""
 
     name: str
     config: Any
@@ -34,19 +34,19 @@ class Checkpoint:
 
     @property
     def has_weights(self) -> bool:
-        """A Hub repository is taken to have them, and a config file by itself has none."""
+        """Whether there are weight files. A Hub repository is assumed to have them, and a lone config file has none."""
         folder = Path(self.name)
         return not folder.exists() or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
 
     def build(self, device: torch.device, dtype: torch.dtype | None, attention: str | None) -> Any:
-        """With freshly initialised weights, or none on the meta device."""
+        """Builds the model with freshly initialised weights, or with none on the meta device."""
         settings = self._settings(dtype or self.config.dtype or torch.float32, attention)
         construct = self.model_class.from_config if self._is_auto else self.model_class._from_config
         with as_bad_input(f"cannot build {self.name}", "Check its config.json, and --attention if given."), device:
             return construct(self.config, **settings).eval()
 
     def load(self, dtype: torch.dtype | None, attention: str | None) -> tuple[Any, list[str]]:
-        """On the CPU. Also returns the names of the weights that the checkpoint lacks, which are random."""
+        """Loads the model on the CPU. Also returns the names of the weights that were missing, and so are random."""
         settings = self._settings(dtype or "auto", attention)
         with as_bad_input(f"cannot load {self.name}", "Check its weight files, and --attention if given."):
             model, found = self.model_class.from_pretrained(
@@ -64,7 +64,7 @@ class Checkpoint:
 
 
 def open_checkpoint(name: str, *, trust_remote_code: bool = False) -> Checkpoint:
-    """Reads the config alone."""
+    """Reads and validates a checkpoint's config, without loading any weights."""
     fields = _config_fields(name)
     _check_depth(name, fields)
     model_type, own_code = fields.get("model_type"), fields.get("auto_map") or {}
@@ -83,7 +83,7 @@ def open_checkpoint(name: str, *, trust_remote_code: bool = False) -> Checkpoint
 
 
 def quantization_method(config: Any) -> str | None:
-    """`from_pretrained` applies a `quantization_config`, and a model that is built from the config alone ignores it."""
+    """Returns the quantisation method in `config`, or None. `from_pretrained` applies it, but not `from_config`."""
     for part in (config, config.get_text_config(decoder=True)):
         if isinstance(fields := getattr(part, "quantization_config", None), Mapping) and fields:
             # The oldest checkpoints of bitsandbytes name no method.
@@ -107,7 +107,7 @@ def _config_fields(name: str) -> dict[str, Any]:
 
 
 def _download_config(name: str) -> Path:
-    """The Hub client's own messages run to a paragraph."""
+    """Downloads config.json from the Hub, and turns the client's long errors into short ones."""
     try:
         return Path(hf_hub_download(name, transformers.CONFIG_NAME))
     except hub_errors.GatedRepoError as error:
@@ -133,7 +133,7 @@ def _download_config(name: str) -> Path:
 
 
 def _check_depth(name: str, fields: Mapping[str, Any]) -> None:
-    """On the raw fields, because a config class builds a list with an entry for each layer."""
+    """Refuses an absurd number of layers, before a config class builds a list with an entry for each."""
     for key, value in fields.items():
         if isinstance(value, Mapping):
             _check_depth(name, value)
@@ -147,7 +147,7 @@ def _check_depth(name: str, fields: Mapping[str, Any]) -> None:
 
 
 def _model_class(config: Any, own_code: dict[str, Any]) -> Any:
-    """The class that the weights were saved from, else the most likely head."""
+    """Returns the class that the weights were saved from, or else the Auto class with the most likely head."""
     saved = config.architectures or []
     autos = [auto for auto in own_code if auto.startswith("AutoModel") and hasattr(transformers, auto)]
     if autos:

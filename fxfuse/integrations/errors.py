@@ -1,4 +1,4 @@
-"""The error for a model that cannot be had as the user named it."""
+"""The error for a model, file or flag that the user has to correct."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from fxfuse.reports.text import summary
 
 
 class BadInput(Exception):
-    """The user's to fix: one line of cause, and one of remedy."""
+    """An error that the user can fix, with one line for its `cause` and one for its `remedy`."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(cause)
@@ -18,7 +18,7 @@ class BadInput(Exception):
 
 @contextlib.contextmanager
 def as_bad_input(cause: str, remedy: str) -> Iterator[None]:
-    """For calls into the user's code or files, which may raise anything, or even exit."""
+    """Turns any exception or exit inside into `BadInput`. It wraps calls into the user's code or files."""
     try:
         yield
     except BadInput:
@@ -28,7 +28,7 @@ def as_bad_input(cause: str, remedy: str) -> Iterator[None]:
 
 
 def _unwrapped(error: BaseException) -> BaseException:
-    """Dynamo wraps a model's error in a page about its own state."""
+    """Returns the model's own error from inside Dynamo's, which adds a page about Dynamo's state."""
     is_wrapped = type(error).__module__.startswith("torch._dynamo")
     while is_wrapped and (inner := error.__cause__ or error.__context__):
         error = inner

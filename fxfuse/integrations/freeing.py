@@ -1,4 +1,4 @@
-"""Finds the weights that `keep_weights=False` frees before the model's first call, so that none is held twice."""
+"""Finds the weights that `keep_weights=False` can free before the model's first call, to keep peak memory low."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from fxfuse.integrations.parts import derives_from
 
 
 def weights_to_free(model: torch.nn.Module) -> dict[str, int]:
-    """By name, each with the axis of its output channels. The model may be on the meta device.
+    """Traces `model`, which may be on the meta device, and maps each weight to free to its axis of output channels.
 
-    Empty where no inputs can be made up for a trace. The first call then shows which weights they are.
+    The result is empty if no inputs can be made up. The weights are then found and freed in the first call.
     """
     optimization = optimization_of(model)
     if optimization is None or not optimization.freeable or not derives_from(model, "PreTrainedModel"):

@@ -18,12 +18,12 @@ from fxfuse.private import tree_leaves
 
 DEFAULT_BATCH = 2
 DEFAULT_LENGTH = 16
-MAX_ELEMENTS = 2**28  # of one input
+MAX_ELEMENTS = 2**28  # in one input
 _DEFAULT_IMAGE_SIZE = 224
 
 
 def made_up_inputs(model: Any, batch: int | None = None, length: int | None = None) -> dict[str, Tensor]:
-    """Keyword inputs on the CPU, the same on every call. `length` counts tokens, or frames of audio."""
+    """Returns reproducible keyword inputs on the CPU. `length` counts tokens, or frames of audio."""
     config, main, batch = model.config, model.main_input_name, batch or DEFAULT_BATCH
     takes = inspect.signature(model.forward).parameters
     generator = torch.Generator().manual_seed(0)
@@ -67,7 +67,7 @@ def made_up_inputs(model: Any, batch: int | None = None, length: int | None = No
 
 @torch.no_grad()
 def decode_inputs(model: Any, prompt: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The inputs for the prompt's last token, as `generate` passes them. The model runs once, on the tokens before."""
+    """Fills a cache with all but the prompt's last token, and returns that token's inputs as `generate` passes them."""
     takes = inspect.signature(model.forward).parameters
     name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     cache_name = next((each for each in ("past_key_values", "cache") if each in takes), None)
@@ -94,7 +94,7 @@ def decode_inputs(model: Any, prompt: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def next_step(model: Any, prompt: Mapping[str, Tensor], output: Any) -> dict[str, Any] | None:
-    """The inputs for one more token, on the cache in a prompt's `output`. None if it has none."""
+    """Returns the inputs for one more token on the cache in the prompt's `output`, or None if there is no cache."""
     model = getattr(model, "get_base_model", lambda: model)()
     takes = inspect.signature(model.forward).parameters
     cache_name = next((each for each in ("past_key_values", "cache") if each in takes), None)
@@ -130,7 +130,7 @@ def _checked_length(model: Any, text: Any, length: int | None) -> int:
 
 
 def _padding_mask(batch: int, length: int, *, on_left: bool) -> Tensor:
-    """The first row is full and the others ragged, since a mask of ones would hide a kernel that ignores it."""
+    """Returns a mask with a full first row and shorter later ones. All ones would hide a kernel that ignores it."""
     lengths = torch.linspace(length, (length + 1) // 2, batch).long()
     mask = (torch.arange(length) < lengths[:, None]).long()
     return mask.flip(1) if on_left else mask

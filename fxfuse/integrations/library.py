@@ -1,4 +1,4 @@
-"""The transformers library itself: which models are its own, and what it draws on the screen."""
+"""Helpers that need transformers itself: recognising its models, and hiding its progress bars."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def is_transformers_model(model: object) -> bool:
 
 @contextlib.contextmanager
 def no_bars_in_a_pipe() -> Iterator[None]:
-    """Progress bars redraw a line, which in a log becomes hundreds."""
+    """Hides transformers' progress bars unless stderr is a terminal. In a log, each redraw would be a new line."""
     hide = transformers.logging.is_progress_bar_enabled() and not sys.stderr.isatty()
     if hide:
         transformers.logging.disable_progress_bar()

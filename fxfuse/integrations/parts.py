@@ -1,4 +1,4 @@
-"""Where transformers and its users enter a model other than through its `forward`. It does not import transformers."""
+"""Finds the methods other than `forward` through which a model is entered. It does not import transformers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _FEATURES = re.compile(r"get_\w+_features")
 
 
 def called_directly(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]:
-    """Each of transformers' models inside `model`, with the methods to compile.
+    """Maps each transformers model inside `model` to the names of its methods to compile.
 
     `generate` calls an encoder by itself, and a wrapper such as PEFT's leaves `generate` to the model inside it.
     """
@@ -27,7 +27,7 @@ def derives_from(thing: object, name: str) -> bool:
 
 
 def is_stock(thing: object) -> bool:
-    """Whether a class or a function, or an object's class, is transformers' own."""
+    """Returns whether a class or a function, or an object's class, is defined in transformers."""
     return str(getattr(thing, "__module__", "")).startswith("transformers.")
 
 

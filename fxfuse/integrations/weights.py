@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import GenerationConfig, conversion_mapping, core_model_loading
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-ReadConfig = Callable[[str], dict[str, Any] | None]  # a checkpoint's JSON file by its name, if it has one
+ReadConfig = Callable[[str], dict[str, Any] | None]  # returns a checkpoint's JSON file by name, or None
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Conversion:
 
 
 def renamed(model: Any, keys: Iterable[str], state: Mapping[str, Tensor]) -> tuple[dict[str, str], list[Conversion]]:
-    """The key for each of the model's names, and the conversions that make the others."""
+    """Returns the checkpoint's key for each of the model's names, and the conversions that build the other tensors."""
     transforms = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, core_model_loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, core_model_loading.WeightConverter)]
@@ -57,14 +57,14 @@ def renamed(model: Any, keys: Iterable[str], state: Mapping[str, Tensor]) -> tup
 
 
 def unexpected(model: Any, keys: Iterable[str]) -> set[str]:
-    """Those of the unused `keys` that the model does not declare harmless, as it does masks that it once saved."""
+    """Returns the unused `keys` that the model does not declare harmless, as it does for masks in old checkpoints."""
     info = SimpleNamespace(missing_keys=set(), unexpected_keys=set(keys))
     model._adjust_missing_and_unexpected_keys(info)
     return set(info.unexpected_keys)
 
 
 def loaded_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
-    """Some modules overflow in half precision, such as T5's `wo`, so transformers loads them in fp32."""
+    """Returns the dtype in which transformers loads `name`. Modules that overflow in half, like T5's `wo`, get fp32."""
     if not (plan := model._get_dtype_plan(dtype)):
         return dtype
     pattern, globs, _ = core_model_loading.build_glob_alternation(list(plan))
@@ -72,7 +72,7 @@ def loaded_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
 
 
 def quantisation(model: Any, read: ReadConfig) -> str | None:
-    """The method that a checkpoint's config names, unless `from_pretrained` has built the model's layers for one."""
+    """Returns the checkpoint's quantisation method, or None if it has none or the model was built for one."""
     fields = {} if _is_quantised(model) else read(CONFIG_NAME) or {}
     for config in (fields, *(each for each in fields.values() if isinstance(each, dict))):
         if settings := config.get("quantization_config"):
@@ -85,7 +85,7 @@ def _is_quantised(model: Any) -> bool:
 
 
 def generation_config(model: Any, read: ReadConfig) -> GenerationConfig | None:
-    """As `from_pretrained` chooses it. Its own reader takes a file with a byte order mark to be absent."""
+    """Returns the generation config that `from_pretrained` would choose. Unlike that, it accepts a byte order mark."""
     if not model.can_generate():
         return None
     if (fields := read(GENERATION_CONFIG_NAME)) is not None:
@@ -110,14 +110,14 @@ def as_saved(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def tied_copies(model: Any) -> dict[str, str]:
-    """The model's own table of the names that a checkpoint leaves out, each with the name that it is tied to."""
+    """Returns the model's own mutable table from each name that checkpoints omit to the name that it is tied to."""
     return getattr(model, "all_tied_weights_keys", None) or {}
 
 
 def save_configs(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    if not _is_quantised(model):  # it may be built from a quantised checkpoint's config, but its weights are plain
+    if not _is_quantised(model):  # the config may come from a quantised checkpoint, though the weights are plain
         vars(config).pop("quantization_config", None)
     config.save_pretrained(folder)
     if model.can_generate() and getattr(model, "generation_config", None) is not None:
@@ -126,6 +126,6 @@ def save_configs(model: Any, folder: Path) -> None:
 
 
 def fill_buffers(model: Any, module: torch.nn.Module) -> None:
-    """`module` is a stand-in for one of the model's, whose buffers no checkpoint holds, such as a rotary table."""
+    """Initialises the buffers that no checkpoint holds, such as a rotary table, in a copy of a submodule."""
     with torch.random.fork_rng([]), torch.no_grad():
         model._init_weights(module)

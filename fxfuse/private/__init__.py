@@ -36,8 +36,8 @@ ENCODER_LAYER = find("torch.ops.aten._transformer_encoder_layer_fwd")
 NATIVE_ATTENTION = find("torch.ops.aten._native_multi_head_attention")
 
 CONVERSION = "_apply"  # the method of a module behind `.to()`, `.cuda()` and `.half()`
-REPLICATION = "_replicate_for_data_parallel"  # the one through which `DataParallel` copies it
-# What every call reads from instances, where the source does not show whose attribute it is.
+REPLICATION = "_replicate_for_data_parallel"  # the method through which `DataParallel` copies a module
+# Private attributes that we read from instances. They are listed so that `names.used_in` finds and checks them.
 _ATTRIBUTES = (
     *(find("torch.Tensor._version"), find("torch.Tensor._base"), find("torch.ops.aten.add.Tensor._schema")),
     *(find("torch.nn.Module._apply"), find("torch.nn.Module()._modules")),
@@ -52,13 +52,13 @@ _ATTRIBUTES = (
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """Inside, no dispatch mode and no hook on saved tensors sees what runs."""
+    """Hides the ops inside from all dispatch modes and saved-tensor hooks."""
     with torch.utils._python_dispatch._disable_current_modes(), unsaved():
         yield
 
 
 def unsaved() -> contextlib.AbstractContextManager[Any]:
-    """A checkpoint around the caller would count the tensors that a trace saves, and miss them when it recomputes."""
+    """Turns off saved-tensor hooks, or an outer checkpoint would count a trace's tensors and miss them on recompute."""
     return torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()
 
 
@@ -67,7 +67,7 @@ def schema(op: Any) -> Any:
 
 
 def storage_of(tensor: Tensor) -> Hashable:
-    """A storage keeps one Python object for as long as it lives."""
+    """Returns an id of the tensor's storage. A storage keeps one Python object for as long as it lives."""
     return id(tensor.untyped_storage())
 
 
@@ -76,7 +76,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 
 def version_of(tensor: Tensor) -> int:
-    """Grows with each write that autograd sees. A tensor from inference mode keeps no count."""
+    """Returns autograd's count of the writes to `tensor`, or 0 for an inference tensor, which keeps none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -93,12 +93,12 @@ def count_storages(tensors: Iterable[Tensor]) -> int:
 
 
 def hint(size: Any) -> Any:
-    """A symbolic number's value in the traced call. It adds no guard."""
+    """Returns a symbolic number's value in the traced call, without adding a guard."""
     return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
 
 
 def formula(size: Any) -> Any:
-    """A symbolic number as a sympy expression, or as a plain number once guards have fixed it."""
+    """Returns a symbolic number as a sympy expression, or as a plain number once guards have fixed it."""
     if not isinstance(size, torch.SymInt | torch.SymFloat):
         return size
     expr = size.node.expr
@@ -107,14 +107,14 @@ def formula(size: Any) -> Any:
 
 @contextlib.contextmanager
 def faking(values: Any) -> Iterator[None]:
-    """Inside, ops on the fake tensors among `values` compute sizes and strides alone."""
+    """Enters the fake mode of the tensors among `values`, in which ops compute only sizes and strides."""
     mode = next(leaf.fake_mode for leaf in tree_leaves(values) if isinstance(leaf, FakeTensor))
     with mode, enable_python_dispatcher(), torch.no_grad():
         yield
 
 
 def under_autocast(graph: torch.fx.Graph, device_type: str) -> Iterator[Node]:
-    """The nodes that ran under autocast, whether the caller or the graph turned it on."""
+    """Yields the nodes that ran under autocast, whether the caller or the graph turned it on."""
     states = [torch.is_autocast_enabled(device_type)]
     for node in list(graph.nodes):
         if node.target is enter_autocast:
@@ -126,7 +126,7 @@ def under_autocast(graph: torch.fx.Graph, device_type: str) -> Iterator[Node]:
 
 
 def without_gradients(graph: torch.fx.Graph, enabled: bool) -> Iterator[Node]:
-    """The calls that run under `no_grad`, in a graph that starts with gradients `enabled` or not."""
+    """Yields the calls that run under `no_grad`. `enabled` is the grad mode in which the graph starts."""
     for node in graph.nodes:
         if node.target is torch._C._set_grad_enabled:
             enabled = bool(node.args[0])
@@ -148,7 +148,7 @@ def is_from_dynamo(gm: GraphModule) -> bool:
 
 
 def is_whole_frame(gm: GraphModule, code: types.CodeType) -> bool:
-    """In a backend: whether `gm` covers the function with this code from start to end."""
+    """Returns whether `gm` covers the whole function with this `code`. Call it only from a Dynamo backend."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     reason: Any = gm.compile_subgraph_reason
@@ -157,7 +157,7 @@ def is_whole_frame(gm: GraphModule, code: types.CodeType) -> bool:
 
 @contextlib.contextmanager
 def graph_breaks() -> Iterator[list[tuple[str, Sequence[Any]]]]:
-    """Afterwards, the list holds Dynamo's reason for each graph break inside, with the frames that led to it."""
+    """Yields a list that, after the block, holds the reason and the user's stack for each graph break inside it."""
     found: list[tuple[str, Sequence[Any]]] = []
     recorded = torch._dynamo.utils.graph_break_reasons
     start = len(recorded)
@@ -174,7 +174,7 @@ def needs_gradients(gm: GraphModule) -> bool:
 
 
 def trains_dtensors(gm: GraphModule) -> bool:
-    """With dynamic sizes, AOTAutograd fails on the backward pass of such a graph."""
+    """Returns whether `gm` needs gradients and uses DTensors. With dynamic sizes, AOTAutograd fails on such a graph."""
     return any(map(dtensors.meets_dtensor, gm.graph.nodes)) and needs_gradients(gm)
 
 
@@ -190,36 +190,36 @@ def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[s
 
 @torch.fx.has_side_effect
 def bypass_autograd_cache() -> None:
-    """AOTAutograd traces a graph that calls this anew in each process. Inductor's own cache still serves it."""
+    """Does nothing, but keeps a graph that calls it out of AOTAutograd's cache. Inductor's cache still serves it."""
 
 
 def is_dynamo_signal(error: BaseException) -> bool:
-    """Dynamo steers itself with these exceptions, so they must reach it."""
+    """Returns whether `error` is one that Dynamo uses for control flow, and so must not be caught."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
 
 
 def is_under_fsdp(placeholder: Node) -> bool:
-    """FSDP frees and refills such a parameter's storage around each call."""
+    """Returns whether FSDP manages this input, and so frees and refills its storage around each call."""
     source = getattr(placeholder, "_dynamo_source", None)
     return source is not None and bool(source.guard_source.is_fsdp_module())
 
 
 def mark_added_input(placeholder: Node) -> None:
-    """Of a Dynamo graph, which Dynamo itself knows nothing of. Inductor's CUDA graphs leave a parameter where it is."""
+    """Marks an input that we added to a Dynamo graph. A parameter is marked static, so CUDA graphs do not copy it."""
     placeholder._dynamo_source = None  # type: ignore[attr-defined]
     if placeholder.meta["is_parameter"]:
         placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
 
 
 def guard_identity(placeholder: Node) -> None:
-    """In a backend: the graph then holds only for this very tensor."""
+    """Adds a guard on the identity of this input tensor. Call it only from a Dynamo backend."""
     from torch._dynamo.guards import GuardBuilder, install_guard
 
     install_guard(placeholder._dynamo_source.make_guard(GuardBuilder.ID_MATCH))  # type: ignore[attr-defined]
 
 
 def add_skipped_guards(gm: GraphModule, example_inputs: Sequence[Any]) -> None:
-    """In a backend of `torch.compile`, whose own guards miss a new hook, and in torch 2.11 a parameter's new dtype."""
+    """Adds the guards that `torch.compile` skips: on new hooks, and in torch 2.11 on a parameter's new dtype."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource
 
@@ -243,7 +243,7 @@ def is_compiled_wrapper(model: torch.nn.Module) -> bool:
 
 
 def has_static_address(placeholder: Node) -> bool:
-    """Dynamo marks what it reads from a module, and a user may mark more with `mark_static_address`."""
+    """Returns whether Dynamo read this input from a module, or the user marked it with `mark_static_address`."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
@@ -252,7 +252,7 @@ def switches_mode(node: Node) -> bool:
 
 
 def restores_modes(graph: torch.fx.Graph) -> bool:
-    """In a backend: whether the graph ends in the grad mode and the autocast region in which it began."""
+    """Returns whether `graph` ends in the grad mode and autocast region in which it began. Call it from a backend."""
     targets = [node.target for node in graph.nodes]
     switches = [node.args[0] for node in graph.nodes if node.target is torch._C._set_grad_enabled]
     balanced = targets.count(enter_autocast) == targets.count(exit_autocast)
@@ -260,16 +260,16 @@ def restores_modes(graph: torch.fx.Graph) -> bool:
 
 
 def abandon_capture(device: torch.device, pool: Any) -> None:
-    """After `capture_end` has raised, torch 2.11's allocator still waits for it, and gives no memory back meanwhile."""
-    with contextlib.suppress(RuntimeError, KeyError):  # a later torch has seen to it
-        vars(torch._C)["_cuda_endAllocateToPool"](device.index, pool)  # which a build without CUDA lacks
+    """Tells the allocator that a failed capture has ended. Until then, torch 2.11 gives no memory back."""
+    with contextlib.suppress(RuntimeError, KeyError):  # a later torch has already done so
+        vars(torch._C)["_cuda_endAllocateToPool"](device.index, pool)  # a build without CUDA lacks this name
 
 
 # Generation
 
 
 def forward_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[Callable[..., Any]]:
-    """Those that run before or after a call of one of `modules`."""
+    """Yields the forward hooks and pre-hooks of `modules`, including the global ones."""
     yield from torch.nn.modules.module._global_forward_pre_hooks.values()
     yield from torch.nn.modules.module._global_forward_hooks.values()
     for module in modules:
@@ -278,10 +278,10 @@ def forward_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[Callable[..., 
 
 
 def zero_all(tensors: list[Tensor]) -> None:
-    """In a few launches."""
+    """Zeroes all `tensors` with a few kernel launches, instead of one for each."""
     torch._foreach_zero_(tensors)
 
 
 def mark_sizes_static(tensor: Tensor, axes: Sequence[int]) -> None:
-    """What `torch._dynamo.mark_static` does. While another thread compiles, that takes itself to be traced."""
+    """Replaces `torch._dynamo.mark_static`, which acts as if it were being traced while another thread compiles."""
     vars(tensor).update(_dynamo_static_indices=set(axes), _has_dynamo_dim_marking=True)

@@ -1,4 +1,4 @@
-"""Backward passes under vmap. Kernels take plain tensors, so each sample runs alone."""
+"""Runs backward passes under vmap. Kernels take only plain tensors, so the samples run one by one."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ _functorch = find("torch._C._functorch")
 
 
 def is_batched(value: Any) -> bool:
-    """`torch.func.vmap` has one kind of batched tensor, and `is_grads_batched=True` an older one."""
+    """Returns whether `value` is batched by `torch.func.vmap`, or by the older vmap behind `is_grads_batched=True`."""
     return isinstance(value, Tensor) and (
         _functorch.is_legacy_batchedtensor(value) or _functorch.is_batchedtensor(value)
     )
 
 
 def for_each_sample(function: Callable[[list[Any]], Sequence[Any]], values: Sequence[Any]) -> Sequence[Any]:
-    """`function(values)`, where the function cannot take batched tensors. Its results are tensors or None."""
+    """Calls `function` on each sample of the batched `values`, and batches its results, which are tensors or None."""
     level = max((_level(value) for value in values if is_batched(value)), default=None)
     if level is None:
         return function(list(values))
@@ -37,23 +37,23 @@ def for_each_sample(function: Callable[[list[Any]], Sequence[Any]], values: Sequ
 
 
 def _level(tensor: Tensor) -> int:
-    """Of the innermost vmap that has batched the tensor."""
+    """Returns the level of the innermost vmap that has batched `tensor`."""
     if _functorch.is_batchedtensor(tensor):
         return _functorch.maybe_get_level(tensor)
     return next(level for level in itertools.count(1) if _unbatched(tensor, level) is not None)
 
 
 def _unbatched(tensor: Tensor, level: int) -> Tensor | None:
-    """With the samples along its first axis. None if the vmap at this level has not batched it."""
+    """Returns the samples stacked along axis 0, or None if the vmap at `level` has not batched `tensor`."""
     if _functorch.is_batchedtensor(tensor):
         stack, axis = _functorch._unwrap_batched(tensor, level)
         return None if axis is None else stack.movedim(axis, 0)
-    stack = torch._remove_batch_dim(tensor, level, 0, 0)  # which expands any other tensor to the size that it is given
+    stack = torch._remove_batch_dim(tensor, level, 0, 0)  # a tensor with no such level gets a first axis of size 0
     return stack if len(stack) else None
 
 
 def compile_graph(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Inductor's compiler for one graph. A backward graph also takes batched gradients."""
+    """Compiles one graph with Inductor, and makes a backward graph accept batched gradients."""
     from torch._inductor.compile_fx import compile_fx_inner
 
     gradients = [i for i, node in enumerate(gm.graph.find_nodes(op="placeholder")) if node.name.startswith("tangents")]

@@ -1,4 +1,4 @@
-"""Notices the activation checkpoints that Dynamo gives up on, of which it keeps no record."""
+"""Detects the activation checkpoints that Dynamo fails to trace, of which it keeps no record."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fxfuse.private import frames
 
 @contextlib.contextmanager
 def breaks_inside() -> Iterator[list[Sequence[Any]]]:
-    """The list gains the frames that led to each graph break inside a checkpoint."""
+    """Yields a list that collects the user's stack for each graph break inside an activation checkpoint."""
     found: list[Sequence[Any]] = []
     variable = getattr(torch._dynamo.variables.higher_order_ops, "CheckpointHigherOrderVariable", None)
     if not hasattr(variable, "_call_function"):

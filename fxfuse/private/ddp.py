@@ -12,15 +12,15 @@ from torch.fx.passes.split_module import split_module
 
 
 def optimizer_of(backend: Any) -> Any:
-    """The DDPOptimizer, if `backend` is the one that Dynamo puts in the place of the user's."""
+    """Returns the DDPOptimizer if `backend` is Dynamo's DDP wrapper around the user's backend, or else None."""
     owner = getattr(backend, "__self__", None)
     return owner if hasattr(owner, "bucket_bytes_cap") else None
 
 
 def take_over_buckets() -> tuple[int, int] | None:
-    """In a backend: the bytes of DDP's first bucket and of each later one, or None if the graph needs no cuts.
+    """Returns the bytes of DDP's first bucket and of each later one, or None if the graph needs no cuts.
 
-    A backend that has been given a piece does not return from here. Dynamo traces again, and gives it the whole graph.
+    Call it from a backend. If that was given only a piece, this raises, and Dynamo restarts with the whole graph.
     """
     translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
     if translator is None or (optimizer := optimizer_of(translator.output.compiler_fn)) is None:
@@ -33,20 +33,20 @@ def take_over_buckets() -> tuple[int, int] | None:
 
 
 def is_reduced(value: Any) -> bool:
-    """Whether DDP all-reduces a gradient for it."""
+    """Returns whether DDP all-reduces the gradient of `value`."""
     return isinstance(value, torch.nn.Parameter) and value.requires_grad and not getattr(value, "_ddp_ignored", False)
 
 
 def traced_value(node: Node) -> Any:
-    """In Dynamo's graph or in an ATen one."""
+    """Returns a node's example value, whether it is in a Dynamo graph or an ATen one."""
     return node.meta.get("val", node.meta.get("example_value"))
 
 
 def split(gm: GraphModule, pieces: Mapping[Node, int]) -> GraphModule:
-    """A graph that calls one submodule for each piece."""
+    """Returns a graph that calls one submodule for each piece. `pieces` gives each node's piece number."""
     from torch._dynamo.backends.distributed import propagate_dynamo_source, propagate_metadata
 
-    for node in gm.graph.nodes:  # by which `split_module` hands each piece the sizes of its inputs
+    for node in gm.graph.nodes:  # `split_module` reads this to pass each piece the sizes of its inputs
         if (value := traced_value(node)) is not None:
             node.meta["example_value"] = value
     made = split_module(gm, gm, pieces.__getitem__, keep_original_order=True)
@@ -56,7 +56,7 @@ def split(gm: GraphModule, pieces: Mapping[Node, int]) -> GraphModule:
 
 
 def compile_pieces(gm: GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]) -> Callable[..., Any]:
-    """For a graph from `split`. Each piece is compiled for the strides that the compiled ones before it return."""
+    """Compiles each piece of a graph from `split`, for the strides that the compiled pieces before it return."""
     from torch._dynamo.backends.distributed import SubmodCompiler
 
     with torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing():

@@ -27,7 +27,7 @@ def below_autograd() -> AbstractContextManager[Any]:
 
 @contextmanager
 def fake_errors_unlogged() -> Iterator[None]:
-    """Fake tensors log each error that they raise, with its traceback."""
+    """Stops fake tensors from logging a traceback for each error that they raise."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     before, logger.disabled = logger.disabled, True
     try:
@@ -37,7 +37,7 @@ def fake_errors_unlogged() -> Iterator[None]:
 
 
 def run_op(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """As on real tensors. On fake ones, an idle dropout may copy, and a product of experts takes only bfloat16."""
+    """Runs `op` without two quirks of fake tensors: an inactive dropout may copy, and `_grouped_mm` needs bfloat16."""
     if op is torch.ops.aten.dropout.default and not (args[1] and args[2]):
         return args[0]
     if op is torch.ops.aten._grouped_mm.default and isinstance(args[0], FakeTensor):
@@ -47,7 +47,7 @@ def run_op(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Inside, an uncompiled sharded model exchanges nothing. Its shapes are right, and its values are not."""
+    """Makes an uncompiled sharded model skip its all-reduces. Its shapes are then right, but its values are not."""
     token = _is_alone.set(True)
     try:
         yield
@@ -56,7 +56,7 @@ def alone() -> Iterator[None]:
 
 
 def all_reduce(x: Tensor, group: str) -> Tensor:
-    """The sum over the ranks, as two ops that Dynamo traces and whose order Inductor keeps."""
+    """Sums `x` over the ranks, with functional collectives, which Dynamo traces and Inductor keeps in order."""
     if not torch.compiler.is_dynamo_compiling() and _is_alone.get():
         return x.clone()
     collectives = torch.ops._c10d_functional
@@ -68,12 +68,12 @@ def group_named(name: str) -> Any:
 
 
 def store_of(group: str) -> Any:
-    """The key-value store through which the ranks of a process group found each other."""
+    """Returns the key-value store through which the ranks of a process group found each other."""
     return torch.distributed.distributed_c10d._get_process_group_store(group_named(group))
 
 
 def collective_count(group: str) -> int:
-    """How many collectives this rank has started on the group, or 0 with a backend that does not count them."""
+    """Returns how many collectives this rank has started on the group, or 0 if the backend does not count them."""
     try:
         return group_named(group)._get_sequence_number_for_group()
     except RuntimeError:
@@ -96,12 +96,12 @@ def wrap_inf_check(wrapper: Callable[..., Any]) -> None:
 
 
 def for_now(change: Callable[..., None], *args: Any) -> None:
-    """Makes a change that is undone before the call ends. Inside a checkpoint, Dynamo would break its graph on it."""
+    """Calls `change(*args)` without the graph break that Dynamo makes inside a checkpoint. The caller must undo it."""
     torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change, *args)
 
 
 def parameter_table(module: Module) -> dict[str, Any]:
-    """Unlike `setattr`, it takes a tensor that is computed from a parameter."""
+    """Returns the module's dict of parameters. Unlike `setattr`, it accepts a tensor computed from a parameter."""
     return module._parameters
 
 
@@ -122,6 +122,6 @@ def has_forward_hooks(module: Module) -> bool:
 
 
 def remove_pre_hook(module: Module, hook: Callable[..., Any]) -> None:
-    """A handle would not follow the module into a copy."""
+    """Removes a forward pre-hook by identity. A `RemovableHandle` would not work on a copy of the module."""
     for key in [key for key, each in module._forward_pre_hooks.items() if each is hook]:
         del module._forward_pre_hooks[key]

@@ -1,4 +1,4 @@
-"""Where DTensors stand in a Dynamo graph. A re-trace keeps each call on one whole, and opens the plain work between."""
+"""Handles DTensors in a Dynamo graph. A re-trace keeps each DTensor op opaque, and traces the plain ops between."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _WRITES = ("setitem", "iadd", "isub", "imul", "itruediv")
 
 
 def is_dtensor(value: object) -> bool:
-    """Importing the class takes a while, and until someone has, there are none."""
+    """Returns whether `value` is a DTensor, without the slow import of that class."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and type(value) is module.DTensor
 
@@ -29,7 +29,7 @@ def meets_dtensor(node: Node) -> bool:
 
 
 def writes_to_one(graph: Graph) -> bool:
-    """The passes would not see that."""
+    """Returns whether `graph` writes to a DTensor in place, which the passes would not see."""
     return any(
         _name(node).partition(".")[0].endswith("_") or _name(node) in _WRITES or "out" in node.kwargs
         for node in filter(meets_dtensor, graph.nodes)
@@ -37,9 +37,9 @@ def writes_to_one(graph: Graph) -> bool:
 
 
 def recorded(node: Node, values: Sequence[Any]) -> Any:
-    """Puts the call into the trace under way, with a plain tensor in the place of each one that it gave Dynamo.
+    """Adds a DTensor op to the current trace as an opaque call, and returns plain tensors shaped like its results.
 
-    It does not run, since DTensor keeps state between calls, such as the mask of a split embedding.
+    The op does not run, since DTensor keeps state between calls, such as the mask of a split embedding.
     """
     target, arguments, sources = node.target, (node.args, node.kwargs), node.all_input_nodes
 
@@ -61,7 +61,7 @@ def _plain(example: torch.Tensor) -> torch.Tensor:
 
 
 def local_weights(graph: Graph) -> list[Node]:
-    """The calls that take a rank's part of an input. They go first, or each would come between two sibling linears."""
+    """Returns the `to_local` calls on inputs. They are traced first, or they would separate linears that could fuse."""
     return [
         node
         for node in filter(meets_dtensor, graph.nodes)

@@ -13,11 +13,11 @@ from fxfuse.private import names, tree_leaves
 
 
 def register(op: Any, function: Callable[..., Any]) -> None:
-    """Has Inductor's code call `function` for `op`, on tensors with the strides of the trace.
+    """Makes Inductor's code call `function` directly for `op`, on tensors with the traced strides.
 
     Left alone, Inductor would call the op. torch 2.11 then formats the whole graph behind the op's inputs for a log
     message, in a time that grows exponentially with the model's depth. And at run time the dispatcher and the checks of
-    each output take as long as a launch, so `function` must vouch for its outputs' strides and alignment.
+    each output take as long as a launch. Without those checks, `function` must get strides and alignment right.
     """
     if not all(map(names.exists, names.used_in(Path(__file__)))):  # then no graph goes to Inductor
         return
@@ -42,7 +42,7 @@ def register(op: Any, function: Callable[..., Any]) -> None:
 
 
 def _as_traced(node: Node, *args: Any, **kwargs: Any) -> Any:
-    """Like `needs_exact_strides`, but each input is stored once. With that tag it is computed for every reader."""
+    """Stores each input once, with its traced strides. The tag `needs_exact_strides` would recompute it per reader."""
     from torch._inductor.ir import TensorBox
     from torch._inductor.lowering import constrain_to_fake_tensors
 

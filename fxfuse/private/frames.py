@@ -1,7 +1,7 @@
-"""Drives Dynamo frame by frame.
+"""Runs Dynamo through its frame callback, instead of through `torch.compile`.
 
 `torch.compile` patches Dynamo's settings for the length of each call, which on torch 2.11 every thread sees. It also
-turns off the checks of `torch.distributions` for good, and tells no caller what became of a frame.
+turns off the checks of `torch.distributions` for good, and does not say whether a frame was compiled.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ version_of = find("torch._C._dynamo.guards.dict_version")  # changes with each w
 
 
 def _skip(callees: Any) -> Any:
-    """It holds for one call. Dynamo's own would mark the code, for every model and for `torch.compile`."""
+    """Returns a verdict that skips a frame once. Dynamo's own skip would mark the code for all later callers."""
     strategy, skip = find("torch._dynamo.types.FrameExecStrategy"), find("torch._dynamo.types.FrameAction.SKIP")
     if is_missing(Verdict, strategy, skip, callees):
         return None
@@ -67,7 +67,7 @@ class Graph:
     arguments: dict[str, Any]
 
     def still_holds(self) -> bool:
-        """Whether the call for which it was compiled would find it again."""
+        """Returns whether the graph's guards still pass on the arguments for which it was compiled."""
         return bool(self.guards.check(self.arguments))
 
     @property
@@ -82,13 +82,13 @@ class Graph:
 
 
 def evict(guards: Any) -> None:
-    """Takes one graph out of the cache of a function that others may have compiled too."""
+    """Evicts the graph with these `guards` from Dynamo's cache, and leaves the function's other graphs there."""
     if guards.cache_entry is not None and guards.extra_state is not None:
         guards.extra_state.invalidate(guards.cache_entry, DeletedGuardManagerWrapper("fxfuse dropped this graph"))
 
 
 class Frame:
-    """A call for which no cached graph holds. None of it has run yet."""
+    """A function call that has missed Dynamo's cache, and has not started to run."""
 
     def __init__(self, converter: Converter, offer: tuple[Any, ...]) -> None:
         self._converter, self._offer = converter, offer
@@ -101,9 +101,9 @@ class Frame:
     def compile(
         self, watched: Sequence[dict[Any, Any]] = (), *, dynamic: bool = True, fixed: Sequence[torch.Tensor] = ()
     ) -> Graph | None:
-        """None if Dynamo skips the frame. The caller vouches for the hook tables in `watched`, which get no guard.
+        """Compiles the frame, or returns None if Dynamo skips it.
 
-        Of the tensors in `fixed`, only the first size is dynamic.
+        The hook tables in `watched` get no guard, so the caller must check them. Only axis 0 of `fixed` is dynamic.
         """
         self._converter.watched = set(map(id, watched))
         with _settings(dynamic), _sizes_fixed(fixed), _encoder_layer_traceable(), compiling_here_only():
@@ -119,7 +119,7 @@ class Frame:
 
 @dataclass(eq=False)
 class _Backend:
-    """Dynamo runs a cached graph only for the very backend that made it."""
+    """Wraps a backend in a unique object, since Dynamo runs a cached graph only for the backend that made it."""
 
     compile: Callable[..., Any]
     draws: RandomDraws
@@ -132,7 +132,7 @@ class _Backend:
 
 
 class Converter:
-    """Runs functions on graphs that are its own. `on_frame` decides on each frame that has none yet."""
+    """Runs functions under Dynamo with a graph cache of its own. `on_frame` handles each cache miss."""
 
     def __init__(self, backend: Callable[..., Any], on_frame: Callable[[Frame], Verdict]) -> None:
         self._on_frame = on_frame
@@ -157,7 +157,7 @@ class Converter:
         code = offer[0].f_code
         if sys._getframe(1).f_code is decorators._nonrecursive_disable_wrapper_code:
             return SKIP_FRAME
-        if code.co_name != "forward" and trace_rules.check(code):  # torch's and Python's own, which nobody compiles
+        if code.co_name != "forward" and trace_rules.check(code):  # code of torch or of Python itself
             return Verdict()
         return self._on_frame(Frame(self, offer))
 
@@ -165,12 +165,12 @@ class Converter:
         dropped = {
             g.name for g in guards if g.guard_type == "EMPTY_NN_MODULE_HOOKS_DICT" and id(g.value) in self.watched
         }
-        # A table such as `_forward_hooks_with_kwargs` only says more about the hooks in another.
+        # `_forward_hooks_with_kwargs` and its like only describe another table's hooks, so their guards go with it.
         return [guard.name.removesuffix("_with_kwargs") not in dropped for guard in guards]
 
 
 def run_once(backend: Callable[..., Any], function: FunctionType, *args: Any, dynamic: bool = True) -> Any:
-    """As `torch.compile(function, backend=backend, dynamic=dynamic)(*args)`, but it leaves nothing behind."""
+    """Works like `torch.compile(function, backend=backend, dynamic=dynamic)(*args)`, but caches no graph."""
     guards: list[Any] = []
     skipped: set[CodeType] = set()
 
@@ -188,7 +188,7 @@ def run_once(backend: Callable[..., Any], function: FunctionType, *args: Any, dy
 
 
 def forget(code: CodeType, guards: Sequence[Any]) -> None:
-    """Drops all graphs of `code`, and of other functions those with these `guards`."""
+    """Evicts all graphs of `code`, and the graphs of other functions that have these `guards`."""
     for each in guards:
         evict(each)
     eval_frame.remove_from_cache(code)
@@ -196,7 +196,7 @@ def forget(code: CodeType, guards: Sequence[Any]) -> None:
 
 @contextlib.contextmanager
 def _sizes_fixed(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """As `mark_static`, but it leaves no mark on the user's tensors, and yields to theirs."""
+    """Marks axes 1 to 3 of `tensors` static inside the block, unless the user has put marks of their own on them."""
     unmarked = [vars(t) for t in tensors if not any(name.startswith("_dynamo") for name in vars(t))]
     for attributes in unmarked:
         attributes["_dynamo_static_indices"] = {1, 2, 3}
@@ -209,7 +209,7 @@ def _sizes_fixed(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _encoder_layer_traceable() -> Iterator[None]:
-    """torch 2.11 cannot trace the one op that `nn.TransformerEncoderLayer` runs at inference."""
+    """Registers the meta kernel that torch 2.11 lacks for the inference op of `nn.TransformerEncoderLayer`."""
     name = "aten::_transformer_encoder_layer_fwd"
     with torch.library._scoped_library("aten", "IMPL") as library:
         if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta"):
@@ -219,7 +219,7 @@ def _encoder_layer_traceable() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _settings(dynamic: bool) -> Iterator[None]:
-    """torch 2.11 shares these among threads. Under Dynamo's lock, no other compilation sees them."""
+    """Applies our Dynamo settings. torch 2.11 shares them among threads, so this holds Dynamo's lock meanwhile."""
     settings = {
         "assume_static_by_default": not dynamic,
         "automatic_dynamic_shapes": dynamic,
@@ -228,11 +228,11 @@ def _settings(dynamic: bool) -> Iterator[None]:
         "recompile_limit": sys.maxsize,
         "accumulated_recompile_limit": sys.maxsize,
         "skip_nnmodule_hook_guards": False,
-        # Or torch 2.11 misses a parameter's new dtype, strides or need of gradients.
+        # Otherwise torch 2.11 misses a change in a parameter's dtype, strides or `requires_grad`.
         "skip_tensor_guards_with_matching_dict_tags": False,
         # Kernels hold floats such as eps as literals. As inputs, each would be made into a tensor in every call.
         "specialize_float": True,
-        # Or a checkpoint runs unfused as soon as anything in it changes Python state, as transformers' layers do.
+        # Otherwise a checkpoint runs unfused if anything in it changes Python state, as transformers' layers do.
         "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
     }
     # Sizes that are equal by chance in the first call must not be tied together.
@@ -247,13 +247,13 @@ def _settings(dynamic: bool) -> Iterator[None]:
 
 
 def _drop_temporaries(scope: dict[str, Any]) -> None:
-    """A guard whose value cannot be read for our filter leaves a part of the model in a global, and in its copies."""
+    """Deletes the `tmp` variables that filtering guards leaves in Dynamo's scopes, which would keep the model alive."""
     for name in [name for name in scope if name.rstrip("0123456789") == "tmp"]:
         del scope[name]
 
 
 def prepare_for_threads() -> None:
-    """With no GPU, the first thread to trace sets up a fake one. torch 2.11 crashes once that thread has ended."""
+    """Sets up torch's fake GPU in the main thread. If another thread does so and then ends, torch 2.11 crashes."""
     if threading.current_thread() is threading.main_thread() and not torch.cuda.device_count():
         torch._C._ensureCUDADeviceGuardSet()
 
@@ -267,19 +267,19 @@ def computes_tangents() -> bool:
 
 
 def is_switched_off() -> bool:
-    """Cheap enough for every call."""
+    """Returns whether the stance is `force_eager` or torch.jit is tracing. This is cheap enough for every call."""
     return eval_frame._stance.stance == "force_eager" or torch.jit.is_tracing()
 
 
 def why_each_op_must_run() -> str | None:
-    """What rules out a compiled graph, though no guard sees it. Cheap enough for every call."""
+    """Returns why this call must run op by op, which no guard checks, or None. This is cheap enough for every call."""
     if torch._C._len_torch_dispatch_stack() or torch._C._functorch.get_dynamic_layer_stack_depth():
         return "a dispatch mode or a function transform is active, which must see each op"
     return "forward-mode AD is active, and kernels have no tangents" if computes_tangents() else None
 
 
 def why_not_now() -> str | None:
-    """What keeps this thread from compiling for the moment. Ask under `compile_lock`, or our own traces may show."""
+    """Returns why this thread cannot compile now, or None. Hold `compile_lock`, or it may detect our own traces."""
     if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
         return "torch.compile is switched off"
     if reason := why_each_op_must_run():
@@ -290,14 +290,14 @@ def why_not_now() -> str | None:
 
 
 def tracing_backend() -> Callable[..., Any] | None:
-    """While Dynamo traces: the backend, if it is a `Converter`'s."""
+    """Returns the backend of Dynamo's current trace if a `Converter` started it, or else None."""
     backend = InstructionTranslator.current_tx().output.compiler_fn
     backend = getattr(ddp.optimizer_of(backend), "backend_compile_fn", backend)
     return backend.compile if isinstance(backend, _Backend) else None
 
 
 def forbids_graph_breaks() -> bool:
-    """While Dynamo traces."""
+    """Returns whether Dynamo's current trace must be one graph, as with `fullgraph=True`."""
     return bool(InstructionTranslator.current_tx().one_graph)
 
 

@@ -11,7 +11,7 @@ aten = torch.ops.aten
 
 
 def forward(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """The result, and the log-sum-exp as [batch, heads, length, 1]."""
+    """Runs the vendor's attention `name`, and returns its result and the log-sum-exp as [batch, heads, length, 1]."""
     if name == "cudnn":
         out, log_total, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)
     elif name == "flash":
@@ -24,7 +24,7 @@ def forward(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: flo
 def backward(
     name: str, d_out: Tensor, factors: Sequence[Tensor], out: Tensor, log_total: Tensor, causal: bool, scale: float
 ) -> Sequence[Tensor]:
-    """The gradients of the `factors` q, k and v."""
+    """Returns the gradients of q, k and v, which are the `factors`, from the vendor's attention `name`."""
     given, lengths = (d_out, *factors, out), (None, None, factors[0].shape[-2], factors[1].shape[-2])
     if name == "cudnn":
         unused = out.new_empty((), dtype=torch.int64)  # dropout's seed and offset
@@ -39,6 +39,6 @@ def backward(
 
 
 def scaled_mm(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` for FP8 matrices, with no scales. bf16 has the range for that."""
+    """Returns `x @ weight.T` for FP8 matrices, unscaled, in bf16, which has the range for that."""
     one = x.new_ones((), dtype=torch.float32)
     return torch._scaled_mm(x, weight.mT, one, one, out_dtype=torch.bfloat16)

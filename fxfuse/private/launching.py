@@ -1,4 +1,4 @@
-"""What a launch asks of torch. The public calls take microseconds each, which is as long as the launch itself."""
+"""Fast queries of torch's state for a launch. The public calls take microseconds each, as long as the launch itself."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _C: Any = torch._C
 
 # A build without CUDA lacks the first two, and never calls them.
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
-current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # its handle, from a device's index
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # from a device index to a stream handle
 fp32_precision: Callable[[], str] = functools.partial(find("torch._C._get_fp32_precision_getter"), "cuda", "matmul")
 empty_strided: Callable[..., torch.Tensor] = find(
     "torch._C._dynamo.guards._empty_strided_cuda"
@@ -22,6 +22,6 @@ empty_strided: Callable[..., torch.Tensor] = find(
 
 
 def attention_settings() -> tuple[bool, bool, bool]:
-    """Whether cuDNN's attention is enabled, whether flash attention is, and whether results must be deterministic."""
+    """Returns whether cuDNN's attention, flash attention and deterministic algorithms are each enabled."""
     cuda = torch.backends.cuda
     return cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), torch.are_deterministic_algorithms_enabled()

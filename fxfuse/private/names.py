@@ -19,7 +19,7 @@ _PACKAGES = ("torch", "triton")
 
 
 class MissingNameError(RuntimeError):
-    """What was asked for needs a private name that this release of torch or Triton lacks."""
+    """A feature needs a private name that this release of torch or Triton lacks."""
 
 
 class _Missing(type):
@@ -30,7 +30,7 @@ class _Missing(type):
 
 
 def find(name: str) -> Any:
-    """The object with this dotted name, or a stand-in. A `()` in the name stands for an instance of that class."""
+    """Returns the object with this dotted name, or a `_Missing`. A `()` in the name makes an instance of that class."""
     try:
         return list(_steps(name))[-1]
     except (ImportError, AttributeError):
@@ -38,7 +38,7 @@ def find(name: str) -> Any:
 
 
 def exists(name: str) -> bool:
-    """Follows modules, classes and ops. What any other object holds may depend on the moment, and is not checked."""
+    """Returns whether a dotted name resolves. It checks only modules and callables, since other objects can change."""
     try:
         all(isinstance(each, ModuleType) or callable(each) for each in _steps(name))
     except (ImportError, AttributeError):
@@ -47,7 +47,7 @@ def exists(name: str) -> bool:
 
 
 def is_missing(*found: Any) -> bool:
-    """Whether `find` gave a stand-in for any of these."""
+    """Returns whether `find` failed to find any of these."""
     return any(isinstance(each, _Missing) for each in found)
 
 
@@ -58,7 +58,7 @@ def lack_of(name: str) -> str:
 
 @functools.cache
 def used_in(file: Path) -> list[str]:
-    """The dotted names from torch and Triton in a file. A `getattr` with a default is no use of its name."""
+    """Returns the dotted torch and Triton names that a source file uses, except through `getattr`."""
     module = ast.parse(file.read_bytes())
     nodes = list(ast.walk(module))
     aliases: dict[str, str] = {}

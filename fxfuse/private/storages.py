@@ -1,4 +1,4 @@
-"""What torch knows of a tensor's memory: how many tensors share it, and whether one has asked to write to it."""
+"""Asks torch how many tensors share a storage, and whether anything has requested a writable pointer to it."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ _ATTRIBUTES = (find("torch.UntypedStorage._cdata"),)  # read from an instance be
 
 
 def count_sharers(tensor: Tensor) -> int:
-    """The tensors that lie in its storage, itself included. A NumPy array or a DLPack capsule holds one too."""
-    storage = tensor.untyped_storage()  # which holds a reference too
+    """Counts the tensors on this tensor's storage, itself included. A NumPy array or a DLPack capsule counts as one."""
+    storage = tensor.untyped_storage()  # this object holds a reference too
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def with_aliases(tensors: Iterable[Tensor]) -> set[int]:
-    """The ids of those `tensors` whose storage the program can also write through a tensor that is not among them.
+    """Returns the ids of those `tensors` whose storage some other Python tensor shares.
 
-    The views that autograd has saved for a backward pass do not count. Unlike an alias, they are no Python objects.
+    The views that autograd has saved for a backward pass do not count, since they are not Python objects.
     """
     given = {id(each): each for each in tensors if _is_plain(each)}
     known = Counter(map(storage_of, given.values()))
@@ -68,7 +68,7 @@ def mark_of(tensor: Tensor) -> object | None:
 
 
 def _resize(reference: weakref.ref[UntypedStorage], size: int) -> UntypedStorage:
-    """FSDP resizes a weight's storage. If that is copy-on-write, torch 2.14 fails on every later write to it."""
+    """Resizes a storage, as FSDP does, after ending copy-on-write. Otherwise torch 2.14 fails on every later write."""
     storage = reference()
     assert storage is not None
     storage.data_ptr()

@@ -1,4 +1,4 @@
-"""What Dynamo's compilation in one thread does to the others."""
+"""Limits, or warns of, the effects that Dynamo's compilation in one thread has on the others."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ class _TrueInOneThread:
 
 @contextlib.contextmanager
 def compiling_here_only() -> Iterator[None]:
-    """Under Dynamo's lock. torch 2.14 makes `is_compiling()` true in every thread while one compiles.
+    """Makes `is_compiling()` true in this thread only. Hold Dynamo's lock.
 
-    transformers then collects the hidden states of all threads' calls in one global.
+    torch 2.14 makes it true in every thread, and transformers then mixes all threads' hidden states in one global.
     """
     compiler = vars(torch.compiler)
     with contextlib.ExitStack() as stack:
@@ -43,13 +43,13 @@ def _replaced(scope: dict[str, Any], name: str, value: Any) -> Iterator[None]:
 
 
 class RandomDraws:
-    """Dynamo puts the global generators back when it has compiled, which also undoes other threads' draws."""
+    """Detects other threads' random draws during a compilation, which Dynamo undoes by restoring the generators."""
 
     def start(self) -> None:
         self._before, self._were_made = _generator_states(), False
 
     def look(self) -> None:
-        """Call it late in the compilation."""
+        """Checks whether the generators have advanced since `start`. Call it as late in the compilation as possible."""
         is_same = all(old == new for old, new in zip(self._before, _generator_states(), strict=False))
         self._were_made |= threading.active_count() > 1 and not is_same
 
@@ -63,7 +63,7 @@ class RandomDraws:
 
 
 def _generator_states() -> list[bytes]:
-    """A trace under way must not see the tensors."""
+    """Returns the states of the global generators, without letting a current trace record the ops."""
     with torch.utils._python_dispatch._disable_current_modes():
         states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
         return [state.numpy().tobytes() for state in states]

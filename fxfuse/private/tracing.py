@@ -1,4 +1,4 @@
-"""Re-traces a graph to pre-dispatch ATen, and keeps whole what such a trace would lose."""
+"""Re-traces a graph to pre-dispatch ATen. Calls whose meaning that would lose stay in it as opaque nodes."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ _UNTRACEABLE_MODULES = (
 
 
 def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
-    """What a trace to ATen would lose without a word."""
+    """Returns why a trace to ATen would silently change the meaning of `gm`, or None if it would not."""
     if any(map(dtensors.meets_dtensor, gm.graph.nodes)):
         if needs_gradients(gm) or dtensors.writes_to_one(gm.graph):
             return "the graph needs gradients through a DTensor, or writes to one"
@@ -75,7 +75,7 @@ def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
 
 
 def _is_idle_marking(node: Node) -> bool:
-    """A part of `x.requires_grad_()` in a graph that needs no gradients. Dynamo has made sure that x stays inside."""
+    """Returns whether `node` is part of a no-op `x.requires_grad_()`: x stays in a graph that needs no gradients."""
     name = getattr(node.target, "__name__", node.target)
     if name not in ("set_inplace_requires_grad_allowed", "requires_grad_") or node.op == "placeholder":
         return False
@@ -84,7 +84,7 @@ def _is_idle_marking(node: Node) -> bool:
 
 
 def inside_vmap(graph: torch.fx.Graph) -> Iterator[Node]:
-    """The calls on batched tensors, but for those that make plain ones of them again."""
+    """Yields the calls inside a `vmap`, except those that unbatch its results."""
     depth = 0
     for node in graph.nodes:
         step = _vmap_step(node.target)
@@ -99,7 +99,7 @@ def _vmap_step(target: Any) -> str | None:
 
 
 def enter_checkpoint() -> None:
-    """In a re-traced graph, the steps of an activation checkpoint stand between this and `leave_checkpoint`."""
+    """Marks the start of an activation checkpoint in a re-traced graph. `leave_checkpoint` marks its end."""
 
 
 def leave_checkpoint() -> None: ...
@@ -182,12 +182,12 @@ class _Replay(torch.fx.Interpreter):
 
 
 def hookable(tensor: Tensor) -> Tensor:
-    """No pattern looks through this call, so a gradient hook on its result sees every use."""
+    """Returns a view of `tensor` that no pattern looks through, so that a gradient hook on it sees every use."""
     return tensor.view_as(tensor)
 
 
 def _recorded(target: Any, args: Any, kwargs: Any) -> Any:
-    """Runs a call and puts it into the trace, whole. Newer releases do that for a step of `vmap` only under export."""
+    """Runs a call, and adds it to the trace as one node. For `vmap`, newer torch does so only under export."""
     tracer = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
     _, proxies, _ = proxy_tensor._fetch_proxies_and_all_constant_flag(args, tracer)
     for body in (arg for arg in args if isinstance(arg, GraphModule)):
@@ -203,8 +203,8 @@ def _recorded(target: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> GraphModule:
-    """Pre-dispatch ATen keeps `linear`, `layer_norm`, `softmax` and SDPA whole, on every device."""
-    grad = torch.set_grad_enabled(torch.is_grad_enabled())  # undoes a switch that the graph leaves open
+    """Traces `function` to pre-dispatch ATen, which keeps `linear`, `layer_norm`, `softmax` and SDPA as single ops."""
+    grad = torch.set_grad_enabled(torch.is_grad_enabled())  # undoes any change of grad mode by the graph
     with grad, mode, unsaved(), enable_python_dispatcher(), torch.fx.traceback.preserve_node_meta():
         traced = _without_buffers(proxy_tensor.make_fx(function, pre_dispatch=True)(*inputs))
     if any(isinstance(vars(traced).get(str(n.target)), FakeTensor) for n in traced.graph.find_nodes(op="get_attr")):
@@ -213,11 +213,11 @@ def _trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> Gr
 
 
 def retrace_dynamo(gm: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
-    """A Dynamo graph as ATen, which Inductor still takes for a Dynamo graph."""
+    """Re-traces a Dynamo graph to ATen, and keeps the metadata by which Inductor recognises a Dynamo graph."""
     context = TracingContext.try_get()
 
     def fake(node: Node, value: Any) -> Any:
-        if is_traceable_wrapper_subclass(value):  # the caller has let it through, and knows what it holds
+        if is_traceable_wrapper_subclass(value):  # the caller allows this subclass, so it is traced as a plain tensor
             with detect_fake_mode([node.meta["example_value"]]), torch.inference_mode(False):  # type: ignore[union-attr]
                 return torch.empty(value.shape, dtype=value.dtype, device=value.device)  # type: ignore[attr-defined]
         if context is None or not isinstance(value, Tensor):
@@ -241,9 +241,9 @@ def retrace_dynamo(gm: GraphModule, example_inputs: Sequence[Any]) -> GraphModul
 def retrace_module(
     gm: GraphModule, inputs: Sequence[Any], state: Mapping[str, Tensor]
 ) -> tuple[GraphModule, Any, Callable[[Sequence[Tensor]], bool]]:
-    """Any other GraphModule as a flat ATen function of the tensors in `inputs`, then of `state`.
+    """Re-traces a graph that is not Dynamo's to a flat ATen function of the tensors in `inputs`, then of `state`.
 
-    Also returns the structure of the output, and a test of whether other input tensors may take the same graph.
+    Also returns the structure of the output, and a function that checks the graph's guards on other input tensors.
     """
     shapes = ShapeEnv(duck_shape=False)
     mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
@@ -272,17 +272,17 @@ def retrace_module(
 
 
 def leaves_no_grad(node: Node) -> bool:
-    """In a graph from `retrace_module`: the end of a `no_grad` region, which must restore the caller's mode."""
+    """Returns whether `node` ends a `no_grad` region of a `retrace_module` graph, so must restore the caller's mode."""
     return node.target is torch._C._set_grad_enabled and bool(node.args[0])
 
 
 def flattens_inputs(gm: GraphModule) -> bool:
-    """Whether the graph has a placeholder for each leaf of its inputs, as an exported one does."""
+    """Returns whether the graph has a placeholder for each leaf of its inputs, as an exported one does."""
     return isinstance(gm.graph._codegen, torch.fx.graph._PyTreeCodeGen)
 
 
 def adopt(new: GraphModule, old: GraphModule) -> None:
-    """Gives `new` the calling convention of `old`, and its very submodules, parameters and buffers."""
+    """Gives `new` the calling convention of `old`, and makes both share their submodules, parameters and buffers."""
     new.graph.set_codegen(old.graph._codegen)
     for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
         new.__dict__[table] = old.__dict__[table]

@@ -27,7 +27,7 @@ Builder = interpreter.InterpreterBuilder
 Handle = interpreter.TensorHandle
 Watcher = Callable[[np.ndarray], None]
 
-# The interpreter holds these as integers.
+# The interpreter stores these dtypes as integers.
 _HELD = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
 _interpreted = functools.cache(interpreter.InterpretedFunction)
 
@@ -40,7 +40,7 @@ def interpret(kernel: Any, programs: int, keywords: Mapping[str, Any], watcher: 
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
-        stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))  # NumPy's, on NaN
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))  # NumPy warns of NaN
         scope = interpreter._LangPatchScope()
         stack.callback(scope.restore)
         _mend_calls(scope)
@@ -58,9 +58,9 @@ def interpret(kernel: Any, programs: int, keywords: Mapping[str, Any], watcher: 
 def launcher(
     kernel: Any, programs: int, keywords: Mapping[str, Any], device_index: int
 ) -> tuple[Callable[..., None], list[Any]]:
-    """Compiles for the current device. The function launches on the current stream, past Triton's JIT wrapper."""
+    """Compiles for the current device. Returns a launch function that skips Triton's JIT wrapper, and its arguments."""
     compiled = kernel.warmup(grid=(programs,), **keywords)
-    run = compiled.run  # which loads it, and so sets `function`
+    run = compiled.run  # reading this loads the kernel, and so sets `function`
     function, metadata = compiled.function, compiled.packed_metadata
 
     def launch(*arguments: Any) -> None:
@@ -70,7 +70,7 @@ def launcher(
 
 
 def compile_together(launches: Sequence[tuple[Any, Mapping[str, Any]]]) -> None:
-    """Compiles kernels for the current device in threads. One that fails says why when it is launched."""
+    """Compiles kernels for the current device in parallel. A kernel's compile error is raised when it is launched."""
 
     def compile_all() -> None:
         with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
@@ -108,7 +108,7 @@ def _mend_calls(scope: Any) -> None:
 
 
 def _mend_numbers(scope: Any) -> None:
-    """The stock interpreter does not round to bf16 or FP8 as a GPU does. Kernels only convert and multiply those."""
+    """Makes the interpreter round to bf16 and FP8 as a GPU does. Kernels only convert and multiply those dtypes."""
 
     def cast(builder: Any, source: Any, to: Any, stock: Any = Builder.cast_impl) -> Any:
         if source.dtype.scalar in _HELD or to.scalar in _HELD:

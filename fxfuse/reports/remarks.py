@@ -1,4 +1,4 @@
-"""What fxfuse did and did not do, as the API, the CLI, the logs and the tests all read it."""
+"""The records of what fxfuse did and did not do. The API, the CLI, the logs and the tests all read them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Origin = Literal["measured", "stored", "default"]
 
 
 class UnfusedWarning(UserWarning):
-    """Something runs unfused, and so slower than it could. Its results are still right."""
+    """Warns that something runs unfused, and so slower than it could. Its results are still right."""
 
 
 @picklable

@@ -20,9 +20,9 @@ _STYLES = {"fused": "green", "missed": "yellow", "declined": "yellow", "failed":
 
 @dataclass(frozen=True)
 class Report:
-    """`remarks`, the number of `graphs`, the `choices` for the sizes that have run, and the `graph_breaks`.
+    """Holds a model's `remarks`, its number of `graphs`, the tuner's `choices` so far, and its `graph_breaks`.
 
-    Prints, and displays in a notebook, with like layers folded.
+    When it is printed, or displayed in a notebook, identical layers share one row.
     """
 
     remarks: list[Remark] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Report:
 
 
 def _folded(remarks: Iterable[Remark]) -> list[tuple[Remark, int]]:
-    """One remark for those that like layers share, and their number."""
+    """Merges the remarks that differ only in their layer numbers, and returns each with its count."""
     alike: dict[Remark, list[str]] = defaultdict(list)
     for remark in remarks:
         source = "" if remark.kind == "fused" else remark.source

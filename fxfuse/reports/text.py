@@ -14,20 +14,20 @@ from rich.text import Text
 
 
 def at_source(message: Text, source: str) -> Text:
-    """As a compiler would say it. It is never wrapped, so that an editor can follow the `file:line`."""
+    """Appends the `file:line` and its code to `message`. The text is never wrapped, so an editor can follow it."""
     file, here = source.rpartition(":")[0], os.path.join(os.getcwd(), "")
     place = [f"  {escaped(source.removeprefix(here))}: {escaped(code_at(source))}".rstrip()] if file else []
     return Text("\n", no_wrap=True, overflow="ignore").join([message, *map(Text, place)])
 
 
 def code_at(source: str) -> str:
-    """The line that `file:line` names."""
+    """Returns the line of code that `file:line` names."""
     file, _, line = source.rpartition(":")
     return linecache.getline(file, int(line)).strip() if line.isdigit() else ""
 
 
 def folded_paths(paths: Iterable[str]) -> str:
-    """Paths that differ only in their numbers become one, with a `*` for each number that varies."""
+    """Merges paths that differ only in their numbers, with a `*` for each number that varies."""
     alike: dict[str, dict[str, None]] = defaultdict(dict)
     for path in paths:
         alike[unnumbered(path)][path] = None
@@ -52,12 +52,12 @@ def as_text(item: RenderableType, width: int) -> str:
 
 
 def escaped(text: str) -> str:
-    """A user's text on one line, with control characters spelled out."""
+    """Returns `text` on one line, with its control characters escaped."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def printable(text: str) -> Text:
-    """A user's text for a terminal, where it is never markup."""
+    """Returns `text` escaped for a terminal, in a form that rich never reads as markup."""
     return Text(escaped(text))
 
 
@@ -66,5 +66,5 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def summary(error: BaseException) -> str:
-    """An exception in one line."""
+    """Returns an exception's type and message on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

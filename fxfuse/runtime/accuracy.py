@@ -1,4 +1,4 @@
-"""What "the same result" means, for `fxfuse verify`, the GPU check and the tests alike."""
+"""Defines when two results count as the same, for `fxfuse verify`, the GPU check and the tests alike."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ HALF_FACTOR = 2.0
 
 @dataclass(frozen=True)
 class Comparison:
-    """One output tensor. `mismatch` names a difference that no tolerance covers."""
+    """The result of comparing one output tensor. `mismatch` names a difference that no tolerance covers."""
 
     name: str
     error: float
@@ -52,7 +52,7 @@ def compare(actual: Any, untouched: Any, exact: Any = None) -> list[Comparison]:
 
 
 def in_fp32(model: torch.nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Any:
-    """The output of an fp32 copy of an untouched model: the same rounded weights, with no rounding after that."""
+    """Returns the output of an fp32 copy of `model`, which has the same rounded weights but rounds nothing further."""
 
     def widened(value: Any) -> Any:
         return value.float() if isinstance(value, Tensor) and value.is_floating_point() else copy.deepcopy(value)
@@ -62,7 +62,7 @@ def in_fp32(model: torch.nn.Module, args: Any = (), kwargs: Mapping[str, Any] | 
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """In the 2-norm, over the places where both are finite."""
+    """Returns the relative error in the 2-norm, over the elements that are finite in both tensors."""
     finite = actual.isfinite() & expected.isfinite()
     actual, expected = (torch.where(finite, tensor.float(), 0.0) for tensor in (actual, expected))
     error, size = (torch.linalg.vector_norm(t, dtype=torch.float64).item() for t in (actual - expected, expected))

@@ -1,4 +1,4 @@
-"""Where a kernel runs. `Gpu` is all the code that only a GPU can execute."""
+"""The devices that kernels run on. Only `Gpu` needs a real GPU."""
 
 from __future__ import annotations
 
@@ -17,23 +17,23 @@ from fxfuse.runtime.cuda_graphs.capture import TIMER_PRIORITY, capture
 from fxfuse.runtime.loader import TRITON_LOCK, keywords_for, load
 from fxfuse.runtime.schedules import Launch, announce
 
-# A timed graph repeats a run until it takes about this long, and is replayed for a median.
+# The timer repeats a run in a CUDA graph until that takes about this long, and takes the median of several replays.
 _GRAPH_MILLISECONDS, _MAX_REPEATS, _REPLAYS = 1.0, 16, 7
 _MIN_L2_BYTES = 32 << 20  # some drivers report only a part of the last cache
 
 
 class Device(Launcher, Protocol):
     def identity(self) -> str | None:
-        """The same for all devices, on any machine, that can share timings. None if timings mean nothing."""
+        """Returns a name that all devices with interchangeable timings share, or None if timings mean nothing."""
 
     def can_time(self) -> bool: ...
 
     def time(self, run: Callable[[], object]) -> float:
-        """Milliseconds for one run."""
+        """Returns the milliseconds that one call of `run` takes."""
 
 
 class Interpreter:
-    """Runs the same source on CPU tensors. It proves a kernel's logic, and says nothing of its speed."""
+    """Runs kernels on CPU tensors in Triton's interpreter, which checks their logic but not their speed."""
 
     def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
         return [kernel_for(spec).interpreter_tile(sizes)]
@@ -58,7 +58,7 @@ class Interpreter:
 
 
 class DryRun:
-    """Stands for a GPU whose blocks may use `shared_bytes` of shared memory. It notes launches, and makes none."""
+    """A fake GPU with `shared_bytes` of shared memory per block. It records launches and runs nothing."""
 
     def __init__(self, shared_bytes: int) -> None:
         self.shared_bytes = shared_bytes
@@ -83,7 +83,7 @@ class Gpu:
 
     @property
     def shared_bytes(self) -> int:
-        """That one block may use. ROCm has no opt-in limit."""
+        """The shared memory that one block may use. ROCm has no opt-in limit."""
         properties = torch.cuda.get_device_properties(self.device)
         return getattr(properties, "shared_memory_per_block_optin", None) or properties.shared_memory_per_block
 
@@ -97,14 +97,14 @@ class Gpu:
         announce([Launch(source.name, call.spec, tile)])
 
     def launcher(self, source: Source, call: Call, tile: Tile) -> tuple[Callable[..., None], list[Any]]:
-        """The compiled kernel as a function, and this call's arguments. Both need this device to be current."""
+        """Returns a function that launches the compiled kernel, and its arguments. This device must be current."""
         from fxfuse.private import triton_api
 
         with TRITON_LOCK:
             return triton_api.launcher(load(source), call.programs(tile), keywords_for(call, tile), self.device.index)
 
     def compile(self, launches: Sequence[tuple[Call, Tile]]) -> None:
-        """Side by side, ahead of their launches."""
+        """Compiles the kernels of `launches` in parallel, without running them."""
         from fxfuse.private import triton_api
 
         with TRITON_LOCK, torch.cuda.device(self.device):
@@ -112,18 +112,18 @@ class Gpu:
 
     def identity(self) -> str | None:
         gpu = torch.cuda.get_device_properties(self.device)
-        # A slice of a GPU has fewer multiprocessors than the whole.
+        # A MIG slice has fewer multiprocessors than the whole GPU.
         return f"{gpu.name}, capability {gpu.major}.{gpu.minor}, {gpu.multi_processor_count} multiprocessors"
 
     def can_time(self) -> bool:
-        """Timing synchronises, which a CUDA graph capture forbids."""
+        """Returns False during a CUDA graph capture, which forbids the synchronisation that timing needs."""
         with torch.cuda.device(self.device):
             return not torch.cuda.is_current_stream_capturing()
 
     def time(self, run: Callable[[], object]) -> float:
-        """In a CUDA graph, so that Python's launch cost does not decide, and with L2 emptied before each run.
+        """Returns the milliseconds of one run with a cold L2 cache, timed in a CUDA graph to leave out Python's cost.
 
-        Reading a large tensor empties it as the other layers' weights would. Writing one, as Triton's `do_bench` does,
+        Reading a large tensor empties L2 as the other layers' weights would. Writing one, as Triton's `do_bench` does,
         would leave dirty lines for the run to write back. A graph of those reads alone gives the time to subtract.
         """
         l2_bytes = max(torch.cuda.get_device_properties(self.device).L2_cache_size, _MIN_L2_BYTES)
@@ -133,7 +133,7 @@ class Gpu:
                 with torch.cuda.stream(self._stream):
                     ballast = torch.zeros(2 * l2_bytes // 4096, 1024, dtype=torch.float32, device=self.device)
                     evict = functools.partial(ballast.sum, 1)
-                    evict(), run()  # a first use on a stream sets up what a capture cannot, such as a workspace
+                    evict(), run()  # warm up: a capture cannot set up a stream's cuBLAS workspace
                     repeats = min(int(_GRAPH_MILLISECONDS / max(_elapsed(run), 1e-3)) + 1, _MAX_REPEATS)
                     whole, rest = self._capture([evict, run] * repeats), self._capture([evict] * repeats)
                     times = [_elapsed(whole.replay) - _elapsed(rest.replay) for _ in range(_REPLAYS)]
@@ -145,7 +145,7 @@ class Gpu:
 
     @functools.cached_property
     def _stream(self) -> torch.cuda.Stream:
-        """The default stream cannot be captured, and cuBLAS keeps a workspace for each stream that it has seen."""
+        """One stream for all timings: the default one cannot be captured, and each new one costs a cuBLAS workspace."""
         return torch.cuda.Stream(self.device, priority=TIMER_PRIORITY)
 
     def _capture(self, steps: list[Callable[[], object]]) -> torch.cuda.CUDAGraph:

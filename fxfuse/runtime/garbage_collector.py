@@ -13,7 +13,7 @@ _pauses, _was_enabled = 0, False
 
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
-    """The collector serves all threads, so the last pause to end restores what the first one found."""
+    """Pauses garbage collection. Pauses in several threads may overlap: the last to end restores the setting."""
     global _pauses, _was_enabled
     with _lock:
         if not _pauses:

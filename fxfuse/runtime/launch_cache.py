@@ -25,9 +25,9 @@ from fxfuse.runtime.schedules import Launch, announce
 
 
 def key_for(tensors: Sequence[Tensor]) -> Hashable:
-    """All that the steps of a call depend on. None where they would have to switch the device or autocast.
+    """Returns a key of all that a call's launches depend on, or None under autocast or if another device is current.
 
-    Triton compiles for the alignment of each pointer, and packed weights show in their offsets.
+    Triton compiles for the alignment of each pointer, and the storage offsets tell packed weights from others.
     """
     if (index := tensors[0].get_device()) != launching.current_device() or torch.is_autocast_enabled():
         return None
@@ -37,7 +37,7 @@ def key_for(tensors: Sequence[Tensor]) -> Hashable:
     return tuple(key)
 
 
-Steps = Callable[[Sequence[Tensor]], list[Tensor]]  # one run of a schedule, for any tensors with the same key
+Steps = Callable[[Sequence[Tensor]], list[Tensor]]  # repeats a recorded schedule on any tensors with the same key
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class _Step:
 
 
 def record(schedule: Schedule, gpu: Gpu, call: Call) -> tuple[list[Tensor], Steps | None]:
-    """Runs the schedule. There are no steps if it used a tensor whose origin the recorder did not see."""
-    # Aliases, because a later call need not pass one tensor twice just because this one does.
+    """Runs the schedule, and returns its outputs and its recording, or None for that if it read an unknown tensor."""
+    # Each input gets its own alias, because a later call need not pass one tensor twice just because this one does.
     tensors = [tensor.detach() for tensor in call.tensors]
     with _Recorder(gpu, tensors) as recorder:
         outputs = schedule.run(recorder, call.kernel.bind(tensors))
@@ -60,14 +60,14 @@ def record(schedule: Schedule, gpu: Gpu, call: Call) -> tuple[list[Tensor], Step
 
 
 class _Recorder(TorchFunctionMode):
-    """Also the schedule's device, so that it sees torch's functions and the generated kernels in their order.
+    """Records the torch functions and generated kernels that a schedule calls, in order, as a Python function.
 
-    It writes them down as a Python function. In its text a tensor is a variable, and any other value is `c[i]`.
+    It acts as the schedule's device to see the kernels. In the source, a value other than a tensor is `c[i]`.
     """
 
     def __init__(self, gpu: Gpu, tensors: Sequence[Tensor]) -> None:
         super().__init__()
-        self._gpu, self._kept = gpu, list[Any](tensors)  # which keeps their ids in use
+        self._gpu, self._kept = gpu, list[Any](tensors)  # kept alive, so that no id is reused
         self._names = {id(tensor): f"t{index}" for index, tensor in enumerate(tensors)}
         self._inputs = list(self._names.values())
         self._same_pointer: dict[int, Tensor] = {}  # a view's base, which a kernel can take in its place
@@ -81,7 +81,7 @@ class _Recorder(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         writes = (name.endswith("_") and not name.endswith("__")) or name == "__setitem__" or "out" in (kwargs or {})
         results = tensors_in(result)
-        if not writes and all(id(each) in self._names for each in results):  # such as `shape`, or a `to` that is none
+        if not writes and all(id(each) in self._names for each in results):  # such as `shape`, or a no-op `to`
             return result
         if "empty" in name and result.is_cuda:
             function, args, kwargs = launching.empty_strided, (tuple(result.shape), result.stride(), result.dtype), {}
@@ -128,7 +128,7 @@ class _Recorder(TorchFunctionMode):
         return self._steps[-1].result
 
     def _code(self, value: Any, reads: list[str]) -> str:
-        """Adds the names of the tensors in `value` to `reads`. A compiled kernel takes a named tuple as a plain one."""
+        """Returns the source for `value`, and adds its tensors' names to `reads`. A named tuple becomes a plain one."""
         if isinstance(value, Tensor):
             self._is_complete &= id(value) in self._names
             reads.append(self._names.get(id(value), "None"))
@@ -152,7 +152,7 @@ class _Recorder(TorchFunctionMode):
 
 @functools.lru_cache(1024)
 def _compiled(lines: tuple[str, ...]) -> Callable[..., list[Tensor]]:
-    """Calls that differ only in their sizes have the same text."""
+    """Compiles the recorded lines. The cache helps because calls that differ only in size have the same source."""
     namespace: dict[str, Any] = {}
     exec("\n    ".join(["def steps(c, tensors):", *lines]), namespace)
     return namespace["steps"]

@@ -27,7 +27,7 @@ def load(source: Source) -> Any:
 
 
 def keywords_for(call: Call, tile: Tile) -> dict[str, Any]:
-    """The launch's arguments as Triton takes them."""
+    """Returns the launch's keyword arguments, with each constant wrapped in `tl.constexpr`."""
     import triton.language as tl
 
     return map_arguments(call.keywords(tile), Constant, lambda number: tl.constexpr(int(number)))

@@ -1,4 +1,4 @@
-"""Compiles a kernel for a GPU that is not there, and reads what it would use."""
+"""Compiles a kernel for a GPU that this machine need not have, and reads its use of registers and shared memory."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Compiled:
 
 
 class Absent(DryRun):
-    """A GPU that is not there. Schedules run on it with meta tensors."""
+    """A fake GPU of the architecture `target`, on which schedules run with meta tensors."""
 
     def __init__(self, target: str) -> None:
         if target not in SHARED_BYTES:
@@ -42,13 +42,13 @@ class Absent(DryRun):
         super().__init__(SHARED_BYTES[target])
 
     def launches(self, spec: Spec, tensors: Sequence[Tensor], *, every: bool = False) -> list[tuple[Call, Tile]]:
-        """Those of the default schedule, or of `every` candidate."""
+        """Returns the launches of the default schedule, or those of all candidates if `every` is set."""
         call = bind(spec, tensors)
         return self.launches_of(call, candidates(self, call, vendor=every)[: None if every else 1])
 
 
 def compile_offline(spec: Spec, tensors: Sequence[Tensor], target: str, tile: Tile | None = None) -> Compiled:
-    """The spec's own kernel. `tensors` may be on the meta device. Without a `tile`, it has the target's default."""
+    """Compiles the spec's main kernel with `tile`, or the target's default one. `tensors` may be on the meta device."""
     call = bind(spec, tensors)
     return compile_launch(call, tile or Absent(target).tiles(spec, call.sizes)[0], target)
 

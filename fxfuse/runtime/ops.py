@@ -1,4 +1,4 @@
-"""Each spec as a `torch.library` op, which is how a kernel enters a graph."""
+"""Registers each kernel spec as a `torch.library` op, which is how a kernel enters a graph."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from fxfuse.runtime.fingerprint import fingerprint
 from fxfuse.runtime.tuning.chooser import Chooser, Decision
 
 _SCHEMA = "(Tensor[] tensors) -> Tensor[]"
-_WRITING_SCHEMA = "(Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor[] others) -> Tensor"  # which cannot return a list
+_WRITING_SCHEMA = "(Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor[] others) -> Tensor"  # it cannot return a list
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Op:
         self.source = self.kernel.source
         self.chooser = Chooser(vendor=policy.kernels == "auto", tune=policy.tune, strict=policy.strict)
         self.failures: dict[str, None] = {}
-        self.parts: dict[Spec, Op] = {}  # those that a differentiable op has called
+        self.parts: dict[Spec, Op] = {}  # the ops that a differentiable op has called
         content = repr((fingerprint(), spec, policy))
         self.name = f"{spec.skeleton}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
 
@@ -47,7 +47,7 @@ class Op:
         _library.define(self.name + schema)
         self.overload = getattr(torch.ops.fxfuse, self.name).default
         if policy.differentiable or policy.kernels == "torch":
-            # An implicit op dissolves into its parts under Inductor, which can then fuse them.
+            # Inductor decomposes an implicit op, and can then fuse its parts.
             run = self._run_for_autograd if policy.differentiable else self.kernel.reference
             _library.impl(self.name, self._in_schema(run), "CompositeImplicitAutograd")
             return
@@ -63,7 +63,7 @@ class Op:
 
     @property
     def decisions_of_parts(self) -> list[Decision]:
-        """A backward pass runs outside the model's call, so these may be another model's too."""
+        """The tuning decisions of the ops in `parts`. Models share ops, so some may come from another model's calls."""
         return [decision for part in list(self.parts.values()) for decision in part.chooser.decisions]
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -101,7 +101,7 @@ class Op:
         return lambda tensors: run(tensors)
 
     def _writes_out_of_range(self, tensors: Sequence[Tensor]) -> bool:
-        """Then the reference raises torch's own error. On a GPU, where asking would wait, the kernel asserts."""
+        """Returns whether a CPU cache write is out of range, so the reference must raise. A GPU kernel asserts."""
         write = self.spec.cache_write(tensors)
         if write is None or not write.positions.is_cpu:
             return False

@@ -22,7 +22,7 @@ _observers: dict[int, list[Launch]] = {}
 
 @contextlib.contextmanager
 def launches() -> Iterator[list[Launch]]:
-    """Collects the generated kernels that this process launches meanwhile."""
+    """Yields a list that collects every generated kernel that this process launches inside the block."""
     seen: list[Launch] = []
     _observers[id(seen)] = seen
     try:

@@ -9,7 +9,7 @@ from fxfuse.runtime.fingerprint import fingerprint
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    """An axis along which the tensor is broadcast stays so."""
+    """Returns a copy of `tensor`, in which broadcast axes stay broadcast."""
     distinct = tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
     return distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape)
 

@@ -24,8 +24,9 @@ def spans(
     is_finite: bool,
     device: torch.device,
 ) -> Tensor:
-    """A query sees a key if it is at least all `firsts` and under all `ends`, and if all `rows` and `mask` allow it.
+    """Returns each query's first visible key, the end of its visible keys, and its kind of `Span`.
 
+    A query sees a key if the index is at least all `firsts` and under all `ends`, and all `rows` and `mask` allow it.
     `mask` is boolean, or is added to the scores. All the other tensors have one element for each query.
     """
     zero = torch.zeros(1, dtype=torch.int64, device=device)
@@ -40,7 +41,7 @@ def spans(
         last_live = torch.where(live, index, -1).amax(-1, keepdim=True)
         solid = clear.sum(-1, keepdim=True) == last_live + 1 - first_live
         first, end = torch.maximum(first, first_live), torch.minimum(end, last_live + 1)
-        if mask.dtype == torch.bool:  # the bounds might have left nothing but a hole
+        if mask.dtype == torch.bool:  # between the bounds, every key might be masked
             sure = solid | (first == first_live) | (end == last_live + 1)
         else:  # a key just above the minimum would not outweigh those at it
             sure = (mask > lowest / 2).any(-1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Splits the LoRA adapters that PEFT adds to a model after it was sharded. Earlier ones are a part of its graph."""
+"""Shards the LoRA adapters that PEFT adds after `shard`. Adapters that were there before are part of the plan."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ _REMEDY = "add it before fxfuse.shard"
 
 
 def adopt_new_child(parent: Module, name: str, child: Module | None) -> None:
-    """Runs when any module gets a child. An adapter beside a split linear would add a term after the all-reduce."""
+    """A module registration hook that prepares LoRA layers around sharded linears, and refuses other adapters."""
+    # An unsharded adapter beside a sharded linear would add its term after the all-reduce.
     if child is None:
         return
     if CHECKS in vars(child) and CHECKS not in vars(parent) and type(parent).__module__.startswith("peft."):
@@ -39,7 +40,7 @@ def _is_lora(module: Module) -> bool:
 
 
 def adopt_earlier(model: Module) -> None:
-    """A layer that has one adapter may get more."""
+    """Prepares the LoRA layers that existed before sharding, so that adapters added to them later are sharded."""
     for module in model.modules():
         if _is_lora(module) and split_forward(base := child_table(module)["base_layer"]):
             vars(module)["update_layer"] = _AddsSplit(module, base)
@@ -48,7 +49,7 @@ def adopt_earlier(model: Module) -> None:
 @picklable
 @dataclass(eq=False, repr=False)
 class _AddsSplit:
-    """In the place of a LoRA layer's `update_layer`. Every rank draws the whole adapter, and keeps its part."""
+    """Overrides a LoRA layer's `update_layer`. Every rank initialises the whole adapter, and keeps its own shard."""
 
     layer: Any
     base: Module
@@ -69,7 +70,7 @@ class _AddsSplit:
 
 
 def _split(factor: Any, base: SplitLinear, split: Split | None, ranks: Ranks) -> None:
-    """The factor that meets the split side is split as the weight is."""
+    """Shards the LoRA factor that touches the base linear's split axis, in the same way as the base weight."""
     by, summed = base.projection.by, []
     for name, parameter in factor.named_parameters():
         own = split and replace(split, shape=tuple(parameter.shape), axis=int(by == "rows"))

@@ -1,4 +1,4 @@
-"""Carries a plan out, on all ranks or on none."""
+"""Plans the sharding of a model and applies it, on all ranks or on none."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ def _digest(value: Any) -> str:
 
 
 def _sample(parameter: Tensor) -> str:
-    """Enough to tell weights that each rank drew for itself."""
+    """Hashes a few values of `parameter`, enough to notice weights that each rank initialised differently."""
     flat = getattr(parameter, "scales", parameter).detach().flatten()
     values = [] if flat.is_meta else flat[:: len(flat) // 16 + 1].tolist()
     return _digest((parameter.shape, parameter.dtype, values))

@@ -1,4 +1,4 @@
-"""Asks the compiler's patterns where the attentions and MLPs of a trace end, and which tensors are their caches."""
+"""Uses the fusion patterns to find the last linear of each attention and MLP in a trace, and its KV caches."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _JOINS = (aten.cat, aten.index_copy_, aten.index_copy, aten.index_put_, aten.sli
 
 @dataclass(frozen=True)
 class Ending:
-    """The last linear of a block. For an attention, with its numbers of query heads and of key and value heads."""
+    """Describes the block that a linear ends: its `kind` and, for an attention, its numbers of query and KV heads."""
 
     kind: str
     heads: int = 0
@@ -50,7 +50,7 @@ class Ending:
 class Found:
     endings: dict[str, Ending] = field(default_factory=dict)  # by the name of the weight
     stacks: list[str] = field(default_factory=list)  # weights that hold several matrices, as of experts
-    caches: set[Node] = field(default_factory=set)  # inputs and outputs of which a rank may have just its own heads
+    caches: set[Node] = field(default_factory=set)  # the inputs and outputs that may hold only a rank's own heads
 
 
 def find_blocks(trace: Trace) -> Found:
@@ -71,7 +71,7 @@ def find_blocks(trace: Trace) -> Found:
     found.stacks = [name for each in factors if is_parameter(each) and rank(each) > 2 and (name := _weight_name(each))]
 
     def add(linear: Linear, ending: Ending) -> None:
-        # An adapter reads the same input, so it ends the block too.
+        # An adapter reads the same input as the last linear, so it ends the block too.
         for sibling in _reached(_uncast(linear.x), lambda node: node.users, _is_copy):
             if sibling in linears and (name := _weight_name(linears[sibling].weight)):
                 found.endings.setdefault(name, ending)
@@ -98,7 +98,7 @@ def find_blocks(trace: Trace) -> Found:
 
 
 def _canonical(trace: Trace) -> tuple[Graph, dict[Node, Node]]:
-    """A copy as the patterns would see it at inference, and the original of each node that it has kept."""
+    """Returns a canonicalised copy of the trace with dropout off, and a map from its nodes to the originals."""
     graph, copies = Graph(), dict[Node, Node]()
     graph.output(graph.graph_copy(trace.graph, copies))
     mode = private.new_fake_mode()
@@ -148,7 +148,7 @@ def _weight_name(node: Node) -> str | None:
 
 
 def _lineage(node: Node) -> set[Node]:
-    """The node, and those from which whole heads were moved into it."""
+    """Returns `node` and the nodes from which views, copies and concatenations move whole heads into it."""
 
     def onward(each: Node) -> list[Node]:
         sources = each.all_input_nodes if is_move(each) or is_op(each, *_JOINS, aten.copy_) else []

@@ -1,4 +1,4 @@
-"""The two ends of a split block, for autograd. Each is the other's backward."""
+"""The autograd functions at the two ends of a sharded block (Megatron's f and g). Each is the other's backward."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ def needs_gradient(x: Tensor) -> bool:
 
 
 def summed(term: Tensor, group: str) -> Tensor:
-    """The sum of all ranks' terms. Every rank goes on with it alike, so each has the whole gradient."""
+    """All-reduces `term`. The backward pass is the identity, since every rank has the whole gradient of the sum."""
     return _Sum.apply(term, group) if needs_gradient(term) else all_reduce(term, group)
 
 
 def shared(x: Tensor, group: str) -> Tensor:
-    """A tensor that every rank has, and of whose gradient each computes a term."""
+    """Returns `x`, which every rank holds, and all-reduces its gradient in the backward pass."""
     return _Share.apply(x, group) if needs_gradient(x) else x
 
 
 def shared_part(x: Tensor, split: Split | None, rank: int, group: str) -> Tensor:
-    """The same for a rank's part of a weight, of which other ranks hold some rows too."""
+    """Returns a rank's shard of a weight, and all-reduces the gradient of the rows that other ranks hold too."""
     if split is None or not needs_gradient(x):
         return shared(x, group)
     own = torch.cat([torch.arange(start, stop, device=x.device) for start, stop in split.runs[rank]])
@@ -38,7 +38,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: str) -> Tensor:
         ctx.group = group
-        # The wait returns its input. Traced by torch 2.11, a result that is also a step before it gets no gradient.
+        # The wait returns its input. Traced by torch 2.11, an output that aliases an earlier node gets no gradient.
         return all_reduce(term, group).clone()
 
     @staticmethod

@@ -1,7 +1,7 @@
-"""Finds the least change that makes a model's code agree with its smaller weights.
+"""Finds the smallest change to a model's constants, such as head counts, that makes its code fit sharded weights.
 
-The code may take a head count from an attribute, from its config or from a literal. Names say nothing here: a change
-stands only if the dry run gets further with it, and in the end every op must be as the plan expects.
+The code may take a head count from an attribute, from its config or from a literal. Names are ignored: a change is kept
+only if the dry run gets further with it, and in the end every op must be as the plan expects.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _REASON = "its code fixes a size in a way that cannot follow the split"
 
 @dataclass(frozen=True)
 class _Change:
-    """To all like modules. With no `names`, their literal sizes are replaced."""
+    """A new attribute value for all modules of one `kind`. With no `names`, their literal sizes are replaced."""
 
     kind: Hashable
     names: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ class _Change:
 
 
 def fit_constants(dry_run: DryRun, plan: Plan) -> Plan | None:
-    """The plan with the changes. If there are none that do, the flow is told what to give up, and this gives None."""
+    """Returns `plan` with constants that pass the dry run. If none do, it marks the block replicated and gives None."""
     search, reached = _Search(dry_run), dry_run.first_mismatch(plan)
     while reached is not None:
         kinds = search.kinds_at(reached)
@@ -54,7 +54,7 @@ def fit_constants(dry_run: DryRun, plan: Plan) -> Plan | None:
 class _Search:
     def __init__(self, dry_run: DryRun) -> None:
         self._dry_run, self._model = dry_run, dry_run.flow.trace.model
-        self.nodes: dict[str, list[Node]] = defaultdict(list)  # inside blocks, by the module that runs them
+        self.nodes: dict[str, list[Node]] = defaultdict(list)  # the nodes in sharded blocks, by their module's path
         for node in (*dry_run.flow.held, *dry_run.flow.rows):
             if node.meta["calls"]:
                 self.nodes[node.meta["calls"][-1].path].append(node)
@@ -71,7 +71,7 @@ class _Search:
             self.alike[kind].append(path)
 
     def kinds_at(self, step: int) -> list[Hashable]:
-        """Of the modules whose code ran just before a step, the likeliest culprit first."""
+        """Returns the kinds of the modules whose code ran just before `step`, the likeliest culprit first."""
         nodes, found = self._dry_run.nodes, list[str]()
         for node in itertools.chain(nodes[step::-1], nodes[step:]):
             found += [call.path for call in reversed(node.meta["calls"]) if call.path in self.nodes]
@@ -82,7 +82,7 @@ class _Search:
     def past(
         self, kinds: Sequence[Hashable], plan: Plan, reached: int, budget: Iterator[int]
     ) -> tuple[Plan, int | None] | None:
-        """Changes with which the dry run leaves these modules. One that helps at first may lead nowhere."""
+        """Returns a plan that gets the dry run past these modules, and its next mismatch, or None. It backtracks."""
         for changes, _ in zip(self.trials(kinds, plan), budget, strict=False):
             tried = self.changed(plan, changes)
             further = self._dry_run.first_mismatch(tried)
@@ -94,7 +94,7 @@ class _Search:
         return None
 
     def trials(self, kinds: Sequence[Hashable], plan: Plan) -> Iterator[tuple[_Change, ...]]:
-        """Few changes before many, and the module's own attributes before its config and its literals."""
+        """Yields sets of changes to try: small sets first, and a module's attributes before its config and literals."""
         own, rest, literals = list[_Change](), list[_Change](), list[_Change]()
         for kind in kinds:
             path = self.alike[kind][0]
@@ -103,7 +103,7 @@ class _Search:
                 (own if len(names) == 1 else rest).extend(_Change(kind, names, old, new) for new in news if new)
             if path not in plan.surroundings or plan.surroundings[path].sizes is None:
                 literals.append(_Change(kind))
-        # A config has many numbers, so only those count that are the size of something split.
+        # A config has many numbers, so we try only those that are a size of some sharded tensor.
         sizes = {size for kind in kinds for node in self.nodes[self.alike[kind][0]] for size in shape(node)}
         rest = [change for change in rest if change.old in sizes]
         for count, changes in ((1, own + rest + literals), (2, literals + own + rest), (3, own)):
@@ -146,7 +146,7 @@ class _Search:
 
 
 def _numbers(module: Module) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Integers and lists of them, on a module and on the plain objects that it holds."""
+    """Yields the path and value of each integer or integer list on `module` and on the plain objects that it holds."""
     for name, held in vars(module).items():
         if _is_count(held):
             yield (name,), held
@@ -161,7 +161,7 @@ def _is_count(value: Any) -> bool:
 
 
 def _scaled(old: Any, ratio: Fraction) -> Any:
-    """None unless the result is whole."""
+    """Returns an integer or a list of them times `ratio`, or None if a result is not a whole number."""
     if type(old) is int:
         return int(old * ratio) if (old * ratio).denominator == 1 else None
     new = [_scaled(each, ratio) for each in old]

@@ -28,7 +28,7 @@ def gather_objects(value: Any, ranks: Ranks) -> list[Any]:
 
 
 def _on_own_device(ranks: Ranks) -> contextlib.AbstractContextManager[Any]:
-    """NCCL sends objects through the current device, which in a new thread is device 0 on every rank."""
+    """Makes the rank's device current, since NCCL sends objects through it. A new thread starts on device 0."""
     if ranks.device_index is None:
         return contextlib.nullcontext()
     return torch.get_device_module(ranks.device_type).device(ranks.device_index)
@@ -39,7 +39,7 @@ def barrier(ranks: Ranks) -> None:
 
 
 def gather_tensors(tensor: Tensor, ranks: Ranks) -> Tensor:
-    """Every rank gets all ranks' tensors, stacked."""
+    """All-gathers `tensor`, and returns the results stacked by rank."""
     own = tensor.to(ranks.device).contiguous()
     tensors = [torch.empty_like(own) for _ in range(ranks.size)]
     dist.all_gather(tensors, own, group=group_named(ranks.group))
@@ -47,14 +47,14 @@ def gather_tensors(tensor: Tensor, ranks: Ranks) -> Tensor:
 
 
 def broadcast(tensor: Tensor, ranks: Ranks) -> Tensor:
-    """Every rank gets a copy of the first rank's tensor."""
+    """Returns a copy of rank 0's tensor on every rank."""
     copy = tensor.to(ranks.device, copy=True).contiguous()
     dist.broadcast(copy, group=group_named(ranks.group), group_src=0)
     return copy.to(tensor.device)
 
 
 def gather_whole(part: Tensor, split: Split, ranks: Ranks) -> Tensor | None:
-    """The first rank gets the whole tensor, on the CPU, and the others get None."""
+    """Gathers the shards of a tensor. Returns the whole tensor on the CPU of rank 0, and None on the other ranks."""
     own = part.detach().to(ranks.device).contiguous()
     parts = [torch.empty_like(own) for _ in range(ranks.size)] if ranks.rank == 0 else None
     dist.gather(own, parts, group=group_named(ranks.group), group_dst=0)
@@ -68,7 +68,7 @@ def gather_whole(part: Tensor, split: Split, ranks: Ranks) -> Tensor | None:
 
 @contextlib.contextmanager
 def all_or_none(ranks: Ranks | None) -> Iterator[None]:
-    """An error inside on any rank is raised on all, so that none waits for one that has left. No collective inside."""
+    """Raises on all ranks if the block raises on any, so that none hangs. The block must run no collective."""
     if ranks is None:
         yield
         return
@@ -83,7 +83,7 @@ def all_or_none(ranks: Ranks | None) -> Iterator[None]:
 
 
 def sync_rng(ranks: Ranks) -> None:
-    """Gives all ranks the first one's random state. Tensors that all of them hold must see the same draws."""
+    """Gives all ranks rank 0's random state, because replicated tensors must see the same random numbers."""
     with _on_own_device(ranks):
         on_host, *on_device = gather_objects(rng_states(ranks), ranks)[0]
         torch.set_rng_state(on_host)
@@ -92,7 +92,7 @@ def sync_rng(ranks: Ranks) -> None:
 
 
 def rng_states(ranks: Ranks) -> list[Tensor]:
-    """The host's, and then that of the rank's device if it has one."""
+    """Returns the CPU's random state, followed by that of the rank's device if it has one."""
     if ranks.device_type == "cpu":
         return [torch.get_rng_state()]
     with _on_own_device(ranks):
@@ -100,9 +100,9 @@ def rng_states(ranks: Ranks) -> list[Tensor]:
 
 
 def all_arrive(ranks: Ranks, seconds: float) -> bool:
-    """Whether every rank calls this within `seconds`. All that call it get the same answer.
+    """Returns whether every rank calls this within `seconds`. All that call it get the same answer.
 
-    It goes through the group's store, because a collective that some rank never joins cannot be taken back.
+    It goes through the group's store, because a collective that some rank never joins cannot be cancelled.
     """
     store, deadline = store_of(ranks.group), time.monotonic() + seconds
     outcome = next(key for n in itertools.count() if not store.check([key := f"fxfuse/rendezvous/{n}"]))

@@ -1,4 +1,4 @@
-"""Runs a model's own code on one rank's parts, and holds each op against what the plan expects there."""
+"""Runs a model's own code on one rank's shards, and checks each op against what the plan expects."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from fxfuse.sharding.rules import EXPANSIONS, FILLS, REPEATS, RESHAPES, read_by,
 from fxfuse.sharding.trace import ScenarioFailed, play
 from fxfuse.sharding.tracing import Call, Recorder, stored, tensor_arguments
 
-# What these do shows in the shape that the next op sees. Code also skips them, as for groups of one head.
+# These ops are not compared: their effect shows in the next op's shapes, and code may skip them, as for one KV group.
 _SHAPINGS = (*RESHAPES, *EXPANSIONS, *REPEATS, aten.contiguous, aten.clone, aten.alias)
 
 
 @dataclass(frozen=True)
 class Step:
-    """An op, its constants, and for each input the step or the tensor that it comes from. None matches any shapes."""
+    """One op of a dry run, with its constants and the origin of each input. `shapes` of None match any shapes."""
 
     target: Any
     constants: str
@@ -38,11 +38,11 @@ class Step:
 
 
 class _Departed(BaseException):
-    """Not an `Exception`, so that no handler in the model takes it."""
+    """Aborts a dry run at an op that differs from the plan. It is no `Exception`, so that the model cannot catch it."""
 
 
 class DryRun:
-    """The steps that a rank must take, and the `nodes` of the whole model that they stand for."""
+    """Holds the `steps` that rank 0 must run, and the `nodes` of the unsharded trace that they correspond to."""
 
     def __init__(self, flow: Flow) -> None:
         self.flow, self.steps, self.nodes = flow, list[Step](), list[Node]()
@@ -72,7 +72,7 @@ class DryRun:
         return (edge for source in read_by(node) for edge in self.flow.edges[source] if edge[0] is node)
 
     def first_mismatch(self, plan: Plan) -> int | None:
-        """The number of the first step at which the code departs from the plan or raises, if it does."""
+        """Runs the model under `plan`, and returns the index of the first step that differs or raises, or None."""
         trace, follower = self.flow.trace, _Follower(self, plan)
         placeholders = [node for node in trace.graph.find_nodes(op="placeholder") if self.flow.held.get(node)]
         parts = {node.meta["name"] or node.meta["input"]: self.shape(node) for node in placeholders}
@@ -86,7 +86,7 @@ class DryRun:
                 if not isinstance(tensor, Parameter):
                     tensor.data = part
                     continue
-                # A stand-in with values shares its parameters with the model.
+                # A copy with real values shares its parameters with the model, so they are replaced and not changed.
                 part = smaller[id(tensor)] = part if isinstance(part, Parameter) else Parameter(part, False)
                 path, _, own = str(name).rpartition(".")
                 setattr(model.get_submodule(path), own, part)
@@ -124,7 +124,7 @@ class _Origins:
 
 
 def _literal(tensor: Tensor) -> str | None:
-    """The values of a tensor such as `torch.tensor(self.heads)`."""
+    """Returns as text the values of a small constant such as `torch.tensor(self.heads)`, or None for other tensors."""
     with without_modes():
         return str(tensor.tolist()) if type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= 256 else None
 
@@ -161,7 +161,7 @@ class _Follower(Recorder):
             output = product(args[0], module, original.form)
             node = self._dry_run.nodes[self.done - 1]
             if node in self._dry_run.rows and not self._dry_run.flow.trace.is_fake:
-                with self.muted():  # the all-reduce, so that branches on values go as they did
+                with self.muted():  # stand in for the all-reduce, so that branches on values go as traced
                     output.copy_(node.meta["result"])
             return output
         if (around := self._plan.surroundings.get(call.path)) is None:

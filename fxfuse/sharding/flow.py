@@ -1,7 +1,7 @@
 """Finds which part of each tensor each rank holds.
 
-The last linear of a block takes an even share of its input on each rank. From there the needs run backwards, op by op,
-until they reach weights. Whatever cannot follow stays whole, and so does each block that it feeds.
+The input of a block's last linear is split evenly among the ranks. That split is propagated backwards, op by op, until
+it reaches weights. A tensor that cannot be split stays replicated, and so does each block that it feeds.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ class Obstacle:
 
 
 class Flow:
-    """`held` has the nodes inside split blocks, each of whose gradients is a rank's own part or term.
+    """Propagates splits backwards through a trace. `held` maps each node in a sharded block to its split axes.
 
-    One that all ranks hold whole, such as the weight of a norm for each head, has no split axis there.
+    A rank computes only a shard or a partial sum of such a node's gradient. A per-head norm's weight has no split axis.
     """
 
     def __init__(self, trace: Trace, ranks: int, endings: Collection[str], caches: Collection[Node]) -> None:
@@ -62,8 +62,8 @@ class Flow:
         self.rows: list[Node] = []
         self.live: set[Node] = set()
         self.cuts: dict[tuple[Call, Node], tuple[Cut, ...]] = {}
-        self.edges: dict[Node, list[tuple[Node, Need]]] = defaultdict(list)  # to each node, from the nodes inside
-        self._outside: dict[Node, list[Node]] = defaultdict(list)  # the other readers
+        self.edges: dict[Node, list[tuple[Node, Need]]] = defaultdict(list)  # each node's readers in sharded blocks
+        self._outside: dict[Node, list[Node]] = defaultdict(list)  # each node's other readers
         for node in reversed(self.trace.graph.nodes):
             if node.op == "output":
                 for source in (source for source in node.all_input_nodes if source not in self._caches):
@@ -73,7 +73,7 @@ class Flow:
                 self._visit(node)
 
     def _is_idle(self, node: Node) -> bool:
-        """Python may keep a result that the graph never reads, which matters if it mixes the heads."""
+        """Returns whether `node` may be ignored if unread. Python may keep other results, which could mix heads."""
         is_state = node in self._caches or bool(written_by(node)) or is_op(node, aten.cat, aten.slice_scatter)
         return is_move(node) or is_elementwise(node) or is_getitem(node) or is_state or node.op == "placeholder"
 
@@ -110,7 +110,7 @@ class Flow:
             self._check_stored(node, held)
             return []
         found = needs(node, held)
-        if "call" in node.meta and held.keys() <= {len(shape(node)) - 1}:  # the module sums the input's gradient
+        if "call" in node.meta and held.keys() <= {len(shape(node)) - 1}:  # the linear all-reduces its input's gradient
             return [need for need in found if need.source is not first_input(node)]
         return found
 
@@ -123,9 +123,9 @@ class Flow:
             raise Unsplittable(f"{_described(node)} is read outside the module that holds it")
 
     def site_of(self, parameter: Node) -> str | None:
-        """The innermost module that holds a parameter, and within whose calls all reads of it lie.
+        """Returns the path of the innermost module that holds `parameter` and runs all reads of it, or None.
 
-        Not a norm or a linear, where the node for its gradient would come between steps that share a kernel.
+        A leaf such as a norm is the last choice: the gradient's all-reduce would separate ops that share a kernel.
         """
         name, model = parameter.meta["name"], self.trace.model
         paths = set.intersection(*({call.path for call in user.meta["calls"]} for user, _ in self.edges[parameter]))
@@ -145,7 +145,7 @@ class Flow:
         return [Need(x, {len(shape(x)) - 1: table}), Need(weight, {1: table})]
 
     def _keep_whole(self, node: Node, obstacle: Obstacle) -> None:
-        """Each reader inside a block gets its part as its module is entered, or else stays whole too."""
+        """Keeps `node` replicated. Each sharded reader slices it on entry to its module, or else is replicated too."""
         waiting = [node]
         while waiting:
             node = waiting.pop()
@@ -180,7 +180,7 @@ class Flow:
         return True
 
     def _check_cuts(self) -> None:
-        """A module cuts an argument in each of its calls, or in none."""
+        """Gives up on the modules that would need to slice an argument in some of their calls but not in all."""
         by_path = defaultdict(list)
         for call in self.trace.calls:
             by_path[call.path].append(call)
@@ -225,7 +225,7 @@ def _merged(found: Sequence[Need], sizes: Sequence[int]) -> Held:
 
 
 def _suffices(held: Held, need: Need) -> bool:
-    """Whether a rank's part is just what it needs, or has that in one window at the same place on all ranks."""
+    """Returns whether each rank holds exactly what `need` asks, or holds it in the same slice as all other ranks."""
     axis, window = need.window or (None, range(0))
     for each in held.keys() | need.held.keys():
         if each not in held or (each != axis and not np.array_equal(held[each], need.held.get(each, ()))):

@@ -1,7 +1,7 @@
-"""What a sharded model runs in the place of some modules' `forward`.
+"""The replacements for `forward` in a sharded model.
 
 All collectives are here, in Python that Dynamo traces. So a rank exchanges the same tensors in the same order whether
-it runs fused, unfused or is still tuning, and no decision of the compiler has to be agreed on.
+it runs fused, unfused or is still tuning, and the ranks need not agree on any decision of the compiler.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from fxfuse.sharding.plan import Cut, Projection, Sizes, Split
 
 @picklable
 class Scope:
-    """What sibling linears pass each other during one call of the module around them."""
+    """The state through which linears share an all-reduce, during one call of the module around them."""
 
     is_open: bool
     may_defer: bool
@@ -75,7 +75,7 @@ class SplitLinear:
         return self._completed(F.linear(input, weight), bias)
 
     def _entered(self, x: Tensor) -> Tensor:
-        """Siblings that read one tensor share one all-reduce of its gradient, and can share a kernel."""
+        """Returns `x` with its gradient all-reduced. Linears with one input share that all-reduce, and can fuse."""
         scope = self.scope
         if scope is None or not needs_gradient(x) or not scope.is_open:
             return shared(x, self.group)
@@ -101,7 +101,7 @@ class SplitLinear:
 @picklable
 @dataclass(eq=False, repr=False)
 class Surrounded:
-    """`replaced` is the `forward` that the instance itself had, if any."""
+    """Wraps a module's `forward` to apply its `Surroundings`. `replaced` is the instance's earlier one, if any."""
 
     module: Module
     rank: int
@@ -120,7 +120,7 @@ class Surrounded:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(self.cuts) > 0:
             args, kwargs = cut_arguments(self.cuts, args, kwargs, self.rank, self.group)
-        # In training, dropout comes between a term and the sum. A hook would see that the term is missing.
+        # A partial sum cannot wait for a later all-reduce if dropout would act on it, or a hook would see it missing.
         may_defer = len(self.watched) > 0 and not any(m.training or has_forward_hooks(m) for m in self.watched)
         if not (may_defer or torch.is_grad_enabled()):
             return self._forward(args, kwargs)
@@ -188,7 +188,7 @@ def _cut(x: Any, cut: Cut, within: Sequence[Any], rank: int, group: str | None) 
 
 @picklable
 class Overlay:
-    """One module's view of an object that it shares, such as a config, with a rank's own value for some fields."""
+    """Wraps an object that modules share, such as a config, so that one module can override some of its fields."""
 
     def __init__(self, original: Any) -> None:
         self._original = original

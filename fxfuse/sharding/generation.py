@@ -32,7 +32,7 @@ def stopping_criteria(stock: Callable[..., Any], model: Any, ranks: Ranks, *args
 
 @dataclass
 class FirstRankScores:
-    """The last logits processor. All ranks choose from the first one's scores, and sample with its random state."""
+    """The last logits processor. It gives all ranks rank 0's scores and, when sampling, its random state."""
 
     ranks: Ranks
     samples: bool
@@ -44,9 +44,9 @@ class FirstRankScores:
 
 
 class AnyRankStops(StoppingCriteriaList):
-    """A sequence stops on all ranks when a criterion stops it on any.
+    """Stops a sequence on all ranks when a criterion stops it on any.
 
-    While one rank compiles, the others wait for it. So `max_time` leaves out the longest wait of any rank.
+    While one rank compiles, the others wait for it. So `max_time` leaves out the longest compile time of any rank.
     """
 
     def __init__(self, criteria: Any, ranks: Ranks) -> None:
@@ -55,7 +55,7 @@ class AnyRankStops(StoppingCriteriaList):
         self._ranks, self._deadline, self._waited_before = ranks, min(ends, default=math.inf), waits.seconds
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        flags = super().__call__(input_ids, scores, **kwargs) & 1  # of an integer, the stock loop reads the lowest bit
+        flags = super().__call__(input_ids, scores, **kwargs) & 1  # the stock loop reads the lowest bit of an integer
         times = [time.time() - self._deadline, waits.seconds - self._waited_before]
         own = torch.cat([flags.flatten().float(), torch.tensor(times, dtype=torch.float32, device=flags.device)])
         stops, overrun, waited = gather_tensors(own, self._ranks).amax(0).split([flags.numel(), 1, 1])

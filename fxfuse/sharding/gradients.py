@@ -23,7 +23,7 @@ def total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Wraps `get_total_norm`, which takes a norm of norms. So the whole tensor's norm can stand in for each part."""
+    """Wraps `get_total_norm`. That takes a norm of norms, so each shard is replaced by its whole tensor's norm."""
     tensors, order = [tensors] if isinstance(tensors, Tensor) else list(tensors), float(norm_type)
     own: dict[Ranks, dict[int, Tensor]] = defaultdict(dict)
     for place, (split, ranks) in find_parts(tensors).items():
@@ -43,7 +43,7 @@ def total_norm(
 
 
 def _own_norm(part: Tensor, split: Split, rank: int, order: float) -> Tensor:
-    """A row that several ranks hold counts on the first of them."""
+    """Returns the norm of a rank's shard. A row that several ranks hold counts only on the first of them."""
     if hasattr(part, "device_mesh"):
         raise ValueError("cannot take the total norm of a weight that both fxfuse.shard and FSDP have split")
     if split.overlaps:
@@ -64,5 +64,5 @@ def unscale_gradients(stock: Callable[..., Any], scaler: Any, optimizer: Any, *a
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """In the order in which the optimiser's `state_dict` numbers them."""
+    """Returns the optimiser's parameters, in the order in which its `state_dict` numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

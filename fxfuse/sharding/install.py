@@ -1,4 +1,4 @@
-"""Sets on a model's modules what its plan asks for. They are attributes of the instances, so the classes stay."""
+"""Installs a plan's forwards and attributes on a model's module instances. Their classes are unchanged."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def keep_split(module: Module, name: str, split: Split, ranks: Ranks) -> None:
 
 @picklable
 def _take_parts(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """So `load_state_dict` takes whole tensors too, as when PEFT loads an adapter."""
+    """A `load_state_dict` pre-hook that takes this rank's shard of any whole tensor, as when PEFT loads an adapter."""
     if (shard := shard_of(module)) is not None:
         for name, split in shard.splits.items():
             if getattr(given := state.get(prefix + name), "shape", None) == split.shape:
@@ -74,7 +74,7 @@ def split_linear(forward: SplitLinear) -> None:
 
 
 def _set_forward(module: Module, forward: Callable[..., Any]) -> Callable[..., Any] | None:
-    """Beneath what `optimize` has set, so that `restore` leaves it. Returns what was there."""
+    """Sets `forward` beneath the override from `optimize`, so that `restore` keeps it. Returns the one it replaced."""
     before = vars(module).get("forward")
     if isinstance(before, OptimizedForward):
         before.replaced, replaced = forward, before.replaced

@@ -1,4 +1,4 @@
-"""Modules that are one linear layer, told by the ops that they run."""
+"""Recognises modules that are a single linear layer, by the ops that they run."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def product(x: Tensor, module: Module, form: Form) -> Tensor:
 
 
 def form_of(module: Module, x: Node, output: Node, made: Sequence[Node]) -> Form | None:
-    """`made` holds all the nodes of one call, which took `x` and gave `output`."""
+    """Returns the module's `Form` if the nodes `made` by one call, from `x` to `output`, are a linear, else None."""
     names = {id(parameter): name for name, parameter in module.named_parameters(recurse=False)}
     left = set(made)
 

@@ -1,4 +1,4 @@
-"""Gives a rank's own sizes to the views and splits of a module whose code spells out those of the whole."""
+"""Corrects the literal sizes in a module's views, splits and slices to those of a rank's shards."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SPLITS = (Tensor.split, torch.split, _aten.split.Tensor, _aten.split_with_sizes
 
 
 class Resizing(TorchFunctionMode):
-    """Dynamo traces through it, so a compiled call pays nothing for it."""
+    """Replaces unsharded sizes in the arguments of torch functions. Dynamo traces it, so it is free once compiled."""
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class Resizing(TorchFunctionMode):
         for before, after, axis, widths in self.sizes.reshapes:
             if before == x.dim() and after == len(sizes):
                 if not any(size == -1 for size in sizes) and x.numel() > 0:
-                    sizes[axis] = -1  # which changes no call that was valid
+                    sizes[axis] = -1  # this changes no call that was already valid
                 for width, whole, own in widths:
                     if sizes[axis] == whole and x.shape[-1] == width:
                         sizes[axis] = own

@@ -44,18 +44,18 @@ _steps: weakref.WeakKeyDictionary[optim.Optimizer, int] = weakref.WeakKeyDiction
 @picklable
 @dataclass(eq=False, repr=False)
 class CallChecks:
-    """What the hooks of one model compare its calls with."""
+    """The state that a sharded model's hooks check each call against."""
 
     inner: Mapping[str, Module] = field(default_factory=dict)  # the modules whose input or output is split
-    arguments: Mapping[str, Any] | None = None  # the flags of the traced call
-    attributes: Sequence[tuple[str, Module, str, Any]] = ()  # the flags of its modules: path, module, name and value
-    calls: int = 0  # since the model's mode last changed
+    arguments: Mapping[str, Any] | None = None  # the flags among the traced call's arguments
+    attributes: Sequence[tuple[str, Module, str, Any]] = ()  # module flags: path, module, name and traced value
+    calls: int = 0  # since the last switch between training and evaluation
     is_training: bool = False
     rng: str | None = None  # the random state before a call that is being compared
 
 
 def checks_for(model: Module, inner: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallChecks:
-    """The flags of transformers' own models are left out, since their traces cover the paths that touch heads."""
+    """Records the flags to check calls against. Library modules are skipped, since the traces cover their paths."""
     attributes = [
         (path, module, name, value)
         for path, module in model.named_modules()
@@ -134,7 +134,7 @@ def _flags(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
 
 
 def _flag(value: Any) -> Any:
-    """Of a value other than a boolean or a string, it only matters whether there is one."""
+    """Returns a boolean, a string or None unchanged, and `...` for any other value, as only its presence matters."""
     return value if isinstance(value, bool | str | None) else ...
 
 
@@ -147,7 +147,7 @@ def _check_observers(model: Module, checks: CallChecks, kwargs: Mapping[str, Any
 
 
 def _compare_inputs(ranks: Ranks, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Only like tensors are compared, because the fast loop of `generate` passes another mask than the stock loop."""
+    """Warns if the ranks' inputs differ. It skips those of another shape or dtype, like the fast loop's mask."""
     own = {
         f"{place[0]} {list(x.shape)} {x.dtype}": _sample(x) if x.is_floating_point() else _digest(x)
         for place, x in tensor_arguments(args, kwargs)
@@ -164,7 +164,7 @@ def _compare_inputs(ranks: Ranks, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def check_step(optimizer: optim.Optimizer, *_: Any) -> None:
-    """Runs before each step of every optimiser."""
+    """An optimiser pre-hook that warns of steps that would differ from those of the unsharded model."""
     if torch.compiler.is_dynamo_compiling():
         return
     _steps[optimizer] = step = _steps.get(optimizer, 0) + 1
@@ -191,10 +191,10 @@ def check_step(optimizer: optim.Optimizer, *_: Any) -> None:
 
 
 def check_is_own_part(part: Any, split: Split, ranks: Ranks, name: str) -> None:
-    """Notices that ranks which hold different rows were given the same values, as from a file that one rank saved."""
+    """Warns if ranks that hold different rows were given the same values, as from a file that one rank saved."""
     if not (dist.is_initialized() and _has_values(part) and part.shape == split.local_shape):
         return
-    if len(set(sample := _sample(part))) < 8:  # parts may well be alike if they are constant, as a new adapter's are
+    if len(set(sample := _sample(part))) < 8:  # constant shards, such as a new adapter's, may rightly be equal
         return
     rows = [list(run) for run in split.runs[ranks.rank]]
     if first_posted(ranks, f"part/{_digest(torch.tensor(sample, device='cpu'))}", rows) != rows:
@@ -205,7 +205,7 @@ def check_is_own_part(part: Any, split: Split, ranks: Ranks, name: str) -> None:
 
 
 def refuse_data_parallel(parent: Module, name: str, child: Module | None) -> None:
-    """Runs when any module gets a child. DDP would next overwrite every rank's parts with those of the first."""
+    """A module registration hook that refuses DDP across a mesh, since it would overwrite all shards with rank 0's."""
     if isinstance(parent, torch.nn.parallel.DistributedDataParallel) and child and (ranks := ranks_of(child)):
         replicas, mesh = (dist.get_process_group_ranks(g) for g in (parent.process_group, group_named(ranks.group)))
         if len(set(replicas) & set(mesh)) > 1:
@@ -216,12 +216,13 @@ def refuse_data_parallel(parent: Module, name: str, child: Module | None) -> Non
 
 
 def _is_due(count: int) -> bool:
-    """A comparison makes the host wait for the device, so it is made at the counts 1, 2, 4, 8 and so on."""
+    """Returns whether `count` is a power of two. Checks are this rare because each one synchronises the device."""
     return count.bit_count() == 1
 
 
 def _first_value(ranks: Ranks, topic: str, value: Any) -> Any:
-    """The group's count of collectives tells which posts belong together, even if a rank has skipped some."""
+    """Returns the first value that any rank posted on `topic` at this point of the run."""
+    # The count of collectives pairs the posts up, even if a rank has skipped some.
     key = f"{ranks.group}/{topic}/{collective_count(ranks.group)}"
     _posts[key] += 1
     return first_posted(ranks, f"{key}/{_posts[key]}", value)

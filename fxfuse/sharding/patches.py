@@ -1,4 +1,4 @@
-"""Wraps the functions of other libraries that would take a rank's parts for a whole model.
+"""Wraps the functions of other libraries that would mistake one rank's shards for a whole model.
 
 Nothing is wrapped until a process has a sharded model, and for any other model each wrapper calls the stock function.
 Classes are patched, and not instances, because a Trainer or a model around the sharded one is out of `shard`'s reach.
@@ -49,7 +49,7 @@ def patch_libraries() -> None:
 
 
 def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """`owner` is the class of a model, or of an object that has a `model`."""
+    """Patches a method to call `wrapper(stock, self, ranks, ...)` when `self` or `self.model` is sharded."""
     if (stock := getattr(owner, name, None)) is None:
         warnings.warn(
             f"{owner.__name__} has no {name} in this version, so it may mishandle a sharded model", stacklevel=1
@@ -94,7 +94,7 @@ _PATCHES = {
 
 
 class _PatchOnImport:
-    """These modules take seconds to import, and some may not be installed. So each is patched if it is imported."""
+    """An import hook that patches each library on import. They are slow to import, and may not be installed."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         spec: Any = PathFinder.find_spec(name, path) if name in _PATCHES else None

@@ -1,4 +1,4 @@
-"""What sharding does to a model, as plain data that is the same on every rank. Modules and tensors go by path."""
+"""The sharding plan: plain data that is the same on every rank, and names modules and tensors by path."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from torch import Tensor
 from fxfuse.compat import picklable
 from fxfuse.reports.remarks import Remark
 
-Runs = tuple[tuple[int, int], ...]  # each a start and a stop
-Place = tuple[int | str, ...]  # of an argument: its position or keyword, then any position in a tuple
+Runs = tuple[tuple[int, int], ...]  # (start, stop) ranges
+Place = tuple[int | str, ...]  # an argument's position or keyword, then its index if it is inside a tuple
 
 
 @picklable
 @dataclass(frozen=True)
 class Split:
-    """Each rank holds its `runs` along one axis of a tensor whose whole `shape` is this."""
+    """How a tensor of unsharded `shape` is sharded: rank r holds the ranges `runs[r]` along `axis`."""
 
     shape: tuple[int, ...]
     axis: int
@@ -37,15 +37,15 @@ class Split:
 
     @property
     def overlaps(self) -> bool:
-        """As when there are fewer key and value heads than ranks."""
+        """Whether several ranks hold the same rows, as when there are fewer KV heads than ranks."""
         return self.local_shape[self.axis] * len(self.runs) > self.shape[self.axis]
 
     def rows(self, rank: int) -> list[int]:
-        """The positions along `axis` that a rank holds, in its own order."""
+        """Returns the indices along `axis` that `rank` holds, in the order of its shard."""
         return [row for start, stop in self.runs[rank] for row in range(start, stop)]
 
     def take(self, whole: Any, rank: int) -> Tensor:
-        """A copy of one rank's part, from a tensor or anything else that slices like one."""
+        """Returns a copy of one rank's shard of `whole`, which is a tensor or anything that slices like one."""
         before = (slice(None),) * self.axis
         return torch.cat([whole[(*before, slice(start, stop))] for start, stop in self.runs[rank]], self.axis)
 
@@ -59,7 +59,7 @@ class Split:
 @picklable
 @dataclass(frozen=True)
 class Form:
-    """A module that computes `x @ weight + bias` and nothing else, with the names that it has for those."""
+    """The parameter names and weight layout of a module that computes only `x @ weight + bias`."""
 
     weight: str
     bias: str | None
@@ -69,21 +69,21 @@ class Form:
 @picklable
 @dataclass(frozen=True)
 class Projection:
-    """Split by `columns`, a rank computes some of the outputs. By `rows`, it computes a term of each."""
+    """A sharded linear. By `columns`, each rank computes some outputs. By `rows`, it computes a partial sum of all."""
 
     by: Literal["columns", "rows"]
     form: Form
     scope: str | None = None  # the module in whose call it shares an all-reduce with its siblings
-    defers: bool = False  # its term goes into the all-reduce of a later sibling
+    defers: bool = False  # its partial sum joins the all-reduce of a later linear, which `collects` it
     collects: bool = False
 
 
 @picklable
 @dataclass(frozen=True)
 class Cut:
-    """An argument that arrives whole, and that only split work reads.
+    """A replicated argument that is sliced on entry to a module, because only sharded ops read it.
 
-    Along `axis`, which counts from the end, each rank takes its run of every `period` entries.
+    Along `axis`, which counts from the end, rank r takes the range `runs[r]` of every `period` entries.
     """
 
     place: Place
@@ -95,28 +95,28 @@ class Cut:
 @picklable
 @dataclass(frozen=True)
 class Sizes:
-    """What a rank puts in the place of sizes that a module's code spells out."""
+    """The per-rank replacements for the literal sizes in a module's code."""
 
-    # By the numbers of axes before and after: the axis that is split, and for each width before, its two sizes.
+    # (axes before, axes after, split axis, cases), where a case is (input width, unsharded size, sharded size)
     reshapes: tuple[tuple[int, int, int, tuple[tuple[int, int, int], ...]], ...]
-    bounds: tuple[tuple[int, int, int], ...]  # a rank's width of a packed tensor, a place in the whole, and its own
-    expansions: tuple[tuple[int, int, int], ...]  # an axis, counted from the end, and its two sizes
+    bounds: tuple[tuple[int, int, int], ...]  # (sharded width of a packed tensor, unsharded index, sharded index)
+    expansions: tuple[tuple[int, int, int], ...]  # (axis from the end, unsharded size, sharded size)
 
 
 @dataclass
 class Surroundings:
-    """What happens around the call of a module that is not a linear."""
+    """What must happen around each call of a module in a sharded block, other than a linear."""
 
     cuts: list[Cut] = field(default_factory=list)
-    summed: list[str] = field(default_factory=list)  # parameters of whose gradient each rank computes a term
+    summed: list[str] = field(default_factory=list)  # the parameters whose gradients need an all-reduce
     sizes: Sizes | None = None
     is_scope: bool = False
-    watched: list[str] = field(default_factory=list)  # the modules that would notice a deferred term
+    watched: list[str] = field(default_factory=list)  # the modules that would notice a deferred partial sum
 
 
 @dataclass(frozen=True)
 class Block:
-    """An attention or an MLP that is split. It reduces 0 bytes for each token if it joins another's all-reduce."""
+    """A sharded attention or MLP. `reduced_bytes` is per token, and 0 if it shares another block's all-reduce."""
 
     kind: str
     module: str
@@ -131,11 +131,11 @@ class Plan:
     splits: dict[str, Split] = field(default_factory=dict)
     projections: dict[str, Projection] = field(default_factory=dict)
     surroundings: dict[str, Surroundings] = field(default_factory=dict)
-    attributes: dict[tuple[str, tuple[str, ...]], Any] = field(default_factory=dict)  # by module and names under it
+    attributes: dict[tuple[str, tuple[str, ...]], Any] = field(default_factory=dict)  # by module and attribute path
     blocks: list[Block] = field(default_factory=list)
-    inner: list[str] = field(default_factory=list)  # the modules inside blocks, whose hooks would see a rank's part
+    inner: list[str] = field(default_factory=list)  # the modules whose hooks would see only a rank's shard
     branches_on_values: bool = False
-    cache_bytes: tuple[int, int] = (0, 0)  # for each token: in all, and on one rank
+    cache_bytes: tuple[int, int] = (0, 0)  # the KV cache per token: unsharded, and on one rank
     remarks: list[Remark] = field(default_factory=list)
 
     def around(self, path: str) -> Surroundings:

@@ -1,4 +1,4 @@
-"""From a model to its plan. Nothing here changes the model or talks to another rank."""
+"""Makes the sharding plan for a model. Nothing here changes the model or talks to another rank."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def _draft(flow: Flow) -> Plan:
 
 
 def _block_path(last: Node) -> str:
-    """The innermost module around a block's last linear and the nearest one before it."""
+    """Returns the path of the innermost module that holds both a block's `last` linear and the linear before it."""
     seen, waiting = {last}, [last]
     for node in waiting:
         if "call" in node.meta and node is not last:
@@ -130,7 +130,7 @@ def _cache_bytes(traced: Trace, plan: Plan, endings: Mapping[str, Ending]) -> tu
 
 
 def _calls(traced: Trace) -> Counter[str]:
-    """How often each module runs in the first call of the model."""
+    """Counts how often each module runs in the first traced call of the model."""
     return Counter(call.path for call in itertools.takewhile(lambda call: call.path, traced.calls[1:]))
 
 
@@ -146,7 +146,7 @@ def _remarks(flow: Flow, plan: Plan, endings: Mapping[str, Ending], strays: Sequ
     for name in (name for name in strays if name not in plan.splits):
         said.append(name.rpartition(".")[0])
         yield remark(said[-1], f"the linear with the weight {name} is not a module of its own")
-    # A head lies outside the layers and stays whole by design. So does the narrow factor of an adapter.
+    # An output head lies outside the layers and is replicated by design, as is the narrow factor of an adapter.
     has_layers = any(unnumbered(path) != path for path in plan.projections)
     for path, node in linears.items():
         neighbours = [each.meta["call"].path for each in (first_input(node), *node.users) if "call" in each.meta]

@@ -12,7 +12,7 @@ from fxfuse.weights.quantised import Quantised
 
 
 def summed_axis(projection: Projection | None, name: str) -> int | None:
-    """For a weight of which each rank has a part of every output channel: the axis that is split."""
+    """Returns the split axis if `name` is a row-parallel weight, whose output channels span the ranks, or else None."""
     is_such = projection is not None and projection.by == "rows" and name == projection.form.weight
     return int(not projection.form.transposed) if projection is not None and is_such else None
 
@@ -28,7 +28,7 @@ def peaks(weight: Tensor, axis: int) -> Tensor:
 
 
 def part_of(whole: Tensor, split: Split, rank: int) -> Tensor:
-    """A weight that is quantised already keeps its values and its scales."""
+    """Returns one rank's shard of `whole`. A weight that is already quantised keeps its codes and its scales."""
     if not isinstance(whole, Quantised):
         with torch.inference_mode(whole.is_inference()), torch.no_grad():
             return split.take(whole, rank)

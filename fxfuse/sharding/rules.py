@@ -1,4 +1,4 @@
-"""For each op: which parts of its inputs a rank needs, to compute its own part of the result with that same op."""
+"""Sharding rules: for each op, which parts of its inputs a rank needs to compute its part of the result."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fxfuse.patterns.formulas import COMPARISONS, LOGIC, POINTWISE
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op
 from fxfuse.private import SOFTMAX, TO_COPY, UNSAFE_VIEW
 
-# For each axis that is split, a [ranks, size] table of who holds which index. A rank holds their product, in order.
+# Maps each split axis to a boolean [ranks, size] table of the indices that each rank holds along it.
 Held = dict[int, np.ndarray]
 
 RESHAPES = (
@@ -47,7 +47,7 @@ class Unsplittable(Exception):
 
 @dataclass(frozen=True)
 class Need:
-    """If `window` is an axis and a range along it, only that range is read."""
+    """The part of `source` that each rank needs. If `window` is an axis and a range, only that range is read."""
 
     source: Node
     held: Held
@@ -71,12 +71,12 @@ def is_elementwise(node: Node) -> bool:
 
 
 def read_by(node: Node) -> list[Node]:
-    """The inputs whose values count, and not just their shapes or dtypes."""
+    """Returns the inputs whose values `node` reads, leaving out those that only give it a shape or a dtype."""
     return [] if is_op(node, *FILLS) else node.all_input_nodes[: 1 if is_op(node, *_READS_FIRST_ALONE) else None]
 
 
 def needs(node: Node, held: Held) -> list[Need]:
-    """Of each input that is read. Raises `Unsplittable`."""
+    """Returns what each rank needs of each input to compute its `held` part of `node`, or raises `Unsplittable`."""
     rule = _RULES.get(
         getattr(node.target, "overloadpacket", node.target), _elementwise if is_elementwise(node) else None
     )
@@ -110,7 +110,7 @@ def _keep_whole(node: Node, held: Held, axes: Iterable[int]) -> None:
 
 
 def _mapped(source: Node, node: Node, held: Held, axes: Sequence[int | None]) -> Need:
-    """`axes` has the axis of the result for each one of `source`. An axis that is broadcast is needed whole."""
+    """Carries the result's splits over to `source`, whose axis i becomes `axes[i]`. Broadcast axes stay unsplit."""
     sizes = shape(source)
     pairs = [(own, axis) for own, axis in enumerate(axes) if axis in held and sizes[own] == shape(node)[axis]]
     return Need(source, {own: held[axis] for own, axis in pairs})
@@ -212,7 +212,7 @@ def _repeat(node: Node, held: Held) -> Iterable[Need]:
 
 
 def repeated(table: np.ndarray, size: int, repeat: Callable[..., np.ndarray]) -> np.ndarray:
-    """Who needs which of `size` entries, so that repeating its own gives each rank its row of `table`."""
+    """Returns which of `size` entries each rank needs, so that repeating them gives the rank its row of `table`."""
     origins, found = repeat(np.arange(size), table.shape[1] // size), np.zeros((len(table), size), bool)
     for row, own in zip(table, found, strict=True):
         own[origins[row]] = True
@@ -231,7 +231,7 @@ def _glu(node: Node, held: Held) -> Iterable[Need]:
 @_rule(aten.layer_norm, aten.rms_norm, aten.pad, aten.constant_pad_nd, aten.index_select, aten.gather)
 @_rule(aten.index_copy, aten.index_copy_, aten.slice_scatter)
 def _along(node: Node, held: Held) -> Iterable[Need]:
-    """Ops that work along some axes, and treat each index of the others by itself."""
+    """The rule for ops that work along some axes, which must be unsplit, and are independent along the others."""
     named, count = arguments(node), len(shape(node))
     axes = named.get("dim", named.get("dims"))
     if axes is None:

@@ -16,7 +16,7 @@ from fxfuse.sharding.tracing import Call
 
 
 def join_parallel_blocks(flow: Flow, plan: Plan) -> None:
-    """Where the results of two blocks are only ever added up, one all-reduce serves both."""
+    """Lets two blocks share one all-reduce if their results are only ever added together."""
     rows = [node for node in reversed(flow.rows) if not node.meta["call"].is_training]
     chains, first_to = {node: _sums(node) for node in rows}, dict[Node, Node]()
     pairs: dict[tuple[str, str, str], list[set[Node]]] = defaultdict(list)
@@ -39,7 +39,7 @@ def join_parallel_blocks(flow: Flow, plan: Plan) -> None:
 
 
 def share_inputs(flow: Flow, plan: Plan) -> None:
-    """For the backward pass: linears that read one tensor add up their terms of its gradient first."""
+    """Lets linears that read the same tensor share one all-reduce of its gradient."""
     readers = defaultdict(list)
     for node in flow.held:
         if "call" in node.meta and _path(node) in plan.projections:
@@ -52,7 +52,7 @@ def share_inputs(flow: Flow, plan: Plan) -> None:
 
 
 def _sums(node: Node) -> list[Node]:
-    """The node, then each sum that is the only reader of the one before."""
+    """Returns `node`, followed by the chain of additions in which each is the only reader of the one before."""
     chain = [node]
     while (user := only_user(chain[-1])) is not None and is_op(user, aten.add, aten.add_) and not user.kwargs:
         if (shape(user), dtype(user)) != (shape(node), dtype(node)) or user.args[0] is user.args[1]:

@@ -1,4 +1,4 @@
-"""What a sharded model remembers. It lies on the modules, so it follows them into copies, wrappers and stages."""
+"""The state of a sharded model. It is stored on the modules, so it survives copying, wrapping and pipeline splits."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _shards: weakref.WeakSet[Shard] = weakref.WeakSet()  # of all models in this pro
 @picklable
 @dataclass(frozen=True)
 class Ranks:
-    """This process among those that share a model. The process group goes by its name, which pickles."""
+    """This process's place in a tensor-parallel group. The group is given by its name, which can be pickled."""
 
     group: str
     rank: int
@@ -45,10 +45,10 @@ class Ranks:
 @picklable
 @dataclass(eq=False)
 class Shard:
-    """Of one `module`: the `splits` of its own tensors, and the `attributes` that it had when it was whole."""
+    """The sharding state of one `module`: its tensors' `splits`, and the unsharded values of changed `attributes`."""
 
     ranks: Ranks
-    module: Module | None = None  # which a pickle of version 0.1.0 lacks
+    module: Module | None = None  # a pickle of version 0.1.0 lacks this
     splits: dict[str, Split] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
@@ -57,7 +57,7 @@ class Shard:
         _shards.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A process may get its first sharded model from a pickle."""
+        """Also patches the other libraries, because a process may get its first sharded model from a pickle."""
         from fxfuse.sharding.patches import patch_libraries
 
         vars(self).update(state)
@@ -74,7 +74,7 @@ def mark(module: Module, ranks: Ranks) -> Shard:
 
 
 def ranks_of(model: Module) -> Ranks | None:
-    """The device is that of the weights, because a new thread's current device is not the rank's own."""
+    """Returns the model's `Ranks`, or None. Its device is the weights', since a new thread's current one may differ."""
     found = {shard.ranks for module in model.modules() if (shard := shard_of(module))}
     if len(found) > 1:
         raise ValueError("parts of the model are sharded over different meshes; handle each part by itself")
@@ -84,7 +84,7 @@ def ranks_of(model: Module) -> Ranks | None:
 
 
 def find_parts(tensors: Sequence[Tensor]) -> dict[int, tuple[Split, Ranks]]:
-    """By their positions, those of `tensors` that are a split weight of any model or the gradient of one."""
+    """Maps the position of each tensor that is a sharded weight of any model, or its gradient, to its split."""
     if any(shard.module is None for shard in list(_shards)):
         for module in gc.get_objects():
             if issubclass(type(module), Module) and (shard := shard_of(module)):
@@ -99,7 +99,7 @@ def find_parts(tensors: Sequence[Tensor]) -> dict[int, tuple[Split, Ranks]]:
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """A tensor's memory, which it shares with its `detach()` and its `data`."""
+    """Returns a key for the tensor's memory, which is the same for its `detach()` and its `data`."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
     return (tensor.device, tensor.data_ptr(), tensor.shape) if is_plain else id(tensor)
 
@@ -117,7 +117,7 @@ def remarks_on(model: Module) -> Iterator[Remark]:
 
 
 def saved_tensors(model: Module) -> dict[str, Tensor]:
-    """What `state_dict` holds. That would make a copy in full precision of each weight that was freed."""
+    """Returns the tensors that `state_dict` would, but without making a dequantised copy of each freed weight."""
     found: dict[str, Tensor] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         own = parameter_table(module) | {n: t for n, t in buffer_table(module).items() if is_persistent(module, n)}

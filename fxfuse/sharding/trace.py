@@ -1,4 +1,4 @@
-"""Which calls a plan is made from, and how they run on a stand-in for the model."""
+"""Chooses the calls from which a sharding plan is made, and traces them on a copy of the model."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from fxfuse.sharding.tracing import Call, Recorder, stored
 
 @dataclass(frozen=True)
 class Scenario:
-    """`next_step` makes the inputs of a second call from those of the first and its output, or gives None."""
+    """One call to trace. `next_step` makes a second call's inputs from the first's inputs and output, or gives None."""
 
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -34,7 +34,7 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Trace:
-    """The graph's output holds all that outlives a call. Its meta `cached` has those that lie in a `Cache`."""
+    """The traced calls. The graph outputs all that outlives a call, and its `meta["cached"]` lists the KV caches."""
 
     model: Module
     scenarios: Sequence[Scenario]
@@ -49,9 +49,9 @@ class ScenarioFailed(Exception):
 
 
 def trace(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
-    """On fake tensors if possible. Code that branches on values needs real ones, and so the weights.
+    """Traces the model on fake tensors, or on its real weights if that fails, as when the code branches on values.
 
-    The given call must work. Others that the model will meet are added as far as they do.
+    The given call must work. Other likely calls, such as a decode step, are traced too unless they fail.
     """
     first, *others = _scenarios(model, args, kwargs)
     is_fake = True
@@ -82,7 +82,7 @@ def play(
     is_fake: bool,
     prepare: Callable[[Module, Mapping[Hashable, Tensor]], None] | None = None,
 ) -> None:
-    """`prepare` may change the stand-in, and the tensors that it is about to be given."""
+    """Runs `scenarios` on a copy of `model` under `recorder`. `prepare` may first change the copy and its inputs."""
     gpus = {p.device for p in model.parameters() if p.is_cuda and not is_fake}
     model, given, _, mode = stand_ins(model, [(each.args, each.kwargs) for each in scenarios], {}, fake=is_fake)
     inputs: dict[Hashable, Tensor] = dict(tensors_in(given, depth=10))
@@ -128,7 +128,7 @@ def _caches(value: Any) -> Iterator[Any]:
 
 
 def _scenarios(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Scenario]:
-    """A padded batch, a step on a cache and training each take their own path through a model's code."""
+    """Returns the calls to trace. A padded batch, a decode step and training each take their own code path."""
     given = [Scenario(args, kwargs)] if args or kwargs else []
     if any(derives_from(module, "PreTrainedModel") for module in model.modules()) and hasattr(model, "config"):
         from fxfuse.integrations.inputs import made_up_inputs, next_step

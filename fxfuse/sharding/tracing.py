@@ -1,7 +1,7 @@
 """Records calls of a model as one ATen graph, together with the module calls that each node lies in.
 
-Dynamo's graphs would not do: they end at each graph break, like layers share them, and they do not show which tensors
-a module was given.
+Dynamo's graphs would not do: they end at each graph break, identical layers share them, and they do not show which
+tensors a module was given.
 """
 
 from __future__ import annotations
@@ -42,14 +42,14 @@ class Call:
 
 
 def after_write(*_: Any) -> None:
-    """The target of a node for a tensor whose memory has been written under another name."""
+    """Marks, as a node's target, that a tensor's memory has been written through another view."""
 
 
 class Recorder(TorchDispatchMode):
-    """Below autograd it sees `linear`, `softmax` and SDPA whole, as the patterns expect them.
+    """Records ops into an FX graph. It runs below autograd, so `linear`, `softmax` and SDPA stay single ops.
 
-    A node's meta has its `shape`, the `calls` around it and its `source`. A placeholder's has the `name` of a tensor
-    that the model holds, or the `input` that it was.
+    A node's meta has its `shape`, the module `calls` around it and its `source`. A placeholder's has the `name` of a
+    tensor that the model holds, or the `input` that it was.
     """
 
     def __init__(self) -> None:
@@ -58,12 +58,12 @@ class Recorder(TorchDispatchMode):
         self.names: dict[int, str] = {}
         self.inputs: dict[int, Hashable] = {}
         self._stack: tuple[Call, ...] = ()
-        self._nodes: dict[int, tuple[Node, Node | None]] = {}  # for each tensor, with the last write that it has seen
+        self._nodes: dict[int, tuple[Node, Node | None]] = {}  # by tensor id: its node, and the last write it reflects
         self._writes: dict[Hashable, Node] = {}
         self._is_muted = False
 
     def watch(self, model: Module) -> None:
-        """For a stand-in, which it changes for good."""
+        """Wraps each module's `forward` to record its calls. This is never undone, so pass a copy of the model."""
         self.names = {id(tensor): name for name, tensor in reversed(list(stored(model)))}
         for path, module in model.named_modules():
             forward = functools.partial(self.enter, path, module, module.forward, "forward" in vars(module))
@@ -87,7 +87,7 @@ class Recorder(TorchDispatchMode):
         return forward(*args, **kwargs)
 
     def as_linear(self, call: Call, module: Module, x: Tensor, output: Tensor, start: Node | None) -> Tensor:
-        """However a module spells a linear, it becomes one node, whose meta names the `call`."""
+        """If the module's call was a linear, replaces its nodes with one `linear` whose meta holds the `call`."""
         if next(module.children(), None) is not None:
             return output
         made = self.since(start)
@@ -104,7 +104,7 @@ class Recorder(TorchDispatchMode):
         return next((node for node in reversed(self.graph.nodes) if node.op != "placeholder"), None)
 
     def since(self, start: Node | None) -> list[Node]:
-        """The latest first."""
+        """Returns the nodes recorded after `start`, the latest first."""
         made = []
         for node in reversed(self.graph.nodes):
             if node is start or node.op == "placeholder":
@@ -169,7 +169,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _add_pieces(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """Each is a `slice` with plain bounds, or a `select`."""
+        """Records each result of a slicing op as a `slice` with plain bounds, or as a `select`."""
         names = [argument.name for argument in private.schema(op).arguments]
         named = dict(zip(names, args, strict=False)) | dict(kwargs)
         source, axis = args[0], named.get("dim", 0) % len(args[0].meta["shape"])
@@ -184,7 +184,7 @@ class Recorder(TorchDispatchMode):
             start = stop
 
     def _add_write(self, target: Node, write: Node) -> None:
-        """After `x[a:b] = y`, what reads x reads a node that depends on y."""
+        """Records a write, so that after `x[a:b] = y` each reader of x reads a node that depends on y."""
         self._writes[_storage(value(target))] = write
         self.bind(value(target), write)
         while is_op(target, aten.slice, aten.select, aten.alias):
@@ -198,7 +198,7 @@ class Recorder(TorchDispatchMode):
 
 
 def stored(model: Module) -> Iterator[tuple[str, Tensor]]:
-    """Parameters, buffers and the tensors that are plain attributes, under each of their names."""
+    """Yields the model's parameters, buffers and plain tensor attributes, under each of their names."""
     for path, module in model.named_modules():
         plain = [(name, each) for name, each in vars(module).items() if isinstance(each, Tensor)]
         options: Any = {"recurse": False, "remove_duplicate": False}

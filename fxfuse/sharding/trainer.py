@@ -30,7 +30,7 @@ def train(stock: Callable[..., Any], trainer: Any, ranks: Ranks, *args: Any, **k
 
 
 def run_adapted(stock: Callable[..., Any], trainer: Any, ranks: Ranks, *args: Any, **kwargs: Any) -> Any:
-    """The Trainer is adapted at its first use, because the model may be sharded after the Trainer is made."""
+    """Runs a Trainer method, adapting the Trainer on first use: the model may be sharded after the Trainer is made."""
     if _ADAPTED not in vars(trainer.accelerator):
         _check_settings(trainer, ranks)
         _adapt(trainer, ranks)
@@ -53,7 +53,7 @@ def _check_settings(trainer: Any, ranks: Ranks) -> None:
 
 
 def _adapt(trainer: Any, ranks: Ranks) -> None:
-    """accelerate's states are shared by the whole process, so this Trainer gets copies of its own."""
+    """Makes the Trainer act as one process. It changes copies of accelerate's states, since those are global."""
     accelerator, args = trainer.accelerator, trainer.args
     # Batches, the model and the loss are handled as in one process.
     accelerator.state = copy.copy(accelerator.state)
@@ -72,12 +72,12 @@ def _adapt(trainer: Any, ranks: Ranks) -> None:
 
 
 def _own_results(gather_for_metrics: Callable[[Any], Any], data: Any, use_gather_object: bool = False) -> Any:
-    """The stock method trims the last batch. But anything other than tensors it would gather from all processes."""
+    """Trims the last batch with `gather_for_metrics`, but only for tensors: it would all-gather other data."""
     return gather_for_metrics(data) if all(isinstance(each, Tensor) for each in tree_leaves(data)) else data
 
 
 def _with_same_worker_seeds(prepare: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
-    """Trainer seeds each rank's workers by the rank, so a collator that masks at random would give other batches."""
+    """Prepares a loader with the same worker seeds on all ranks, or a random collator would vary their batches."""
     if "rank" in getattr(loader.worker_init_fn, "keywords", ()):
         loader.worker_init_fn = functools.partial(loader.worker_init_fn, rank=0)
     return prepare(loader, *args, **kwargs)
@@ -88,7 +88,7 @@ def total_batch_size(stock: Callable[..., int], trainer: Any, ranks: Ranks, args
 
 
 def evaluation_loop(stock: Callable[..., Any], trainer: Any, ranks: Ranks, *args: Any, **kwargs: Any) -> Any:
-    """Metrics that differ in their last bits could make the ranks stop apart, or load different best checkpoints."""
+    """Gives all ranks rank 0's metrics. Rounding could otherwise make them stop apart or pick different checkpoints."""
     output = stock(trainer, *args, **kwargs)
     return output._replace(metrics=gather_objects(output.metrics, ranks)[0])
 
@@ -99,13 +99,13 @@ def save_model(stock: Callable[..., Any], trainer: Any, ranks: Ranks, *args: Any
 
 
 def save_checkpoint(stock: Callable[..., Any], trainer: Any, ranks: Ranks, *args: Any, **kwargs: Any) -> None:
-    barrier(ranks)  # as after `train`
+    barrier(ranks)  # callbacks may have kept the first rank busy
     stock(trainer, *args, **kwargs)
     barrier(ranks)  # any rank may read the checkpoint next
 
 
 def save_optimizer(stock: Callable[..., Any], trainer: Any, ranks: Ranks, *args: Any, **kwargs: Any) -> None:
-    """The file is the one that a single process would write, so any number of ranks can resume from it."""
+    """Saves the gathered optimiser state, as one process would, so that any number of ranks can resume from it."""
     optimizer = _unwrapped(trainer.optimizer)
     whole = _map_split_state(optimizer, optimizer.state_dict(), _gathered)
     with all_or_none(ranks), optimizer.register_state_dict_post_hook(lambda *_: whole):
@@ -129,7 +129,7 @@ def _unwrapped(optimizer: Any) -> Any:
 
 
 def _map_split_state(optimizer: Any, saved: dict[str, Any], convert: Callable[..., Any]) -> dict[str, Any]:
-    """A copy of the optimiser's `saved` state dict, with each tensor that belongs to a split parameter converted."""
+    """Returns a copy of the optimiser's `saved` state, with `convert` applied to each sharded parameter's tensors."""
     state = dict(saved["state"])
     for index, part in find_parts(parameters_of(optimizer)).items():
         if index in state:

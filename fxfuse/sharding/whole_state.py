@@ -58,7 +58,7 @@ def with_whole_state(model: Module, state: Mapping[str, Any], ranks: Ranks, writ
 
 
 def parts_in(model: Any, state: Mapping[str, Any]) -> dict[str, Split]:
-    """A copy of a part is known by its name, and a part that a wrapper has renamed by its memory."""
+    """Returns the split of each shard in `state`. It matches by name, or by memory if a wrapper renamed the tensor."""
     tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
     splits = {list(tensors)[place]: split for place, (split, _) in find_parts(list(tensors.values())).items()}
     splits |= {name: split for name in saved_tensors(model) if (split := split_of(model, name))}
@@ -69,7 +69,7 @@ def parts_in(model: Any, state: Mapping[str, Any]) -> dict[str, Split]:
 
 
 def with_wholes(state: Mapping[str, Any], parts: Mapping[str, Split], ranks: Ranks) -> dict[str, Any]:
-    """A tied weight is gathered once, so that it is still tied in the result."""
+    """Returns `state` with its shards gathered on rank 0. A tied weight is gathered once, so that it stays tied."""
     result, wholes = dict(state), {}
     for name, split in parts.items():
         if (key := identity(state[name])) not in wholes:

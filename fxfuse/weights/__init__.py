@@ -1,1 +1,1 @@
-"""What changes or copies a model's weights: packing, quantised copies and FP8 scales."""
+"""Packs, quantises and frees a model's weights, and keeps their FP8 scales."""

@@ -22,12 +22,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fxfuse.private import frames, storages, version_of
 
-_CALLS_BEFORE_WARNING = 3  # in a row, each of which had to quantise a GPU's weight again
+_CALLS_BEFORE_WARNING = 3  # the calls in a row that had to quantise a GPU weight again
 _on_gpu: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # the watched weights, by id
 
 
 class Watch:
-    """Compares one weight with what it was at the last `reset`."""
+    """Detects whether one weight has changed since the last `reset`."""
 
     def __init__(self) -> None:
         self._layout: tuple[object, ...] = ()
@@ -37,22 +37,22 @@ class Watch:
         self._rereads = 0
 
     def is_untouched(self, weight: Tensor) -> bool:
-        """Cheap enough for every call."""
+        """Returns True if the weight has certainly not been written. This is cheap enough for every call."""
         if self._mark is None or storages.mark_of(weight) is not self._mark or _layout(weight) != self._layout:
             return False
         self._rereads = 0
         return True
 
     def is_replaced(self, weight: Tensor) -> bool:
-        """Whether it lies in other memory, or autograd has counted a write."""
+        """Returns whether the weight has new storage or strides, or autograd has counted a write to it."""
         return self._storage() is not weight.untyped_storage() or _layout(weight) != self._layout
 
     def has_same_values(self, weight: Tensor) -> bool:
-        """Only the CPU can tell. To read a GPU's checksum, the host would have to wait."""
+        """Compares a CPU weight's checksum. For a GPU weight it returns False, since reading that would sync."""
         return weight.is_cpu and _checksum(weight) == self._checksum
 
     def reset(self, weight: Tensor, *, has_changed: bool) -> None:
-        """Where a write could leave the mark standing, none is set, so that `is_untouched` stays false."""
+        """Records the weight's state. If a write could go unnoticed, it sets no mark, so `is_untouched` stays false."""
         self._rereads = 0 if self.is_replaced(weight) else self._rereads + 1
         self._layout, self._storage = _layout(weight), weakref.ref(weight.untyped_storage())
         if weight.is_cpu and has_changed:
@@ -75,7 +75,7 @@ def _layout(weight: Tensor) -> tuple[object, ...]:
 
 
 def _checksum(weight: Tensor) -> int:
-    """Not through `.numpy()`, after which the storage could never be resized."""
+    """Returns a CRC of the weight's bytes. It avoids `.numpy()`, after which the storage could never be resized."""
     dense = weight.detach().contiguous()
     return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
 
@@ -92,7 +92,7 @@ def _why_no_mark(weight: Tensor) -> str | None:
 
 @functools.cache
 def _watch_foreach_kernels() -> None:
-    """They reach a weight uncounted through its `.data` and in a fused optimiser, so both now ask for its pointer."""
+    """Makes `Parameter.data` and optimiser steps clear a GPU weight's mark, which `foreach` kernels would not do."""
     stock: Any = Tensor.data
 
     def data(parameter: Parameter) -> Tensor:

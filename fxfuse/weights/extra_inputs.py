@@ -1,4 +1,4 @@
-"""The inputs that a graph in lower precision takes beside its own, fetched anew for each call."""
+"""The extra inputs of a low-precision graph, which are fetched for each call: quantised weights and amaxes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from fxfuse.weights.scaling import Histories
 
 
 class _Copy:
-    """A weight's quantised form, which follows its changes."""
+    """A quantised copy of a weight, which is refreshed when the weight changes."""
 
     def __init__(self, held: torch.dtype, axis: int) -> None:
         self.held, self.axis = held, axis
@@ -29,33 +29,33 @@ class _Copy:
         if self._watch.is_untouched(weight) and (tensors := self._tensors):
             return tensors
         with self._lock:
-            if not (self._tensors and self._watch.is_untouched(weight)):  # another thread may have been here
+            if not (self._tensors and self._watch.is_untouched(weight)):  # another thread may have updated it
                 self._update(weight)
             return self._tensors
 
     def _update(self, weight: Tensor) -> None:
         has_changed = True
         if not self._tensors or self._watch.is_replaced(weight):
-            self._tensors = ()  # first, so that both are not held at once
+            self._tensors = ()  # free the old copy before making the new one
             self._tensors = quantise(weight, self.held, self.axis)
         elif has_changed := not self._watch.has_same_values(weight):
-            # In place and uncounted, as the write to the weight was. CUDA graphs that read the copy stay valid.
+            # Like the write to the weight, this is in place and bumps no version, so CUDA graphs stay valid.
             for old, new in zip(self._tensors, quantise(weight, self.held, self.axis), strict=True):
                 old.data.copy_(new)
         self._watch.reset(weight, has_changed=has_changed)
 
 
-# A weight's graphs share its copy, which goes with the last of them.
+# All graphs that read a weight share its copy, which is freed with the last of them.
 _copies: weakref.WeakValueDictionary[tuple[object, ...], _Copy] = weakref.WeakValueDictionary()
 
 
 @dataclass
 class ExtraInputs:
-    """Inputs go by their places. The `dropped` ones leave, and the new ones follow the rest in the order below."""
+    """Turns a call's inputs into the rewritten graph's: drops the positions in `dropped`, and appends `extras`."""
 
-    weights: list[tuple[int, torch.dtype, int]] = field(default_factory=list)  # each gives its codes and its scales
+    weights: list[tuple[int, torch.dtype, int]] = field(default_factory=list)  # position, dtype and channel axis
     dropped: set[int] = field(default_factory=set)
-    scaled: list[int] = field(default_factory=list)  # the weights whose rows make up one tensor of amaxes
+    scaled: list[int] = field(default_factory=list)  # the positions of the weights that have amax histories
     histories: Histories | None = None
     name_of: Callable[[Tensor], str] = lambda weight: str(id(weight))
     records: bool = False

@@ -21,7 +21,7 @@ _LOST = "keep_weights=False freed the original weights, so {} gives back their q
 
 
 def freeable(model: Module) -> set[str]:
-    """Tied weights stay. So do those that need gradients where others are frozen, since they are being trained."""
+    """Returns the names of the weights that may be freed: not tied ones, nor trained ones in a partly frozen model."""
     named = dict(model.named_parameters(remove_duplicate=False))
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     partly_frozen = not all(p.requires_grad for p in named.values() if p.is_floating_point())
@@ -29,7 +29,7 @@ def freeable(model: Module) -> set[str]:
 
 
 def free(model: Module, axes: Mapping[str, int], held: torch.dtype) -> None:
-    """One weight at a time is held twice. `axes` names the weights, each with the axis of its output channels."""
+    """Replaces weights with quantised ones, one at a time. `axes` maps each name to its axis of output channels."""
     axes = {name: axis for name, axis in axes.items() if not is_freed(model.get_parameter(name))}
     aliased = with_aliases(model.parameters())
     if shared := next((name for name in axes if id(model.get_parameter(name)) in aliased), None):
@@ -54,7 +54,7 @@ def put_quantised(model: Module, name: str, weight: Tensor, axis: int, held: tor
 
 
 def unfree(model: Module, but: torch.dtype | None = None) -> None:
-    """Unless the weights are held as `but` already. They need gradients again if all the others do."""
+    """Dequantises the freed weights, unless all are in the format `but`. They need gradients if all the others do."""
     if {p.codes.dtype for p in model.parameters() if isinstance(p, Quantised)} <= {but}:
         return
     needs_gradients = all(p.requires_grad for p in model.parameters() if not isinstance(p, Quantised))
@@ -71,7 +71,7 @@ def unfree(model: Module, but: torch.dtype | None = None) -> None:
 
 @picklable
 def _convert(module: Module, *args: Any, **kwargs: Any) -> Any:
-    """`.to()` swaps such a tensor's contents, which torch refuses while Dynamo refers to it. So it gets a new one."""
+    """Overrides `_apply` to re-wrap freed weights first, as `.to()` cannot swap a tensor that Dynamo refers to."""
     for name in [name for name, parameter in module.named_parameters(recurse=False) if is_freed(parameter)]:
         module.register_parameter(name, Parameter(module.get_parameter(name), requires_grad=False))
     return getattr(type(module), private.CONVERSION)(module, *args, **kwargs)
@@ -79,7 +79,7 @@ def _convert(module: Module, *args: Any, **kwargs: Any) -> Any:
 
 @picklable
 def _save_dequantised(module: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Checkpoints stay in the model's own format. They go to the CPU, since the GPU may have no room for them."""
+    """A `state_dict` hook that dequantises freed weights. They go to the CPU, since the GPU may have no room."""
     for name, parameter in module.named_parameters(recurse=False):
         if isinstance(parameter, Quantised):
             warnings.warn(_LOST.format("saving"), stacklevel=1)

@@ -13,7 +13,7 @@ from fxfuse.private.distributed import remove_pre_hook
 
 
 def first_unloaded(model: Module) -> str | None:
-    """accelerate keeps offloaded weights on the meta device, and its hooks bring them back for each call."""
+    """Returns the name of the first meta parameter, or None. accelerate's offloaded models count as loaded."""
     named = list(model.named_modules())
     if any(hasattr(module, "_hf_hook") for _, module in named):
         return None
@@ -21,7 +21,7 @@ def first_unloaded(model: Module) -> str | None:
 
 
 def check_loaded(model: Module, inputs: Any = ()) -> None:
-    """A call on meta `inputs` only asks for shapes."""
+    """Raises if a weight is on the meta device, unless an input is too, in which case the call only asks for shapes."""
     if (name := first_unloaded(model)) and not any(isinstance(x, Tensor) and x.is_meta for x in tree_leaves(inputs)):
         raise RuntimeError(
             f"{name} of {type(model).__name__} is still on the meta device; call fxfuse.load(model, path) first"

@@ -1,4 +1,4 @@
-"""Makes the weights of sibling products views of one buffer, and undoes that.
+"""Packs the weights of linears that share an input, such as q, k and v, into one buffer, and unpacks them.
 
 Each parameter keeps its shape and strides, so Dynamo's guards still hold and a checkpoint is written as before.
 """
@@ -32,7 +32,7 @@ _ALIGNMENT = 16  # in bytes; Inductor compiles for parameters that start at a mu
 def pack(
     fused: GraphModule, inputs: Sequence[Any], specs: Mapping[Any, Spec], model: torch.nn.Module | None, *, strict: bool
 ) -> list[Remark]:
-    """Packs the siblings in a Dynamo graph that has been fused. What an earlier graph packed stays where it is."""
+    """Packs the weights of linears that share an input in `fused`. Weights that are already packed do not move."""
     packed: list[Parameter] = []
     try:
         free = _movable(fused, inputs, model)
@@ -70,14 +70,14 @@ def _warn_of_aliases(moving: Sequence[Parameter]) -> None:
 
 
 def _mapped_files() -> list[range]:
-    """The addresses of this process's private mappings of files, where the system tells them."""
+    """Returns the address ranges of this process's private file mappings. Only Linux reports them."""
     mappings = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
     files = (each for each in mappings if each.path.startswith("/") and each.perms.endswith("p"))
     return [range(*(int(end, 16) for end in each.addr.split("-"))) for each in files]
 
 
 def _movable(fused: GraphModule, inputs: Sequence[Any], model: torch.nn.Module | None) -> dict[Node, Parameter]:
-    """Moving a parameter that shares its memory with another tensor would untie the two."""
+    """Returns the parameter inputs that may move. Moving one that shares its memory would untie the two tensors."""
     given = dict(zip(fused.graph.find_nodes(op="placeholder"), inputs, strict=True))
     known = [*inputs, *(() if model is None else (*model.parameters(), *model.buffers()))]
     tensors = {id(t): t for t in known if type(t) in (Tensor, Parameter) and t.layout == torch.strided}
@@ -90,7 +90,7 @@ def _movable(fused: GraphModule, inputs: Sequence[Any], model: torch.nn.Module |
 
 
 def _siblings(fused: GraphModule, specs: Mapping[Any, Spec]) -> Iterator[list[tuple[Node, Node | None]]]:
-    """The weight and bias of the products that read one input in one launch, and whose weights lie alike."""
+    """Yields the (weight, bias) pairs of linears that read one input in one op, and whose weights have one layout."""
     for call in fused.graph.nodes:
         if (spec := specs.get(call.target)) is not None:
             found = defaultdict(list)
@@ -104,8 +104,8 @@ def _untransposed(node: Node) -> Node:
 
 
 def _groups(siblings: Sequence[tuple[Node, Node | None]], free: dict[Node, Parameter]) -> list[list[Parameter]]:
-    """Takes the weights that go into one buffer out of `free`, and their biases in the same order."""
-    # Products with a bias and products without cannot be one, so each sort stays together.
+    """Returns the groups of weights, and of biases in the same order, that share a buffer. Removes them from `free`."""
+    # Linears with and without a bias cannot run as one product, so each kind is kept adjacent.
     pairs = sorted(((weight, bias) for weight, bias in siblings if weight in free), key=lambda pair: pair[1] is None)
     groups = []
     for nodes in zip(*pairs, strict=True):
@@ -118,7 +118,7 @@ def _groups(siblings: Sequence[tuple[Node, Node | None]], free: dict[Node, Param
 
 
 def _can_move(tensor: Any) -> bool:
-    """A parameter that is a part of a larger buffer, or that other processes map, is updated through that memory."""
+    """Returns whether `tensor` is a dense parameter that owns all its storage, and shares it with no other process."""
     if type(tensor) is not Parameter or tensor.is_meta or (tensor.is_cpu and tensor.is_shared()):
         return False
     dense = tensor.is_contiguous() or (tensor.dim() == 2 and tensor.mT.is_contiguous())
@@ -126,7 +126,7 @@ def _can_move(tensor: Any) -> bool:
 
 
 def _join(group: Sequence[Parameter]) -> None:
-    """One group at a time is held twice."""
+    """Moves the parameters of `group` into one new buffer. Only this group is in memory twice meanwhile."""
     with _moving(group[0]):
         sizes = [parameter.numel() for parameter in group]
         pieces = group[0].new_empty(sum(sizes)).split(sizes)
@@ -146,7 +146,7 @@ def _separate(parameters: Sequence[Parameter]) -> None:
 
 
 def _is_in_place(parameter: Parameter) -> bool:
-    """False if `.to()` or the user has moved it since it was packed."""
+    """Returns whether a packed parameter is still in its buffer. `.to()` or the user may have moved it."""
     return getattr(parameter, _PLACE) == _place(parameter)
 
 
@@ -156,7 +156,7 @@ def _place(parameter: Parameter) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def _moving(parameter: Parameter) -> Iterator[None]:
-    """Memory that is allocated under the caller's inference mode could not be trained afterwards."""
+    """Allocates in the parameter's own inference mode. A weight allocated in the caller's might not be trainable."""
     with torch.inference_mode(parameter.is_inference()), torch.no_grad():
         yield
 
@@ -169,6 +169,6 @@ def _swap(parameters: Sequence[Parameter], copies: Sequence[Tensor]) -> None:
 
 
 def _release(moved: Sequence[Parameter]) -> None:
-    """The allocator would keep the old blocks, and so the weights' size twice."""
+    """Empties CUDA's allocator cache, which would otherwise keep the moved weights' old memory reserved."""
     if any(parameter.is_cuda for parameter in moved):
         torch.cuda.empty_cache()

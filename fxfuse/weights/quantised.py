@@ -17,7 +17,7 @@ FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
 def quantise(weight: Tensor, held: torch.dtype, axis: int) -> tuple[Tensor, Tensor]:
-    """The values as [out, in], and their fp32 scales. `axis` is that of the weight's output channels."""
+    """Returns the quantised values as [out, in], and their fp32 scales. `axis` is the weight's output axis."""
     largest = torch.finfo(held).max if held.is_floating_point else torch.iinfo(held).max
     with torch.inference_mode(False), torch.no_grad():
         rows = weight.movedim(axis, 0).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -29,18 +29,18 @@ def quantise(weight: Tensor, held: torch.dtype, axis: int) -> tuple[Tensor, Tens
 
 
 def note_peaks(part: Tensor, own: Tensor, whole: Tensor) -> None:
-    """For a rank's part of each output channel: the largest magnitudes in it, and in the whole channels."""
+    """Records on a rank's shard of a weight each output channel's largest magnitude, in the shard and in the whole."""
     vars(part)[_PEAKS] = own.float().cpu(), whole.float().cpu()
 
 
 def _of_whole_rows(weight: Tensor, peaks: Tensor) -> Tensor:
-    """So that the rounding does not depend on the number of ranks. Once the part has changed, it has its own scales."""
+    """Returns the unsharded weight's peaks if the shard is unchanged, so that sharding does not change the rounding."""
     own, whole = vars(weight).get(_PEAKS, (None, None))
     return whole.to(peaks.device) if own is not None and torch.equal(own.to(peaks.device), peaks) else peaks
 
 
 def why_no_fp8(devices: Iterable[torch.device]) -> str | None:
-    """The CPU does the same rounding in software."""
+    """Returns why one of `devices` cannot run FP8, or None. The CPU always can, by rounding in software."""
     for device in devices:
         if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
             major, minor = torch.cuda.get_device_capability(device)
@@ -52,8 +52,8 @@ def why_no_fp8(devices: Iterable[torch.device]) -> str | None:
 
 
 class Quantised(Tensor):
-    """Stands in for a weight whose original was freed. Any op that reads it gets it dequantised, so unfused code stays
-    right. It can be moved, copied and loaded into, but not changed in place, nor through a view.
+    """A quantised weight that replaces a freed one. Any op that reads it sees dequantised values, so unfused code stays
+    right. It can be moved, copied and loaded into, but not otherwise changed in place or through a view.
     """
 
     codes: Tensor
@@ -78,7 +78,7 @@ class Quantised(Tensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        """torch would take over only the shape, the dtype and the device."""
+        """Also takes over the codes and scales. torch's own setter takes only the shape, the dtype and the device."""
         if not isinstance(new, Quantised):
             raise _read_only("assigning to .data")
         super(Quantised, Quantised).data.__set__(self, new)  # type: ignore[attr-defined]

@@ -16,9 +16,9 @@ Shapes = Mapping[str, Sequence[int]]  # of a model's parameters, by name
 
 
 class Histories:
-    """For each weight, by name: the amaxes of its linear's input, weight and gradient, the latest first.
+    """Holds, for each weight by name, the recent amaxes of its linear's input, weight and gradient, the latest first.
 
-    They are rows of one table, so that a step reads and writes them all in a few launches. A 0 is no entry.
+    They are rows of one table, so that a step reads and writes them all in a few launches. A 0 marks an empty entry.
     """
 
     def __init__(self, recipe: FP8Recipe) -> None:
@@ -26,10 +26,10 @@ class Histories:
         self._rows: dict[str, int] = {}
         self._table = torch.zeros(0, 3, recipe.amax_history_len, dtype=torch.float32, device="cpu")
         self._indices: dict[tuple[object, ...], Tensor] = {}
-        self.is_unchecked = False  # from loading a state that does not describe its model, until the next step
+        self.is_unchecked = False  # true from loading a state that lists no matrices until the next step
 
     def amaxes(self, names: Sequence[str], device: torch.device, *, records: bool) -> Tensor:
-        """As [names, 3]. If it `records`, its gradient is the step's own amaxes, which then join the histories."""
+        """Returns the amaxes to scale by, as [names, 3]. With `records`, their gradient is recorded as new amaxes."""
         with torch.inference_mode(False):
             index = self._index(names, device)
             history = self._table[index]
@@ -64,7 +64,7 @@ class Histories:
         return self._indices[key]
 
     def _record(self, names: Sequence[str], seen: Tensor | None) -> None:
-        """A step in which anything overflowed leaves no trace, since its finite amaxes are suspect too."""
+        """Adds one step's amaxes to the histories, unless one overflowed, which makes the others suspect too."""
         if seen is not None:
             index, self.is_unchecked = self._index(names, seen.device), False
             old, counts = self._table[index], (seen > 0) & seen.isfinite().all()
@@ -72,7 +72,7 @@ class Histories:
 
 
 def as_state(histories: Histories, shapes: Shapes) -> dict[str, Any]:
-    """A linear that has not run has no history, so only the list of `matrices` tells one model from another."""
+    """Returns the state to save. It lists all `matrices` to identify the model, as unused linears have no history."""
     state = {"version": STATE_VERSION, "amax_history": histories.state()}
     return state if histories.is_unchecked else state | {"matrices": _matrices(shapes)}
 

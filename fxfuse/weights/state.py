@@ -12,7 +12,7 @@ from fxfuse.weights.scaling import Histories
 
 
 class WeightState:
-    """Weights are identified by their names. A graph from `rewrite` or the backend has no model."""
+    """Tracks a model's weights by name across its graphs. For `rewrite` and the backend, `model` is None."""
 
     def __init__(self, model: Module | None = None) -> None:
         # Dynamo's caches keep the backend, and so this object, alive. They must not keep the model alive.
@@ -33,7 +33,7 @@ class WeightState:
         return {} if model is None else {id(module): path for path, module in model.named_modules()}
 
     def name_of(self, parameter: Tensor) -> str:
-        """The parameter's name in the model, or its id if the model does not hold it."""
+        """Returns the parameter's name in the model, or its id if the model does not hold it."""
         if id(parameter) not in self._names or self._names[id(parameter)][1]() is not parameter:
             named = [(str(id(parameter)), parameter), *(self.model.named_parameters() if self.model else ())]
             self._names = {id(each): (name, weakref.ref(each)) for name, each in named}

@@ -1,4 +1,4 @@
-"""What `optimize` does to `generate`. Importing this package does not import transformers."""
+"""Speeds up an optimised model's `generate`. Importing this package does not import transformers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from fxfuse.integrations.parts import derives_from
 
 
 def install(model: torch.nn.Module) -> None:
-    """Sets attributes of the one instance. One that it already has, such as a Hub model's own `generate`, stays."""
+    """Overrides `generate` on a transformers model, unless the instance has its own, as a Hub model may."""
     if not derives_from(model, "GenerationMixin"):
         return
     from fxfuse.integrations.generation.entry import AlreadyCompiled, OptimizedGenerate

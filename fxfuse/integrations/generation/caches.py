@@ -1,4 +1,4 @@
-"""Static caches in bucketed lengths, on memory that outlives a call so that its captured steps do too."""
+"""Static KV caches in bucketed lengths. Their memory is reused across calls, so that CUDA graphs stay valid."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from fxfuse.frontend.optimized import unfused
 from fxfuse.integrations.generation.request import Request
 from fxfuse.private.distributed import alone
 
-# Room for this many new tokens at a time, however large max_length is.
+# A cache grows by this many tokens at a time, however large max_length is.
 HEADROOM = 1024
-# Idle memory is let go when a call needs less than this share of it, unless it is only a few slots.
+# A cache is reallocated when a call needs less than this share of its memory, unless it has only a few slots.
 _SHRINK_BELOW, _FEW_SLOTS = 1 / 4, 4096
 
 
 def bucket(length: int) -> int:
-    """A multiple of 16, and from 512 on at most 1/32 above `length`."""
+    """Rounds `length` up to a multiple of 16. From 512 on, the step grows but adds at most 1/32."""
     step = max(16, 1 << max(length.bit_length() - 6, 0))
     return -(-length // step) * step
 
@@ -37,7 +37,7 @@ class Slots:
 
     def __init__(self, config: Any, examples: Sequence[tuple[Tensor, Tensor]], signature: Hashable) -> None:
         self.signature, self.batch, self.length, self.reserved = signature, 0, 0, 0
-        with torch.inference_mode(False):  # an inference tensor could not be reused outside of that mode
+        with torch.inference_mode(False):  # an inference tensor could not be reused outside that mode
             self.cache = _plain_cache(config, len(examples), length=0)
             for layer, (keys, values) in zip(self.cache.layers, examples, strict=True):
                 layer.lazy_initialization(keys, values)
@@ -50,7 +50,7 @@ class Slots:
         private.zero_all([layer.cumulative_length for layer in self.cache.layers])
 
     def grow(self, limit: int) -> None:
-        """For a cache that is full."""
+        """Lengthens a full cache, and keeps its contents."""
         self._lay_out(self.batch, _length(self.length, limit), keep=self.length)
 
     def _lay_out(self, batch: int, length: int, keep: int) -> None:
@@ -66,14 +66,14 @@ class Slots:
 
 
 def _length(filled: int, limit: int) -> int:
-    """The last token is never fed back, so it needs no slot."""
+    """Returns the cache length for `filled` tokens and some headroom. The last token of all needs no slot."""
     return bucket(max(filled, min(limit - 1, filled + HEADROOM)))
 
 
 def _resized(old: Tensor, batch: int, length: int, keep: int, in_place: bool) -> Tensor:
     shape = (batch, old.shape[1], length, old.shape[3])
     strides = [math.prod(shape[axis + 1 :]) for axis in range(4)]
-    # Not a view, whose base Dynamo would guard on too.
+    # We avoid a view, because Dynamo would guard on its base too.
     new = old.new_empty(0).set_(old.untyped_storage(), 0, shape, strides) if in_place else old.new_empty(shape)
     if keep:
         new[:, :, :keep] = old.clone() if in_place else old
@@ -91,7 +91,7 @@ class Caches:
         self._lock = threading.Lock()
 
     def take(self, model: Any, request: Request) -> Slots | None:
-        """An empty cache. None if the model does not put plain keys and values into every layer of one."""
+        """Returns an empty cache, or None if the model does not put plain keys and values into every layer of one."""
         device = request.input_ids.device
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
         layout = (device, autocast, len(request.stock_cache.layers), *((p.shape, p.dtype) for p in model.parameters()))
@@ -117,7 +117,7 @@ class Caches:
 
 
 def _probe(model: Any, request: Request) -> list[tuple[Tensor, Tensor]] | None:
-    """Each layer's keys and values for one token, from the uncompiled model.
+    """Runs the uncompiled model on one token, and returns each layer's keys and values, or None if that fails.
 
     No config field gives their shapes for all models, and a cache that allocates itself costs one more compilation.
     """
@@ -125,7 +125,7 @@ def _probe(model: Any, request: Request) -> list[tuple[Tensor, Tensor]] | None:
     mask = torch.arange(2, device=token.device)[None] == 0
     inputs = {"attention_mask": mask, "position_ids": torch.zeros_like(token), request.cache_name: cache}
     try:
-        with unfused(), alone():  # the other ranks may have no need of this call
+        with unfused(), alone():  # the other ranks may not make this call
             type(model).forward(model, input_ids=token, use_cache=True, **inputs)
     except torch.OutOfMemoryError:
         raise
@@ -137,7 +137,7 @@ def _probe(model: Any, request: Request) -> list[tuple[Tensor, Tensor]] | None:
 
 
 def _plain_cache(config: Any, layers: int, length: int) -> Any:
-    """Layers with a window become plain ones too, since the window is never passed."""
+    """Returns a `StaticCache` with no sliding-window layers. The fast loop runs only sequences that fit the window."""
     cache = StaticCache(config=config, max_cache_len=length)
     cache.layers = [StaticLayer(max_cache_len=length) for _ in range(layers)]
     return cache

@@ -1,6 +1,6 @@
-"""Why someone could tell our loop and its static cache from the stock ones.
+"""Finds the reasons why a call of `generate` cannot use the fast loop without a visible change in behaviour.
 
-Ask only for the first obstacle, in the call and then in the model: each check relies on those before it.
+Take only the first reason, from the call and then from the model: each check relies on those before it.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _SETTINGS = (
 )
 _INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _LIBRARIES = ("transformers.", "torch.", "peft.", "fxfuse.")
-# The loop does what these do in `GenerationMixin`.
+# The fast loop reimplements these methods of `GenerationMixin`, so a model must not override them.
 _STEPS = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
@@ -42,7 +42,7 @@ def obstacles_in_call(model: Any, request: Request) -> Iterator[str]:
         if tensor.shape not in shapes or tensor.device != request.input_ids.device or not tensor.numel():
             yield f"{name} does not match input_ids"
     mask = request.model_kwargs.get("attention_mask")
-    # Under eager attention such a row is the mean over all slots, the empty ones too.
+    # Under eager attention, a fully masked row is the mean over all cache slots, including the empty ones.
     if mask is not None and model.config._attn_implementation == "eager" and not mask.any(1).all():
         yield "a row is all padding"
 
@@ -79,7 +79,7 @@ def obstacles_in_model(model: Any, request: Request) -> Iterator[str]:
             yield "the model is in training mode"
         if module is not model and (_own_forward(module) or not type(module).forward.__module__.startswith(_LIBRARIES)):
             yield f"a {type(module).__name__} has its own forward, which could see the cache or count the steps"
-        # It keeps the longest position that it has seen, and the loop makes calls that the stock one does not.
+        # A dynamic rotary embedding remembers the longest position, and the fast loop makes extra calls.
         if "dynamic" in str(attributes.get("rope_type", "")):
             yield "the rotary embedding is dynamic"
     if any(parameter.device != request.input_ids.device for parameter in model.parameters()):
@@ -87,7 +87,7 @@ def obstacles_in_model(model: Any, request: Request) -> Iterator[str]:
 
 
 def _own_forward(module: torch.nn.Module) -> Any:
-    """What someone other than fxfuse has set on the instance."""
+    """Returns the `forward` that someone other than fxfuse has set on the instance, or None."""
     forward = vars(module).get("forward")
     while _is_ours(type(forward)):
         forward = getattr(forward, "replaced", None)

@@ -1,4 +1,4 @@
-"""The attributes that an optimised model gets. transformers still prepares each call, and only its loop is replaced."""
+"""Overrides `generate` on an optimised model. transformers still prepares each call; only its loop is replaced."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _STOCK = "generate runs its stock loop: "
 
 @picklable
 class AlreadyCompiled(Attribute):
-    """In the place of `get_compiled_call`, through which transformers compiles the steps on a static cache."""
+    """Overrides `get_compiled_call`, so that transformers does not compile an optimised model's steps again."""
 
     def __call__(self, compile_config: Any = None) -> Any:
         return self.model.__call__
@@ -61,7 +61,7 @@ class OptimizedGenerate(Attribute):
 
 class _StockLoops(type):
     def __getattr__(cls, name: str) -> Any:
-        """Beam search and every other loop runs on the model itself."""
+        """Returns the stock version of any other decoding loop, such as beam search, which runs on the real model."""
 
         @functools.wraps(getattr(GenerationMixin, name))  # `generate` reads the signature
         def loop(self: _Steered, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +72,7 @@ class _StockLoops(type):
 
 
 def _stock_loop(model: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """transformers 5.27 drops a mask of all ones, and each graph would be compiled with and without a mask."""
+    """Runs transformers' own loop. It restores the all-ones mask that 5.27 drops, or each graph would compile twice."""
     length = getattr(kwargs.get("generation_config"), "_mask_length", None)
     was_dropped = length and kwargs.get("attention_mask", ...) is None and not model.config.is_encoder_decoder
     if args and was_dropped and model.config._attn_implementation in ("sdpa", "eager"):
@@ -81,7 +81,7 @@ def _stock_loop(model: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Steered(metaclass=_StockLoops):
-    """The model as `generate` sees it, because `generate` looks its loop up on the class.
+    """A proxy for the model whose `_sample` is the fast loop. `generate` looks its loop up on the class.
 
     Passing the loop as `custom_generate` would lose the streamer and the tokenizer, and hide the mode.
     """

@@ -18,7 +18,7 @@ from fxfuse.runtime.cuda_graphs.shortcut import Shortcut
 
 
 class Download:
-    """Tensors on their way to the host. On a GPU, work that is queued later does not hold them up."""
+    """An asynchronous copy of tensors to the host. On a GPU, work that is queued later does not delay it."""
 
     def __init__(self, *tensors: Tensor) -> None:
         device = tensors[0].device
@@ -35,14 +35,14 @@ class Download:
 
 
 class Steps:
-    """Feeds the model. From step to step its inputs keep their shapes, so one CUDA graph serves them all."""
+    """Runs the prefill and the decode steps. The steps' inputs keep their shapes, so one CUDA graph serves them all."""
 
     def __init__(self, model: Any, request: Request, slots: Slots, limit: int) -> None:
         self.model, self.slots, self.limit = model, slots, limit
         given, prompt = request.model_kwargs, request.input_ids
         batch, self.filled = prompt.shape
-        # Two-dimensional, so that the causal mask is built inside the graph. It is there even with no padding, and
-        # nothing is a view, because Dynamo would compile each of those cases apart.
+        # The mask is two-dimensional, so that the causal mask is built inside the graph. It is passed even with no
+        # padding, and no input is a view, because Dynamo would recompile for each of those cases.
         mask = prompt.new_zeros((batch, slots.length), dtype=torch.bool)
         mask[:, : self.filled] = given.get("attention_mask", True)
         self.inputs: dict[str, Any] = given | {
@@ -53,7 +53,7 @@ class Steps:
             "return_dict": True,
         }
 
-        # The caller's code might steer the model between steps, which only Dynamo's guards would notice.
+        # The caller's code might change the model between steps, which only Dynamo's guards would notice.
         self._is_steered = any(
             not (is_stock(each) or type(each) is TimeLimit) or isinstance(each, PrefixConstrainedLogitsProcessor)
             for each in (*request.processors, *request.criteria, request.streamer)
@@ -68,10 +68,10 @@ class Steps:
         return logits
 
     def advance(self, tokens: Tensor) -> Tensor:
-        """`tokens` is a column."""
+        """Runs one decode step on `tokens`, of shape [batch, 1], and returns the logits."""
         inputs = self.inputs
         if self.filled == self.slots.length:
-            self._step = self._new_step()  # first, because the old one holds the old cache's memory
+            self._step = self._new_step()  # first, because the old step holds the old cache's memory
             self.slots.grow(self.limit)
             inputs["attention_mask"] = F.pad(inputs["attention_mask"], (0, self.slots.length - self.filled))
         inputs["input_ids"].copy_(tokens)
@@ -112,16 +112,16 @@ def decode(model: Any, request: Request, slots: Slots) -> Tensor:
         sequences = torch.cat([sequences, tokens[:, None]], dim=-1)
         column = sequences[:, -1:]  # a criterion's edit shows here, as in the stock loop, and a streamer's does not
         length = sequences.shape[1]
-        for criterion in criteria if length <= positions else [request.criteria]:  # there transformers warns
+        for criterion in criteria if length <= positions else [request.criteria]:  # so that transformers warns
             finished = finished | criterion(sequences, None)
-        if finished.dtype != torch.bool:  # of an integer, the stock loop reads the lowest bit
+        if finished.dtype != torch.bool:  # the stock loop reads the lowest bit of an integer flag
             finished = (finished & 1).bool()
 
         goes_on = length < limit
         if streamer is not None or (criteria and goes_on):
             download = Download(finished) if streamer is None else Download(finished, tokens)
-            # A step that turns out needless changes only our cache. But it must not index beyond a position table,
-            # nor keep the first token waiting, since that step may compile.
+            # Start the next step before the stop flags arrive: a needless step changes only our cache. But it must not
+            # index beyond a position table, nor delay the first token, since that step may compile.
             is_first = streamer is not None and length == request.input_ids.shape[1] + 1
             if goes_on and may_run_ahead and length <= positions and not is_first and not download.is_ready():
                 logits = steps.advance(column)
@@ -140,7 +140,7 @@ def decode(model: Any, request: Request, slots: Slots) -> Tensor:
 
 def _choose(request: Request, sequences: Tensor, logits: Tensor) -> Tensor:
     scores = logits[:, -1]
-    if request.processors or request.config.do_sample:  # widening would not move the largest score
+    if request.processors or request.config.do_sample:  # the cast to fp32 would not change the argmax
         scores = request.processors(sequences, scores.to(torch.float32, copy=True))
     if request.config.do_sample:
         return torch.multinomial(scores.softmax(-1), num_samples=1).squeeze(1)

@@ -22,7 +22,7 @@ class Request:
     streamer: Any
     cache_name: str
     stock_cache: Any
-    model_kwargs: dict[str, Any]  # the others that are not None
+    model_kwargs: dict[str, Any]  # the remaining arguments that are not None
 
     @classmethod
     def of(
@@ -44,5 +44,5 @@ class Request:
 
     @property
     def max_length(self) -> int | None:
-        """Where generation stops at the latest. A subclass of the criterion might go on."""
+        """The length at which generation must stop, or None. Subclasses of the criterion may go on, so are ignored."""
         return min((each.max_length for each in self.criteria if type(each) is MaxLengthCriteria), default=None)

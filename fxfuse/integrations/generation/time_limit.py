@@ -1,4 +1,4 @@
-"""`max_time` without the time that fxfuse takes to compile and tune, which would end a first call after one token."""
+"""Keeps compile and tuning time out of `max_time`, which would otherwise end a first call after one token."""
 
 from __future__ import annotations
 

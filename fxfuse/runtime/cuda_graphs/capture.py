@@ -14,10 +14,10 @@ from fxfuse.runtime.garbage_collector import collection_paused
 
 Result = TypeVar("Result")
 
-# Held for each capture and each tuning. The tuner waits for the whole device, which a capture forbids, and two tunings
-# at once would spoil each other's times.
+# Held during each capture and each tuning. The tuner synchronises the device, which a capture forbids, and two tunings
+# at once would spoil each other's timings.
 DEVICE_LOCK = threading.RLock()
-# torch hands out 32 streams of each priority in turn. Work that others put on ours would be captured and not run.
+# torch cycles through 32 streams per priority. We use rare priorities, or others' work could land in our capture.
 REPLAY_PRIORITY, TIMER_PRIORITY = -2, -3
 # torch 2.11's host allocator keeps a pointer to a graph whose capture did not end.
 _unended: list[torch.cuda.CUDAGraph] = []
@@ -26,16 +26,16 @@ _unended: list[torch.cuda.CUDAGraph] = []
 def capture(
     function: Callable[[], Result], device: torch.device, stream: torch.cuda.Stream, pool: Any
 ) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """`function` must draw no random numbers. After a failure, `pool` cannot be used again."""
-    # Not `torch.cuda.graph`: it empties the allocator's cache, and a failure leaves its stream current.
-    # A collection could destroy some other CUDA graph, which a capturing thread must not do.
+    """Captures `function`, which must draw no random numbers. After a failure, `pool` cannot be used again."""
+    # We avoid `torch.cuda.graph`: it empties the allocator's cache, and a failure leaves its stream current. Garbage
+    # collection is paused because it could destroy another CUDA graph, which a capturing thread must not do.
     with DEVICE_LOCK, collection_paused(), torch.cuda.device(device), torch.cuda.stream(stream):
         graph = torch.cuda.CUDAGraph()
         _begin(graph, device, pool)
         try:
             result = function()
         except BaseException:
-            with contextlib.suppress(RuntimeError):  # which would only say that there was an earlier error
+            with contextlib.suppress(RuntimeError):  # this error would only hide the original one
                 _end(graph, device, pool)
             raise
         _end(graph, device, pool)
@@ -43,9 +43,9 @@ def capture(
 
 
 def _begin(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
-    """torch 2.11 bars the generator's state from use outside of the capture, and for good if the capture fails.
+    """Begins a capture on a copy of the generator's state, so that other threads can go on sampling.
 
-    A copy of the state takes that on, so other threads can go on sampling.
+    torch 2.11 forbids other uses of that state during the capture, and for good if the capture fails.
     """
     generator = torch.cuda.default_generators[device.index]
     state = generator.graphsafe_get_state()

@@ -1,4 +1,4 @@
-"""All the code of a replay that only a GPU can execute."""
+"""The part of CUDA graph replay that needs a real GPU, behind protocols that tests can fake."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ class Pool(Protocol):
     lock: threading.Lock
 
     def capture(self, function: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[[], None], Any]:
-        """The replay, and the outputs that it fills. Nothing has run yet, so they hold no values."""
+        """Returns a function that replays the call, and the outputs that it fills. They hold no values until then."""
 
 
 class Recorder(Protocol):
     def stream(self) -> Hashable | None:
-        """The current stream, or None while it is being captured."""
+        """Returns a handle of the current stream, or None while that stream is being captured."""
 
     def pool(self) -> Pool:
-        """The current stream's. Graphs on different streams may run at the same time, so they share nothing."""
+        """Returns the current stream's pool. Graphs on different streams may run at once, so they share no memory."""
 
 
 class CudaPool:
@@ -35,8 +35,8 @@ class CudaPool:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        # cuBLAS keeps a workspace for each stream, which Inductor's CUDA graphs free without asking. On a stream that
-        # only captures, it lies in this pool, where only these graphs can reuse it.
+        # cuBLAS keeps a workspace for each stream, which Inductor's CUDA graphs free without asking. With a stream that
+        # is used only for capture, the workspace lies in this pool, where only our graphs can reuse it.
         self._stream = torch.cuda.Stream(self.device, priority=REPLAY_PRIORITY)
         self._handle = torch.cuda.graph_pool_handle()
         self._first: torch.cuda.CUDAGraph | None = None  # torch cannot reuse a pool whose last graph has gone

@@ -1,4 +1,4 @@
-"""Reads from a fused graph whether it can be replayed, what a replay must copy, and what that would save."""
+"""Works out whether a fused graph can run as a CUDA graph, what a replay must copy, and whether it saves time."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch
 
 @dataclass(frozen=True)
 class Plan:
-    """Inputs are given by position. One that is in no list is never read."""
+    """How to replay one graph. Its inputs are listed by position, and one that is in no list is never read."""
 
     device: torch.device
     numbers: tuple[int, ...]  # the symbolic sizes and strides, which Dynamo passes as ints
-    pinned: tuple[int, ...]  # used where they lie: weights, buffers and all that is written
+    pinned: tuple[int, ...]  # used at their own address: weights, buffers and every input that is written
     written: tuple[int, ...]
     copied: tuple[int, ...]
     launches: int
@@ -43,7 +43,7 @@ class Plan:
         return self._evaluate(self.copied_bytes, args)
 
     def pays(self, args: Sequence[Any]) -> bool:
-        """Whether the host takes longer to launch the graph than the device to write and read back what it makes.
+        """Returns whether launching the kernels takes the host longer than their memory traffic takes the device.
 
         Otherwise the launches hide behind the device's work, and a replay only adds its copies and holds memory.
         """
@@ -56,9 +56,9 @@ class Plan:
 
 
 def plan(graph: Graph, *, folds_constants: bool) -> Plan | str:
-    """For a re-traced Dynamo graph: the plan, or why there is none.
+    """Returns the plan for replaying a re-traced Dynamo graph, or the reason why it cannot be replayed.
 
-    Inductor `folds_constants`, so that a CPU scalar that the graph itself makes is never copied to the device.
+    `folds_constants` is true under Inductor, where a CPU scalar that the graph makes is never copied to the device.
     """
     inputs = list(graph.find_nodes(op="placeholder"))
     used = {place: node for place, node in enumerate(inputs) if is_tensor(node) and node.users}
@@ -110,7 +110,7 @@ def plan(graph: Graph, *, folds_constants: bool) -> Plan | str:
 
 
 def _obstacles(graph: Graph, inputs: Sequence[Node], device: torch.device, folds_constants: bool) -> Iterator[str]:
-    """A replay repeats the device's work, and nothing that the host did."""
+    """Yields the reasons why `graph` cannot be replayed. A replay repeats the device's work, but not the host's."""
     if not private.restores_modes(graph):
         yield "it leaves grad mode or autocast switched"
     outside = {storage for node in inputs for storage in _storages(node)}
@@ -145,7 +145,7 @@ def _waits_for_device(node: Node) -> bool:
     numbers = [n for leaf in tree_leaves(value(node)) for n in (leaf.shape if isinstance(leaf, Tensor) else [leaf])]
     if any(n is not None and hint(n) is None for n in numbers):
         return True
-    if is_op(node, *_INDEXERS):  # tagged as a whole, though only a boolean index is counted on the host
+    if is_op(node, *_INDEXERS):  # these always carry the tag, but only a boolean index makes the host wait
         return any(i is not None and dtype(i) in (torch.bool, torch.uint8) for i in arguments(node)["indices"])
     return isinstance(node.target, OpOverload) and not _WAITS.isdisjoint(node.target.tags)
 

@@ -18,15 +18,15 @@ from fxfuse.runtime.cuda_graphs.plan import Plan
 
 @dataclass(frozen=True)
 class View:
-    """An output, as it lies in an input or in the copy of a storage."""
+    """Describes an output as a view of an input, or of the copy of a captured result."""
 
     of_input: bool
     place: int
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    byte_offset: int  # from the first element of what it views
-    is_base: bool  # the very same object
+    byte_offset: int  # from the first element of its base
+    is_base: bool  # the output is the base object itself
     requires_grad: bool
 
     def of(self, base: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class View:
 
 
 class Recording:
-    """It holds no pinned input, so a cache or a weight is freed as if it had never been captured."""
+    """A captured call. It keeps no reference to pinned inputs, so it does not keep a cache or a weight alive."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], plan: Plan, pool: Pool) -> None:
         self.plan, self.pool, self.held_bytes = plan, pool, plan.held_bytes(args)
@@ -70,7 +70,7 @@ class Recording:
             self._outputs[index] = View(storage in inputs, place, *layout, output is base, output.requires_grad)
 
     def admits(self, args: Sequence[Any]) -> bool:
-        """An input that overlaps a written one must show the write, which its copy would not."""
+        """Returns False if a copied input shares memory with a written one, since the copy would miss the write."""
         return not any(args[place].untyped_storage().data_ptr() in self._written for place in self.plan.copied)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
@@ -89,7 +89,7 @@ class Recording:
 
 @contextlib.contextmanager
 def _no_autocast_cache() -> Iterator[None]:
-    """A weight's cached cast is freed when the caller's autocast region ends, and the graph would go on reading it."""
+    """Turns off autocast's cache of cast weights, which would be freed while the CUDA graph still reads them."""
     before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -99,13 +99,13 @@ def _no_autocast_cache() -> Iterator[None]:
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:
-    """One index of each expanded axis, because `copy_` refuses to write an element twice."""
+    """Returns a view with each expanded axis cut to size 1, because `copy_` refuses to write an element twice."""
     shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(shape, tensor.stride())
 
 
 def _fills_storage(tensor: Tensor) -> bool:
-    """Whether `clone` gives the same strides and offset."""
+    """Returns whether `tensor` covers its whole storage densely, so that `clone` keeps its strides and offset."""
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.nbytes == tensor.untyped_storage().nbytes() and tensor.permute(order).is_contiguous()
 

@@ -21,23 +21,23 @@ from fxfuse.runtime.cuda_graphs.plan import Plan, plan
 from fxfuse.runtime.cuda_graphs.recording import Recording
 from fxfuse.runtime.cuda_graphs.shortcut import Replay, watched
 
-# For each Dynamo graph: recordings, the bytes of their inputs and outputs, and each thread's keys that await one.
+# Limits per Dynamo graph: its recordings, the bytes of their inputs and outputs, and each thread's uncaptured keys.
 MAX_RECORDINGS = 128
 MAX_HELD_BYTES = 256 << 20
 MAX_KEYS = 256
-# A capture costs a few calls' time. Once the limits are reached, one is allowed for each this many calls.
+# A capture costs as much as a few calls. So once a limit is reached, at most one eviction happens in this many calls.
 CALLS_PER_EVICTION = 32
 
-Note = Callable[[list[Remark]], None]  # takes the remarks that only a later call can give
+Note = Callable[[list[Remark]], None]  # receives the remarks that arise at run time
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def with_cuda_graphs(
     gm: GraphModule, fused: GraphModule, options: Options, note: Note, entry: CodeType | None
 ) -> Wrapper:
-    """Reads `fused`, the rewritten Dynamo graph `gm`, before Inductor changes it. The result wraps it once compiled.
+    """Plans the CUDA graphs of `fused`, the rewritten `gm`, and returns a wrapper for its compiled form.
 
-    `entry` is the code of the function that calls the model, if that is known.
+    Call it before Inductor changes `fused`. `entry` is the code of the function that calls the model, if known.
     """
     if not options.cuda_graphs or fused is gm:  # only a rewritten graph is in ATen, where its effects show
         return lambda compiled: compiled
@@ -68,9 +68,9 @@ def _remark(kind: Kind, reason: str) -> Remark:
 
 
 class _Seen(threading.local):
-    """Whether each key that has run may yet be captured.
+    """Maps each key that has run uncaptured on this thread to whether it may still be captured.
 
-    For each thread, because a thread makes its cuBLAS and cuDNN handles on first use, which a capture forbids.
+    It is thread-local because a thread makes its cuBLAS and cuDNN handles on first use, which a capture forbids.
     """
 
     def __init__(self) -> None:
@@ -84,9 +84,9 @@ class _Seen(threading.local):
 
 
 class Replayer:
-    """The first call with a key runs as it is, which is when ops tune. The second is captured.
+    """Runs a compiled graph through CUDA graphs, with one recording for each stream, sizes and pinned addresses.
 
-    The graph `is_whole` if it covers a model's `forward` from start to end.
+    The first such call runs normally and tunes, and the second is captured. `is_whole` means it covers all `forward`.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class Replayer:
     def __call__(self, *args: Any) -> Any:
         stream = None if self._broken else self.recorder.stream()
         if stream is not None:
-            # Under Dynamo's guards, the numbers fix every shape and stride.
+            # Given Dynamo's guards, the integer inputs determine every shape and stride.
             key = (
                 stream,
                 torch.is_inference_mode_enabled(),

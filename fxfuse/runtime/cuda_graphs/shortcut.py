@@ -15,7 +15,7 @@ from fxfuse.runtime.cuda_graphs.recording import Recording
 
 @dataclass(frozen=True)
 class Replay:
-    """One of a graph that covers the model's whole `forward`."""
+    """A record of one replay of a graph that covers the model's whole `forward`."""
 
     recording: Recording
     args: Sequence[Any]
@@ -26,15 +26,15 @@ class Replay:
         return [self.args[place] for place in (*self.recording.plan.pinned, *self.recording.plan.copied)]
 
 
-# Where a `Shortcut` is watching, the replays that have run.
+# While this holds a list, each replay of a whole `forward` is appended to it.
 watched: ContextVar[list[Replay] | None] = ContextVar("fxfuse_replays", default=None)
 
 
 class Shortcut:
-    """Calls `step`, until that has twice come down to the same replay on the same tensors. Then it only replays.
+    """Calls `step` until two calls in a row are the same CUDA graph replay, and from then on replays it directly.
 
-    The caller vouches for what the guards would check: that from call to call only the contents of tensors change,
-    and that `step` has no effect in Python.
+    That skips Dynamo's guards, so the caller must ensure that only the contents of tensors change between calls, and
+    that `step` has no side effect in Python.
     """
 
     def __init__(self, step: Callable[[], Tensor]) -> None:
@@ -55,7 +55,7 @@ class Shortcut:
         before, self._last = self._last, replays[0] if len(replays) == 1 else None
         if before is not None and self._last is not None and _same(before, self._last):
             self._output = next((i for i, output in enumerate(self._last.outputs) if output is result), None)
-            # Even if someone gives a weight new memory meanwhile, the replay must not read memory that is free.
+            # Keep the storages alive, so that a replay reads no freed memory if a weight is given new storage.
             self._storages = [tensor.untyped_storage() for tensor in self._last.tensors]
         return result
 

@@ -1,4 +1,4 @@
-"""Decides which schedule runs a call: the one that is stored, else the fastest, else the default."""
+"""Chooses the schedule for a call: the stored winner, else the fastest when timed, else the default."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _progress = Progress()
 
 @dataclass(eq=False)
 class Decision:
-    """One kernel in one bucket on one device. The first of `ranking` runs, and the others stand by."""
+    """The schedules for one kernel, size bucket and device. The first of `ranking` runs; the rest are fallbacks."""
 
     kernel: str
     bucket: Bucket
@@ -42,7 +42,7 @@ class Decision:
     awaits_tuning: bool = False
 
     def adopt(self, offered: Sequence[Schedule], known: Measurements, origin: Origin) -> None:
-        """Only what is `offered` counts, so a name from disk can pick among those and do nothing else."""
+        """Ranks the `offered` schedules by their `known` times. Other names, as from a stale file, are ignored."""
         named = {str(schedule): schedule for schedule in offered}
         self.dropped = {name: known.dropped[name] for name in named if name in known.dropped}
         timed = sorted((name for name in named if name in known.milliseconds), key=known.milliseconds.__getitem__)
@@ -65,7 +65,7 @@ _used: ContextVar[dict[Decision, None] | None] = ContextVar("fxfuse_decisions", 
 
 @contextlib.contextmanager
 def recording(used: dict[Decision, None]) -> Iterator[None]:
-    """Adds the decisions that this thread runs on meanwhile. Models share ops, so an op cannot say whose they are."""
+    """Adds to `used` each decision that this thread's calls use. Models share ops, so an op cannot track this."""
     token = _used.set(used)
     try:
         yield
@@ -74,7 +74,7 @@ def recording(used: dict[Decision, None]) -> Iterator[None]:
 
 
 class Chooser:
-    """The decisions of one op. With `vendor`, the vendor's library is a candidate. Without `tune`, nothing is timed."""
+    """Chooses and runs one op's schedules. `vendor` makes library kernels candidates, and `tune` allows timing."""
 
     def __init__(self, *, vendor: bool, tune: bool, strict: bool) -> None:
         self._vendor, self._tune, self._strict = vendor, tune, strict
@@ -83,7 +83,7 @@ class Chooser:
         self._recorded: dict[Hashable, tuple[Decision, launch_cache.Steps]] = {}
 
     def repeat(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
-        """Runs the steps of an earlier call with the same layouts, if there was one."""
+        """Repeats the recorded launches of an earlier call with the same layouts. Returns None if there was none."""
         if not self._recorded or (found := self._recorded.get(launch_cache.key_for(tensors))) is None:
             return None
         if (used := _used.get()) is not None:
@@ -97,7 +97,7 @@ class Chooser:
         for schedule in decision.ranking:
             try:
                 return self._run(decision, schedule, device, call)
-            except torch.OutOfMemoryError:  # which says nothing against the schedule
+            except torch.OutOfMemoryError:  # this is not the schedule's fault
                 raise
             except Exception as error:
                 decision.drop(schedule, summary(error))
@@ -155,7 +155,7 @@ class Chooser:
                 if isinstance(device, Gpu):
                     tuner.compile_ahead(device, call)
                 measured = tuner.measure(device, call, schedules)
-        except torch.OutOfMemoryError:  # the reference stores what the kernel does not
+        except torch.OutOfMemoryError:  # the reference stores intermediates that the kernel does not
             self._untuned["there was no memory to tune in, so the default tile runs"] = None
             return
         except Exception as error:
@@ -172,7 +172,7 @@ class Chooser:
 
 
 def _laid_out(outputs: list[Tensor], call: Call) -> list[Tensor]:
-    """Inductor's kernels read the outputs by the strides of the trace, and take them to be aligned."""
+    """Returns `outputs`, or raises unless they have the traced layout and the alignment that Inductor assumes."""
     for got, want in zip(outputs, call.outputs, strict=True):
         moved = any(n > 1 and a != b for n, a, b in zip(want.shape, got.stride(), want.stride(), strict=True))
         if moved or got.shape != want.shape or got.dtype != want.dtype or got.data_ptr() % 16:
@@ -181,5 +181,5 @@ def _laid_out(outputs: list[Tensor], call: Call) -> list[Tensor]:
 
 
 def _kernel(call: Call) -> str:
-    """The source's name alone would not do: specs that differ in an operand's dtype can share a source."""
+    """Returns the kernel's name in the store. It hashes the spec, as specs with different dtypes can share a source."""
     return f"{call.source.name}_{hashlib.sha256(repr(call.spec).encode()).hexdigest()[:10]}"

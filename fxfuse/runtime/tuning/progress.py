@@ -21,7 +21,7 @@ class _Waits(threading.local):
     seconds = 0.0
 
 
-waits = _Waits()  # how long this thread has spent compiling and tuning
+waits = _Waits()  # the time that this thread has spent compiling and tuning
 
 
 class Progress:

@@ -1,6 +1,6 @@
-"""The tuner's measurements on disk: one JSON file for each GPU, set of versions, kernel and bucket.
+"""Stores the tuner's measurements on disk: one JSON file for each GPU, set of versions, kernel and bucket.
 
-A file holds names and numbers only. Whatever is wrong with one, it reads as absent.
+A file holds only names and numbers. One that is damaged or unreadable is treated as absent.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ from fxfuse.reports.text import summary
 log = logging.getLogger("fxfuse")
 
 FORMAT = 1
-_MAX_BYTES = 1 << 20  # a real file has a few hundred
+_MAX_BYTES = 1 << 20  # a real file has a few hundred bytes
 
 
 @dataclass(frozen=True)
 class Measurements:
-    """By `str(schedule)`: the time of each candidate that passed, and why each of the others did not."""
+    """The time of each schedule that passed its check, and why each of the others was dropped, by `str(schedule)`."""
 
     milliseconds: dict[str, float] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
@@ -62,11 +62,11 @@ def load(key: Mapping[str, Any]) -> Measurements:
 
 
 def save(key: Mapping[str, Any], measurements: Measurements) -> None:
-    """A reader sees the old file or the new one. Of two writers the later wins, and either is right."""
+    """Writes the measurements atomically. If two processes race, the later one wins, and either result is valid."""
     try:
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Not `tempfile`, whose files only their owner can read: a service may run as another user.
+        # We avoid `tempfile`, whose files only their owner can read: a service may run as another user.
         draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         try:
             draft.write_text(json.dumps({"key": key, **asdict(measurements)}, indent=1))

@@ -22,7 +22,7 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2} |
 
 
 def compile_ahead(gpu: Gpu, call: Call) -> None:
-    """The kernels of all candidates at once. Compiling takes most of a tuning, and leaves Python's lock free."""
+    """Compiles all candidates' kernels in parallel. Compiling takes most of the tuning time, and releases the GIL."""
     gpu.compile(DryRun(gpu.shared_bytes).launches_of(call, candidates(gpu, call, vendor=False)))
 
 
@@ -41,7 +41,7 @@ def measure(device: Device, call: Call, offered: Iterable[Schedule]) -> Measurem
                 milliseconds[str(schedule)] = device.time(run)
             else:
                 dropped[str(schedule)] = f"its result is off by {error:.1e}"
-        except torch.OutOfMemoryError:  # which says nothing against the candidate
+        except torch.OutOfMemoryError:  # this is not the candidate's fault
             raise
         except Exception as failure:
             dropped[str(schedule)] = summary(failure)
@@ -59,18 +59,18 @@ def test_inputs(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def expected(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs in fp32 arithmetic, then what `written_slots` must give."""
+    """Returns the reference outputs, computed in fp32, followed by the cache slots that the reference wrote."""
     return [*kernel_for(spec).expected(tensors), *written_slots(spec, tensors)]
 
 
 def written_slots(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies of the cache slots that the call stores into."""
+    """Returns copies of the KV cache slots that the call writes."""
     write = spec.cache_write(tensors)
     return [cache.index_select(-2, write.positions) for cache in write.caches] if write else []
 
 
 def fill_with_nan(call: Call) -> None:
-    """All that the call stores, which may lie where the last candidate left its right answer."""
+    """Overwrites all that the call writes, so that a candidate cannot pass on the previous candidate's results."""
     for output in call.outputs:
         output.fill_(math.nan if output.is_floating_point() else 1)
     if write := call.spec.cache_write(call.tensors):
@@ -83,12 +83,12 @@ def tolerance(spec: Spec, tensors: Sequence[Tensor]) -> float:
     if (rounded_to := kernel_for(spec).product_dtype) is not None:
         dtypes.add(rounded_to)
         if dot_precision() == "tf32":
-            dtypes.add(torch.float16)  # which has as many digits
+            dtypes.add(torch.float16)  # TF32 has as many mantissa bits
     return max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
 
 
 def disagreement(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest relative error of an output, or infinity if they are not finite in the same places."""
+    """Returns the largest relative error of any output, or infinity if the non-finite elements differ in position."""
     pairs = [tuple(t.float() if t.dtype in FP8 else t for t in pair) for pair in zip(actual, expected, strict=True)]
     if not all(torch.equal(got.isfinite(), want.isfinite()) for got, want in pairs):
         return math.inf
