@@ -55,19 +55,19 @@ def optimize(model: Model, **options: Any) -> Model:
     }
     for glob in (glob for glob in parsed.exclude if glob not in matched):
         warnings.warn(f"exclude={glob!r} names no module with weights, so it excludes nothing", stacklevel=2)
-    held = None if parsed.keep_weights else FORMATS[str(parsed.precision)]
-    freeing.unfree(model, but=held)
+    quant_dtype = None if parsed.keep_weights else FORMATS[str(parsed.precision)]
+    freeing.unfree(model, unless=quant_dtype)
     entries = {module: ["forward"] for module in (*_outermost(model), *filter(optimization_of, model.modules()))}
     entries |= parts.called_directly(model)
     entries |= {module: [] for module in entries if isinstance(module, DistributedDataParallel)}
-    _detach_all(model, keeps_packed=parsed.pack_weights and held is None)
+    _detach_all(model, keeps_packed=parsed.pack_weights and quant_dtype is None)
     for module, methods in entries.items():
         attach(module, optimization, methods)
         generation.install(module)
-    if held is not None:
+    if quant_dtype is not None:
         optimization.freeable = freeing.freeable(model)
         if not any(parameter.is_meta for parameter in model.parameters()):  # `load` quantises those as they arrive
-            freeing.free(model, weights_to_free(model), held)
+            freeing.free(model, weights_to_free(model), quant_dtype)
     return model
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from fxfuse.codegen.kernel import bind
 from fxfuse.private import triton_api
 from fxfuse.runtime.loader import keywords_for, load
-from fxfuse.runtime.offline import Absent
+from fxfuse.runtime.offline import OfflineGpu
 from tests import large_calls
 from tests.support import Block, assert_same, check, observe
 
@@ -146,7 +146,7 @@ class TestSizesThatOnlyAGpuHolds:
 
     def test_a_long_grid_has_one_axis_and_no_stride_is_multiplied_in_32_bits(self, skeleton):
         spec, meta = large_calls.spec_of(skeleton), torch.device("meta")
-        ((call, tile),) = Absent("sm_90").launches(spec, large_calls.many_blocks(skeleton, meta))
+        ((call, tile),) = OfflineGpu("sm_90").launches(spec, large_calls.many_blocks(skeleton, meta))
         assert large_calls.MAX_BLOCKS < call.programs(tile) < 2**31
         strided = bind(spec, [torch.empty(*t.shape, 2, dtype=t.dtype, device=meta)[..., 0] for t in call.tensors])
         code = triton_api.compile_for(load(call.source), 90, keywords_for(strided, tile)).asm

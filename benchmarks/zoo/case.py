@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 
 from benchmarks.cases import Outcome
-from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
+from fxfuse.runtime.offline import SHARED_BYTES, OfflineGpu, compile_launch
 from testbed.audit import rewritten_graphs
 from testbed.checks import require
 from testbed.trial import run
@@ -18,7 +18,7 @@ def as_outcome(name: str) -> Outcome:
     """Also compiles each kernel for an H100, and raises if one does not compile or does not fit."""
     with rewritten_graphs() as graphs:
         verdict = run(name)
-    gpu = Absent(_TARGET)
+    gpu = OfflineGpu(_TARGET)
     for use in (use for gm in graphs for use in gm.meta["uses"] if all(tensor.numel() for tensor in use.tensors)):
         for call, tile in gpu.launches(use.op.spec, use.tensors):
             if (key := (call.source.name, call.sizes, tile)) not in _compiled:

@@ -28,7 +28,7 @@ from fxfuse.sharding.rounding import peaks, summed_axis_in
 from fxfuse.sharding.state import Ranks, ranks_of, saved_tensors, shard_of, split_of
 from fxfuse.sharding.tracing import stored
 from fxfuse.weights.freeing import put_quantised
-from fxfuse.weights.meta_device import lift_guards
+from fxfuse.weights.meta_device import remove_guards
 from fxfuse.weights.quantised import FORMATS, is_freed, note_peaks
 
 KEYS = "_fxfuse_keys"  # an attribute of a loaded model: the checkpoint's key for each name, which `save` reuses
@@ -36,7 +36,7 @@ _UNSET = -(2**7) + 3  # marks a buffer as not yet computed, and fits every signe
 
 
 @dataclass(frozen=True)
-class Held:
+class ModelTensor:
     """One tensor of a model, with all the `names` under which it is tied."""
 
     tensor: Tensor
@@ -53,17 +53,17 @@ class Held:
 class _Reader:
     """Reads this rank's shard of one tensor. If it `is_untied`, the result becomes a new tensor of its own."""
 
-    held: Held
+    entry: ModelTensor
     read: Callable[[], Tensor]
     dtype: torch.dtype
     is_untied: bool = False
 
     @property
     def is_new(self) -> bool:
-        return self.is_untied or self.held.tensor.is_meta
+        return self.is_untied or self.entry.tensor.is_meta
 
 
-def tensors_of(model: Module) -> Iterator[Held]:
+def tensors_of(model: Module) -> Iterator[ModelTensor]:
     saved = saved_tensors(model)
     named, names = {**saved, **dict(stored(model))}, defaultdict(list)
     for name, tensor in named.items():
@@ -71,7 +71,7 @@ def tensors_of(model: Module) -> Iterator[Held]:
             raise ValueError(f"{name} is a DTensor; torch.distributed.checkpoint loads and saves those")
         names[id(tensor)].append(name)
     for same in names.values():
-        yield Held(named[same[0]], same, split_of(model, same[0]), any(name in saved for name in same))
+        yield ModelTensor(named[same[0]], same, split_of(model, same[0]), any(name in saved for name in same))
 
 
 def load(model: Module, path: str | os.PathLike[str]) -> None:
@@ -90,27 +90,27 @@ def load(model: Module, path: str | os.PathLike[str]) -> None:
                     warnings.warn(f"the adapter in {files.path} is not loaded; PEFT loads it", stacklevel=3)
                 generation = weights.generation_config(model, files.config)
             readers, keys = _readers(model, files, rank)
-            axes = weights_to_free(model) if any(reader.held.tensor.is_meta for reader in readers) else {}
+            axes = weights_to_free(model) if any(reader.entry.tensor.is_meta for reader in readers) else {}
         try:
             # Tensors are read one at a time. In-place writes come last, because a failure cannot undo them.
             for reader in sorted(readers, key=lambda reader: not reader.is_new):
-                _fill(model, reader, device, axes.get(reader.held.names[0]), ranks)
+                _fill(model, reader, device, axes.get(reader.entry.names[0]), ranks)
         except BaseException:
             for reader in readers:
-                _put(model, reader.held, reader.held.tensor)
+                _put(model, reader.entry, reader.entry.tensor)
             raise
     if generation is not None:
         vars(model)["generation_config"] = generation
-    for name in (name for reader in readers if is_pretrained and reader.is_untied for name in reader.held.names):
+    for name in (name for reader in readers if is_pretrained and reader.is_untied for name in reader.entry.names):
         weights.tied_copies(model).pop(name, None)
     vars(model)[KEYS] = keys
-    lift_guards(model)
+    remove_guards(model)
 
 
 def _fill(model: Module, reader: _Reader, device: torch.device, channels: int | None, ranks: Ranks | None) -> None:
     """Reads one tensor into the model. If `channels` gives its output axis, it is quantised as it arrives."""
-    held = reader.held
-    old, axis = held.tensor, summed_axis_in(model, held.names[0])
+    entry = reader.entry
+    old, axis = entry.tensor, summed_axis_in(model, entry.names[0])
     with all_or_none(ranks):
         new = values = _cast(reader, device if old.is_meta else old.device)
         if not reader.is_new:
@@ -124,18 +124,18 @@ def _fill(model: Module, reader: _Reader, device: torch.device, channels: int | 
         note_peaks(values if is_freed(old) else new, own, whole)
     with all_or_none(ranks):
         if is_freed(old):
-            put_quantised(model, held.names[0], values, old.axis, old.codes.dtype)  # type: ignore[attr-defined]
+            put_quantised(model, entry.names[0], values, old.axis, old.codes.dtype)  # type: ignore[attr-defined]
         elif channels is not None and (optimization := optimization_of(model)):
-            put_quantised(model, held.names[0], new, channels, FORMATS[str(optimization.options.precision)])
+            put_quantised(model, entry.names[0], new, channels, FORMATS[str(optimization.options.precision)])
         else:
-            _put(model, held, new)
+            _put(model, entry, new)
 
 
 def _cast(reader: _Reader, device: torch.device) -> Tensor:
     values = (read := reader.read()).to(device, reader.dtype)
-    is_narrowed = values.dtype == torch.float16 != read.dtype and isinstance(reader.held.tensor, Parameter)
+    is_narrowed = values.dtype == torch.float16 != read.dtype and isinstance(reader.entry.tensor, Parameter)
     if is_narrowed and values.isinf().any() and read.float().isfinite().all():
-        warnings.warn(f"{reader.held.names[0]} overflows float16; use bfloat16 or float32", stacklevel=1)
+        warnings.warn(f"{reader.entry.names[0]} overflows float16; use bfloat16 or float32", stacklevel=1)
     return values
 
 
@@ -148,8 +148,8 @@ def _overwritten(tensor: Tensor, values: Tensor) -> Tensor:
     return tensor
 
 
-def _put(model: Module, held: Held, tensor: Tensor) -> None:
-    for name in held.names:
+def _put(model: Module, entry: ModelTensor, tensor: Tensor) -> None:
+    for name in entry.names:
         owner, _, own = name.rpartition(".")
         setattr(model.get_submodule(owner), own, tensor)
 
@@ -169,28 +169,28 @@ def _readers(model: Module, files: Files, rank: int) -> tuple[list[_Reader], dic
     copies = {name: place for place, name in enumerate(weights.tied_copies(model) if is_pretrained else ())}
     readers: list[_Reader] = []
     missing, misshapen, used = [], [], {}
-    for held in tensors_of(model):
+    for entry in tensors_of(model):
         # The original of a tied weight comes before its copies.
-        found = sorted((name for name in held.names if name in sources), key=lambda name: copies.get(name, -1))
-        dtype = held.tensor.dtype
-        if odd := [name for name in found if sources[name].shape != held.shape]:
-            misshapen.append(f"{odd[0]} as {list(sources[odd[0]].shape)} where the model needs {list(held.shape)}")
+        found = sorted((name for name in entry.names if name in sources), key=lambda name: copies.get(name, -1))
+        dtype = entry.tensor.dtype
+        if odd := [name for name in found if sources[name].shape != entry.shape]:
+            misshapen.append(f"{odd[0]} as {list(sources[odd[0]].shape)} where the model needs {list(entry.shape)}")
         elif found:
             dtype = weights.loaded_dtype(model, found[0], dtype) if is_pretrained else dtype
-            for name, names in _ties(model, held, {name: sources[name] for name in found}, dtype).items():
-                read, used[name] = functools.partial(sources[name].read, held.split, rank), sources[name].keys[0]
-                readers.append(_Reader(replace(held, names=names), read, dtype, is_untied=name != found[0]))
-        elif held.is_saved and isinstance(held.tensor, Parameter):
-            missing.append(held.names[0])
-        elif held.tensor.is_meta and (whole := _computed(model, held)) is not None:
-            readers.append(_Reader(held, functools.partial(part, whole.clone, held.split, rank), dtype))
-        elif held.tensor.is_meta and not held.is_saved:
+            for name, names in _ties(model, entry, {name: sources[name] for name in found}, dtype).items():
+                read, used[name] = functools.partial(sources[name].read, entry.split, rank), sources[name].keys[0]
+                readers.append(_Reader(replace(entry, names=names), read, dtype, is_untied=name != found[0]))
+        elif entry.is_saved and isinstance(entry.tensor, Parameter):
+            missing.append(entry.names[0])
+        elif entry.tensor.is_meta and (whole := _computed(model, entry)) is not None:
+            readers.append(_Reader(entry, functools.partial(part, whole.clone, entry.split, rank), dtype))
+        elif entry.tensor.is_meta and not entry.is_saved:
             raise ValueError(
-                f"{held.names[0]} is on the meta device, and checkpoints do not hold it; "
+                f"{entry.names[0]} is on the meta device, and checkpoints do not hold it; "
                 "give it its values before loading, or make it a persistent buffer"
             )
-        elif held.tensor.is_meta or (held.is_saved and not is_pretrained):
-            missing.append(held.names[0])
+        elif entry.tensor.is_meta or (entry.is_saved and not is_pretrained):
+            missing.append(entry.names[0])
     problems = [f"{verb} {some(found)}" for verb, found in (("lacks", missing), ("has", misshapen)) if found]
     if problems:
         spare = [f"{key} ({files.dtypes[key]})" for key in unused]
@@ -200,7 +200,7 @@ def _readers(model: Module, files: Files, rank: int) -> tuple[list[_Reader], dic
     return readers, {} if any(source.convert for source in sources.values()) else used
 
 
-def _ties(model: Module, held: Held, sources: Mapping[str, Source], dtype: torch.dtype) -> dict[str, list[str]]:
+def _ties(model: Module, entry: ModelTensor, sources: Mapping[str, Source], dtype: torch.dtype) -> dict[str, list[str]]:
     """Maps each name to read to the tied names that get its values.
 
     A name whose values differ from the first's is untied. Whole tensors are compared, so that all ranks decide alike.
@@ -220,20 +220,20 @@ def _ties(model: Module, held: Held, sources: Mapping[str, Source], dtype: torch
             if slot(name) in holders:
                 raise ValueError(f"{found}, which belong to one module in the model")
             warnings.warn(f"{found}, so they are no longer tied", stacklevel=1)
-            untied[name] = [each for each in held.names if slot(each) == slot(name)]
+            untied[name] = [each for each in entry.names if slot(each) == slot(name)]
         holders.setdefault(slot(name), name)
-    return {first: [name for name in held.names if not any(name in names for names in untied.values())]} | untied
+    return {first: [name for name in entry.names if not any(name in names for names in untied.values())]} | untied
 
 
-def _computed(model: Module, held: Held) -> Tensor | None:
+def _computed(model: Module, entry: ModelTensor) -> Tensor | None:
     """Returns an unsharded buffer as transformers initialises it on a weightless copy of its module, or None."""
-    path, _, name = held.names[0].rpartition(".")
+    path, _, name = entry.names[0].rpartition(".")
     around = [model.get_submodule(".".join(path.split(".")[:depth])) for depth in range(path.count(".") + 2)]
     if not (owners := [module for module in around if derives_from(module, "PreTrainedModel")]):
         return None
     from fxfuse.integrations.weights import fill_buffers
 
-    shell = _hollow(module := model.get_submodule(path))
+    shell = _weightless_copy(module := model.get_submodule(path))
     vars(shell).update(shard.attributes if (shard := shard_of(module)) else {})
     for own, buffer in buffer_table(module).items():
         if buffer is not None:
@@ -249,7 +249,7 @@ def _is_untouched(filled: Tensor, unset: Tensor) -> bool:
     return not unset.is_meta and torch.equal(filled, unset)
 
 
-def _hollow(module: Module) -> Module:
+def _weightless_copy(module: Module) -> Module:
     shell = object.__new__(type(module))
     vars(shell).update(
         {name: copy.copy(each) if isinstance(each, dict | set) else each for name, each in vars(module).items()}
@@ -257,5 +257,5 @@ def _hollow(module: Module) -> Module:
     for table in (parameter_table(shell), buffer_table(shell)):
         for name, tensor in table.items():
             table[name] = None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    child_table(shell).update({name: _hollow(child) for name, child in module.named_children()})
+    child_table(shell).update({name: _weightless_copy(child) for name, child in module.named_children()})
     return shell

@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from fxfuse.checkpoints.files import INDEX, SINGLE
-from fxfuse.checkpoints.loading import KEYS, Held, tensors_of
+from fxfuse.checkpoints.loading import KEYS, ModelTensor, tensors_of
 from fxfuse.integrations.parts import derives_from
 from fxfuse.sharding.coordination import all_or_none, gather_whole
 from fxfuse.sharding.state import Ranks, ranks_of, saved_tensors
-from fxfuse.sharding.whole_state import is_peft_model, parts_in, with_wholes
+from fxfuse.sharding.whole_state import gather_shards, is_peft_model, shards_in
 from fxfuse.weights.meta_device import check_loaded
 from fxfuse.weights.quantised import Quantised
 
@@ -40,8 +40,8 @@ def save(model: Module, path: str | os.PathLike[str]) -> None:
     try:
         with all_or_none(ranks):
             check_loaded(model)
-            tensors = [held for held in tensors_of(model) if held.is_saved]
-            if not is_adapted and any(isinstance(held.tensor, Quantised) for held in tensors):
+            tensors = [entry for entry in tensors_of(model) if entry.is_saved]
+            if not is_adapted and any(isinstance(entry.tensor, Quantised) for entry in tensors):
                 warnings.warn(_ROUNDED, stacklevel=3)
             if writes:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -61,12 +61,12 @@ def save(model: Module, path: str | os.PathLike[str]) -> None:
 
 
 def _write(
-    model: Any, batches: Sequence[Sequence[Held]], ranks: Ranks | None, folder: Path | None, name: str | None
+    model: Any, batches: Sequence[Sequence[ModelTensor]], ranks: Ranks | None, folder: Path | None, name: str | None
 ) -> None:
     places, total = dict[str, str](), 0
     for number, batch in enumerate(batches, 1):
         file = name or (SINGLE if len(batches) == 1 else f"model-{number:05}-of-{len(batches):05}.safetensors")
-        whole = [(held, _gathered(held, ranks)) for held in batch]
+        whole = [(entry, _gathered(entry, ranks)) for entry in batch]
         with all_or_none(ranks):
             if folder is not None:
                 named = _named(model, whole)
@@ -88,47 +88,47 @@ def _write(
 def _write_adapter(model: Any, ranks: Ranks | None, folder: Path | None) -> None:
     state = saved_tensors(model)
     if ranks is not None:
-        state = with_wholes(state, parts_in(model, state), ranks)
+        state = gather_shards(state, shards_in(model, state), ranks)
     with all_or_none(ranks):
         if folder is not None:
             model.save_pretrained(str(folder), state_dict=state)
 
 
-def _named(model: Module, whole: Sequence[tuple[Held, Any]]) -> dict[str, Tensor]:
+def _named(model: Module, whole: Sequence[tuple[ModelTensor, Any]]) -> dict[str, Tensor]:
     keys: Mapping[str, str] = vars(model).get(KEYS, {})
     if not derives_from(model, "PreTrainedModel"):  # `load_state_dict` expects every name of a tied weight
         saved = saved_tensors(model)
-        return {n: t if n is held.names[0] else t.clone() for held, t in whole for n in held.names if n in saved}
+        return {n: t if n is entry.names[0] else t.clone() for entry, t in whole for n in entry.names if n in saved}
     from fxfuse.integrations.weights import as_saved, tied_copies
 
     copies = tied_copies(model)
-    named = {min(held.names, key=lambda name: (name not in keys, name in copies)): tensor for held, tensor in whole}
+    named = {min(entry.names, key=lambda name: (name not in keys, name in copies)): tensor for entry, tensor in whole}
     named = {keys[name]: t for name, t in named.items() if name in keys} | as_saved(
         model, {name: tensor for name, tensor in named.items() if name not in keys}
     )
     return {name: tensor.contiguous() for name, tensor in named.items()}
 
 
-def _gathered(held: Held, ranks: Ranks | None) -> Tensor | None:
+def _gathered(entry: ModelTensor, ranks: Ranks | None) -> Tensor | None:
     """Returns the whole tensor on the CPU of rank 0, and None on the other ranks."""
-    own = held.tensor.dequantised() if isinstance(held.tensor, Quantised) else held.tensor.detach()
-    if held.split is None or ranks is None:
+    own = entry.tensor.dequantised() if isinstance(entry.tensor, Quantised) else entry.tensor.detach()
+    if entry.split is None or ranks is None:
         return own.cpu().contiguous() if ranks is None or ranks.rank == 0 else None
-    return gather_whole(own, held.split, ranks)
+    return gather_whole(own, entry.split, ranks)
 
 
-def _batches(tensors: Sequence[Held], ranks: int) -> Iterator[list[Held]]:
+def _batches(tensors: Sequence[ModelTensor], ranks: int) -> Iterator[list[ModelTensor]]:
     """Groups the tensors into files of whole layers, since transformers may join the tensors of a layer."""
     # With several ranks, gathering one file should add at most half to the memory that a rank holds.
 
-    def size(held: Held) -> int:
-        return math.prod(held.shape) * held.tensor.element_size()
+    def size(entry: ModelTensor) -> int:
+        return math.prod(entry.shape) * entry.tensor.element_size()
 
     limit = MAX_FILE_BYTES
     if ranks > 1:
-        limit = min(limit, max(sum(size(held) for held in tensors if held.split) // (2 * ranks), _MIN_FILE_BYTES))
-    batch: list[Held] = []
-    for _, found in itertools.groupby(tensors, key=lambda held: re.sub(r"(\.\d+)\..*", r"\1", held.names[0])):
+        limit = min(limit, max(sum(size(entry) for entry in tensors if entry.split) // (2 * ranks), _MIN_FILE_BYTES))
+    batch: list[ModelTensor] = []
+    for _, found in itertools.groupby(tensors, key=lambda entry: re.sub(r"(\.\d+)\..*", r"\1", entry.names[0])):
         layer = list(found)
         if batch and sum(map(size, batch + layer)) > limit:
             yield batch

@@ -21,7 +21,7 @@ def show_graph(
 ) -> None:
     subject = load_subject(terminal, request, META)
     found = traced(terminal, subject, options, dynamic=request.dynamic)
-    terminal.unseen(found.report().remarks)
+    terminal.note_unfused(found.report().remarks)
     if not found.histories:
         raise CheckFailed("no graph reached the passes, so there is none to show; `fxfuse inspect` says why")
     stage = after or PASSES[-1]

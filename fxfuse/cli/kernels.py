@@ -58,7 +58,7 @@ def show_kernels(
     abilities.require(abilities.KERNELS)
     subject = load_subject(terminal, request, META)
     found = traced(terminal, subject, options, dynamic=request.dynamic)
-    terminal.unseen(found.report().remarks)
+    terminal.note_unfused(found.report().remarks)
     kernels = _compile(terminal, found.uses, target)
     by_name: dict[str, list[Kernel]] = defaultdict(list)
     for kernel in kernels:

@@ -18,7 +18,7 @@ from fxfuse.cli.factory import Inputs, call_factory, names_factory
 from fxfuse.cli.flags import Request
 from fxfuse.cli.terminal import Terminal
 from fxfuse.frontend import abilities
-from fxfuse.frontend.analysis import Analysis, analyse, stand_ins
+from fxfuse.frontend.analysis import Analysis, analyse, copies_for_tracing
 from fxfuse.inspection.layers import find_layers
 from fxfuse.integrations.checkpoints import open_checkpoint, quantization_method
 from fxfuse.integrations.errors import BadInput, as_bad_input
@@ -107,7 +107,7 @@ def traced(terminal: Terminal, subject: Subject, options: Options, *, dynamic: b
 
 def _after_prefill(terminal: Terminal, subject: Subject) -> Subject:
     """Returns `subject` as a decode step. No config gives every cache's shape, so the model itself fills one."""
-    model, _, prompt, mode = stand_ins(subject.model, (), subject.kwargs)
+    model, _, prompt, mode = copies_for_tracing(subject.model, (), subject.kwargs)
     with (
         terminal.progress("Filling the cache"),
         as_bad_input(f"cannot fill a cache for {type(model).__name__}", "Leave out --decode, or try another --dtype."),

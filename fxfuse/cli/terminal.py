@@ -68,7 +68,7 @@ class Terminal:
     def notice(self, text: str) -> None:
         self._err.print(printable(text), soft_wrap=True)
 
-    def unseen(self, remarks: Iterable[Remark]) -> None:
+    def note_unfused(self, remarks: Iterable[Remark]) -> None:
         """Prints a notice for each failure or unfused graph in `remarks`, for the commands that do not list remarks."""
         for reason in dict.fromkeys(each.reason for each in remarks if each.kind == "failed" or each.rule == "graph"):
             self.notice(f"A part of the model is left out: {reason}")

@@ -44,7 +44,7 @@ def check_model(terminal: Terminal, request: Request, options: Options, device_n
     model = optimised_twin(subject.model, options)
     with terminal.progress("Compiling and running the optimised model"), launches() as launched:
         comparisons = baseline.compare(call(model, subject))
-    terminal.paragraphs([], errors_table(_telling(comparisons)), _what_ran(launched, device))
+    terminal.paragraphs([], errors_table(_worst_per_output(comparisons)), _what_ran(launched, device))
     if failed := [one for one in comparisons if not one.passed]:
         isolators = "--compiler eager or --disable RULE" if options.compiler == "inductor" else "--disable RULE"
         raise CheckFailed(
@@ -52,7 +52,7 @@ def check_model(terminal: Terminal, request: Request, options: Options, device_n
             f"{isolators} may isolate the cause"
         )
     remarks = report(model).remarks
-    terminal.unseen(remarks)
+    terminal.note_unfused(remarks)
     if not any(remark.kind == "fused" for remark in remarks):
         raise CheckFailed("nothing was fused, so nothing was verified; `fxfuse inspect` lists what was declined")
     if options.kernels == "triton" and not launched:
@@ -67,7 +67,7 @@ def _audited(terminal: Terminal, subject: Subject, options: Options) -> list[Fin
     findings: list[Finding] = []
     with terminal.progress("Checking each rewrite"), contextlib.suppress(KernelRaised):
         analyse(subject.model, subject.args, subject.kwargs, options, runner=lambda each: Audit(each, findings).run)
-    for _, reason in dict.fromkeys(each for finding in findings for each in finding.rewrite.use.op.setbacks):
+    for _, reason in dict.fromkeys(each for finding in findings for each in finding.rewrite.use.op.problems):
         terminal.notice(f"note: {reason}")
     return findings
 
@@ -106,7 +106,7 @@ def _rules(rewrite: Rewrite, options: Options) -> list[str]:
     return sorted({rewrite.remark.rule, *hosts, *options.disable})
 
 
-def _telling(comparisons: Sequence[Comparison]) -> list[Comparison]:
+def _worst_per_output(comparisons: Sequence[Comparison]) -> list[Comparison]:
     """Returns every failure, and only the worst tensor of each other output, since a cache holds two for each layer."""
     outputs: dict[str, list[Comparison]] = {}
     for one in comparisons:

@@ -67,15 +67,15 @@ def usable(options: Options, *, to_run: bool = True) -> tuple[Options | None, li
         if options.strict:
             require(ability)
         if ability is FUSING:
-            return None, [_told(f"{why_not(ability)}, and runs it as it is", "graph")]
+            return None, [_warn_once(f"{why_not(ability)}, and runs it as it is", "graph")]
         changes = {name: value for name, value in ability.fallback.items() if getattr(options, name) != value}
         settings = ", ".join(f"{name}={value!r}" for name, value in changes.items())
-        remarks.append(_told(f"{why_not(ability)}, and runs with {settings}", "device"))
+        remarks.append(_warn_once(f"{why_not(ability)}, and runs with {settings}", "device"))
         options = replace(options, **changes)
     return options, remarks
 
 
-def _told(reason: str, rule: str) -> Remark:
+def _warn_once(reason: str, rule: str) -> Remark:
     if reason not in _warned:
         _warned.add(reason)
         warnings.warn(reason, UnfusedWarning, stacklevel=5)

@@ -12,9 +12,9 @@ import torch
 from torch.fx import GraphModule
 
 from fxfuse import private
-from fxfuse.frontend.breaks import Breaks, own_weights, uncaptured
+from fxfuse.frontend.breaks import BreakRecorder, own_weights, uncaptured
 from fxfuse.frontend.compile_log import CompileLog
-from fxfuse.frontend.dispatch import own_entry
+from fxfuse.frontend.dispatch import new_entry
 from fxfuse.frontend.optimized import OptimizedForward
 from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
@@ -54,13 +54,13 @@ def analyse(
     PyTorch's ops. A model on the meta device has none, so its report ends at the first break that needs one. If
     `runner` is given, each graph that the passes saw is run as `runner(history)`.
     """
-    model, args, kwargs, mode = stand_ins(model, args, kwargs)
-    found, entry = Analysis(model), own_entry()
+    model, args, kwargs, mode = copies_for_tracing(model, args, kwargs)
+    found, entry = Analysis(model), new_entry()
     keeps_history |= runner is not None
     named = [*tensors_in(args, "input"), *tensors_in(kwargs), *model.named_buffers(), *model.named_parameters()]
     names = {id(tensor): name for name, tensor in named}
     captured: set[int] = set()
-    breaks = Breaks()
+    breaks = BreakRecorder()
 
     def record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         _, outcome = rewrite_graph(
@@ -125,7 +125,7 @@ def _untraced(module: torch.nn.Module, captured: set[int], path: str = "") -> It
             yield from _untraced(child, captured, f"{path}.{name}".removeprefix("."))
 
 
-def stand_ins(
+def copies_for_tracing(
     model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], *, fake: bool = False
 ) -> tuple[Any, Any, Any, Any]:
     """Returns copies of `model`, `args` and `kwargs` that share the parameters, and their fake mode or None.

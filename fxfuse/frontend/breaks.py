@@ -28,7 +28,7 @@ _NEVER_FUSED = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass
-class Breaks:
+class BreakRecorder:
     places: list[GraphBreak] = field(default_factory=list)
     _in_checkpoints: dict[str, None] = field(default_factory=dict)  # the `file:line` of each
 

@@ -46,7 +46,7 @@ class CompileLog:
             known.setdefault(each.source, each)
         self.breaks = list(known.values())
 
-    def watched(self, graph: Callable[..., Any]) -> Callable[..., Any]:
+    def with_decision_log(self, graph: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a compiled graph, so that the report shows the schedules that its ops choose."""
 
         def run(*args: Any) -> Any:
@@ -57,9 +57,9 @@ class CompileLog:
 
     def note(self, remarks: Iterable[Remark]) -> None:
         """Adds the remarks that no earlier graph has made, and warns of a failure or an unfused call."""
-        news = Counter(remarks) - self._remarks
-        self._remarks += news
-        for remark in news:
+        unseen = Counter(remarks) - self._remarks
+        self._remarks += unseen
+        for remark in unseen:
             logger.debug("%s", remark)
             if remark.kind == "failed":
                 self._warn(f"fxfuse failed, and left a part of the model unfused ({remark.reason})", "failed")
@@ -75,7 +75,7 @@ class CompileLog:
         at_run_time = {
             replace(use.remarks[0], kind=kind, reason=reason): None
             for use in self.uses
-            for kind, reason in use.op.setbacks
+            for kind, reason in use.op.problems
         }
         in_training = (decision for use in self.uses for decision in use.op.decisions_of_parts)
         decisions = sorted({*self._decisions, *in_training}, key=lambda decision: (decision.kernel, decision.bucket))

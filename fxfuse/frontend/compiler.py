@@ -72,7 +72,7 @@ class Compiler:
             outcome.remarks += pack(fused, inputs, specs, self.log.weights.model, strict=self.options.strict)
         # The graph is logged last, because Dynamo may abandon it and restart in any step above.
         self.log.add_graph(outcome.remarks, outcome.uses, pieces)
-        compiled = self.log.watched(compiled)
+        compiled = self.log.with_decision_log(compiled)
         if private.needs_gradients(gm):
             compiled = watch_intermediates(gm, compiled)
         if not outcome.uses:

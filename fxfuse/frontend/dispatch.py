@@ -18,16 +18,16 @@ from torch.fx import GraphModule
 
 from fxfuse import private
 from fxfuse.frontend import images
-from fxfuse.frontend.breaks import Breaks, own_weights, uncaptured
+from fxfuse.frontend.breaks import BreakRecorder, own_weights, uncaptured
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Compiler
-from fxfuse.frontend.hooks import HookPlaces
+from fxfuse.frontend.hooks import HookSnapshot
 from fxfuse.options import Options
 from fxfuse.private import ddp, frames
 from fxfuse.private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
 from fxfuse.reports.remarks import Kind, Remark
 from fxfuse.reports.text import summary
-from fxfuse.runtime.tuning.progress import waits
+from fxfuse.runtime.tuning.progress import compile_time
 from fxfuse.weights.meta_device import check_loaded
 
 RECOMPILE_LIMIT = 64  # for each function of each model
@@ -43,7 +43,7 @@ def call(model: torch.nn.Module, method: Callable[..., Any] | None, args: Any, k
     return type(model).forward(model, *args, **kwargs) if method is None else method(*args, **kwargs)
 
 
-def own_entry() -> types.FunctionType:
+def new_entry() -> types.FunctionType:
     """Returns a copy of `call` with a code object of its own, since Dynamo caches graphs per code object."""
     return types.FunctionType(call.__code__.replace(), call.__globals__, call.__name__)
 
@@ -66,11 +66,11 @@ class _PendingCall:
 
     graphs_before: int
     # The thread's compile time, less the clock. The whole call counts, since its kernels compile as they first run.
-    waits_offset: float = field(default_factory=lambda: waits.seconds - time.monotonic())
+    compile_time_offset: float = field(default_factory=lambda: compile_time.seconds - time.monotonic())
     graphs: list[frames.Graph] = field(default_factory=list)
     skipped: list[types.CodeType] = field(default_factory=list)
     failed: dict[types.CodeType, Exception] = field(default_factory=dict)
-    breaks: Breaks = field(default_factory=Breaks)
+    breaks: BreakRecorder = field(default_factory=BreakRecorder)
     images: list[torch.Tensor] = field(default_factory=list)  # the inputs whose sizes the current trace fixes
     # By id: the weights of each module whose `forward` Dynamo met as a frame, and the inputs of the graphs that ran.
     weights: dict[int, dict[int, int]] = field(default_factory=dict)
@@ -108,10 +108,10 @@ class Dispatcher:
 
     def __init__(self, model: torch.nn.Module, options: Options, log: CompileLog, recompiling: set[int]) -> None:
         self._model, self._log, self._recompiling = weakref.ref(model), log, recompiling
-        self._strict, self._entry = options.strict, own_entry()
+        self._strict, self._entry = options.strict, new_entry()
         self._compiler = _Compiler(options, log, _INDUCTOR_SETTINGS, self._entry.__code__)
         self._converters: dict[Hashable, frames.Converter] = {}
-        self._current = self._watch(model)
+        self._current = self._snapshot_hooks(model)
         self._compiled: Counter[types.CodeType] = Counter()
         self._verdicts: dict[types.CodeType, Verdict] = {}
         self._pending = self._compiler.pending
@@ -122,8 +122,8 @@ class Dispatcher:
     def __call__(self, model: torch.nn.Module, method: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
         while True:
             hooks, converter = self._current
-            if not hooks.hold():
-                hooks, converter = self._current = self._watch(model)
+            if not hooks.are_unchanged():
+                hooks, converter = self._current = self._snapshot_hooks(model)
                 self._recompiles = 0
             try:
                 output = converter.run(self._entry, model, method, args, kwargs)
@@ -139,9 +139,9 @@ class Dispatcher:
                 self._recompiles = 0
             return output
 
-    def _watch(self, model: torch.nn.Module) -> tuple[HookPlaces, frames.Converter]:
+    def _snapshot_hooks(self, model: torch.nn.Module) -> tuple[HookSnapshot, frames.Converter]:
         """Returns the model's current hooks and their graph cache. Hooks that come and go thus compile only once."""
-        hooks = HookPlaces(model)
+        hooks = HookSnapshot(model)
         if hooks.places not in self._converters:
             # Dynamo's caches keep the converter alive, so it must refer to this object weakly.
             on_frame = functools.partial(Dispatcher._on_frame, cast(Dispatcher, weakref.proxy(self)))
@@ -182,7 +182,7 @@ class Dispatcher:
 
     def _compile(self, frame: Frame, is_entry: bool) -> Verdict:
         code = frame.code
-        if (reason := frames.why_not_now()) is None and self._compiled[code] >= RECOMPILE_LIMIT:
+        if (reason := frames.why_cannot_compile()) is None and self._compiled[code] >= RECOMPILE_LIMIT:
             where = "the model" if is_entry else code.co_qualname
             reason = f"{where} has reached its recompile limit of {RECOMPILE_LIMIT}; TORCH_LOGS=recompiles shows how"
         if reason:
@@ -213,8 +213,8 @@ class Dispatcher:
                 return frame.compile(self._current[0].empty if is_entry else (), fixed=pending.images)
 
     def _commit(self, pending: _PendingCall, model: torch.nn.Module) -> None:
-        waits.seconds = pending.waits_offset + time.monotonic()
-        is_single_use = self._current[0].affected and not all(graph.still_holds() for graph in pending.graphs)
+        compile_time.seconds = pending.compile_time_offset + time.monotonic()
+        is_single_use = self._current[0].affected and not all(graph.guards_pass() for graph in pending.graphs)
         self._recompiles = self._recompiles + 1 if is_single_use else 0
         self._verdicts |= dict.fromkeys(pending.skipped, SKIP_FRAME)
         for code, error in pending.failed.items():
@@ -227,8 +227,8 @@ class Dispatcher:
             paths = self._log.weights.module_paths()
             weights = {paths[module]: own for module, own in pending.weights.items() if module in paths}
             self._log.note(uncaptured(weights, pending.captured))
-        is_bare = self._log.graphs == pending.graphs_before and not pending.failed
-        if pending.skipped and is_bare and next(model.parameters(), None) is not None:
+        has_no_graph = self._log.graphs == pending.graphs_before and not pending.failed
+        if pending.skipped and has_no_graph and next(model.parameters(), None) is not None:
             self._log.note([graph_remark("declined", "Dynamo captured none of it; fxfuse.explain shows why")])
 
     def _roll_back(self, pending: _PendingCall) -> None:

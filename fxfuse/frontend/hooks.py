@@ -10,7 +10,7 @@ import torch
 from fxfuse.private import frames
 
 
-class HookPlaces:
+class HookSnapshot:
     """Records which of a model's hook tables are filled (`places`), and checks cheaply that this still holds.
 
     Dynamo still guards the hooks that exist. The model's own hooks run outside `forward`, so they do not count.
@@ -37,6 +37,6 @@ class HookPlaces:
         # The ids of the modules during whose call a hook runs.
         self.affected = frozenset(id(module) for path, module in named if "" in paths or path in ancestors)
 
-    def hold(self) -> bool:
+    def are_unchanged(self) -> bool:
         empty = self.empty if torch.is_grad_enabled() else self._empty_without_gradients
         return not any(empty) and all(self._filled) and list(map(frames.version_of, self._tree)) == self._versions

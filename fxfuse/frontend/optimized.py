@@ -19,7 +19,7 @@ from fxfuse.frontend import abilities
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Compiler
 from fxfuse.frontend.dispatch import Dispatcher, call, graph_remark
-from fxfuse.frontend.dispatch import own_entry as own_entry
+from fxfuse.frontend.dispatch import new_entry as new_entry
 from fxfuse.frontend.wrappers import INSIDE_HOOK, reaches, slot_of
 from fxfuse.options import Options
 from fxfuse.private import REPLICATION, frames

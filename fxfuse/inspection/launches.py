@@ -18,7 +18,7 @@ from fxfuse.passes.history import History, OpCall
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import aten, first_input, is_op, value
 from fxfuse.private import OpOverload, faking, hint, schema, storage_of, tree_leaves
-from fxfuse.runtime.offline import Absent
+from fxfuse.runtime.offline import OfflineGpu
 
 DEFAULT_TARGET = "sm_90"
 _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
@@ -38,7 +38,7 @@ class Launches:
 
 def launches_of(use: OpCall, target: str = DEFAULT_TARGET) -> list[tuple[Call, Tile]]:
     """With the default schedule. An empty call launches nothing."""
-    return Absent(target).launches(use.op.spec, use.tensors) if all(t.numel() for t in use.tensors) else []
+    return OfflineGpu(target).launches(use.op.spec, use.tensors) if all(t.numel() for t in use.tensors) else []
 
 
 def working(graph: Graph) -> set[str]:

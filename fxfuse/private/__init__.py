@@ -53,11 +53,11 @@ _ATTRIBUTES = (
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Hides the ops inside from all dispatch modes and saved-tensor hooks."""
-    with torch.utils._python_dispatch._disable_current_modes(), unsaved():
+    with torch.utils._python_dispatch._disable_current_modes(), no_saved_tensor_hooks():
         yield
 
 
-def unsaved() -> contextlib.AbstractContextManager[Any]:
+def no_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
     """Turns off saved-tensor hooks, or an outer checkpoint would count a trace's tensors and miss them on recompute."""
     return torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()
 
@@ -175,7 +175,7 @@ def needs_gradients(gm: GraphModule) -> bool:
 
 def trains_dtensors(gm: GraphModule) -> bool:
     """Returns whether `gm` needs gradients and uses DTensors. With dynamic sizes, AOTAutograd fails on such a graph."""
-    return any(map(dtensors.meets_dtensor, gm.graph.nodes)) and needs_gradients(gm)
+    return any(map(dtensors.uses_dtensor, gm.graph.nodes)) and needs_gradients(gm)
 
 
 def inductor_settings(mode: str | None) -> dict[str, Any]:

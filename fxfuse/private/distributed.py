@@ -18,7 +18,7 @@ from fxfuse.private.names import find
 
 TorchDispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode")
 without_modes = find("torch.utils._python_dispatch._disable_current_modes")
-_is_alone = ContextVar("fxfuse_alone", default=False)
+_skips_collectives = ContextVar("fxfuse_skips_collectives", default=False)
 
 
 def below_autograd() -> AbstractContextManager[Any]:
@@ -46,18 +46,18 @@ def run_op(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def skip_collectives() -> Iterator[None]:
     """Makes an uncompiled sharded model skip its all-reduces. Its shapes are then right, but its values are not."""
-    token = _is_alone.set(True)
+    token = _skips_collectives.set(True)
     try:
         yield
     finally:
-        _is_alone.reset(token)
+        _skips_collectives.reset(token)
 
 
 def all_reduce(x: Tensor, group: str) -> Tensor:
     """Sums `x` over the ranks, with functional collectives, which Dynamo traces and Inductor keeps in order."""
-    if not torch.compiler.is_dynamo_compiling() and _is_alone.get():
+    if not torch.compiler.is_dynamo_compiling() and _skips_collectives.get():
         return x.clone()
     collectives = torch.ops._c10d_functional
     return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), "sum", group))
@@ -95,7 +95,7 @@ def wrap_inf_check(wrapper: Callable[..., Any]) -> None:
     torch.amp.GradScaler._unscale_grads_ = lambda *args, **kwargs: wrapper(stock, *args, **kwargs)  # type: ignore[method-assign]
 
 
-def for_now(change: Callable[..., None], *args: Any) -> None:
+def temporarily(change: Callable[..., None], *args: Any) -> None:
     """Calls `change(*args)` without the graph break that Dynamo makes inside a checkpoint. The caller must undo it."""
     torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change, *args)
 

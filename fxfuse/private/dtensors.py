@@ -23,16 +23,16 @@ def is_dtensor(value: object) -> bool:
     return module is not None and type(value) is module.DTensor
 
 
-def meets_dtensor(node: Node) -> bool:
+def uses_dtensor(node: Node) -> bool:
     values = pytree.tree_leaves([each.meta.get("example_value") for each in (node, *node.all_input_nodes)])
     return node.op in ("call_function", "call_method") and any(map(is_dtensor, values))
 
 
-def writes_to_one(graph: Graph) -> bool:
+def writes_to_dtensor(graph: Graph) -> bool:
     """Returns whether `graph` writes to a DTensor in place, which the passes would not see."""
     return any(
         _name(node).partition(".")[0].endswith("_") or _name(node) in _WRITES or "out" in node.kwargs
-        for node in filter(meets_dtensor, graph.nodes)
+        for node in filter(uses_dtensor, graph.nodes)
     )
 
 
@@ -64,7 +64,7 @@ def local_weights(graph: Graph) -> list[Node]:
     """Returns the `to_local` calls on inputs. They are traced first, or they would separate linears that could fuse."""
     return [
         node
-        for node in filter(meets_dtensor, graph.nodes)
+        for node in filter(uses_dtensor, graph.nodes)
         if _name(node).endswith("to_local") and [source.op for source in node.all_input_nodes] == ["placeholder"]
     ]
 

@@ -66,7 +66,7 @@ class Graph:
     code: CodeType
     arguments: dict[str, Any]
 
-    def still_holds(self) -> bool:
+    def guards_pass(self) -> bool:
         """Returns whether the graph's guards still pass on the arguments for which it was compiled."""
         return bool(self.guards.check(self.arguments))
 
@@ -90,13 +90,13 @@ def evict(guards: Any) -> None:
 class Frame:
     """A function call that has missed Dynamo's cache, and has not started to run."""
 
-    def __init__(self, converter: Converter, offer: tuple[Any, ...]) -> None:
-        self._converter, self._offer = converter, offer
-        self.code: CodeType = offer[0].f_code
+    def __init__(self, converter: Converter, callback_args: tuple[Any, ...]) -> None:
+        self._converter, self._callback_args = converter, callback_args
+        self.code: CodeType = callback_args[0].f_code
 
     @property
     def arguments(self) -> list[Any]:
-        return list(self._offer[0].f_locals.values())
+        return list(self._callback_args[0].f_locals.values())
 
     def compile(
         self, watched: Sequence[dict[Any, Any]] = (), *, dynamic: bool = True, fixed: Sequence[torch.Tensor] = ()
@@ -108,11 +108,11 @@ class Frame:
         self._converter.watched = set(map(id, watched))
         with _settings(dynamic), _sizes_fixed(fixed), _encoder_layer_traceable(), compiling_here_only():
             (draws := self._converter.draws).start()
-            verdict = self._converter.stock(*self._offer)
+            verdict = self._converter.stock(*self._callback_args)
             draws.warn_if_undone()
         if verdict.guarded_code is None:
             return None
-        graph = Graph(verdict, self.code, dict(self._offer[0].f_locals))
+        graph = Graph(verdict, self.code, dict(self._callback_args[0].f_locals))
         _drop_temporaries(graph.guards.closure_vars or {})
         return graph
 
@@ -127,7 +127,7 @@ class _Backend:
 
     def __call__(self, gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
         compiled = self.compile(gm, example_inputs)
-        self.draws.look()
+        self.draws.check()
         return compiled
 
 
@@ -153,13 +153,13 @@ class Converter:
             _set_region(region)
             torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)  # after an error inside a `vmap`
 
-    def __call__(self, *offer: Any) -> Verdict:
-        code = offer[0].f_code
+    def __call__(self, *callback_args: Any) -> Verdict:
+        code = callback_args[0].f_code
         if sys._getframe(1).f_code is decorators._nonrecursive_disable_wrapper_code:
             return SKIP_FRAME
         if code.co_name != "forward" and trace_rules.check(code):  # code of torch or of Python itself
             return Verdict()
-        return self._on_frame(Frame(self, offer))
+        return self._on_frame(Frame(self, callback_args))
 
     def _kept(self, guards: Sequence[Any]) -> list[bool]:
         dropped = {
@@ -278,7 +278,7 @@ def why_each_op_must_run() -> str | None:
     return "forward-mode AD is active, and kernels have no tangents" if computes_tangents() else None
 
 
-def why_not_now() -> str | None:
+def why_cannot_compile() -> str | None:
     """Returns why this thread cannot compile now, or None. Hold `compile_lock`, or it may detect our own traces."""
     if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
         return "torch.compile is switched off"

@@ -48,7 +48,7 @@ class RandomDraws:
     def start(self) -> None:
         self._before, self._were_made = _generator_states(), False
 
-    def look(self) -> None:
+    def check(self) -> None:
         """Checks whether the generators have advanced since `start`. Call it as late in the compilation as possible."""
         is_same = all(old == new for old, new in zip(self._before, _generator_states(), strict=False))
         self._were_made |= threading.active_count() > 1 and not is_same

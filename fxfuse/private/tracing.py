@@ -18,9 +18,9 @@ from fxfuse.private import (
     exit_autocast,
     is_from_dynamo,
     needs_gradients,
+    no_saved_tensor_hooks,
     tree_flatten,
     tree_unflatten,
-    unsaved,
     version_of,
 )
 from fxfuse.private.names import find
@@ -51,8 +51,8 @@ _UNTRACEABLE_MODULES = (
 
 def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
     """Returns why a trace to ATen would silently change the meaning of `gm`, or None if it would not."""
-    if any(map(dtensors.meets_dtensor, gm.graph.nodes)):
-        if needs_gradients(gm) or dtensors.writes_to_one(gm.graph):
+    if any(map(dtensors.uses_dtensor, gm.graph.nodes)):
+        if needs_gradients(gm) or dtensors.writes_to_dtensor(gm.graph):
             return "the graph needs gradients through a DTensor, or writes to one"
         inputs = [value for value in inputs if not dtensors.is_dtensor(value)]
     for value in inputs:
@@ -69,12 +69,12 @@ def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
         if getattr(node.target, "__name__", None) == _EXPORT_REGIONS[0] and node.args[0]:
             return "the graph turns gradients on"
         is_transform = node.op == "call_function" and (node.target.__module__ or "").startswith(_UNTRACEABLE_MODULES)
-        if is_transform and _vmap_step(node.target) is None and not _is_idle_marking(node):
+        if is_transform and _vmap_step(node.target) is None and not _is_no_op_marking(node):
             return f"the graph holds a function transform or a stream switch ({node.name})"
     return None
 
 
-def _is_idle_marking(node: Node) -> bool:
+def _is_no_op_marking(node: Node) -> bool:
     """Returns whether `node` is part of a no-op `x.requires_grad_()`: x stays in a graph that needs no gradients."""
     name = getattr(node.target, "__name__", node.target)
     if name not in ("set_inplace_requires_grad_allowed", "requires_grad_") or node.op == "placeholder":
@@ -168,9 +168,9 @@ class _Replay(torch.fx.Interpreter):
         while self.early and node.op != "placeholder":
             early = self.early.pop(0)
             self.env[early] = self._whole(early)
-        if dtensors.meets_dtensor(node):
+        if dtensors.uses_dtensor(node):
             return self.env[node] if node in self.env else self._whole(node)
-        if _is_idle_marking(node):
+        if _is_no_op_marking(node):
             return next(map(self.env.get, node.all_input_nodes), None)
         result = super().run_node(node)
         is_hooked = any(
@@ -205,7 +205,7 @@ def _recorded(target: Any, args: Any, kwargs: Any) -> Any:
 def _trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> GraphModule:
     """Traces `function` to pre-dispatch ATen, which keeps `linear`, `layer_norm`, `softmax` and SDPA as single ops."""
     grad = torch.set_grad_enabled(torch.is_grad_enabled())  # undoes any change of grad mode by the graph
-    with grad, mode, unsaved(), enable_python_dispatcher(), torch.fx.traceback.preserve_node_meta():
+    with grad, mode, no_saved_tensor_hooks(), enable_python_dispatcher(), torch.fx.traceback.preserve_node_meta():
         traced = _without_buffers(proxy_tensor.make_fx(function, pre_dispatch=True)(*inputs))
     if any(isinstance(vars(traced).get(str(n.target)), FakeTensor) for n in traced.graph.find_nodes(op="get_attr")):
         raise RuntimeError("the trace lost track of where a tensor came from")

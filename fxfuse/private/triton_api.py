@@ -28,7 +28,7 @@ Handle = interpreter.TensorHandle
 Watcher = Callable[[np.ndarray], None]
 
 # The interpreter stores these dtypes as integers.
-_HELD = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
+_STORED_AS_INTEGERS = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
 _interpreted = functools.cache(interpreter.InterpretedFunction)
 
 
@@ -43,8 +43,8 @@ def interpret(kernel: Any, programs: int, keywords: Mapping[str, Any], watcher: 
         stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))  # NumPy warns of NaN
         scope = interpreter._LangPatchScope()
         stack.callback(scope.restore)
-        _mend_calls(scope)
-        _mend_numbers(scope)
+        _patch_calls(scope)
+        _patch_arithmetic(scope)
         # Outside debug mode the interpreter works out whether each integer operation overflows, and drops the answer.
         builder = interpreter.interpreter_builder
         scope.set_attr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
@@ -94,7 +94,7 @@ def cuobjdump_path() -> str:
     return str(triton.knobs.nvidia.cuobjdump.path)
 
 
-def _mend_calls(scope: Any) -> None:
+def _patch_calls(scope: Any) -> None:
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
@@ -107,11 +107,11 @@ def _mend_calls(scope: Any) -> None:
     scope.set_attr(interpreter, "_patch_lang_tensor", patch_tensor)
 
 
-def _mend_numbers(scope: Any) -> None:
+def _patch_arithmetic(scope: Any) -> None:
     """Makes the interpreter round to bf16 and FP8 as a GPU does. Kernels only convert and multiply those dtypes."""
 
     def cast(builder: Any, source: Any, to: Any, stock: Any = Builder.cast_impl) -> Any:
-        if source.dtype.scalar in _HELD or to.scalar in _HELD:
+        if source.dtype.scalar in _STORED_AS_INTEGERS or to.scalar in _STORED_AS_INTEGERS:
             return _handle(_numbers(source), to.scalar)
         return stock(builder, source, to)
 
@@ -144,13 +144,18 @@ def _watch_memory(scope: Any, watcher: Watcher) -> None:
 def _numbers(handle: Any) -> np.ndarray:
     if handle.dtype.scalar == tl.bfloat16:
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
-    if handle.dtype.scalar in _HELD:
-        return torch.from_numpy(np.array(handle.data, order="C")).view(_HELD[handle.dtype.scalar]).float().numpy()
+    if handle.dtype.scalar in _STORED_AS_INTEGERS:
+        return (
+            torch.from_numpy(np.array(handle.data, order="C"))
+            .view(_STORED_AS_INTEGERS[handle.dtype.scalar])
+            .float()
+            .numpy()
+        )
     return handle.data
 
 
 def _handle(numbers: np.ndarray, dtype: Any) -> Any:
-    if dtype not in _HELD:
+    if dtype not in _STORED_AS_INTEGERS:
         return Handle(numbers.astype(interpreter._get_np_dtype(dtype)), dtype)
-    nearest = torch.from_numpy(np.array(numbers, dtype=np.float32, order="C")).to(_HELD[dtype])
+    nearest = torch.from_numpy(np.array(numbers, dtype=np.float32, order="C")).to(_STORED_AS_INTEGERS[dtype])
     return Handle(nearest.view(torch.uint16 if dtype == tl.bfloat16 else torch.uint8).numpy(), dtype)

@@ -38,7 +38,7 @@ class Report:
         parts: list[Table | Text] = [_fusion_table(fused)] if fused else []
         if not self.remarks:
             parts.append(Text("Nothing to fuse was found." if self.graphs else "Nothing has been compiled yet."))
-        parts += [_setback(remark, count) for remark, count in alike if remark.kind != "fused"]
+        parts += [_unfused_line(remark, count) for remark, count in alike if remark.kind != "fused"]
         parts += map(_graph_break, self.graph_breaks)
         parts += [self._choice_table()] if self.choices else []
         if self._is_running and (self.graphs or self.graph_breaks):
@@ -88,7 +88,7 @@ def _fusion_table(counts: Mapping[Remark, int]) -> Table:
     return table
 
 
-def _setback(remark: Remark, count: int) -> Text:
+def _unfused_line(remark: Remark, count: int) -> Text:
     times = f" ({count} times)" if count > 1 else ""
     what = f" {remark.rule} in {remark.module or 'the model'}{times}: {remark.reason}"
     return at_source(Text.assemble((remark.kind, _STYLES[remark.kind]), escaped(what)), remark.source)

@@ -33,7 +33,7 @@ class Compiled:
     ptx: str
 
 
-class Absent(DryRun):
+class OfflineGpu(DryRun):
     """A fake GPU of the architecture `target`, on which schedules run with meta tensors."""
 
     def __init__(self, target: str) -> None:
@@ -50,7 +50,7 @@ class Absent(DryRun):
 def compile_offline(spec: Spec, tensors: Sequence[Tensor], target: str, tile: Tile | None = None) -> Compiled:
     """Compiles the spec's main kernel with `tile`, or the target's default one. `tensors` may be on the meta device."""
     call = bind(spec, tensors)
-    return compile_launch(call, tile or Absent(target).tiles(spec, call.sizes)[0], target)
+    return compile_launch(call, tile or OfflineGpu(target).tiles(spec, call.sizes)[0], target)
 
 
 def compile_launch(call: Call, tile: Tile, target: str) -> Compiled:

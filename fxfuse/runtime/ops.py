@@ -56,9 +56,9 @@ class Op:
         fallbacks.register(self.overload, self._in_schema(self.run) if spec.writes_cache else self.run)
 
     @property
-    def setbacks(self) -> list[tuple[Kind, str]]:
-        declined: list[tuple[Kind, str]] = [("declined", reason) for reason in self.chooser.setbacks()]
-        of_parts = [setback for part in list(self.parts.values()) for setback in part.setbacks]
+    def problems(self) -> list[tuple[Kind, str]]:
+        declined: list[tuple[Kind, str]] = [("declined", reason) for reason in self.chooser.problems()]
+        of_parts = [problem for part in list(self.parts.values()) for problem in part.problems]
         return declined + [("failed", reason) for reason in list(self.failures)] + of_parts
 
     @property

@@ -15,26 +15,26 @@ def needs_gradient(x: Tensor) -> bool:
     return torch.is_grad_enabled() and x.requires_grad
 
 
-def summed(term: Tensor, group: str) -> Tensor:
+def reduce_output(term: Tensor, group: str) -> Tensor:
     """All-reduces `term`. The backward pass is the identity, since every rank has the whole gradient of the sum."""
-    return _Sum.apply(term, group) if needs_gradient(term) else all_reduce(term, group)
+    return _ReduceOutput.apply(term, group) if needs_gradient(term) else all_reduce(term, group)
 
 
-def shared(x: Tensor, group: str) -> Tensor:
+def reduce_gradient(x: Tensor, group: str) -> Tensor:
     """Returns `x`, which every rank holds, and all-reduces its gradient in the backward pass."""
-    return _Share.apply(x, group) if needs_gradient(x) else x
+    return _ReduceGradient.apply(x, group) if needs_gradient(x) else x
 
 
-def shared_part(x: Tensor, split: Split | None, rank: int, group: str) -> Tensor:
+def reduce_shard_gradient(x: Tensor, split: Split | None, rank: int, group: str) -> Tensor:
     """Returns a rank's shard of a weight, and all-reduces the gradient of the rows that other ranks hold too."""
     if split is None or not needs_gradient(x):
-        return shared(x, group)
+        return reduce_gradient(x, group)
     own = torch.cat([torch.arange(start, stop, device=x.device) for start, stop in split.runs[rank]])
     whole = x.new_zeros(split.shape).index_copy(split.axis, own, x)
-    return shared(whole, group).index_select(split.axis, own)
+    return reduce_gradient(whole, group).index_select(split.axis, own)
 
 
-class _Sum(torch.autograd.Function):
+class _ReduceOutput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: str) -> Tensor:
         ctx.group = group
@@ -43,10 +43,10 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return shared(gradient, ctx.group), None
+        return reduce_gradient(gradient, ctx.group), None
 
 
-class _Share(torch.autograd.Function):
+class _ReduceGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: str) -> Tensor:
         ctx.group = group
@@ -54,4 +54,4 @@ class _Share(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return summed(gradient, ctx.group), None
+        return reduce_output(gradient, ctx.group), None

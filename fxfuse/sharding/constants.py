@@ -43,7 +43,7 @@ def fit_constants(dry_run: DryRun, plan: Plan) -> Plan | None:
     search, reached = _Search(dry_run), dry_run.first_mismatch(plan)
     while reached is not None:
         kinds = search.kinds_at(reached)
-        if (found := search.past(kinds, plan, reached, iter(range(MAX_TRIALS)))) is None:
+        if (found := search.get_past(kinds, plan, reached, iter(range(MAX_TRIALS)))) is None:
             nodes = [node for path in search.alike[kinds[0]] for node in search.nodes[path]]
             dry_run.flow.give_up(nodes, _REASON, dry_run.nodes[reached].meta["source"])
             return None
@@ -79,7 +79,7 @@ class _Search:
                 break
         return list(dict.fromkeys(self._kinds[path] for path in found))
 
-    def past(
+    def get_past(
         self, kinds: Sequence[Hashable], plan: Plan, reached: int, budget: Iterator[int]
     ) -> tuple[Plan, int | None] | None:
         """Returns a plan that gets the dry run past these modules, and its next mismatch, or None. It backtracks."""
@@ -89,7 +89,7 @@ class _Search:
             if further is None or (further > reached and self.kinds_at(further)[0] not in kinds):
                 return tried, further
             share = itertools.islice(budget, MAX_TRIALS // 4)
-            if further > reached and (found := self.past(kinds, tried, further, share)):
+            if further > reached and (found := self.get_past(kinds, tried, further, share)):
                 return found
         return None
 

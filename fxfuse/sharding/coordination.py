@@ -112,6 +112,6 @@ def all_arrive(ranks: Ranks, seconds: float) -> bool:
     return store.compare_set(outcome, "", "complete" if is_last else "timed out") == b"complete"
 
 
-def first_posted(ranks: Ranks, key: str, value: Any) -> Any:
+def exchange_first(ranks: Ranks, key: str, value: Any) -> Any:
     """Posts a JSON `value`, and returns that of the first rank to post under `key`. It waits for no other rank."""
     return json.loads(store_of(ranks.group).compare_set(f"fxfuse/{key}", "", json.dumps(value)))

@@ -19,11 +19,11 @@ from fxfuse.sharding.linears import product
 from fxfuse.sharding.literals import Resizing
 from fxfuse.sharding.plan import Plan
 from fxfuse.sharding.rules import EXPANSIONS, FILLS, REPEATS, RESHAPES, read_by, shape
-from fxfuse.sharding.trace import ScenarioFailed, play
+from fxfuse.sharding.trace import ScenarioFailed, run_scenarios
 from fxfuse.sharding.tracing import Call, Recorder, stored, tensor_arguments
 
 # These ops are not compared: their effect shows in the next op's shapes, and code may skip them, as for one KV group.
-_SHAPINGS = (*RESHAPES, *EXPANSIONS, *REPEATS, aten.contiguous, aten.clone, aten.alias)
+_SHAPE_OPS = (*RESHAPES, *EXPANSIONS, *REPEATS, aten.contiguous, aten.clone, aten.alias)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Step:
     start: int | None  # of a slice
 
 
-class _Departed(BaseException):
+class _Mismatch(BaseException):
     """Aborts a dry run at an op that differs from the plan. It is no `Exception`, so that the model cannot catch it."""
 
 
@@ -51,7 +51,7 @@ class DryRun:
         for node in flow.trace.graph.nodes:
             if node not in flow.live and any(s in flow.held or s in loose for s in node.all_input_nodes):
                 loose.add(node)
-            if node.op == "call_function" and not _is_shaping(node):
+            if node.op == "call_function" and not _is_shape_op(node):
                 needed = {need.source: need.held for user, need in self._needs(node)}
                 held = [flow.held.get(source) or needed.get(source, {}) for source in read_by(node)]
                 shapes = [*map(local_shape, map(shape, read_by(node)), held), self.shape(node)]
@@ -73,7 +73,7 @@ class DryRun:
 
     def first_mismatch(self, plan: Plan) -> int | None:
         """Runs the model under `plan`, and returns the index of the first step that differs or raises, or None."""
-        trace, follower = self.flow.trace, _Follower(self, plan)
+        trace, checker = self.flow.trace, _StepChecker(self, plan)
         placeholders = [node for node in trace.graph.find_nodes(op="placeholder") if self.flow.held.get(node)]
         parts = {node.meta["name"] or node.meta["input"]: self.shape(node) for node in placeholders}
 
@@ -94,14 +94,14 @@ class DryRun:
                 set_attribute(model.get_submodule(path), names, value)
 
         try:
-            play(trace.model, trace.scenarios, follower, is_fake=trace.is_fake, prepare=prepare)
-        except (_Departed, ScenarioFailed):
-            return min(follower.done, len(self.steps) - 1)
-        outputs = [shape(node) for node in follower.graph.output_node().all_input_nodes]
+            run_scenarios(trace.model, trace.scenarios, checker, is_fake=trace.is_fake, prepare=prepare)
+        except (_Mismatch, ScenarioFailed):
+            return min(checker.done, len(self.steps) - 1)
+        outputs = [shape(node) for node in checker.graph.output_node().all_input_nodes]
         is_same = len(outputs) == len(self.outputs) and all(
             expected in (None, actual) for expected, actual in zip(self.outputs, outputs, strict=True)
         )
-        return None if is_same and follower.done == len(self.steps) else min(follower.done, len(self.steps) - 1)
+        return None if is_same and checker.done == len(self.steps) else min(checker.done, len(self.steps) - 1)
 
 
 class _Origins:
@@ -116,7 +116,7 @@ class _Origins:
         return Step(node.target, repr(constants), tuple(map(self._of, read_by(node))), shapes, start)
 
     def _of(self, node: Node) -> Hashable:
-        while _is_shaping(node):
+        while _is_shape_op(node):
             node = first_input(node)
         if node.op != "placeholder":
             return self._numbers[node]
@@ -129,34 +129,34 @@ def _literal(tensor: Tensor) -> str | None:
         return str(tensor.tolist()) if type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= 256 else None
 
 
-def _is_shaping(node: Node) -> bool:
+def _is_shape_op(node: Node) -> bool:
     is_all = is_op(node, aten.slice) and shape(node) == shape(first_input(node))
-    return is_all or (is_op(node, *_SHAPINGS) and len(read_by(node)) == 1)
+    return is_all or (is_op(node, *_SHAPE_OPS) and len(read_by(node)) == 1)
 
 
-class _Follower(Recorder):
+class _StepChecker(Recorder):
     def __init__(self, dry_run: DryRun, plan: Plan) -> None:
         super().__init__()
         self.done, self._dry_run, self._plan, self._origins = 0, dry_run, plan, _Origins()
 
     def add(self, target: Any, args: Any, kwargs: Any, result: Any) -> Node:
         node = super().add(target, args, kwargs, result)
-        if not _is_shaping(node):
+        if not _is_shape_op(node):
             if self.done == len(self._dry_run.steps):
-                raise _Departed
+                raise _Mismatch
             expected = self._dry_run.steps[self.done]
             shapes = expected.shapes and (*map(shape, read_by(node)), shape(node))
             start = node.args[2] if is_op(node, aten.slice) and shapes else expected.start
             with self.muted():
                 if self._origins.step(node, self.done, shapes, start) != expected:  # type: ignore[arg-type]
-                    raise _Departed
+                    raise _Mismatch
             self.done += 1
         return node
 
     def run(self, call: Call, module: Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         calls = self._dry_run.flow.trace.calls
         if len(self.calls) > len(calls) or (original := calls[len(self.calls) - 1]).path != call.path:
-            raise _Departed
+            raise _Mismatch
         if original.form is not None:
             output = product(args[0], module, original.form)
             node = self._dry_run.nodes[self.done - 1]

@@ -17,7 +17,17 @@ from torch.fx import Node
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_getitem, is_op, value
 from fxfuse.sharding.plan import Cut, Runs
-from fxfuse.sharding.rules import Held, Need, Unsplittable, is_elementwise, is_move, needs, read_by, shape, tidy
+from fxfuse.sharding.rules import (
+    Need,
+    Placement,
+    Unsplittable,
+    is_elementwise,
+    is_move,
+    needs,
+    only_split_axes,
+    read_by,
+    shape,
+)
 from fxfuse.sharding.trace import Trace
 from fxfuse.sharding.tracing import Call
 
@@ -58,7 +68,7 @@ class Flow:
                 return
 
     def _sweep(self) -> None:
-        self.held: dict[Node, Held] = {}
+        self.held: dict[Node, Placement] = {}
         self.rows: list[Node] = []
         self.live: set[Node] = set()
         self.cuts: dict[tuple[Call, Node], tuple[Cut, ...]] = {}
@@ -96,7 +106,7 @@ class Flow:
         for source in (source for source in read_by(node) if source not in inside):
             self._outside[source].append(node)
 
-    def _inside(self, node: Node, held: Held) -> list[Need]:
+    def _inside(self, node: Node, held: Placement) -> list[Need]:
         if node in self.whole:
             raise Unsplittable(self.whole[node].reason)
         is_even = all(_suffices(held, need) for _, need in self.edges[node])
@@ -114,7 +124,7 @@ class Flow:
             return [need for need in found if need.source is not first_input(node)]
         return found
 
-    def _check_stored(self, node: Node, held: Held) -> None:
+    def _check_stored(self, node: Node, held: Placement) -> None:
         if node.meta["name"] is None and node not in self._caches:
             raise Unsplittable("it reads a tensor that is neither the model's own nor an argument of a module")
         if len(held) > 1 or not all(table.any(0).all() for table in held.values()):
@@ -200,11 +210,11 @@ class Flow:
                 self.refused.setdefault(node.meta["call"].path, obstacle)
 
 
-def local_shape(sizes: Sequence[int], held: Held) -> tuple[int, ...]:
+def local_shape(sizes: Sequence[int], held: Placement) -> tuple[int, ...]:
     return tuple(int(held[axis][0].sum()) if axis in held else size for axis, size in enumerate(sizes))
 
 
-def is_shared(held: Held) -> bool:
+def is_shared(held: Placement) -> bool:
     return all((table.sum(0) > 1).any() for table in held.values())
 
 
@@ -213,7 +223,7 @@ def runs_of(row: np.ndarray) -> Runs:
     return tuple(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _merged(found: Sequence[Need], sizes: Sequence[int]) -> Held:
+def _merged(found: Sequence[Need], sizes: Sequence[int]) -> Placement:
     held = {axis: table.copy() for need in found for axis, table in need.held.items()}
     for need in found:
         for axis, table in held.items():
@@ -221,10 +231,10 @@ def _merged(found: Sequence[Need], sizes: Sequence[int]) -> Held:
                 table |= need.held[axis]
             else:
                 table[:, need.window[1] if need.window and need.window[0] == axis else slice(None)] = True
-    return tidy(held)
+    return only_split_axes(held)
 
 
-def _suffices(held: Held, need: Need) -> bool:
+def _suffices(held: Placement, need: Need) -> bool:
     """Returns whether each rank holds exactly what `need` asks, or holds it in the same slice as all other ranks."""
     axis, window = need.window or (None, range(0))
     for each in held.keys() | need.held.keys():

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from fxfuse.compat import picklable
-from fxfuse.private.distributed import for_now, has_forward_hooks, parameter_table
-from fxfuse.sharding.collectives import needs_gradient, shared, shared_part, summed
+from fxfuse.private.distributed import has_forward_hooks, parameter_table, temporarily
+from fxfuse.sharding.collectives import needs_gradient, reduce_gradient, reduce_output, reduce_shard_gradient
 from fxfuse.sharding.literals import Resizing
 from fxfuse.sharding.plan import Cut, Projection, Sizes, Split
 
@@ -71,30 +71,30 @@ class SplitLinear:
             raise RuntimeError(f"the weight of {self.path} is still on the meta device; fill it with fxfuse.load")
         weight = weight.t() if form.transposed else weight
         if self.projection.by == "columns":
-            return F.linear(self._entered(input), weight, bias)
-        return self._completed(F.linear(input, weight), bias)
+            return F.linear(self._prepare_input(input), weight, bias)
+        return self._reduce(F.linear(input, weight), bias)
 
-    def _entered(self, x: Tensor) -> Tensor:
+    def _prepare_input(self, x: Tensor) -> Tensor:
         """Returns `x` with its gradient all-reduced. Linears with one input share that all-reduce, and can fuse."""
         scope = self.scope
         if scope is None or not needs_gradient(x) or not scope.is_open:
-            return shared(x, self.group)
+            return reduce_gradient(x, self.group)
         if scope.shared is not None and scope.given is x:
             return scope.shared
-        copy = shared(x, self.group)
-        for_now(_keep_input, scope, x, copy)
+        copy = reduce_gradient(x, self.group)
+        temporarily(_keep_input, scope, x, copy)
         return copy
 
-    def _completed(self, term: Tensor, bias: Tensor | None) -> Tensor:
+    def _reduce(self, term: Tensor, bias: Tensor | None) -> Tensor:
         scope = self.scope
         if scope is not None and self.projection.defers and scope.may_defer and scope.term is None:
-            for_now(_keep_term, scope, term, bias)
+            temporarily(_keep_term, scope, term, bias)
             return torch.zeros(term.shape, dtype=term.dtype, device=term.device)
         if scope is not None and self.projection.collects and scope.term is not None:
             term = term + scope.term
             bias = bias if scope.bias is None else scope.bias if bias is None else bias + scope.bias
-            for_now(_keep_term, scope, None, None)
-        total = summed(term, self.group)
+            temporarily(_keep_term, scope, None, None)
+        total = reduce_output(term, self.group)
         return total if bias is None else total + bias.to(total.dtype)
 
 
@@ -128,9 +128,9 @@ class Surrounded:
         for owner, name, split in self.summed:
             if needs_gradient(parameter := getattr(owner, name)):
                 swapped.append((owner, name, parameter))
-                for_now(_swap, owner, name, shared_part(parameter, split, self.rank, self.group))
+                temporarily(_swap, owner, name, reduce_shard_gradient(parameter, split, self.rank, self.group))
         if scope is not None:
-            for_now(_reset, scope, True, may_defer)
+            temporarily(_reset, scope, True, may_defer)
         try:
             output = self._forward(args, kwargs)
             if scope is not None and scope.term is not None:
@@ -138,9 +138,9 @@ class Surrounded:
             return output
         finally:
             for owner, name, parameter in swapped:
-                for_now(_swap, owner, name, parameter)
+                temporarily(_swap, owner, name, parameter)
             if scope is not None:
-                for_now(_reset, scope, False, False)
+                temporarily(_reset, scope, False, False)
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
         if self.sizes is None:
@@ -179,7 +179,7 @@ def _cut(x: Any, cut: Cut, within: Sequence[Any], rank: int, group: str | None) 
         return tuple(_cut(each, cut, (), rank, group) if place == within[0] else each for place, each in enumerate(x))
     if not isinstance(x, Tensor):
         return x
-    x = x if group is None else shared(x, group)
+    x = x if group is None else reduce_gradient(x, group)
     if cut.axis is None or x.dim() < -cut.axis or x.shape[cut.axis] == 1:
         return x
     start, stop = cut.runs[rank]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import MaxTimeCriteria, StoppingCriteriaList
 
-from fxfuse.runtime.tuning.progress import waits
+from fxfuse.runtime.tuning.progress import compile_time
 from fxfuse.sharding.coordination import broadcast, gather_tensors, sync_rng
 from fxfuse.sharding.state import Ranks
 
@@ -52,11 +52,11 @@ class AnyRankStops(StoppingCriteriaList):
     def __init__(self, criteria: Any, ranks: Ranks) -> None:
         super().__init__(each for each in criteria if type(each) is not MaxTimeCriteria)
         ends = [each.initial_timestamp + each.max_time for each in criteria if type(each) is MaxTimeCriteria]
-        self._ranks, self._deadline, self._waited_before = ranks, min(ends, default=math.inf), waits.seconds
+        self._ranks, self._deadline, self._waited_before = ranks, min(ends, default=math.inf), compile_time.seconds
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         flags = super().__call__(input_ids, scores, **kwargs) & 1  # the stock loop reads the lowest bit of an integer
-        times = [time.time() - self._deadline, waits.seconds - self._waited_before]
+        times = [time.time() - self._deadline, compile_time.seconds - self._waited_before]
         own = torch.cat([flags.flatten().float(), torch.tensor(times, dtype=torch.float32, device=flags.device)])
         stops, overrun, waited = gather_tensors(own, self._ranks).amax(0).split([flags.numel(), 1, 1])
         return (stops.bool() | (overrun > waited)).view(flags.shape)

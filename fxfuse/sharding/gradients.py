@@ -13,7 +13,7 @@ from torch.linalg import vector_norm
 
 from fxfuse.sharding.coordination import gather_tensors
 from fxfuse.sharding.plan import Split
-from fxfuse.sharding.state import Ranks, find_parts
+from fxfuse.sharding.state import Ranks, find_shards
 
 
 def total_norm(
@@ -26,7 +26,7 @@ def total_norm(
     """Wraps `get_total_norm`. That takes a norm of norms, so each shard is replaced by its whole tensor's norm."""
     tensors, order = [tensors] if isinstance(tensors, Tensor) else list(tensors), float(norm_type)
     own: dict[Ranks, dict[int, Tensor]] = defaultdict(dict)
-    for place, (split, ranks) in find_parts(tensors).items():
+    for place, (split, ranks) in find_shards(tensors).items():
         own[ranks][place] = _own_norm(tensors[place], split, ranks.rank, order)
     if not own:
         return stock(tensors, norm_type, error_if_nonfinite, foreach)
@@ -57,7 +57,7 @@ def _own_norm(part: Tensor, split: Split, rank: int, order: float) -> Tensor:
 def unscale_gradients(stock: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps GradScaler's inf check, so that all ranks skip a step and lower the scale if one has overflowed."""
     found_inf = stock(scaler, optimizer, *args, **kwargs)
-    for ranks in dict.fromkeys(ranks for _, ranks in find_parts(parameters_of(optimizer)).values()):
+    for ranks in dict.fromkeys(ranks for _, ranks in find_shards(parameters_of(optimizer)).values()):
         for flag in found_inf.values():
             flag.copy_(gather_tensors(flag, ranks).amax())
     return found_inf

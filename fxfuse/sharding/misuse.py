@@ -25,10 +25,10 @@ from fxfuse.compat import picklable
 from fxfuse.integrations.parts import is_stock
 from fxfuse.private import forward_hooks
 from fxfuse.private.distributed import collective_count, group_named, has_forward_hooks
-from fxfuse.sharding.coordination import first_posted, rng_states
+from fxfuse.sharding.coordination import exchange_first, rng_states
 from fxfuse.sharding.gradients import parameters_of
 from fxfuse.sharding.plan import Split, joined
-from fxfuse.sharding.state import Ranks, find_parts, ranks_of
+from fxfuse.sharding.state import Ranks, find_shards, ranks_of
 from fxfuse.sharding.tracing import tensor_arguments
 
 CHECKS = "_fxfuse_checks"
@@ -168,7 +168,7 @@ def check_step(optimizer: optim.Optimizer, *_: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
         return
     _steps[optimizer] = step = _steps.get(optimizer, 0) + 1
-    if not _is_due(step) or not (parts := find_parts(parameters := parameters_of(optimizer))):
+    if not _is_due(step) or not (parts := find_shards(parameters := parameters_of(optimizer))):
         return
     if not isinstance(optimizer, _ELEMENTWISE):
         _warn(
@@ -197,7 +197,7 @@ def check_is_own_part(part: Any, split: Split, ranks: Ranks, name: str) -> None:
     if len(set(sample := _sample(part))) < 8:  # constant shards, such as a new adapter's, may rightly be equal
         return
     rows = [list(run) for run in split.runs[ranks.rank]]
-    if first_posted(ranks, f"part/{_digest(torch.tensor(sample, device='cpu'))}", rows) != rows:
+    if exchange_first(ranks, f"part/{_digest(torch.tensor(sample, device='cpu'))}", rows) != rows:
         _warn(
             f"two ranks of a sharded model loaded the same values for their different parts of {name}. A state_dict "
             "holds one rank's parts: save one for each rank, or save the whole model with fxfuse.save"
@@ -225,7 +225,7 @@ def _first_value(ranks: Ranks, topic: str, value: Any) -> Any:
     # The count of collectives pairs the posts up, even if a rank has skipped some.
     key = f"{ranks.group}/{topic}/{collective_count(ranks.group)}"
     _posts[key] += 1
-    return first_posted(ranks, f"{key}/{_posts[key]}", value)
+    return exchange_first(ranks, f"{key}/{_posts[key]}", value)
 
 
 def _is_capturing(ranks: Ranks) -> bool:

@@ -139,20 +139,20 @@ def _remarks(flow: Flow, plan: Plan, endings: Mapping[str, Ending], strays: Sequ
         return Remark("declined", "shard", path, source, f"it stays whole on every rank: {reason}")
 
     linears = {node.meta["call"].path: node for node in flow.trace.graph.nodes if "call" in node.meta}
-    said = []
+    reported = []
     for path in (path for path in endings if path in flow.refused):
-        said.append(_block_path(linears[path]))
-        yield remark(said[-1], flow.refused[path].reason, flow.refused[path].source)
+        reported.append(_block_path(linears[path]))
+        yield remark(reported[-1], flow.refused[path].reason, flow.refused[path].source)
     for name in (name for name in strays if name not in plan.splits):
-        said.append(name.rpartition(".")[0])
-        yield remark(said[-1], f"the linear with the weight {name} is not a module of its own")
+        reported.append(name.rpartition(".")[0])
+        yield remark(reported[-1], f"the linear with the weight {name} is not a module of its own")
     # An output head lies outside the layers and is replicated by design, as is the narrow factor of an adapter.
     has_layers = any(unnumbered(path) != path for path in plan.projections)
     for path, node in linears.items():
         neighbours = [each.meta["call"].path for each in (first_input(node), *node.users) if "call" in each.meta]
-        is_said = any(f"{path}.".startswith(f"{each}.") or not each for each in said)
+        is_reported = any(f"{path}.".startswith(f"{each}.") or not each for each in reported)
         is_head = unnumbered(path) == path and (has_layers or ("." not in path and bool(plan.projections)))
-        if not (is_said or is_head or any(each in plan.projections for each in (path, *neighbours))):
+        if not (is_reported or is_head or any(each in plan.projections for each in (path, *neighbours))):
             yield remark(path, _UNRECOGNISED, node.meta["source"])
     ran = {call.path for call in flow.trace.calls}
     for path, module in flow.trace.model.named_modules():
@@ -163,5 +163,5 @@ def _remarks(flow: Flow, plan: Plan, endings: Mapping[str, Ending], strays: Sequ
             and next(module.children(), None) is not None
         ):
             yield remark(path, "no traced call runs it; pass inputs that do")
-    if not (plan.projections or said or linears):
+    if not (plan.projections or reported or linears):
         yield remark("", "no attention or MLP was recognised in it")

@@ -18,7 +18,7 @@ from fxfuse.patterns.nodes import arguments, aten, first_input, is_op
 from fxfuse.private import SOFTMAX, TO_COPY, UNSAFE_VIEW
 
 # Maps each split axis to a boolean [ranks, size] table of the indices that each rank holds along it.
-Held = dict[int, np.ndarray]
+Placement = dict[int, np.ndarray]
 
 RESHAPES = (
     *(aten.view, aten.reshape, UNSAFE_VIEW, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze),
@@ -50,11 +50,11 @@ class Need:
     """The part of `source` that each rank needs. If `window` is an axis and a range, only that range is read."""
 
     source: Node
-    held: Held
+    held: Placement
     window: tuple[int, range] | None = None
 
 
-Rule = Callable[[Node, Held], Iterable[Need]]
+Rule = Callable[[Node, Placement], Iterable[Need]]
 _RULES: dict[Any, Rule] = {}
 
 
@@ -75,7 +75,7 @@ def read_by(node: Node) -> list[Node]:
     return [] if is_op(node, *FILLS) else node.all_input_nodes[: 1 if is_op(node, *_READS_FIRST_ALONE) else None]
 
 
-def needs(node: Node, held: Held) -> list[Need]:
+def needs(node: Node, held: Placement) -> list[Need]:
     """Returns what each rank needs of each input to compute its `held` part of `node`, or raises `Unsplittable`."""
     rule = _RULES.get(
         getattr(node.target, "overloadpacket", node.target), _elementwise if is_elementwise(node) else None
@@ -88,7 +88,7 @@ def needs(node: Node, held: Held) -> list[Need]:
     return found + [Need(source, {}) for source in read_by(node) if all(need.source is not source for need in found)]
 
 
-def tidy(held: Held) -> Held:
+def only_split_axes(held: Placement) -> Placement:
     return {axis: table for axis, table in held.items() if not table.all()}
 
 
@@ -104,31 +104,31 @@ def _name(node: Node) -> str:
     return str(getattr(node.target, "overloadpacket", "a write through another view"))
 
 
-def _keep_whole(node: Node, held: Held, axes: Iterable[int]) -> None:
+def _keep_whole(node: Node, held: Placement, axes: Iterable[int]) -> None:
     if any(axis % len(shape(node)) in held for axis in axes):
         raise Unsplittable(f"{_name(node)} works across the heads or channels that the ranks would share out")
 
 
-def _mapped(source: Node, node: Node, held: Held, axes: Sequence[int | None]) -> Need:
+def _mapped(source: Node, node: Node, held: Placement, axes: Sequence[int | None]) -> Need:
     """Carries the result's splits over to `source`, whose axis i becomes `axes[i]`. Broadcast axes stay unsplit."""
     sizes = shape(source)
     pairs = [(own, axis) for own, axis in enumerate(axes) if axis in held and sizes[own] == shape(node)[axis]]
     return Need(source, {own: held[axis] for own, axis in pairs})
 
 
-def _aligned(source: Node, node: Node, held: Held) -> Need:
+def _aligned(source: Node, node: Node, held: Placement) -> Need:
     count = len(shape(node))
     return _mapped(source, node, held, range(count - len(shape(source)), count))
 
 
 @_rule(operator.getitem)
-def _elementwise(node: Node, held: Held) -> Iterable[Need]:
+def _elementwise(node: Node, held: Placement) -> Iterable[Need]:
     return [_aligned(source, node, held) for source in read_by(node)]
 
 
 @_rule(*RESHAPES)
-def _reshape(node: Node, held: Held) -> Iterable[Need]:
-    before, after, found = shape(first_input(node)), shape(node), Held()
+def _reshape(node: Node, held: Placement) -> Iterable[Need]:
+    before, after, found = shape(first_input(node)), shape(node), Placement()
     if not 0 < math.prod(before) == math.prod(after):
         raise Unsplittable(f"{_name(node)} changes the size of an element, or has none")
     ends = sorted({math.prod(before[: i + 1]) for i in range(len(before))} & set(np.cumprod(after).tolist()))
@@ -146,18 +146,18 @@ def _reshape(node: Node, held: Held) -> Iterable[Need]:
         if math.prod(int(each[0].sum()) for each in own) != table[0].sum():
             raise Unsplittable(f"after {_name(node)}, a rank's share is not a set of whole heads or channels")
         found.update(zip(theirs, own, strict=True))
-    return [Need(first_input(node), tidy(found))]
+    return [Need(first_input(node), only_split_axes(found))]
 
 
 @_rule(*PERMUTES)
-def _permute(node: Node, held: Held) -> Iterable[Need]:
+def _permute(node: Node, held: Placement) -> Iterable[Need]:
     sizes = range(2, len(shape(node)) + 2)
     moved = node.target(torch.empty(*sizes, device="meta"), *node.args[1:], **node.kwargs).shape  # type: ignore[operator]
     return [_mapped(first_input(node), node, held, [moved.index(size) for size in sizes])]
 
 
 @_rule(aten.slice)
-def _slice(node: Node, held: Held) -> Iterable[Need]:
+def _slice(node: Node, held: Placement) -> Iterable[Need]:
     source, axis, *bounds = arguments(node).values()
     window, found = range(*bounds), dict(held)
     if axis in held:
@@ -167,7 +167,7 @@ def _slice(node: Node, held: Held) -> Iterable[Need]:
 
 
 @_rule(aten.select)
-def _select(node: Node, held: Held) -> Iterable[Need]:
+def _select(node: Node, held: Placement) -> Iterable[Need]:
     source, axis, _ = arguments(node).values()
     return [_mapped(source, node, held, _inserted(node, axis % len(shape(source))))]
 
@@ -177,23 +177,25 @@ def _inserted(node: Node, axis: int) -> list[int | None]:
 
 
 @_rule(aten.cat, aten.concat, aten.concatenate)
-def _cat(node: Node, held: Held) -> Iterable[Need]:
+def _cat(node: Node, held: Placement) -> Iterable[Need]:
     axis, start = arguments(node)["dim"] % len(shape(node)), 0
     for source in (source for source in arguments(node)["tensors"] if shape(source) != (0,)):
         stop = start + shape(source)[axis]
-        yield Need(source, tidy({a: table[:, start:stop] if a == axis else table for a, table in held.items()}))
+        yield Need(
+            source, only_split_axes({a: table[:, start:stop] if a == axis else table for a, table in held.items()})
+        )
         start = stop
 
 
 @_rule(aten.stack)
-def _stack(node: Node, held: Held) -> Iterable[Need]:
+def _stack(node: Node, held: Placement) -> Iterable[Need]:
     axis = arguments(node)["dim"] % len(shape(node))
     _keep_whole(node, held, [axis])
     return [_mapped(s, node, held, [a for a in range(len(shape(node))) if a != axis]) for s in read_by(node)]
 
 
 @_rule(aten.select_scatter)
-def _select_scatter(node: Node, held: Held) -> Iterable[Need]:
+def _select_scatter(node: Node, held: Placement) -> Iterable[Need]:
     base, part, axis, _ = arguments(node).values()
     _keep_whole(node, held, [axis])
     others = [each for each in range(len(shape(node))) if each != axis % len(shape(node))]
@@ -201,14 +203,14 @@ def _select_scatter(node: Node, held: Held) -> Iterable[Need]:
 
 
 @_rule(*REPEATS)
-def _repeat(node: Node, held: Held) -> Iterable[Need]:
+def _repeat(node: Node, held: Placement) -> Iterable[Need]:
     source, found = first_input(node), {}
     if len(read_by(node)) > 1 or (is_op(node, aten.repeat_interleave) and arguments(node).get("dim") is None):
         raise Unsplittable(f"{_name(node)} repeats unevenly")
     for axis, table in held.items():
         if (own := axis - len(shape(node)) + len(shape(source))) >= 0:
             found[own] = repeated(table, shape(source)[own], np.tile if is_op(node, aten.repeat) else np.repeat)
-    return [Need(source, tidy(found))]
+    return [Need(source, only_split_axes(found))]
 
 
 def repeated(table: np.ndarray, size: int, repeat: Callable[..., np.ndarray]) -> np.ndarray:
@@ -222,7 +224,7 @@ def repeated(table: np.ndarray, size: int, repeat: Callable[..., np.ndarray]) ->
 
 
 @_rule(aten.glu)
-def _glu(node: Node, held: Held) -> Iterable[Need]:
+def _glu(node: Node, held: Placement) -> Iterable[Need]:
     axis = arguments(node)["dim"] % len(shape(node))
     return [Need(first_input(node), {a: np.tile(table, 2) if a == axis else table for a, table in held.items()})]
 
@@ -230,7 +232,7 @@ def _glu(node: Node, held: Held) -> Iterable[Need]:
 @_rule(aten.softmax, SOFTMAX, aten.log_softmax, aten.cumsum, aten.flip, aten.roll, aten.tril, aten.triu)
 @_rule(aten.layer_norm, aten.rms_norm, aten.pad, aten.constant_pad_nd, aten.index_select, aten.gather)
 @_rule(aten.index_copy, aten.index_copy_, aten.slice_scatter)
-def _along(node: Node, held: Held) -> Iterable[Need]:
+def _along(node: Node, held: Placement) -> Iterable[Need]:
     """The rule for ops that work along some axes, which must be unsplit, and are independent along the others."""
     named, count = arguments(node), len(shape(node))
     axes = named.get("dim", named.get("dims"))
@@ -243,7 +245,7 @@ def _along(node: Node, held: Held) -> Iterable[Need]:
 
 @_rule(aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.std, aten.var_mean, aten.logsumexp)
 @_rule(aten.linalg_vector_norm, aten.norm, aten.max, aten.min, aten.any, aten.all)
-def _reduce(node: Node, held: Held) -> Iterable[Need]:
+def _reduce(node: Node, held: Placement) -> Iterable[Need]:
     source, axes = first_input(node), arguments(node).get("dim")
     if axes is None or len(shape(source)) == len(shape(node)):  # `max` of two tensors, or with keepdim
         return _elementwise(node, held)
@@ -252,19 +254,19 @@ def _reduce(node: Node, held: Held) -> Iterable[Need]:
 
 
 @_rule(aten.view_as_complex, aten.view_as_real)
-def _pairs(node: Node, held: Held) -> Iterable[Need]:
+def _pairs(node: Node, held: Placement) -> Iterable[Need]:
     _keep_whole(node, held, [-1] * is_op(node, aten.view_as_real))
     return [Need(first_input(node), held)]
 
 
 @_rule(aten.embedding)
-def _embedding(node: Node, held: Held) -> Iterable[Need]:
+def _embedding(node: Node, held: Placement) -> Iterable[Need]:
     table, indices, last = *read_by(node), len(shape(node)) - 1
     return [_mapped(table, node, held, [None, last]), _mapped(indices, node, held, range(last))]
 
 
 @_rule(aten.index, aten.index_put_, aten.index_put)
-def _index(node: Node, held: Held) -> Iterable[Need]:
+def _index(node: Node, held: Placement) -> Iterable[Need]:
     named, count = arguments(node), len(shape(node))
     source, places = named["self"], [axis for axis, index in enumerate(named["indices"]) if index is not None]
     first, end = places[0], places[-1] + 1
@@ -280,7 +282,7 @@ def _index(node: Node, held: Held) -> Iterable[Need]:
 
 
 @_rule(aten.matmul, aten.bmm, aten.mm, aten.baddbmm, aten.addmm, aten.linear)
-def _product(node: Node, held: Held) -> Iterable[Need]:
+def _product(node: Node, held: Placement) -> Iterable[Need]:
     given, count = [each for each in arguments(node).values() if isinstance(each, Node)], len(shape(node))
     left, right, *added = (*given[1:], given[0]) if is_op(node, aten.baddbmm, aten.addmm) else given
     if min(len(shape(left)), len(shape(right))) < 2:
@@ -292,7 +294,7 @@ def _product(node: Node, held: Held) -> Iterable[Need]:
 
 
 @_rule(aten.einsum)
-def _einsum(node: Node, held: Held) -> Iterable[Need]:
+def _einsum(node: Node, held: Placement) -> Iterable[Need]:
     equation, factors = arguments(node)["equation"].replace(" ", ""), arguments(node)["tensors"]
     terms, arrow, result = equation.partition("->")
     if not arrow:
@@ -307,7 +309,7 @@ def _einsum(node: Node, held: Held) -> Iterable[Need]:
 
 
 @_rule(aten.scaled_dot_product_attention)
-def _sdpa(node: Node, held: Held) -> Iterable[Need]:
+def _sdpa(node: Node, held: Placement) -> Iterable[Need]:
     named, count = arguments(node), len(shape(node))
     _keep_whole(node, held, [-1, -2] if named["is_causal"] else [-1])
     yield from (_aligned(named[name], node, held) for name in ("query", "attn_mask") if named[name] is not None)
@@ -315,4 +317,4 @@ def _sdpa(node: Node, held: Held) -> Iterable[Need]:
         need = _mapped(source, node, held, [*range(count - len(shape(source)), count - 2), None, None])
         if count - 3 in held and len(shape(source)) >= 3:
             need.held[len(shape(source)) - 3] = repeated(held[count - 3], shape(source)[-3], np.repeat)
-        yield Need(source, tidy(need.held))
+        yield Need(source, only_split_axes(need.held))

@@ -83,7 +83,7 @@ def ranks_of(model: Module) -> Ranks | None:
     return None
 
 
-def find_parts(tensors: Sequence[Tensor]) -> dict[int, tuple[Split, Ranks]]:
+def find_shards(tensors: Sequence[Tensor]) -> dict[int, tuple[Split, Ranks]]:
     """Maps the position of each tensor that is a sharded weight of any model, or its gradient, to its split."""
     if any(shard.module is None for shard in list(_shards)):
         for module in gc.get_objects():

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import Module
 
-from fxfuse.frontend.analysis import stand_ins
+from fxfuse.frontend.analysis import copies_for_tracing
 from fxfuse.frontend.optimized import unfused
 from fxfuse.integrations.parts import derives_from
 from fxfuse.private.distributed import below_autograd, fake_errors_unlogged
@@ -58,7 +58,7 @@ def trace(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trac
     while True:
         recorder = Recorder()
         try:
-            play(model, [first, *others], recorder, is_fake=is_fake)
+            run_scenarios(model, [first, *others], recorder, is_fake=is_fake)
             return Trace(model, [first, *others], is_fake, recorder.graph, recorder.calls)
         except ScenarioFailed as failure:
             if failure.scenario is not first:
@@ -74,7 +74,7 @@ def trace(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trac
                 ) from cause
 
 
-def play(
+def run_scenarios(
     model: Module,
     scenarios: Sequence[Scenario],
     recorder: Recorder,
@@ -84,7 +84,9 @@ def play(
 ) -> None:
     """Runs `scenarios` on a copy of `model` under `recorder`. `prepare` may first change the copy and its inputs."""
     gpus = {p.device for p in model.parameters() if p.is_cuda and not is_fake}
-    model, given, _, mode = stand_ins(model, [(each.args, each.kwargs) for each in scenarios], {}, fake=is_fake)
+    model, given, _, mode = copies_for_tracing(
+        model, [(each.args, each.kwargs) for each in scenarios], {}, fake=is_fake
+    )
     inputs: dict[Hashable, Tensor] = dict(tensors_in(given, depth=10))
     outputs: list[Node] = []
     cached: set[Node] = set()

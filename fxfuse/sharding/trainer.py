@@ -17,7 +17,7 @@ from fxfuse.private import tree_leaves
 from fxfuse.sharding.coordination import all_or_none, barrier, gather_objects, gather_whole
 from fxfuse.sharding.gradients import parameters_of
 from fxfuse.sharding.plan import Split
-from fxfuse.sharding.state import Ranks, find_parts
+from fxfuse.sharding.state import Ranks, find_shards
 from fxfuse.sharding.whole_state import with_whole_state
 
 _ADAPTED = "_fxfuse_adapted"
@@ -131,7 +131,7 @@ def _unwrapped(optimizer: Any) -> Any:
 def _map_split_state(optimizer: Any, saved: dict[str, Any], convert: Callable[..., Any]) -> dict[str, Any]:
     """Returns a copy of the optimiser's `saved` state, with `convert` applied to each sharded parameter's tensors."""
     state = dict(saved["state"])
-    for index, part in find_parts(parameters_of(optimizer)).items():
+    for index, part in find_shards(parameters_of(optimizer)).items():
         if index in state:
             tensors = {name: t for name, t in state[index].items() if isinstance(t, Tensor) and t.dim()}
             state[index] = state[index] | {name: convert(t, *part) for name, t in tensors.items()}

@@ -11,7 +11,7 @@ from torch.nn import Module
 from fxfuse.integrations.parts import derives_from
 from fxfuse.sharding.coordination import all_arrive, all_or_none, gather_whole
 from fxfuse.sharding.plan import Split
-from fxfuse.sharding.state import Ranks, find_parts, identity, saved_tensors, split_of
+from fxfuse.sharding.state import Ranks, find_shards, identity, saved_tensors, split_of
 from fxfuse.weights.meta_device import check_loaded
 
 RENDEZVOUS_SECONDS = 20.0
@@ -37,7 +37,7 @@ def with_whole_state(model: Module, state: Mapping[str, Any], ranks: Ranks, writ
 
     During that call `model.state_dict()` gives the result too. A `state` that holds no part needs no other rank.
     """
-    if not (parts := parts_in(model, state)):
+    if not (parts := shards_in(model, state)):
         return write(state)
     check_loaded(model)
     if not all_arrive(ranks, RENDEZVOUS_SECONDS):
@@ -46,7 +46,7 @@ def with_whole_state(model: Module, state: Mapping[str, Any], ranks: Ranks, writ
             f"came within {RENDEZVOUS_SECONDS:g} s. Call save_pretrained, Trainer.save_model or fxfuse.save on every "
             "rank, after a barrier if some may be late; only the first rank writes"
         )
-    whole = with_wholes(state, parts, ranks)
+    whole = gather_shards(state, parts, ranks)
     with all_or_none(ranks):
         if ranks.rank != 0:
             return None
@@ -57,10 +57,10 @@ def with_whole_state(model: Module, state: Mapping[str, Any], ranks: Ranks, writ
             del vars(model)["state_dict"]
 
 
-def parts_in(model: Any, state: Mapping[str, Any]) -> dict[str, Split]:
+def shards_in(model: Any, state: Mapping[str, Any]) -> dict[str, Split]:
     """Returns the split of each shard in `state`. It matches by name, or by memory if a wrapper renamed the tensor."""
     tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
-    splits = {list(tensors)[place]: split for place, (split, _) in find_parts(list(tensors.values())).items()}
+    splits = {list(tensors)[place]: split for place, (split, _) in find_shards(list(tensors.values())).items()}
     splits |= {name: split for name in saved_tensors(model) if (split := split_of(model, name))}
     parts = {name: splits[name] for name, t in tensors.items() if name in splits and t.shape != splits[name].shape}
     if is_peft_model(model):  # PEFT saves biases and the tensors that bear an adapter's name, but no weight of the base
@@ -68,7 +68,7 @@ def parts_in(model: Any, state: Mapping[str, Any]) -> dict[str, Split]:
     return parts
 
 
-def with_wholes(state: Mapping[str, Any], parts: Mapping[str, Split], ranks: Ranks) -> dict[str, Any]:
+def gather_shards(state: Mapping[str, Any], parts: Mapping[str, Split], ranks: Ranks) -> dict[str, Any]:
     """Returns `state` with its shards gathered on rank 0. A tied weight is gathered once, so that it stays tied."""
     result, wholes = dict(state), {}
     for name, split in parts.items():

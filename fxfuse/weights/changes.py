@@ -26,7 +26,7 @@ _CALLS_BEFORE_WARNING = 3  # the calls in a row that had to quantise a GPU weigh
 _on_gpu: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # the watched weights, by id
 
 
-class Watch:
+class ChangeDetector:
     """Detects whether one weight has changed since the last `reset`."""
 
     def __init__(self) -> None:

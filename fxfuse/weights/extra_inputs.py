@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.weights.changes import Watch
+from fxfuse.weights.changes import ChangeDetector
 from fxfuse.weights.quantised import Quantised, quantise
 from fxfuse.weights.scaling import Histories
 
@@ -20,29 +20,29 @@ from fxfuse.weights.scaling import Histories
 class _Copy:
     """A quantised copy of a weight, which is refreshed when the weight changes."""
 
-    def __init__(self, held: torch.dtype, axis: int) -> None:
-        self.held, self.axis = held, axis
+    def __init__(self, quant_dtype: torch.dtype, axis: int) -> None:
+        self.quant_dtype, self.axis = quant_dtype, axis
         self._tensors: tuple[Tensor, ...] = ()
-        self._watch, self._lock = Watch(), threading.Lock()
+        self._detector, self._lock = ChangeDetector(), threading.Lock()
 
     def of(self, weight: Tensor) -> tuple[Tensor, ...]:
-        if self._watch.is_untouched(weight) and (tensors := self._tensors):
+        if self._detector.is_untouched(weight) and (tensors := self._tensors):
             return tensors
         with self._lock:
-            if not (self._tensors and self._watch.is_untouched(weight)):  # another thread may have updated it
+            if not (self._tensors and self._detector.is_untouched(weight)):  # another thread may have updated it
                 self._update(weight)
             return self._tensors
 
     def _update(self, weight: Tensor) -> None:
         has_changed = True
-        if not self._tensors or self._watch.is_replaced(weight):
+        if not self._tensors or self._detector.is_replaced(weight):
             self._tensors = ()  # free the old copy before making the new one
-            self._tensors = quantise(weight, self.held, self.axis)
-        elif has_changed := not self._watch.has_same_values(weight):
+            self._tensors = quantise(weight, self.quant_dtype, self.axis)
+        elif has_changed := not self._detector.has_same_values(weight):
             # Like the write to the weight, this is in place and bumps no version, so CUDA graphs stay valid.
-            for old, new in zip(self._tensors, quantise(weight, self.held, self.axis), strict=True):
+            for old, new in zip(self._tensors, quantise(weight, self.quant_dtype, self.axis), strict=True):
                 old.data.copy_(new)
-        self._watch.reset(weight, has_changed=has_changed)
+        self._detector.reset(weight, has_changed=has_changed)
 
 
 # All graphs that read a weight share its copy, which is freed with the last of them.
@@ -69,12 +69,12 @@ class ExtraInputs:
 
     def extras(self, inputs: Sequence[Any]) -> list[Tensor]:
         found: list[Tensor] = []
-        for place, held, axis in self.weights:
+        for place, quant_dtype, axis in self.weights:
             weight = inputs[place]
             if type(weight) is Quantised:
                 found += weight.codes, weight.scales
             else:
-                key = id(weight), held, axis
+                key = id(weight), quant_dtype, axis
                 found += (self._own.get(key) or self._add_copy(key, weight))[0].of(weight)
         if self._own and found[0].is_cuda and torch.cuda.is_current_stream_capturing():
             warnings.warn(

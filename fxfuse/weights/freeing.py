@@ -28,7 +28,7 @@ def freeable(model: Module) -> set[str]:
     return {name for name, p in named.items() if owners[id(p)] == 1 and not (partly_frozen and p.requires_grad)}
 
 
-def free(model: Module, axes: Mapping[str, int], held: torch.dtype) -> None:
+def free(model: Module, axes: Mapping[str, int], quant_dtype: torch.dtype) -> None:
     """Replaces weights with quantised ones, one at a time. `axes` maps each name to its axis of output channels."""
     axes = {name: axis for name, axis in axes.items() if not is_freed(model.get_parameter(name))}
     aliased = with_aliases(model.parameters())
@@ -39,23 +39,23 @@ def free(model: Module, axes: Mapping[str, int], held: torch.dtype) -> None:
             stacklevel=3,
         )
     for name, axis in axes.items():
-        put_quantised(model, name, model.get_parameter(name), axis, held)
+        put_quantised(model, name, model.get_parameter(name), axis, quant_dtype)
 
 
-def put_quantised(model: Module, name: str, weight: Tensor, axis: int, held: torch.dtype) -> None:
+def put_quantised(model: Module, name: str, weight: Tensor, axis: int, quant_dtype: torch.dtype) -> None:
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     with torch.inference_mode(False):
-        freed = Quantised(*quantise(weight, held, axis), axis, weight.dtype)
+        freed = Quantised(*quantise(weight, quant_dtype, axis), axis, weight.dtype)
         module.register_parameter(attribute, Parameter(freed, requires_grad=False))
     if _save_dequantised not in (hooks := private.state_dict_hooks(module)).values():
         hooks[torch.utils.hooks.RemovableHandle(hooks).id] = _save_dequantised
     vars(module)[private.CONVERSION] = functools.partial(_convert, module)
 
 
-def unfree(model: Module, but: torch.dtype | None = None) -> None:
-    """Dequantises the freed weights, unless all are in the format `but`. They need gradients if all the others do."""
-    if {p.codes.dtype for p in model.parameters() if isinstance(p, Quantised)} <= {but}:
+def unfree(model: Module, unless: torch.dtype | None = None) -> None:
+    """Dequantises the freed weights, `unless` all have that dtype. They need gradients if all the others do."""
+    if {p.codes.dtype for p in model.parameters() if isinstance(p, Quantised)} <= {unless}:
         return
     needs_gradients = all(p.requires_grad for p in model.parameters() if not isinstance(p, Quantised))
     warnings.warn(_LOST.format("restoring them"), stacklevel=3)

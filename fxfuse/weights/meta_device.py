@@ -34,7 +34,7 @@ def guard_until_loaded(model: Module) -> None:
         model.register_forward_pre_hook(_guard)
 
 
-def lift_guards(model: Module) -> None:
+def remove_guards(model: Module) -> None:
     for module in model.modules():
         remove_pre_hook(module, _guard)
 

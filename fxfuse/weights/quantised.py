@@ -16,16 +16,16 @@ _PEAKS = "_fxfuse_peaks"
 FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
-def quantise(weight: Tensor, held: torch.dtype, axis: int) -> tuple[Tensor, Tensor]:
+def quantise(weight: Tensor, quant_dtype: torch.dtype, axis: int) -> tuple[Tensor, Tensor]:
     """Returns the quantised values as [out, in], and their fp32 scales. `axis` is the weight's output axis."""
-    largest = torch.finfo(held).max if held.is_floating_point else torch.iinfo(held).max
+    largest = torch.finfo(quant_dtype).max if quant_dtype.is_floating_point else torch.iinfo(quant_dtype).max
     with torch.inference_mode(False), torch.no_grad():
         rows = weight.movedim(axis, 0).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        peaks = _of_whole_rows(weight, torch.linalg.vector_norm(rows, torch.inf, 1))
+        peaks = _unsharded_peaks(weight, torch.linalg.vector_norm(rows, torch.inf, 1))
         scales = (peaks / largest).clamp(min=torch.finfo(torch.float32).tiny)
         # A channel that is not finite stays so through its scale.
         rows.div_(scales[:, None]).nan_to_num_().clamp_(-largest, largest)
-        return (rows if held.is_floating_point else rows.round_()).to(held), scales
+        return (rows if quant_dtype.is_floating_point else rows.round_()).to(quant_dtype), scales
 
 
 def note_peaks(part: Tensor, own: Tensor, whole: Tensor) -> None:
@@ -33,7 +33,7 @@ def note_peaks(part: Tensor, own: Tensor, whole: Tensor) -> None:
     vars(part)[_PEAKS] = own.float().cpu(), whole.float().cpu()
 
 
-def _of_whole_rows(weight: Tensor, peaks: Tensor) -> Tensor:
+def _unsharded_peaks(weight: Tensor, peaks: Tensor) -> Tensor:
     """Returns the unsharded weight's peaks if the shard is unchanged, so that sharding does not change the rounding."""
     own, whole = vars(weight).get(_PEAKS, (None, None))
     return whole.to(peaks.device) if own is not None and torch.equal(own.to(peaks.device), peaks) else peaks

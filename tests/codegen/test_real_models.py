@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fxfuse.ir.limits import FLOATS
-from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
+from fxfuse.runtime.offline import SHARED_BYTES, OfflineGpu, compile_launch
 from testbed.models import DECODERS, NAMES
 from tests.codegen.real_kernels import kernels_of
 
@@ -33,7 +33,7 @@ _WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg")
 
 def faults(kernels, target, *, every=False):
     """Of the launches of each kernel's default schedule. With `every`, the other candidates' must fit too."""
-    gpu, seen = Absent(target), set()
+    gpu, seen = OfflineGpu(target), set()
     for is_default, kernel in itertools.product((True, False)[: 1 + every], kernels):
         for call, tile in gpu.launches(kernel.spec, kernel.tensors, every=not is_default):
             key = (call.spec, tile, call.sizes, tuple(t.stride() for t in call.tensors))

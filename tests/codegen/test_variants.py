@@ -10,7 +10,7 @@ from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.row.spec import Operand
 from fxfuse.ir.expr import COLUMN, WEIGHT, apply, operand
 from fxfuse.ir.limits import FP8
-from fxfuse.runtime.offline import SHARED_BYTES, Absent, compile_launch
+from fxfuse.runtime.offline import SHARED_BYTES, OfflineGpu, compile_launch
 from testbed.models import NAMES
 from tests.codegen.real_kernels import Kernel, in_training, kernels_of
 
@@ -20,7 +20,7 @@ _FP8_PRODUCT = re.compile(r"(wgmma\.mma_async|mma\.sync)\S*\.e[45]m[32]\.e[45]m[
 
 
 def faults(kernels, target):
-    gpu, launches = Absent(target), {}
+    gpu, launches = OfflineGpu(target), {}
     for kernel in kernels:
         for call, tile in gpu.launches(kernel.spec, kernel.tensors):
             launches[call.spec, tile, call.sizes, tuple(t.stride() for t in call.tensors)] = call, tile

@@ -40,7 +40,7 @@ class Compiles(transformers.StoppingCriteria):
     def __call__(self, input_ids, scores):
         if input_ids.shape[1] == 6:
             time.sleep(3)
-            progress.waits.seconds += 3
+            progress.compile_time.seconds += 3
         return torch.zeros(len(input_ids), dtype=torch.bool)
 
 

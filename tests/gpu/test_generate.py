@@ -79,7 +79,7 @@ def test_the_fast_loop(graphs, name, kernels, compiler):
 
 
 def test_varied_prompts_take_two_graphs_and_captured_steps_outlive_a_call(monkeypatch, graphs):
-    monkeypatch.setattr(loop.Download, "is_ready", lambda self: False)
+    monkeypatch.setattr(loop.HostCopy, "is_ready", lambda self: False)
     guarded, call = [], dispatch.Dispatcher.__call__
     monkeypatch.setattr(dispatch.Dispatcher, "__call__", lambda *args: guarded.append(1) or call(*args))
     monkeypatch.setattr(caches, "HEADROOM", 20)

@@ -107,4 +107,4 @@ def test_a_schedule_whose_result_has_other_strides_is_dropped(monkeypatch):
     first = Schedule("transposed", transposed)
     monkeypatch.setattr(chooser, "candidates", lambda *args, **kwargs: [first, *candidates(*args, **kwargs)])
     assert run(op_for(GATED), TENSORS[GATED]())
-    assert ["does not lie in memory" in reason for _, reason in op_for(GATED).setbacks] == [True]
+    assert ["does not lie in memory" in reason for _, reason in op_for(GATED).problems] == [True]

@@ -126,7 +126,7 @@ def test_the_steps_of_generate_see_a_change(graphs):
 @slow_when_simulated
 def test_later_steps_see_what_a_streamer_changes(graphs, monkeypatch):
     monkeypatch.setattr(
-        loop.Download, "is_ready", lambda self: False
+        loop.HostCopy, "is_ready", lambda self: False
     )  # so that timing does not decide when a step runs
     model = fxfuse.optimize(models.build("llama", layers=1).to(CUDA), **INT8)
     settings = batches(model)[0] | {"max_new_tokens": 8, "pad_token_id": 0, "eos_token_id": None, "do_sample": True}

@@ -48,7 +48,7 @@ def calls(monkeypatch):
 @pytest.fixture(params=["ready", "late"])
 def flags(request, monkeypatch):
     """Whether the stop flag has reached the host when the loop first looks."""
-    monkeypatch.setattr(loop.Download, "is_ready", lambda self: request.param == "ready")
+    monkeypatch.setattr(loop.HostCopy, "is_ready", lambda self: request.param == "ready")
     return request.param
 
 
@@ -281,7 +281,7 @@ def test_which_models_get_a_static_cache(calls, model_type, changes, kind):
 def test_the_report_says_why_a_plain_call_got_the_stock_loop(calls, monkeypatch, error, kind, reason):
     model, untouched = pair(strict=False)
     settings = {"max_new_tokens": 3, **padded_batch(model)}
-    monkeypatch.setattr(caches.Slots, "start", mock.Mock(side_effect=error)) if error else hooked(model)
+    monkeypatch.setattr(caches.ReusableCache, "start", mock.Mock(side_effect=error)) if error else hooked(model)
     with pytest.warns(fxfuse.UnfusedWarning) if kind == "failed" else contextlib.nullcontext():
         assert torch.equal(model.generate(**settings), untouched.generate(**settings))
     (remark,) = fxfuse.report(model).remarks

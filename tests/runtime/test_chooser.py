@@ -36,14 +36,14 @@ def test_a_schedule_that_fails_to_launch_gives_way_to_the_next(gpu, new_op, orig
     run(op, tensors_for(LINEAR))
     run(op, tensors_for(LINEAR))
     assert gpu.launched == [failing, next_best, next_best]
-    assert op.setbacks == [("declined", f"tile {failing} was dropped: RuntimeError: out of resource: shared memory")]
+    assert op.problems == [("declined", f"tile {failing} was dropped: RuntimeError: out of resource: shared memory")]
 
 
 def test_a_fault_in_tuning_itself_leaves_the_default(gpu, new_op, monkeypatch):
     monkeypatch.setattr(tuner, "test_inputs", lambda *args: 1 / 0)
     op = new_op(LINEAR, strict=False)
     assert tiles(run(op, tensors_for(LINEAR))) == [DEFAULT]
-    assert op.setbacks == [("declined", "tuning failed, so the default tile runs: ZeroDivisionError: division by zero")]
+    assert op.problems == [("declined", "tuning failed, so the default tile runs: ZeroDivisionError: division by zero")]
     with pytest.raises(ZeroDivisionError):
         run(new_op(LINEAR), tensors_for(LINEAR))
 

@@ -53,7 +53,7 @@ class TestTuning:
         assert tiles(run(op, tensors_for(spec)))[-1] == fastest
         assert tiles(run(op, tensors_for(spec))) == [fastest]
         assert gpu.timed == list(TILES)
-        assert not op.setbacks
+        assert not op.problems
 
     @pytest.mark.parametrize(
         ("fault", "reason"),
@@ -69,7 +69,7 @@ class TestTuning:
         tensors[0].zero_()  # as in a warm-up, where all rows are alike
         assert tiles(run(op, tensors))[-1] == THIRD
         assert gpu.timed == [DEFAULT, THIRD]
-        ((kind, report),) = op.setbacks
+        ((kind, report),) = op.problems
         assert kind == "declined"
         assert report.startswith(f"tile {SECOND} was dropped: {reason}")
 
@@ -79,7 +79,7 @@ class TestTuning:
         for spec in (specs.matmul(dtype, specs.gated(dtype)), masked):
             op = new_op(spec, "auto")
             op.overload(tensors_for(spec, dtype=dtype))
-            assert not op.setbacks
+            assert not op.problems
         assert gpu.timed == [*TILES, None] * 2
 
     @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ class TestTuning:
             gpu.faults[THIRD] = stand_in.runs_out_of_memory
         op = new_op(LINEAR)
         assert tiles(run(op, tensors_for(LINEAR)))[-1] == DEFAULT
-        assert list(op.setbacks) == [("declined", "there was no memory to tune in, so the default tile runs")]
+        assert list(op.problems) == [("declined", "there was no memory to tune in, so the default tile runs")]
 
 
 class TestFailure:
@@ -165,7 +165,7 @@ class TestFailure:
             assert run(op, tensors_for(LINEAR)) == []
         assert len(caught) == 1
         assert len(gpu.launched) == attempts
-        assert all([kind for kind, _ in each.setbacks].count("failed") == 1 for each in (op, other))
+        assert all([kind for kind, _ in each.problems].count("failed") == 1 for each in (op, other))
 
     def test_it_raises_under_strict(self, gpu, new_op):
         gpu.faults = dict.fromkeys(TILES, stand_in.refuses_to_compile)

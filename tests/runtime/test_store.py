@@ -134,7 +134,7 @@ class TestSharing:
         process()
         gpu.faults = {SECOND: stand_in.refuses_to_compile}
         assert process(tune=False) == ([], [THIRD])
-        wrong, refused = (reason for _, reason in process.op.setbacks)
+        wrong, refused = (reason for _, reason in process.op.problems)
         assert wrong.startswith(f"tile {DEFAULT} was dropped: its result is off by")
         assert refused == f"tile {SECOND} was dropped: RuntimeError: out of resource: shared memory"
 
@@ -181,7 +181,7 @@ class TestBadCache:
         edit(cache, **fields)
         assert process(tune=False) == ([], [DEFAULT])
         assert process() == TUNED
-        assert not process.op.setbacks
+        assert not process.op.problems
 
     @pytest.mark.parametrize("fault", ["a file as the folder", "a folder as the file", "read-only", "no home"])
     def test_a_cache_that_cannot_be_written_says_so_once(self, process, cache, monkeypatch, caplog, fault):

@@ -13,7 +13,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from fxfuse.private import triton_api
-from fxfuse.private.triton_api import _HELD, Builder, Handle, _handle, _numbers
+from fxfuse.private.triton_api import _STORED_AS_INTEGERS, Builder, Handle, _handle, _numbers
 from fxfuse.runtime.loader import TRITON_LOCK
 
 _LIBDEVICE = (
@@ -33,7 +33,7 @@ def run(source, grid, arguments):
         stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
         scope = interpreter._LangPatchScope()
         stack.callback(scope.restore)
-        for patch in (triton_api._mend_calls, triton_api._mend_numbers, _add_arithmetic, _add_gpu_functions):
+        for patch in (triton_api._patch_calls, triton_api._patch_arithmetic, _add_arithmetic, _add_gpu_functions):
             patch(scope)
         _poison_masked_loads(scope)
         builder = interpreter.interpreter_builder
@@ -57,7 +57,7 @@ def _add_arithmetic(scope):
     """Unlike fxfuse's kernels, Inductor's may compute in bf16, and call `x.sum()` for `tl.sum(x)`."""
 
     def binary_op(builder, left, right, op, stock=Builder.binary_op):
-        if left.dtype.scalar not in _HELD:
+        if left.dtype.scalar not in _STORED_AS_INTEGERS:
             return stock(builder, left, right, op)
         result = op(_numbers(left), _numbers(right))
         return _handle(result, tl.int1 if result.dtype == bool else left.dtype.scalar)

@@ -15,7 +15,7 @@ from transformers.cache_utils import StaticLayer
 from fxfuse import private
 from fxfuse.frontend.optimized import unfused
 from fxfuse.integrations.generation.request import Request
-from fxfuse.private.distributed import alone
+from fxfuse.private.distributed import skip_collectives
 
 # A cache grows by this many tokens at a time, however large max_length is.
 HEADROOM = 1024
@@ -29,7 +29,7 @@ def bucket(length: int) -> int:
     return -(-length // step) * step
 
 
-class Slots:
+class ReusableCache:
     """A `StaticCache` whose batch size and length change while its addresses stay, as long as the memory suffices.
 
     The length depends on the call alone, never on earlier ones, so that results repeat bitwise.
@@ -44,16 +44,16 @@ class Slots:
 
     def start(self, batch: int, filled: int, limit: int) -> None:
         """Empties the cache, for a prompt of `filled` tokens in a sequence of at most `limit`."""
-        self._lay_out(batch, _length(filled, limit), keep=0)
+        self._resize(batch, _length(filled, limit), keep=0)
         # Stale values are masked, but a stale NaN times a weight of zero would spread.
         private.zero_all([tensor for layer in self.cache.layers for tensor in (layer.keys, layer.values)])
         private.zero_all([layer.cumulative_length for layer in self.cache.layers])
 
     def grow(self, limit: int) -> None:
         """Lengthens a full cache, and keeps its contents."""
-        self._lay_out(self.batch, _length(self.length, limit), keep=self.length)
+        self._resize(self.batch, _length(self.length, limit), keep=self.length)
 
-    def _lay_out(self, batch: int, length: int, keep: int) -> None:
+    def _resize(self, batch: int, length: int, keep: int) -> None:
         if (batch, length) == (self.batch, self.length):
             return
         needed = batch * length
@@ -82,15 +82,15 @@ def _resized(old: Tensor, batch: int, length: int, keep: int, in_place: bool) ->
     return new
 
 
-class Caches:
+class CachePool:
     """Keeps one idle cache for a model. A call that finds none makes its own."""
 
     def __init__(self) -> None:
-        self.idle: Slots | None = None
+        self.idle: ReusableCache | None = None
         self._examples: dict[Hashable, list[tuple[Tensor, Tensor]] | None] = {}
         self._lock = threading.Lock()
 
-    def take(self, model: Any, request: Request) -> Slots | None:
+    def acquire(self, model: Any, request: Request) -> ReusableCache | None:
         """Returns an empty cache, or None if the model does not put plain keys and values into every layer of one."""
         device = request.input_ids.device
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
@@ -98,22 +98,22 @@ class Caches:
         # A step may still be running when its cache goes idle, and only its own stream waits for that.
         signature = (layout, torch.cuda.current_stream(device) if device.type == "cuda" else None)
         with self._lock:
-            slots, self.idle = self.idle, None
-            if slots is None or slots.signature != signature:
-                del slots
+            kv_cache, self.idle = self.idle, None
+            if kv_cache is None or kv_cache.signature != signature:
+                del kv_cache
                 if layout not in self._examples:
                     self._examples = {layout: _probe(model, request)}
                 if (examples := self._examples[layout]) is None:
                     return None
-                slots = Slots(model.config, examples, signature)
+                kv_cache = ReusableCache(model.config, examples, signature)
         batch, filled = request.input_ids.shape
         assert request.max_length is not None
-        slots.start(batch, filled, request.max_length)
-        return slots
+        kv_cache.start(batch, filled, request.max_length)
+        return kv_cache
 
-    def give_back(self, slots: Slots) -> None:
+    def release(self, kv_cache: ReusableCache) -> None:
         with self._lock:
-            self.idle = slots
+            self.idle = kv_cache
 
 
 def _probe(model: Any, request: Request) -> list[tuple[Tensor, Tensor]] | None:
@@ -125,7 +125,7 @@ def _probe(model: Any, request: Request) -> list[tuple[Tensor, Tensor]] | None:
     mask = torch.arange(2, device=token.device)[None] == 0
     inputs = {"attention_mask": mask, "position_ids": torch.zeros_like(token), request.cache_name: cache}
     try:
-        with unfused(), alone():  # the other ranks may not make this call
+        with unfused(), skip_collectives():  # the other ranks may not make this call
             type(model).forward(model, input_ids=token, use_cache=True, **inputs)
     except torch.OutOfMemoryError:
         raise

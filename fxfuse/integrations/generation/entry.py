@@ -11,11 +11,11 @@ from transformers import GenerationMixin
 
 from fxfuse.compat import picklable
 from fxfuse.frontend.optimized import Attribute, Optimization, optimization_of, unfused
-from fxfuse.integrations.generation.caches import Caches, Slots
+from fxfuse.integrations.generation.caches import CachePool, ReusableCache
 from fxfuse.integrations.generation.eligibility import obstacles_in_call, obstacles_in_model
 from fxfuse.integrations.generation.loop import decode
 from fxfuse.integrations.generation.request import Request
-from fxfuse.integrations.generation.time_limit import without_waits
+from fxfuse.integrations.generation.time_limit import excluding_compile_time
 from fxfuse.reports.remarks import Kind, Remark
 from fxfuse.reports.text import summary
 
@@ -34,7 +34,7 @@ class AlreadyCompiled(Attribute):
 class OptimizedGenerate(Attribute):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.caches = Caches()
+        self.caches = CachePool()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Code from the user or the Hub must be given the model itself. `custom_generate` is the eleventh argument.
@@ -43,15 +43,15 @@ class OptimizedGenerate(Attribute):
         optimization = optimization_of(self.model)
         if optimization is None:
             return self.__wrapped__(*args, **kwargs)
-        steered = _Steered(self.model, optimization, self.caches)
+        proxy = _FastLoopProxy(self.model, optimization, self.caches)
         if self._disables_compile(*args, **kwargs):
-            steered._note("declined", "disable_compile is set, so the model runs unfused too")
+            proxy._note("declined", "disable_compile is set, so the model runs unfused too")
             with unfused():
                 return self.__wrapped__(*args, **kwargs)
         if is_custom:
-            steered._note("declined", "the model or the call has its own generate")
+            proxy._note("declined", "the model or the call has its own generate")
             return self.__wrapped__(*args, **kwargs)
-        return GenerationMixin.generate(steered, *args, **kwargs)
+        return GenerationMixin.generate(proxy, *args, **kwargs)
 
     def _disables_compile(self, inputs: Any = None, generation_config: Any = None, *_: Any, **kwargs: Any) -> bool:
         configs = (generation_config, getattr(self.model, "generation_config", None))
@@ -59,12 +59,12 @@ class OptimizedGenerate(Attribute):
         return next((bool(setting) for setting in settings if setting is not None), False)
 
 
-class _StockLoops(type):
+class _StockLoopLookup(type):
     def __getattr__(cls, name: str) -> Any:
         """Returns the stock version of any other decoding loop, such as beam search, which runs on the real model."""
 
         @functools.wraps(getattr(GenerationMixin, name))  # `generate` reads the signature
-        def loop(self: _Steered, *args: Any, **kwargs: Any) -> Any:
+        def loop(self: _FastLoopProxy, *args: Any, **kwargs: Any) -> Any:
             self._note("declined", f"the mode is {name.strip('_').replace('_', ' ')}")
             return _stock_loop(self._model, name, *args, **kwargs)
 
@@ -80,13 +80,13 @@ def _stock_loop(model: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(type(model), name)(model, *args, **kwargs)
 
 
-class _Steered(metaclass=_StockLoops):
+class _FastLoopProxy(metaclass=_StockLoopLookup):
     """A proxy for the model whose `_sample` is the fast loop. `generate` looks its loop up on the class.
 
     Passing the loop as `custom_generate` would lose the streamer and the tokenizer, and hide the mode.
     """
 
-    def __init__(self, model: Any, optimization: Optimization, caches: Caches) -> None:
+    def __init__(self, model: Any, optimization: Optimization, caches: CachePool) -> None:
         self._model, self._optimization, self._caches = model, optimization, caches
 
     def __getattr__(self, name: str) -> Any:
@@ -97,33 +97,33 @@ class _Steered(metaclass=_StockLoops):
         return type(self._model)
 
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
-        return without_waits(self._model._get_stopping_criteria(*args, **kwargs))
+        return excluding_compile_time(self._model._get_stopping_criteria(*args, **kwargs))
 
     def _sample(self, input_ids: Any, **kwargs: Any) -> Any:
-        slots = None
+        kv_cache = None
         try:
             request = Request.of(input_ids, **kwargs)
-            slots = self._slots_for(request)
+            kv_cache = self._cache_for(request)
         except torch.OutOfMemoryError:  # a dynamic cache takes its memory only as it fills
             self._note("declined", "there was no memory for a static cache")
         except Exception as error:
             if self._optimization.options.strict:
                 raise
             self._note("failed", summary(error))
-        if slots is None:
+        if kv_cache is None:
             return _stock_loop(self._model, "_sample", input_ids, **kwargs)
-        sequences = decode(self._model, request, slots)
-        self._caches.give_back(slots)  # not after an error, which may be a lack of memory
+        sequences = decode(self._model, request, kv_cache)
+        self._caches.release(kv_cache)  # not after an error, which may be a lack of memory
         return sequences
 
-    def _slots_for(self, request: Request) -> Slots | None:
+    def _cache_for(self, request: Request) -> ReusableCache | None:
         obstacles = itertools.chain(obstacles_in_call(self._model, request), obstacles_in_model(self._model, request))
         if reason := next(obstacles, None):
             self._note("declined", reason)
             return None
-        if (slots := self._caches.take(self._model, request)) is None:
+        if (kv_cache := self._caches.acquire(self._model, request)) is None:
             self._note("declined", "the model does not put plain keys and values into each layer of a static cache")
-        return slots
+        return kv_cache
 
     def _note(self, kind: Kind, reason: str) -> None:
         self._optimization.log_of(self._model).note([Remark(kind, "generate", "", "", _STOCK + reason)])

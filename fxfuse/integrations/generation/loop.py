@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import MaxLengthCriteria, PrefixConstrainedLogitsProcessor, StoppingCriteriaList
 
-from fxfuse.integrations.generation.caches import Slots
+from fxfuse.integrations.generation.caches import ReusableCache
 from fxfuse.integrations.generation.request import Request
 from fxfuse.integrations.generation.time_limit import TimeLimit
 from fxfuse.integrations.parts import is_stock
-from fxfuse.runtime.cuda_graphs.shortcut import Shortcut
+from fxfuse.runtime.cuda_graphs.shortcut import GuardlessStep
 
 
-class Download:
+class HostCopy:
     """An asynchronous copy of tensors to the host. On a GPU, work that is queued later does not delay it."""
 
     def __init__(self, *tensors: Tensor) -> None:
@@ -37,24 +37,24 @@ class Download:
 class Steps:
     """Runs the prefill and the decode steps. The steps' inputs keep their shapes, so one CUDA graph serves them all."""
 
-    def __init__(self, model: Any, request: Request, slots: Slots, limit: int) -> None:
-        self.model, self.slots, self.limit = model, slots, limit
+    def __init__(self, model: Any, request: Request, kv_cache: ReusableCache, limit: int) -> None:
+        self.model, self.kv_cache, self.limit = model, kv_cache, limit
         given, prompt = request.model_kwargs, request.input_ids
         batch, self.filled = prompt.shape
         # The mask is two-dimensional, so that the causal mask is built inside the graph. It is passed even with no
         # padding, and no input is a view, because Dynamo would recompile for each of those cases.
-        mask = prompt.new_zeros((batch, slots.length), dtype=torch.bool)
+        mask = prompt.new_zeros((batch, kv_cache.length), dtype=torch.bool)
         mask[:, : self.filled] = given.get("attention_mask", True)
         self.inputs: dict[str, Any] = given | {
             "input_ids": _dense(prompt),
             "attention_mask": mask,
             "position_ids": _dense(given["position_ids"].expand(batch, -1)),
-            request.cache_name: slots.cache,
+            request.cache_name: kv_cache.cache,
             "return_dict": True,
         }
 
         # The caller's code might change the model between steps, which only Dynamo's guards would notice.
-        self._is_steered = any(
+        self._runs_user_code = any(
             not (is_stock(each) or type(each) is TimeLimit) or isinstance(each, PrefixConstrainedLogitsProcessor)
             for each in (*request.processors, *request.criteria, request.streamer)
             if each is not None
@@ -70,10 +70,10 @@ class Steps:
     def advance(self, tokens: Tensor) -> Tensor:
         """Runs one decode step on `tokens`, of shape [batch, 1], and returns the logits."""
         inputs = self.inputs
-        if self.filled == self.slots.length:
+        if self.filled == self.kv_cache.length:
             self._step = self._new_step()  # first, because the old step holds the old cache's memory
-            self.slots.grow(self.limit)
-            inputs["attention_mask"] = F.pad(inputs["attention_mask"], (0, self.slots.length - self.filled))
+            self.kv_cache.grow(self.limit)
+            inputs["attention_mask"] = F.pad(inputs["attention_mask"], (0, self.kv_cache.length - self.filled))
         inputs["input_ids"].copy_(tokens)
         inputs["position_ids"].add_(1)
         inputs["attention_mask"].select(1, self.filled).fill_(True)
@@ -86,10 +86,10 @@ class Steps:
         def step() -> Tensor:
             return model(**inputs).logits
 
-        return step if self._is_steered else Shortcut(step)
+        return step if self._runs_user_code else GuardlessStep(step)
 
 
-def decode(model: Any, request: Request, slots: Slots) -> Tensor:
+def decode(model: Any, request: Request, kv_cache: ReusableCache) -> Tensor:
     sequences, streamer, limit = request.input_ids, request.streamer, request.max_length
     assert limit is not None
     # The length is known on the host, so its criterion costs no launch.
@@ -102,7 +102,7 @@ def decode(model: Any, request: Request, slots: Slots) -> Tensor:
     may_run_ahead = not (torch.distributed.is_available() and torch.distributed.is_initialized())
     finished = sequences.new_zeros(len(sequences), dtype=torch.bool)
 
-    steps = Steps(model, request, slots, limit)
+    steps = Steps(model, request, kv_cache, limit)
     logits: Tensor | None = steps.prefill()
     while logits is not None:
         tokens = _choose(request, sequences, logits)
@@ -117,19 +117,19 @@ def decode(model: Any, request: Request, slots: Slots) -> Tensor:
         if finished.dtype != torch.bool:  # the stock loop reads the lowest bit of an integer flag
             finished = (finished & 1).bool()
 
-        goes_on = length < limit
-        if streamer is not None or (criteria and goes_on):
-            download = Download(finished) if streamer is None else Download(finished, tokens)
+        continues = length < limit
+        if streamer is not None or (criteria and continues):
+            host_copy = HostCopy(finished) if streamer is None else HostCopy(finished, tokens)
             # Start the next step before the stop flags arrive: a needless step changes only our cache. But it must not
             # index beyond a position table, nor delay the first token, since that step may compile.
             is_first = streamer is not None and length == request.input_ids.shape[1] + 1
-            if goes_on and may_run_ahead and length <= positions and not is_first and not download.is_ready():
+            if continues and may_run_ahead and length <= positions and not is_first and not host_copy.is_ready():
                 logits = steps.advance(column)
-            on_host = download.wait()
+            on_host = host_copy.wait()
             if streamer is not None:
                 streamer.put(on_host[1])
-            goes_on = goes_on and not on_host[0].all()
-        if not goes_on:
+            continues = continues and not on_host[0].all()
+        if not continues:
             break
         if logits is None:
             logits = steps.advance(column)

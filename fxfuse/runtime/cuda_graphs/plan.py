@@ -42,7 +42,7 @@ class Plan:
     def held_bytes(self, args: Sequence[Any]) -> int:
         return self._evaluate(self.copied_bytes, args)
 
-    def pays(self, args: Sequence[Any]) -> bool:
+    def saves_time(self, args: Sequence[Any]) -> bool:
         """Returns whether launching the kernels takes the host longer than their memory traffic takes the device.
 
         Otherwise the launches hide behind the device's work, and a replay only adds its copies and holds memory.

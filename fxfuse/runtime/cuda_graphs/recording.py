@@ -48,7 +48,7 @@ class Recording:
         static = list(args)
         for place in plan.copied:
             static[place] = args[place].new_empty_strided(args[place].shape, args[place].stride())
-        self._buffers = [_without_repeats(static[place]) for place in plan.copied]
+        self._buffers = [_without_broadcast(static[place]) for place in plan.copied]
         with pool.lock, _no_autocast_cache():
             self._replay, outputs = pool.capture(function, static)
 
@@ -77,7 +77,7 @@ class Recording:
         with self.pool.lock:
             for buffer, place in zip(self._buffers, self.plan.copied, strict=True):
                 source = args[place].detach() if args[place].requires_grad else args[place]
-                buffer.copy_(source if source.shape == buffer.shape else _without_repeats(source))
+                buffer.copy_(source if source.shape == buffer.shape else _without_broadcast(source))
             self._replay()
             results = [result.clone() for result in self._results]
         torch.autograd.graph.increment_version([args[place] for place in self.plan.written])
@@ -98,7 +98,7 @@ def _no_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(before)
 
 
-def _without_repeats(tensor: Tensor) -> Tensor:
+def _without_broadcast(tensor: Tensor) -> Tensor:
     """Returns a view with each expanded axis cut to size 1, because `copy_` refuses to write an element twice."""
     shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(shape, tensor.stride())

@@ -19,7 +19,7 @@ from fxfuse.reports.text import summary
 from fxfuse.runtime.cuda_graphs import cuda
 from fxfuse.runtime.cuda_graphs.plan import Plan, plan
 from fxfuse.runtime.cuda_graphs.recording import Recording
-from fxfuse.runtime.cuda_graphs.shortcut import Replay, watched
+from fxfuse.runtime.cuda_graphs.shortcut import Replay, replay_log
 
 # Limits per Dynamo graph: its recordings, the bytes of their inputs and outputs, and each thread's uncaptured keys.
 MAX_RECORDINGS = 128
@@ -121,7 +121,7 @@ class Replayer:
                 recording = self._recording(key, args)
             if recording is not None and recording.admits(args):
                 outputs = recording(args)
-                if self.is_whole and (replays := watched.get()) is not None:
+                if self.is_whole and (replays := replay_log.get()) is not None:
                     replays.append(Replay(recording, args, outputs))
                 return outputs
         outputs = self.function(*args)
@@ -137,14 +137,14 @@ class Replayer:
         if self._broken or not self.seen.keys.get(key):
             return None
         needed = self.plan.held_bytes(args)
-        if needed > MAX_HELD_BYTES or not self.plan.pays(args):
-            return self._pass_over(key, "at some sizes its launches cost less than a replay's copies and memory")
+        if needed > MAX_HELD_BYTES or not self.plan.saves_time(args):
+            return self._decline(key, "at some sizes its launches cost less than a replay's copies and memory")
         if not self._make_room(needed):
             return None
         try:
             recording = self.recordings[key] = Recording(self.function, args, self.plan, self.recorder.pool())
         except torch.OutOfMemoryError:
-            return self._pass_over(key, "at some sizes there was no memory for one")
+            return self._decline(key, "at some sizes there was no memory for one")
         except Exception as error:
             if self.strict:
                 raise
@@ -164,7 +164,7 @@ class Replayer:
             held -= self.recordings.popitem(last=False)[1].held_bytes
         return True
 
-    def _pass_over(self, key: Hashable, reason: str) -> Recording | None:
+    def _decline(self, key: Hashable, reason: str) -> Recording | None:
         self.seen.keys[key] = False
         self.note([_remark("declined", reason)])
         return None

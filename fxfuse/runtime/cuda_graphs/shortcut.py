@@ -27,10 +27,10 @@ class Replay:
 
 
 # While this holds a list, each replay of a whole `forward` is appended to it.
-watched: ContextVar[list[Replay] | None] = ContextVar("fxfuse_replays", default=None)
+replay_log: ContextVar[list[Replay] | None] = ContextVar("fxfuse_replays", default=None)
 
 
-class Shortcut:
+class GuardlessStep:
     """Calls `step` until two calls in a row are the same CUDA graph replay, and from then on replays it directly.
 
     That skips Dynamo's guards, so the caller must ensure that only the contents of tensors change between calls, and
@@ -47,11 +47,11 @@ class Shortcut:
         if self._last is not None and self._output is not None:
             return self._last.recording(self._last.args)[self._output]
         replays: list[Replay] = []
-        token = watched.set(replays)
+        token = replay_log.set(replays)
         try:
             result = self._step()
         finally:
-            watched.reset(token)
+            replay_log.reset(token)
         before, self._last = self._last, replays[0] if len(replays) == 1 else None
         if before is not None and self._last is not None and _same(before, self._last):
             self._output = next((i for i, output in enumerate(self._last.outputs) if output is result), None)

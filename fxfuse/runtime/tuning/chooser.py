@@ -106,10 +106,10 @@ class Chooser:
     def _run(self, decision: Decision, schedule: Schedule, device: Device, call: Call) -> list[Tensor]:
         is_settled = isinstance(device, Gpu) and not decision.awaits_tuning and not schedule.reads_addresses
         if not is_settled or (key := launch_cache.key_for(call.tensors)) is None:
-            return _laid_out(schedule.run(device, call), call)
+            return _check_layout(schedule.run(device, call), call)
         assert isinstance(device, Gpu)
         outputs, steps = launch_cache.record(schedule, device, call)
-        _laid_out(outputs, call)
+        _check_layout(outputs, call)
         if steps is not None:
             if len(self._recorded) >= _MAX_LAYOUTS:
                 self._recorded.clear()
@@ -120,7 +120,7 @@ class Chooser:
     def decisions(self) -> list[Decision]:
         return list(self._decisions.values())
 
-    def setbacks(self) -> list[str]:
+    def problems(self) -> list[str]:
         dropped = [item for decision in self.decisions for item in decision.dropped.items()]
         return [*(f"{name} was dropped: {reason}" for name, reason in dict.fromkeys(dropped)), *self._untuned]
 
@@ -128,7 +128,7 @@ class Chooser:
         # Which of the vendor's kernels may run depends on torch's settings too.
         key = (device, call.kernel.bucket(call), tuple(call.kernel.vendor_schedules(call)) if self._vendor else ())
         if (decision := self._decisions.get(key)) is None:
-            decision = self._decisions.setdefault(key, self._recall(device, call, key[1]))
+            decision = self._decisions.setdefault(key, self._from_store(device, call, key[1]))
         if decision.awaits_tuning and device.can_time():
             with DEVICE_LOCK:
                 if decision.awaits_tuning:  # unless another thread got here first
@@ -136,7 +136,7 @@ class Chooser:
                     decision.awaits_tuning = False
         return decision
 
-    def _recall(self, device: Device, call: Call, sizes: Bucket) -> Decision:
+    def _from_store(self, device: Device, call: Call, sizes: Bucket) -> Decision:
         decision, offered = Decision(call.source.name, sizes), candidates(device, call, vendor=self._vendor)
         names = {str(schedule) for schedule in offered}
         gpu = device.identity()
@@ -171,7 +171,7 @@ class Chooser:
             store.save(store.key_for(gpu, _kernel(call), decision.bucket), measured)
 
 
-def _laid_out(outputs: list[Tensor], call: Call) -> list[Tensor]:
+def _check_layout(outputs: list[Tensor], call: Call) -> list[Tensor]:
     """Returns `outputs`, or raises unless they have the traced layout and the alignment that Inductor assumes."""
     for got, want in zip(outputs, call.outputs, strict=True):
         moved = any(n > 1 and a != b for n, a, b in zip(want.shape, got.stride(), want.stride(), strict=True))

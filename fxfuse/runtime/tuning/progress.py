@@ -17,11 +17,11 @@ QUIET_SECONDS = 2.0
 _PAUSE_SECONDS = 10.0  # a first call tunes many buckets in a row, and they count as one wait
 
 
-class _Waits(threading.local):
+class _CompileTime(threading.local):
     seconds = 0.0
 
 
-waits = _Waits()  # the time that this thread has spent compiling and tuning
+compile_time = _CompileTime()  # the time that this thread has spent compiling and tuning
 
 
 class Progress:
@@ -40,4 +40,4 @@ class Progress:
         finally:
             self._ended = time.monotonic()
             self._waited += self._ended - start
-            waits.seconds += self._ended - start
+            compile_time.seconds += self._ended - start
