@@ -21,9 +21,10 @@ from fxfuse.checkpoints.sources import Source, part, sources_of
 from fxfuse.frontend.optimized import optimization_of
 from fxfuse.integrations.freeing import weights_to_free
 from fxfuse.integrations.parts import derives_from
-from fxfuse.private.distributed import buffer_table, child_table, group_named, parameter_table
+from fxfuse.private import child_table
+from fxfuse.private.distributed import buffer_table, group_named, parameter_table
 from fxfuse.sharding.coordination import all_or_none
-from fxfuse.sharding.plan import Split, joined
+from fxfuse.sharding.plan import Split, joined, owner_of
 from fxfuse.sharding.rounding import peaks, summed_axis_in
 from fxfuse.sharding.state import Ranks, ranks_of, saved_tensors, shard_of, split_of
 from fxfuse.sharding.tracing import stored
@@ -150,8 +151,7 @@ def _overwritten(tensor: Tensor, values: Tensor) -> Tensor:
 
 def _put(model: Module, entry: ModelTensor, tensor: Tensor) -> None:
     for name in entry.names:
-        owner, _, own = name.rpartition(".")
-        setattr(model.get_submodule(owner), own, tensor)
+        setattr(*owner_of(model, name), tensor)
 
 
 def _readers(model: Module, files: Files, rank: int) -> tuple[list[_Reader], dict[str, str]]:
@@ -207,8 +207,8 @@ def _ties(model: Module, entry: ModelTensor, sources: Mapping[str, Source], dtyp
     """
 
     def slot(name: str) -> tuple[int, str]:
-        path, _, own = name.rpartition(".")
-        return id(model.get_submodule(path)), own
+        module, attribute = owner_of(model, name)
+        return id(module), attribute
 
     first, *others = sources
     untied: dict[str, list[str]] = {}

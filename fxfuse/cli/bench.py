@@ -15,11 +15,11 @@ from fxfuse.api import report
 from fxfuse.cli.flags import MODES, Request
 from fxfuse.cli.memory import held_bytes, peak_bytes
 from fxfuse.cli.subject import Subject, load_subject, pick_device
-from fxfuse.cli.terminal import CheckFailed, Terminal, table
+from fxfuse.cli.terminal import CheckFailed, Terminal
 from fxfuse.cli.trial import baseline_of, errors_table, optimised_twin, twin
 from fxfuse.inspection.timing import Timing, time_interleaved
 from fxfuse.options import Options
-from fxfuse.reports.text import counted
+from fxfuse.reports.text import counted, table
 from fxfuse.runtime.accuracy import tensors_in
 from fxfuse.runtime.schedules import launches
 

@@ -13,14 +13,14 @@ from fxfuse.cli.factory import names_factory
 from fxfuse.cli.flags import Request
 from fxfuse.cli.ranks import described, plan_costs
 from fxfuse.cli.subject import META, load_subject, traced
-from fxfuse.cli.terminal import CheckFailed, Terminal, table
+from fxfuse.cli.terminal import CheckFailed, Terminal
 from fxfuse.inspection.coverage import coverage, is_under, selected
 from fxfuse.inspection.launches import Launches, by_layer
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import RULES, Options
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.report import Report
-from fxfuse.reports.text import counted, folded_paths, printable
+from fxfuse.reports.text import counted, folded_paths, printable, table
 
 
 def show_fusions(

@@ -13,7 +13,7 @@ from rich.table import Table
 from fxfuse.cli.files import write
 from fxfuse.cli.flags import Request, check_choice
 from fxfuse.cli.subject import META, load_subject, traced
-from fxfuse.cli.terminal import Terminal, table
+from fxfuse.cli.terminal import Terminal
 from fxfuse.codegen.kernel import Call, Spec
 from fxfuse.codegen.tiles import Sizes, Tile
 from fxfuse.frontend import abilities
@@ -22,7 +22,7 @@ from fxfuse.inspection.standalone import as_script
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import Options, has_triton
 from fxfuse.passes.history import OpCall
-from fxfuse.reports.text import counted, folded_paths, printable
+from fxfuse.reports.text import counted, folded_paths, printable, table
 from fxfuse.runtime.offline import SHARED_BYTES, Compiled, compile_launch
 
 

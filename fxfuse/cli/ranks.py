@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from rich.console import RenderableType
 
 from fxfuse.cli.subject import Subject
-from fxfuse.cli.terminal import Terminal, table
+from fxfuse.cli.terminal import Terminal
 from fxfuse.integrations.errors import BadInput
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.report import Report
-from fxfuse.reports.text import counted, folded_paths, printable, unnumbered
+from fxfuse.reports.text import counted, folded_paths, printable, table, unnumbered
 from fxfuse.sharding.plan import Block
 from fxfuse.sharding.planner import make_plan
 

@@ -14,7 +14,6 @@ from typing import Any, TextIO
 
 import typer
 from rich.console import Console, RenderableType
-from rich.table import Table
 
 from fxfuse.integrations.errors import BadInput
 from fxfuse.reports.remarks import Remark
@@ -89,14 +88,6 @@ class Terminal:
             yield
         finally:
             timer.cancel()
-
-
-def table(*titles: str, numbers: tuple[str, ...] = ()) -> Table:
-    """Returns an empty table in the style of `Report`. The columns named in `numbers` align on the right."""
-    made = Table(box=None, pad_edge=False)
-    for title in titles:
-        made.add_column(title, overflow="fold", justify="right" if title in numbers else "left")
-    return made
 
 
 @contextlib.contextmanager

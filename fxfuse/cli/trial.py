@@ -13,10 +13,10 @@ from rich.text import Text
 
 from fxfuse.api import optimize
 from fxfuse.cli.subject import Subject
-from fxfuse.cli.terminal import Terminal, table
+from fxfuse.cli.terminal import Terminal
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.options import Options
-from fxfuse.reports.text import escaped, printable
+from fxfuse.reports.text import escaped, printable, table
 from fxfuse.runtime.accuracy import Comparison, compare, in_fp32, tensors_in
 
 

@@ -14,14 +14,14 @@ from rich.text import Text
 from fxfuse.api import report
 from fxfuse.cli.flags import Request
 from fxfuse.cli.subject import Subject, load_subject, pick_device
-from fxfuse.cli.terminal import CheckFailed, Terminal, table
+from fxfuse.cli.terminal import CheckFailed, Terminal
 from fxfuse.cli.trial import baseline_of, call, errors_table, optimised_twin, verdict_cells
 from fxfuse.frontend import abilities
 from fxfuse.frontend.analysis import analyse
 from fxfuse.inspection.audit import Audit, Finding, KernelRaised
 from fxfuse.options import Options
 from fxfuse.passes.history import Rewrite
-from fxfuse.reports.text import at_source, counted, escaped, folded_paths, printable, unnumbered
+from fxfuse.reports.text import at_source, counted, escaped, folded_paths, printable, table, unnumbered
 from fxfuse.runtime.accuracy import Comparison
 from fxfuse.runtime.schedules import Launch, launches
 

@@ -23,7 +23,7 @@ _REASONS = {
     "generic_jump": "Python branches on the value of a tensor",
     "step_unsupported": "Dynamo cannot trace this statement",
 }
-_NOT_THE_MODELS = tuple(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, os.path.dirname(__file__)))
+LIBRARY_FOLDERS = tuple(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, os.path.dirname(__file__)))
 _NEVER_FUSED = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -68,5 +68,5 @@ def _graph_break(reason: str, stack: Sequence[Any]) -> GraphBreak:
 
 
 def _source(stack: Sequence[Any]) -> str:
-    own = [f"{frame.filename}:{frame.lineno}" for frame in stack if not frame.filename.startswith(_NOT_THE_MODELS)]
+    own = [f"{frame.filename}:{frame.lineno}" for frame in stack if not frame.filename.startswith(LIBRARY_FOLDERS)]
     return own[-1] if own else ""

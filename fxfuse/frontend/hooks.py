@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxfuse.private import frames
+from fxfuse.private import child_table, frames
 
 
 class HookSnapshot:
@@ -19,7 +19,7 @@ class HookSnapshot:
     def __init__(self, model: torch.nn.Module) -> None:
         named = list(model.named_modules(remove_duplicate=False))
         # A submodule that is swapped in may bring hooks along, so each module's table of children is checked too.
-        self._tree = tree = [table for _, module in named if (table := frames.children_table(module))]
+        self._tree = tree = [table for _, module in named if (table := child_table(module))]
         self._versions = list(map(frames.version_of, tree))
         # The tables are dropped when a submodule is freed, or they would keep its children's weights alive.
         self._releases = [weakref.ref(module, lambda _: tree.clear()) for _, module in named]

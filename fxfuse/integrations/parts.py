@@ -31,5 +31,10 @@ def is_stock(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("transformers.")
 
 
+def is_custom(module: torch.nn.Module) -> bool:
+    """Returns whether the `forward` of the module's class is defined outside transformers, torch and PEFT."""
+    return not type(module).forward.__module__.startswith(("transformers.", "torch.", "peft."))
+
+
 def _gets_features(kind: type, name: str) -> bool:
     return bool(_FEATURES.fullmatch(name)) and inspect.isfunction(inspect.getattr_static(kind, name))

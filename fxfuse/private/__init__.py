@@ -84,6 +84,10 @@ def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: t
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, **layout)
 
 
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def state_dict_hooks(module: torch.nn.Module) -> Any:
     return module._state_dict_hooks
 

@@ -113,10 +113,6 @@ def is_persistent(module: Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def child_table(module: Module) -> dict[str, Any]:
-    return module._modules
-
-
 def has_forward_hooks(module: Module) -> bool:
     return len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
 

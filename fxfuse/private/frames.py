@@ -307,7 +307,3 @@ def hook_tables(module: torch.nn.Module) -> dict[str, dict[int, Any]]:
 
 def global_hook_tables() -> dict[str, dict[int, Any]]:
     return {name: getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOK_TABLES}
-
-
-def children_table(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules

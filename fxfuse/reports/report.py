@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fxfuse.reports.remarks import Choice, GraphBreak, Remark
-from fxfuse.reports.text import as_text, at_source, counted, escaped, folded_paths, printable, unnumbered
+from fxfuse.reports.text import as_text, at_source, counted, escaped, folded_paths, printable, table, unnumbered
 
 _STYLES = {"fused": "green", "missed": "yellow", "declined": "yellow", "failed": "red"}
 
@@ -49,13 +49,11 @@ class Report:
 
     def _choice_table(self) -> Table:
         timed = any(choice.milliseconds for choice in self.choices)
-        table = Table(box=None, pad_edge=False)
-        for title in ("kernel", "bucket", "schedule", "origin", *["microseconds"] * timed):
-            table.add_column(title, overflow="fold")
+        made = table("kernel", "bucket", "schedule", "origin", *["microseconds"] * timed)
         for choice in self.choices:
             cells = (choice.kernel, choice.bucket, choice.schedule, choice.origin, *[choice.times] * timed)
-            table.add_row(*map(printable, cells))
-        return table
+            made.add_row(*map(printable, cells))
+        return made
 
     def __str__(self) -> str:
         return as_text(self, width=140)
@@ -79,13 +77,11 @@ def _folded(remarks: Iterable[Remark]) -> list[tuple[Remark, int]]:
 
 
 def _fusion_table(counts: Mapping[Remark, int]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for title in ("kind", "rule", "module", "count", "reason"):
-        table.add_column(title, overflow="fold", justify="right" if title == "count" else "left")
+    made = table("kind", "rule", "module", "count", "reason", numbers=("count",))
     for remark, count in counts.items():
         kind = Text(remark.kind, _STYLES[remark.kind])
-        table.add_row(kind, remark.rule, printable(remark.module), str(count), printable(remark.reason))
-    return table
+        made.add_row(kind, remark.rule, printable(remark.module), str(count), printable(remark.reason))
+    return made
 
 
 def _unfused_line(remark: Remark, count: int) -> Text:

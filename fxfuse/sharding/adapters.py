@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from fxfuse.compat import picklable
-from fxfuse.private.distributed import child_table
+from fxfuse.private import child_table
 from fxfuse.sharding.coordination import sync_rng
 from fxfuse.sharding.forwards import SplitLinear, split_forward
 from fxfuse.sharding.install import keep_split, split_linear, surround

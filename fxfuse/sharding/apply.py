@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fxfuse.integrations.parts import is_custom
 from fxfuse.reports.report import Report
 from fxfuse.sharding.adapters import adopt_earlier
 from fxfuse.sharding.coordination import all_or_none, gather_objects, sync_rng
 from fxfuse.sharding.install import install, keep_split
-from fxfuse.sharding.misuse import check_calls, checks_for, is_custom
+from fxfuse.sharding.misuse import check_calls, checks_for
 from fxfuse.sharding.patches import patch_libraries
-from fxfuse.sharding.plan import joined
+from fxfuse.sharding.plan import joined, owner_of
 from fxfuse.sharding.planner import make_plan
 from fxfuse.sharding.rounding import part_of, peaks, summed_axis
 from fxfuse.sharding.state import Ranks, mark, shard_of
@@ -60,13 +61,12 @@ def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, An
     splits = {id(tensors[name]): split for name, split in plan.splits.items()}
     for name, tensor in tensors.items():
         if split := splits.get(id(tensor)):
-            path, _, own = name.rpartition(".")
-            keep_split(model.get_submodule(path), own, split, ranks)
+            keep_split(*owner_of(model, name), split, ranks)
     for name, part in parts.items():
         tensor = tensors[name]
         if is_freed(tensor):
-            path, _, own = name.rpartition(".")
-            model.get_submodule(path).register_parameter(own, torch.nn.Parameter(part, requires_grad=False))
+            module, attribute = owner_of(model, name)
+            module.register_parameter(attribute, torch.nn.Parameter(part, requires_grad=False))
             continue
         if name in noted:
             note_peaks(tensor, *noted[name])

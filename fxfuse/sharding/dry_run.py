@@ -17,7 +17,7 @@ from fxfuse.sharding.flow import Flow, local_shape
 from fxfuse.sharding.forwards import cut_arguments, set_attribute
 from fxfuse.sharding.linears import product
 from fxfuse.sharding.literals import Resizing
-from fxfuse.sharding.plan import Plan
+from fxfuse.sharding.plan import Plan, owner_of
 from fxfuse.sharding.rules import EXPANSIONS, FILLS, REPEATS, RESHAPES, read_by, shape
 from fxfuse.sharding.trace import ScenarioFailed, run_scenarios
 from fxfuse.sharding.tracing import Call, Recorder, stored, tensor_arguments
@@ -88,8 +88,7 @@ class DryRun:
                     continue
                 # A copy with real values shares its parameters with the model, so they are replaced and not changed.
                 part = smaller[id(tensor)] = part if isinstance(part, Parameter) else Parameter(part, False)
-                path, _, own = str(name).rpartition(".")
-                setattr(model.get_submodule(path), own, part)
+                setattr(*owner_of(model, str(name)), part)
             for (path, names), value in plan.attributes.items():
                 set_attribute(model.get_submodule(path), names, value)
 

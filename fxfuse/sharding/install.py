@@ -12,7 +12,7 @@ from fxfuse.compat import picklable
 from fxfuse.frontend.optimized import OptimizedForward
 from fxfuse.sharding.forwards import Scope, SplitLinear, Surrounded, set_attribute
 from fxfuse.sharding.misuse import check_is_own_part
-from fxfuse.sharding.plan import Plan, Split
+from fxfuse.sharding.plan import Plan, Split, owner_of
 from fxfuse.sharding.state import Ranks, mark, shard_of
 
 # Where torch's and transformers' linears keep their sizes, for adapters and for `repr`.
@@ -29,12 +29,11 @@ def install(model: Module, plan: Plan, ranks: Ranks) -> None:
         scope = None if projection.scope is None else scopes[projection.scope]
         split_linear(SplitLinear(model.get_submodule(path), path, projection, ranks.group, scope))
     for path, around in plan.surroundings.items():
-        owners = [(name.rpartition("."), plan.splits.get(name)) for name in around.summed]
         surround(
             model.get_submodule(path),
             ranks,
             cuts=around.cuts,
-            summed=[(model.get_submodule(owner), name, split) for (owner, _, name), split in owners],
+            summed=[(*owner_of(model, name), plan.splits.get(name)) for name in around.summed],
             sizes=around.sizes,
             scope=scopes[path] if around.is_scope else None,
             watched=[model.get_submodule(each) for each in around.watched],

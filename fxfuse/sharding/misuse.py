@@ -22,7 +22,7 @@ from torch import Tensor, optim
 from torch.nn import Module
 
 from fxfuse.compat import picklable
-from fxfuse.integrations.parts import is_stock
+from fxfuse.integrations.parts import is_custom, is_stock
 from fxfuse.private import forward_hooks
 from fxfuse.private.distributed import collective_count, group_named, has_forward_hooks
 from fxfuse.sharding.coordination import exchange_first, rng_states
@@ -32,7 +32,6 @@ from fxfuse.sharding.state import Ranks, find_shards, ranks_of
 from fxfuse.sharding.tracing import tensor_arguments
 
 CHECKS = "_fxfuse_checks"
-_LIBRARIES = ("transformers.", "torch.", "peft.")
 _ELEMENTWISE = (
     *(optim.SGD, optim.ASGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam),  # AdamW is an Adam
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop),
@@ -65,10 +64,6 @@ def checks_for(model: Module, inner: Sequence[str], args: Sequence[Any], kwargs:
     ]
     arguments = _flags(model, args, kwargs) if is_custom(model) and (args or kwargs) else None
     return CallChecks({path: model.get_submodule(path) for path in inner}, arguments, attributes)
-
-
-def is_custom(module: Module) -> bool:
-    return not type(module).forward.__module__.startswith(_LIBRARIES)
 
 
 def check_calls(model: Module, checks: CallChecks) -> None:

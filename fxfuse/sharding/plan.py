@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from fxfuse.compat import picklable
 from fxfuse.reports.remarks import Remark
@@ -24,11 +24,6 @@ class Split:
     shape: tuple[int, ...]
     axis: int
     runs: tuple[Runs, ...]
-
-    @classmethod
-    def evenly(cls, shape: Sequence[int], axis: int, ranks: int) -> Split:
-        step = shape[axis] // ranks
-        return cls(tuple(shape), axis, tuple(((rank * step, (rank + 1) * step),) for rank in range(ranks)))
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -144,3 +139,9 @@ class Plan:
 
 def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def owner_of(model: Module, name: str) -> tuple[Module, str]:
+    """Returns the submodule that holds the tensor `name`, and the tensor's attribute name there."""
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute

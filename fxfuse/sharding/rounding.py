@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fxfuse.sharding.forwards import split_forward
-from fxfuse.sharding.plan import Projection, Split
+from fxfuse.sharding.plan import Projection, Split, owner_of
 from fxfuse.weights.quantised import Quantised
 
 
@@ -18,8 +18,8 @@ def summed_axis(projection: Projection | None, name: str) -> int | None:
 
 
 def summed_axis_in(model: Module, name: str) -> int | None:
-    path, _, own = name.rpartition(".")
-    forward = split_forward(model.get_submodule(path))
+    module, own = owner_of(model, name)
+    forward = split_forward(module)
     return summed_axis(forward.projection if forward else None, own)
 
 

@@ -15,7 +15,7 @@ from torch.nn import Module
 from fxfuse.compat import picklable
 from fxfuse.private.distributed import buffer_table, is_persistent, parameter_table
 from fxfuse.reports.remarks import Remark
-from fxfuse.sharding.plan import Split, joined
+from fxfuse.sharding.plan import Split, joined, owner_of
 
 _MARK = "_fxfuse_shard"
 _shards: weakref.WeakSet[Shard] = weakref.WeakSet()  # of all models in this process
@@ -105,8 +105,8 @@ def identity(tensor: Tensor) -> Hashable:
 
 
 def split_of(model: Module, name: str) -> Split | None:
-    path, _, own = name.rpartition(".")
-    shard = shard_of(model.get_submodule(path))
+    module, own = owner_of(model, name)
+    shard = shard_of(module)
     return shard.splits.get(own) if shard else None
 
 

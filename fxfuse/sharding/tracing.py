@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ from torch.fx.node import map_aggregate
 from torch.nn import Module
 
 from fxfuse import private
+from fxfuse.frontend.breaks import LIBRARY_FOLDERS
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, value
 from fxfuse.private.distributed import TorchDispatchMode, run_op
@@ -29,7 +29,6 @@ from fxfuse.sharding.linears import form_of, product
 from fxfuse.sharding.plan import Form, Place, joined
 
 _SLICINGS = (aten.slice, aten.narrow, aten.chunk, aten.split, aten.split_with_sizes, aten.tensor_split)
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 
 
 @dataclass(eq=False)
@@ -221,6 +220,6 @@ def _storage(tensor: Tensor) -> Hashable:
 
 def _source() -> str:
     frame: Any = sys._getframe(2)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame is not None and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

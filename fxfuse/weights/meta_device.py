@@ -14,8 +14,7 @@ from fxfuse.private.distributed import remove_pre_hook
 
 def first_unloaded(model: Module) -> str | None:
     """Returns the name of the first meta parameter, or None. accelerate's offloaded models count as loaded."""
-    named = list(model.named_modules())
-    if any(hasattr(module, "_hf_hook") for _, module in named):
+    if any(hasattr(module, "_hf_hook") for module in model.modules()):
         return None
     return next((name for name, parameter in model.named_parameters() if parameter.is_meta), None)
 

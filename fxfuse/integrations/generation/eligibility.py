@@ -14,14 +14,13 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from fxfuse import private
 from fxfuse.integrations.generation.request import Request
-from fxfuse.integrations.parts import is_stock
+from fxfuse.integrations.parts import is_custom, is_stock
 
 _SETTINGS = (
     *("cache_implementation", "prefill_chunk_size", "compile_config", "is_assistant"),
     *("return_dict_in_generate", "output_attentions", "output_hidden_states"),
 )
 _INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
-_LIBRARIES = ("transformers.", "torch.", "peft.", "fxfuse.")
 # The fast loop reimplements these methods of `GenerationMixin`, so a model must not override them.
 _STEPS = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
@@ -77,7 +76,7 @@ def obstacles_in_model(model: Any, request: Request) -> Iterator[str]:
         attributes = vars(module)
         if attributes["training"]:
             yield "the model is in training mode"
-        if module is not model and (_own_forward(module) or not type(module).forward.__module__.startswith(_LIBRARIES)):
+        if module is not model and (_own_forward(module) or (is_custom(module) and not _is_ours(type(module).forward))):
             yield f"a {type(module).__name__} has its own forward, which could see the cache or count the steps"
         # A dynamic rotary embedding remembers the longest position, and the fast loop makes extra calls.
         if "dynamic" in str(attributes.get("rope_type", "")):
