@@ -21,7 +21,7 @@ import torch
 import transformers
 
 import fxfuse
-from fxfuse import private
+from fxfuse.private import dynamo
 from testbed import models
 from testbed.checks import require
 
@@ -78,7 +78,7 @@ def measure(call: str, layers: int = 32, rounds: int = 200, calls: int = 20) -> 
     }
     runs = {name: functools.partial(each, **_inputs(model, call)) for name, each in contenders.items()}
     # As inputs, floats would cost the dynamic rival a tensor each in every call.
-    with mock.patch.object(private, "inductor", stub), torch._dynamo.config.patch(specialize_float=True):
+    with mock.patch.object(dynamo, "inductor", stub), torch._dynamo.config.patch(specialize_float=True):
         for run in runs.values():
             run()
     best = dict.fromkeys(runs, float("inf"))

@@ -25,7 +25,7 @@ from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.passes.precision import excluded_by
-from fxfuse.private import tracing
+from fxfuse.private import dynamo, tracing
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.report import Report
 from fxfuse.sharding import apply, state
@@ -223,7 +223,7 @@ def _check_module(model: object) -> None:
 
 def _check_model(model: torch.nn.Module) -> None:
     _check_module(model)
-    if isinstance(model, torch.jit.ScriptModule) or private.is_compiled_wrapper(model):
+    if isinstance(model, torch.jit.ScriptModule) or dynamo.is_compiled_wrapper(model):
         raise TypeError("expected a plain torch.nn.Module; pass the model as it was before torch.compile or torch.jit")
 
 

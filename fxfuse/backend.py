@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxfuse import private
 from fxfuse.frontend import abilities
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Compiler, check_precision
 from fxfuse.options import Options
+from fxfuse.private import dynamo
 
 
 def backend(
@@ -22,9 +22,9 @@ def backend(
     parsed, _ = abilities.usable(Options.parse({"cuda_graphs": False, **(options or {})}))
     if parsed is None:
         return gm.forward
-    settings = private.inductor_settings(mode) if parsed.compiler == "inductor" else {}
+    settings = dynamo.inductor_settings(mode) if parsed.compiler == "inductor" else {}
     check_precision(parsed, example_inputs, has_model=False)
-    private.add_skipped_guards(gm, example_inputs)
+    dynamo.add_skipped_guards(gm, example_inputs)
     compiler = Compiler(
         replace(parsed, cuda_graphs=False) if settings.get("triton.cudagraphs") else parsed, CompileLog(), settings
     )

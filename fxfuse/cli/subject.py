@@ -26,6 +26,7 @@ from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
 from fxfuse.integrations.library import is_transformers_model, no_bars_in_a_pipe
 from fxfuse.ir.expr import dtype_name
 from fxfuse.options import Options
+from fxfuse.private import dynamo
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import counted
 
@@ -162,7 +163,7 @@ def _from_factory(request: Request, device: torch.device, dtype: torch.dtype | N
     model: Any
     model, inputs = call_factory(request.model)
     kind = type(model).__name__
-    if isinstance(model, torch.jit.ScriptModule) or private.is_compiled_wrapper(model):
+    if isinstance(model, torch.jit.ScriptModule) or dynamo.is_compiled_wrapper(model):
         raise BadInput(f"{request.model} returned a compiled model", "Return it as it was before compiling.")
     if inputs is None and not is_transformers_model(model):
         raise BadInput(f"{request.model} returned a {kind} without inputs", "Return (model, args) or (model, kwargs).")

@@ -19,7 +19,7 @@ from fxfuse.frontend.optimized import OptimizedForward
 from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.passes.history import History
-from fxfuse.private import frames
+from fxfuse.private import dynamo, frames
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import counted, summary
 from fxfuse.runtime.accuracy import tensors_in
@@ -74,7 +74,7 @@ def analyse(
                 history.inputs[node.name] = names.get(id(example)) or original.name.removeprefix("l_").strip("_")
             found.histories.append(history)
             graph = runner(history) if runner else graph
-        if runner is None and private.is_whole_frame(gm, entry.__code__):
+        if runner is None and dynamo.is_whole_frame(gm, entry.__code__):
             captured.update(map(id, example_inputs))
             return _finish
 

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxfuse import private
 from fxfuse.frontend.compile_log import CompileLog
-from fxfuse.private import checkpoints
+from fxfuse.private import checkpoints, dynamo
 from fxfuse.reports.remarks import GraphBreak, Remark
 
 _UNCAPTURED = "no captured graph holds it: it runs between graph breaks, or not at all"
@@ -36,7 +35,7 @@ class BreakRecorder:
     def recording(self) -> Iterator[None]:
         with checkpoints.breaks_inside() as stacks:
             try:
-                with private.graph_breaks() as found:
+                with dynamo.graph_breaks() as found:
                     yield
             finally:
                 # DDPOptimizer records its cuts as breaks.

@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxfuse import private
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.options import Options
 from fxfuse.passes.buckets import cut_into_buckets
 from fxfuse.passes.capture import are_apart, rewrite_graph
 from fxfuse.passes.checkpoints import run_eagerly
 from fxfuse.passes.intermediates import watch_intermediates
-from fxfuse.private import ddp, frames
+from fxfuse.private import ddp, dynamo, frames
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import summary
 from fxfuse.runtime.cuda_graphs.replayer import with_cuda_graphs
@@ -45,25 +44,25 @@ class Compiler:
             added = [node.meta["val"] for node in fused.graph.find_nodes(op="placeholder")]
             inputs = [each for place, each in enumerate(example_inputs) if place not in extra_inputs.dropped]
             inputs += added[len(inputs) :]
-        if self.options.precision and self.entry and not private.is_whole_frame(gm, self.entry):
+        if self.options.precision and self.entry and not dynamo.is_whole_frame(gm, self.entry):
             # Without identity guards, all layers would share this graph, and so its choice of weights to quantise.
             for node, given in zip(gm.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
                 if isinstance(given, torch.nn.Parameter):
-                    private.guard_identity(node)
+                    dynamo.guard_identity(node)
         # A CUDA graph replay would overwrite the tensors that the last call saved for its backward pass.
         options = replace(self.options, cuda_graphs=False) if outcome.trains else self.options
         replayed = with_cuda_graphs(gm, fused, options, self.log.note, self.entry)
         cut, pieces = fused, 1
-        if buckets and private.needs_gradients(gm):
+        if buckets and dynamo.needs_gradients(gm):
             cut, pieces = cut_into_buckets(fused, inputs, *buckets)
-        if self.options.compiler == "eager" or private.trains_dtensors(gm):
+        if self.options.compiler == "eager" or dynamo.trains_dtensors(gm):
             compiled = run_eagerly(cut)
         else:
-            inductor = functools.partial(private.inductor, settings=self.inductor_settings)
+            inductor = functools.partial(dynamo.inductor, settings=self.inductor_settings)
             try:
                 compiled = ddp.compile_pieces(cut, inputs, inductor) if pieces > 1 else inductor(fused, inputs)
             except Exception as error:
-                if self.options.strict or private.is_dynamo_signal(error):
+                if self.options.strict or dynamo.is_dynamo_signal(error):
                     raise
                 failure = Remark("failed", "graph", "", "", f"Inductor raised {summary(error)}")
                 compiled, outcome.remarks, outcome.uses = run_eagerly(gm), [failure], []
@@ -73,7 +72,7 @@ class Compiler:
         # The graph is logged last, because Dynamo may abandon it and restart in any step above.
         self.log.add_graph(outcome.remarks, outcome.uses, pieces)
         compiled = self.log.with_decision_log(compiled)
-        if private.needs_gradients(gm):
+        if dynamo.needs_gradients(gm):
             compiled = watch_intermediates(gm, compiled)
         if not outcome.uses:
             return self._with_fallback(compiled, gm, kept_apart=())

@@ -16,14 +16,13 @@ from typing import Any, cast
 import torch
 from torch.fx import GraphModule
 
-from fxfuse import private
 from fxfuse.frontend import images
 from fxfuse.frontend.breaks import BreakRecorder, own_weights, uncaptured
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Compiler
 from fxfuse.frontend.hooks import HookSnapshot
 from fxfuse.options import Options
-from fxfuse.private import ddp, frames
+from fxfuse.private import ddp, dynamo, frames
 from fxfuse.private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
 from fxfuse.reports.remarks import Kind, Remark
 from fxfuse.reports.text import summary
@@ -97,7 +96,7 @@ class _Compiler(Compiler):
                 own.captured.update(map(id, inputs))
             return compiled(*inputs)
 
-        return compiled if self.entry and private.is_whole_frame(gm, self.entry) else run
+        return compiled if self.entry and dynamo.is_whole_frame(gm, self.entry) else run
 
 
 class Dispatcher:

@@ -17,7 +17,7 @@ from fxfuse.passes.opaque import vmaps_hidden, writes_inside_vmap
 from fxfuse.passes.pipeline import Outcome, fuse
 from fxfuse.passes.standalone import Standalone, UnlikeExampleError
 from fxfuse.patterns.nodes import aten, is_op
-from fxfuse.private import tracing
+from fxfuse.private import dynamo, tracing
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import summary
 from fxfuse.weights.extra_inputs import ExtraInputs
@@ -35,8 +35,8 @@ def rewrite_graph(
     keeps_history: bool = False,
 ) -> tuple[GraphModule, Outcome]:
     """`gm` itself is never changed. Dynamo's guards tie a `guarded` graph to the grad mode of its trace."""
-    from_dynamo = private.is_from_dynamo(gm)
-    trains = from_dynamo and private.needs_gradients(gm)
+    from_dynamo = dynamo.is_from_dynamo(gm)
+    trains = from_dynamo and dynamo.needs_gradients(gm)
     grad_mode = torch.is_grad_enabled() if trains else None if guarded else True
     # A freed weight is a tensor subclass too, but one that the passes take apart.
     leaves = private.tree_leaves(list(inputs))
@@ -70,12 +70,12 @@ def rewrite_graph(
             outcome.extra_inputs = ExtraInputs()
         if from_dynamo and any(use.op.policy.differentiable for use in outcome.uses):  # it defines its parts as traced
             with traced.graph.inserting_before(traced.graph.output_node()):
-                traced.graph.call_function(private.bypass_autograd_cache)
+                traced.graph.call_function(dynamo.bypass_autograd_cache)
             traced.recompile()
         outcome.kept_apart = apart if outcome.uses else []
         return (finish() if outcome.uses else gm), outcome
     except Exception as error:
-        if options.strict or private.is_dynamo_signal(error):
+        if options.strict or dynamo.is_dynamo_signal(error):
             raise
         return gm, Outcome([Remark("failed", "graph", "", "", summary(error))])
 

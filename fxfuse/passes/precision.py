@@ -35,6 +35,7 @@ from fxfuse.patterns.nodes import (
 )
 from fxfuse.patterns.origin import module_of
 from fxfuse.patterns.projections import Linear
+from fxfuse.private import dynamo
 from fxfuse.weights.extra_inputs import ExtraInputs
 from fxfuse.weights.quantised import FORMATS, Quantised, why_no_fp8
 from fxfuse.weights.state import WeightState
@@ -198,7 +199,7 @@ class Precision:
             node.meta.update(
                 val=torch.empty(sizes, dtype=held, device=value(like).device), is_parameter=name != "amaxes"
             )
-        private.mark_added_input(node)
+        dynamo.mark_added_input(node)
         return node
 
 

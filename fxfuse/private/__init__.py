@@ -7,15 +7,13 @@ imports, and `frontend/abilities.py` falls back.
 from __future__ import annotations
 
 import contextlib
-import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from fxfuse.private import batching, dtensors
 from fxfuse.private.names import find
 
 tree_flatten, tree_unflatten = find("torch.utils._pytree.tree_flatten"), find("torch.utils._pytree.tree_unflatten")
@@ -140,107 +138,6 @@ def without_gradients(graph: torch.fx.Graph, enabled: bool) -> Iterator[Node]:
 
 def new_fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True)
-
-
-# Dynamo
-
-
-def is_from_dynamo(gm: GraphModule) -> bool:
-    return any(
-        "grapharg" in node.meta or hasattr(node, "_dynamo_source") for node in gm.graph.find_nodes(op="placeholder")
-    ) and all("example_value" in node.meta for node in gm.graph.find_nodes(op="placeholder"))
-
-
-def is_whole_frame(gm: GraphModule, code: types.CodeType) -> bool:
-    """Returns whether `gm` covers the whole function with this `code`. Call it only from a Dynamo backend."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    reason: Any = gm.compile_subgraph_reason
-    return InstructionTranslator.current_tx().f_code is code and not reason.graph_break
-
-
-@contextlib.contextmanager
-def graph_breaks() -> Iterator[list[tuple[str, Sequence[Any]]]]:
-    """Yields a list that, after the block, holds the reason and the user's stack for each graph break inside it."""
-    found: list[tuple[str, Sequence[Any]]] = []
-    recorded = torch._dynamo.utils.graph_break_reasons
-    start = len(recorded)
-    try:
-        yield found
-    finally:
-        found.extend((each.reason, each.user_stack) for each in recorded[start:])
-
-
-def needs_gradients(gm: GraphModule) -> bool:
-    enables = any(node.target is torch._C._set_grad_enabled and node.args[0] for node in gm.graph.nodes)
-    values = tree_leaves([node.meta.get("example_value") for node in gm.graph.nodes if node.op != "placeholder"])
-    return (torch.is_grad_enabled() or enables) and any(isinstance(v, Tensor) and v.requires_grad for v in values)
-
-
-def trains_dtensors(gm: GraphModule) -> bool:
-    """Returns whether `gm` needs gradients and uses DTensors. With dynamic sizes, AOTAutograd fails on such a graph."""
-    return any(map(dtensors.uses_dtensor, gm.graph.nodes)) and needs_gradients(gm)
-
-
-def inductor_settings(mode: str | None) -> dict[str, Any]:
-    return dict(torch._inductor.list_mode_options(mode or "default"))
-
-
-def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[str, Any]) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
-
-    return compile_fx(gm, list(example_inputs), batching.compile_graph, dict(settings))  # type: ignore[return-value]
-
-
-@torch.fx.has_side_effect
-def bypass_autograd_cache() -> None:
-    """Does nothing, but keeps a graph that calls it out of AOTAutograd's cache. Inductor's cache still serves it."""
-
-
-def is_dynamo_signal(error: BaseException) -> bool:
-    """Returns whether `error` is one that Dynamo uses for control flow, and so must not be caught."""
-    return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
-
-
-def is_under_fsdp(placeholder: Node) -> bool:
-    """Returns whether FSDP manages this input, and so frees and refills its storage around each call."""
-    source = getattr(placeholder, "_dynamo_source", None)
-    return source is not None and bool(source.guard_source.is_fsdp_module())
-
-
-def mark_added_input(placeholder: Node) -> None:
-    """Marks an input that we added to a Dynamo graph. A parameter is marked static, so CUDA graphs do not copy it."""
-    placeholder._dynamo_source = None  # type: ignore[attr-defined]
-    if placeholder.meta["is_parameter"]:
-        placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
-
-
-def guard_identity(placeholder: Node) -> None:
-    """Adds a guard on the identity of this input tensor. Call it only from a Dynamo backend."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-
-    install_guard(placeholder._dynamo_source.make_guard(GuardBuilder.ID_MATCH))  # type: ignore[attr-defined]
-
-
-def add_skipped_guards(gm: GraphModule, example_inputs: Sequence[Any]) -> None:
-    """Adds the guards that `torch.compile` skips: on new hooks, and in torch 2.11 on a parameter's new dtype."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource
-
-    if (context := torch._guards.TracingContext.try_get()) is None:
-        return
-    for guard in list(context.guards_context.dynamo_guards):
-        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
-            install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
-    for node, given in zip(gm.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
-        source = getattr(node, "_dynamo_source", None)
-        if source is not None and isinstance(given, torch.nn.Parameter) and torch.__version__ < "2.14":
-            # Dynamo skips a tensor's guard while its dict is unchanged, unless one of its attributes has a guard too.
-            install_guard(AttrSource(source, "requires_grad").make_guard(GuardBuilder.CONSTANT_MATCH))
-
-
-def is_compiled_wrapper(model: torch.nn.Module) -> bool:
-    return isinstance(model, find("torch._dynamo.OptimizedModule"))
 
 
 # CUDA graphs

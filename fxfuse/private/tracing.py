@@ -16,13 +16,12 @@ from fxfuse.private import (
     enable_python_dispatcher,
     enter_autocast,
     exit_autocast,
-    is_from_dynamo,
-    needs_gradients,
     no_saved_tensor_hooks,
     tree_flatten,
     tree_unflatten,
     version_of,
 )
+from fxfuse.private.dynamo import is_from_dynamo, needs_gradients
 from fxfuse.private.names import find
 
 TracingContext = find("torch._guards.TracingContext")

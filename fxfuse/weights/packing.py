@@ -20,7 +20,7 @@ from torch.nn import Parameter
 from fxfuse import private
 from fxfuse.codegen.kernel import Spec
 from fxfuse.patterns.nodes import aten, first_input, is_op, value
-from fxfuse.private import storage_of, storages
+from fxfuse.private import dynamo, storage_of, storages
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import summary
 
@@ -85,7 +85,7 @@ def _movable(fused: GraphModule, inputs: Sequence[Any], model: torch.nn.Module |
     return {
         node: tensor
         for node, tensor in given.items()
-        if _can_move(tensor) and owners[storage_of(tensor)] == 1 and not private.is_under_fsdp(node)
+        if _can_move(tensor) and owners[storage_of(tensor)] == 1 and not dynamo.is_under_fsdp(node)
     }
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from fxfuse import private
 from fxfuse.options import Options
+from fxfuse.private import dynamo
 from fxfuse.reports.remarks import Kind, Remark
 from fxfuse.reports.text import summary
 from fxfuse.runtime.cuda_graphs import cuda
@@ -47,7 +47,7 @@ def with_cuda_graphs(
         return lambda compiled: compiled
     kind: Kind = "declined"
     try:
-        is_whole = entry is not None and private.is_whole_frame(gm, entry)
+        is_whole = entry is not None and dynamo.is_whole_frame(gm, entry)
         outcome = plan(fused.graph, folds_constants=options.compiler == "inductor")
     except Exception as error:
         if options.strict:
