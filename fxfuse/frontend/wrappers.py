@@ -26,7 +26,8 @@ def slot_of(module: Module, name: str) -> str:
 def reaches(module: Module, is_wanted: Callable[[object], bool]) -> bool:
     """Returns whether the instance's `forward` is, or refers to, a wanted object. If not, it cannot call one."""
     own = vars(module)
-    waiting, seen = deque([own.get("forward")]), {id(module): module}
+    waiting = deque([own.get("forward")])
+    seen: dict[int, object] = {id(module): module}
     while waiting and len(seen) < _MAX_OBJECTS:
         if id(thing := waiting.popleft()) not in seen and not isinstance(thing, type | ModuleType | Tensor):
             if is_wanted(thing):
