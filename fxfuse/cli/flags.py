@@ -56,7 +56,6 @@ class Request:
 
     @property
     def dtype_name(self) -> str | None:
-        """The dtype's name as torch spells it, such as float16 for fp16."""
         return _SHORT_DTYPES.get(self.dtype or "", self.dtype)
 
 

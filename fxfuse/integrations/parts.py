@@ -11,10 +11,8 @@ _FEATURES = re.compile(r"get_\w+_features")
 
 
 def called_directly(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]:
-    """Maps each transformers model inside `model` to the names of its methods to compile.
-
-    `generate` calls an encoder by itself, and a wrapper such as PEFT's leaves `generate` to the model inside it.
-    """
+    """Maps each transformers model inside `model` to the names of its methods to compile."""
+    # `generate` calls an encoder by itself, and a wrapper such as PEFT's leaves `generate` to the model inside it.
     return {
         module: ["forward", *(name for name in dir(type(module)) if _gets_features(type(module), name))]
         for module in model.modules()

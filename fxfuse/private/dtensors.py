@@ -37,10 +37,8 @@ def writes_to_dtensor(graph: Graph) -> bool:
 
 
 def recorded(node: Node, values: Sequence[Any]) -> Any:
-    """Adds a DTensor op to the current trace as an opaque call, and returns plain tensors shaped like its results.
-
-    The op does not run, since DTensor keeps state between calls, such as the mask of a split embedding.
-    """
+    """Adds a DTensor op to the current trace as an opaque call, and returns plain tensors shaped like its results."""
+    # The op does not run, since DTensor keeps state between calls, such as the mask of a split embedding.
     target, arguments, sources = node.target, (node.args, node.kwargs), node.all_input_nodes
 
     def on_dtensors(*given: Any) -> Any:

@@ -22,6 +22,5 @@ empty_strided: Callable[..., torch.Tensor] = find(
 
 
 def attention_settings() -> tuple[bool, bool, bool]:
-    """Returns whether cuDNN's attention, flash attention and deterministic algorithms are each enabled."""
     cuda = torch.backends.cuda
     return cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), torch.are_deterministic_algorithms_enabled()

@@ -47,7 +47,6 @@ def exists(name: str) -> bool:
 
 
 def is_missing(*found: Any) -> bool:
-    """Returns whether `find` failed to find any of these."""
     return any(isinstance(each, _Missing) for each in found)
 
 

@@ -67,12 +67,10 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def summary(error: BaseException) -> str:
-    """Returns an exception's type and message on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def table(*titles: str, numbers: tuple[str, ...] = ()) -> Table:
-    """Returns an empty table with no borders. The columns named in `numbers` align on the right."""
     made = Table(box=None, pad_edge=False)
     for title in titles:
         made.add_column(title, overflow="fold", justify="right" if title in numbers else "left")

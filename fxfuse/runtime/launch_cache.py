@@ -25,10 +25,8 @@ from fxfuse.runtime.schedules import Launch, announce
 
 
 def key_for(tensors: Sequence[Tensor]) -> Hashable:
-    """Returns a key of all that a call's launches depend on, or None under autocast or if another device is current.
-
-    Triton compiles for the alignment of each pointer, and the storage offsets tell packed weights from others.
-    """
+    """Returns a key of all that a call's launches depend on, or None under autocast or if another device is current."""
+    # Triton compiles for the alignment of each pointer, and the storage offsets tell packed weights from others.
     if (index := tensors[0].get_device()) != launching.current_device() or torch.is_autocast_enabled():
         return None
     key: list[Any] = [index, launching.fp32_precision(), launching.attention_settings()]

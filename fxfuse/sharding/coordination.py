@@ -39,7 +39,6 @@ def barrier(ranks: Ranks) -> None:
 
 
 def gather_tensors(tensor: Tensor, ranks: Ranks) -> Tensor:
-    """All-gathers `tensor`, and returns the results stacked by rank."""
     own = tensor.to(ranks.device).contiguous()
     tensors = [torch.empty_like(own) for _ in range(ranks.size)]
     dist.all_gather(tensors, own, group=group_named(ranks.group))
@@ -92,7 +91,6 @@ def sync_rng(ranks: Ranks) -> None:
 
 
 def rng_states(ranks: Ranks) -> list[Tensor]:
-    """Returns the CPU's random state, followed by that of the rank's device if it has one."""
     if ranks.device_type == "cpu":
         return [torch.get_rng_state()]
     with _on_own_device(ranks):
@@ -100,10 +98,8 @@ def rng_states(ranks: Ranks) -> list[Tensor]:
 
 
 def all_arrive(ranks: Ranks, seconds: float) -> bool:
-    """Returns whether every rank calls this within `seconds`. All that call it get the same answer.
-
-    It goes through the group's store, because a collective that some rank never joins cannot be cancelled.
-    """
+    """Returns whether every rank calls this within `seconds`. All that call it get the same answer."""
+    # It goes through the group's store, because a collective that some rank never joins cannot be cancelled.
     store, deadline = store_of(ranks.group), time.monotonic() + seconds
     outcome = next(key for n in itertools.count() if not store.check([key := f"fxfuse/rendezvous/{n}"]))
     is_last = store.add(f"{outcome}/arrived", 1) == ranks.size

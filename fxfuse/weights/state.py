@@ -28,7 +28,6 @@ class WeightState:
         return None if self._model is None else self._model()
 
     def module_paths(self) -> dict[int, str]:
-        """Maps the id of each submodule to its path."""
         model = self.model
         return {} if model is None else {id(module): path for path, module in model.named_modules()}
 

@@ -117,10 +117,8 @@ class CachePool:
 
 
 def _probe(model: Any, request: Request) -> list[tuple[Tensor, Tensor]] | None:
-    """Runs the uncompiled model on one token, and returns each layer's keys and values, or None if that fails.
-
-    No config field gives their shapes for all models, and a cache that allocates itself costs one more compilation.
-    """
+    """Runs the uncompiled model on one token, and returns each layer's keys and values, or None if that fails."""
+    # No config field gives their shapes for all models, and a cache that allocates itself costs one more compilation.
     cache, token = _plain_cache(model.config, len(request.stock_cache.layers), length=2), request.input_ids[:1, -1:]
     mask = torch.arange(2, device=token.device)[None] == 0
     inputs = {"attention_mask": mask, "position_ids": torch.zeros_like(token), request.cache_name: cache}

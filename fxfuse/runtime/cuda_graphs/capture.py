@@ -43,10 +43,8 @@ def capture(
 
 
 def _begin(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
-    """Begins a capture on a copy of the generator's state, so that other threads can go on sampling.
-
-    torch 2.11 forbids other uses of that state during the capture, and for good if the capture fails.
-    """
+    """Begins a capture on a copy of the generator's state, so that other threads can go on sampling."""
+    # torch 2.11 forbids other uses of that state during the capture, and for good if the capture fails.
     generator = torch.cuda.default_generators[device.index]
     state = generator.graphsafe_get_state()
     generator.graphsafe_set_state(generator.clone_state())

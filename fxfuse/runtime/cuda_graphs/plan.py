@@ -43,10 +43,8 @@ class Plan:
         return self._evaluate(self.copied_bytes, args)
 
     def saves_time(self, args: Sequence[Any]) -> bool:
-        """Returns whether launching the kernels takes the host longer than their memory traffic takes the device.
-
-        Otherwise the launches hide behind the device's work, and a replay only adds its copies and holds memory.
-        """
+        """Returns whether launching the kernels takes the host longer than their memory traffic takes the device."""
+        # Otherwise the launches hide behind the device's work, and a replay only adds its copies and holds memory.
         moved = 2 * self._evaluate(self.work_bytes + self.copied_bytes, args)
         return moved / BYTES_PER_SECOND < self.launches * LAUNCH_SECONDS
 

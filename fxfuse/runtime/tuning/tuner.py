@@ -64,7 +64,6 @@ def expected(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def written_slots(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Returns copies of the KV cache slots that the call writes."""
     write = spec.cache_write(tensors)
     return [cache.index_select(-2, write.positions) for cache in write.caches] if write else []
 
