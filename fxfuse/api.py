@@ -25,7 +25,7 @@ from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.passes.precision import excluded_by
-from fxfuse.private import tracing
+from fxfuse.private import dynamo, tracing
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.report import Report
 from fxfuse.sharding import apply, state
@@ -55,19 +55,19 @@ def optimize(model: Model, **options: Any) -> Model:
     }
     for glob in (glob for glob in parsed.exclude if glob not in matched):
         warnings.warn(f"exclude={glob!r} names no module with weights, so it excludes nothing", stacklevel=2)
-    held = None if parsed.keep_weights else FORMATS[str(parsed.precision)]
-    freeing.unfree(model, but=held)
+    quant_dtype = None if parsed.keep_weights else FORMATS[str(parsed.precision)]
+    freeing.unfree(model, unless=quant_dtype)
     entries = {module: ["forward"] for module in (*_outermost(model), *filter(optimization_of, model.modules()))}
     entries |= parts.called_directly(model)
     entries |= {module: [] for module in entries if isinstance(module, DistributedDataParallel)}
-    _detach_all(model, keeps_packed=parsed.pack_weights and held is None)
+    _detach_all(model, keeps_packed=parsed.pack_weights and quant_dtype is None)
     for module, methods in entries.items():
         attach(module, optimization, methods)
         generation.install(module)
-    if held is not None:
+    if quant_dtype is not None:
         optimization.freeable = freeing.freeable(model)
         if not any(parameter.is_meta for parameter in model.parameters()):  # `load` quantises those as they arrive
-            freeing.free(model, weights_to_free(model), held)
+            freeing.free(model, weights_to_free(model), quant_dtype)
     return model
 
 
@@ -83,13 +83,13 @@ def restore(model: Model) -> Model:
 
 
 def is_optimized(model: torch.nn.Module) -> bool:
-    """False also if `forward` has been replaced since `optimize`, by something that does not call it."""
+    """Returns whether `model` is optimised, and its `forward` has not since been replaced by one that bypasses ours."""
     _check_module(model)
     return optimization_of(model) is not None and not any(map(is_bypassed, _outermost(model)))
 
 
 def report(model: torch.nn.Module) -> Report:
-    """What has been compiled for an optimised model so far."""
+    """Returns a report of what has been compiled for an optimised model so far."""
     _check_module(model)
     if abilities.why_not(abilities.FUSING):
         return Report(abilities.usable(Options())[1])
@@ -103,7 +103,7 @@ def report(model: torch.nn.Module) -> Report:
 def explain(
     model: torch.nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> Report:
-    """What `optimize` would fuse in `model(*args, **kwargs)` at inference. Runs no kernel and needs no GPU."""
+    """Reports what `optimize` would fuse in `model(*args, **kwargs)` at inference. Runs no kernel and needs no GPU."""
     _check_model(model)
     parsed, remarks = abilities.usable(Options.parse(options, to_run=False), to_run=False)
     if parsed is None:
@@ -114,7 +114,7 @@ def explain(
 
 
 def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> GraphModule:
-    """The pass alone, for a graph from Dynamo, `torch.export` or `symbolic_trace`.
+    """Fuses a graph from Dynamo, `torch.export` or `symbolic_trace`, and returns it without compiling it.
 
     `gm` is not changed, and the result reads its weights. If nothing fuses, the result is `gm` itself.
     """
@@ -139,12 +139,12 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
 
 
 def scaling_state(model: torch.nn.Module) -> dict[str, Any]:
-    """A copy of the amax histories of a model that is optimised with an `FP8Recipe`. `torch.save` can write it."""
+    """Returns a copy of the amax histories of a model optimised with an `FP8Recipe`. `torch.save` can write it."""
     return scaling.as_state(*_histories_and_shapes(model))
 
 
 def load_scaling_state(model: torch.nn.Module, state: Mapping[str, Any]) -> None:
-    """Replaces the model's amax histories with those from `scaling_state`, so that a run goes on as it would have."""
+    """Replaces the model's amax histories with those from `scaling_state`, so that training resumes exactly."""
     histories, shapes = _histories_and_shapes(model)
     scaling.load_state(histories, state, shapes)
 
@@ -177,7 +177,7 @@ def save(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def _histories_and_shapes(model: torch.nn.Module) -> tuple[scaling.Histories, scaling.Shapes]:
-    """Both go by the names in the outermost optimised model. A sharded parameter has the shape of the whole."""
+    """Returns the amax histories and the unsharded parameter shapes, by name in the outermost optimised model."""
     _check_module(model)
     optimization = optimization_of(model)
     if optimization is None or not isinstance(recipe := optimization.options.precision, FP8Recipe):
@@ -199,7 +199,7 @@ def _keywords(given: Any) -> dict[str, Any]:
 
 
 def _outermost(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """A container such as `ModuleList` is never called, so its children stand for it. So they do for DDP."""
+    """Yields `model`, and looks inside DDP and containers such as `ModuleList`, whose children are what runs."""
     yield model
     if type(model).forward is torch.nn.Module.forward or isinstance(model, DistributedDataParallel):
         for child in model.children():
@@ -208,7 +208,7 @@ def _outermost(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 def _detach_all(model: torch.nn.Module, *, keeps_packed: bool) -> None:
     optimized = {module: found for module in model.modules() if (found := optimization_of(module))}
-    for module, optimization in optimized.items():  # first, because this may run out of memory
+    for module, optimization in optimized.items():  # unpack first, because it may run out of memory
         if optimization.options.pack_weights and not keeps_packed:
             unpack(module)
     for module in optimized:
@@ -223,7 +223,7 @@ def _check_module(model: object) -> None:
 
 def _check_model(model: torch.nn.Module) -> None:
     _check_module(model)
-    if isinstance(model, torch.jit.ScriptModule) or private.is_compiled_wrapper(model):
+    if isinstance(model, torch.jit.ScriptModule) or dynamo.is_compiled_wrapper(model):
         raise TypeError("expected a plain torch.nn.Module; pass the model as it was before torch.compile or torch.jit")
 
 

@@ -8,23 +8,23 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxfuse import private
 from fxfuse.frontend import abilities
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Compiler, check_precision
 from fxfuse.options import Options
+from fxfuse.private import dynamo
 
 
 def backend(
     gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`options` are fxfuse's own. `mode` is one of torch.compile's, and goes to Inductor with its CUDA graphs."""
+    """Compiles one graph. `options` are fxfuse's. `mode` is torch.compile's, for Inductor and its CUDA graphs."""
     parsed, _ = abilities.usable(Options.parse({"cuda_graphs": False, **(options or {})}))
     if parsed is None:
         return gm.forward
-    settings = private.inductor_settings(mode) if parsed.compiler == "inductor" else {}
+    settings = dynamo.inductor_settings(mode) if parsed.compiler == "inductor" else {}
     check_precision(parsed, example_inputs, has_model=False)
-    private.add_skipped_guards(gm, example_inputs)
+    dynamo.add_skipped_guards(gm, example_inputs)
     compiler = Compiler(
         replace(parsed, cuda_graphs=False) if settings.get("triton.cudagraphs") else parsed, CompileLog(), settings
     )

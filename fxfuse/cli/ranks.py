@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from rich.console import RenderableType
 
 from fxfuse.cli.subject import Subject
-from fxfuse.cli.terminal import Terminal, table
+from fxfuse.cli.terminal import Terminal
 from fxfuse.integrations.errors import BadInput
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.report import Report
-from fxfuse.reports.text import counted, folded_paths, printable, unnumbered
+from fxfuse.reports.text import counted, folded_paths, printable, table, unnumbered
 from fxfuse.sharding.plan import Block
 from fxfuse.sharding.planner import make_plan
 
@@ -22,7 +22,7 @@ _UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 
 @dataclass(frozen=True)
 class Costs:
-    """Counts for one forward call, of a token that passes every block."""
+    """The memory and traffic of a sharding plan, for one forward call in which a token passes every block."""
 
     ranks: int
     blocks: list[Block]

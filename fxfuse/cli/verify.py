@@ -14,21 +14,21 @@ from rich.text import Text
 from fxfuse.api import report
 from fxfuse.cli.flags import Request
 from fxfuse.cli.subject import Subject, load_subject, pick_device
-from fxfuse.cli.terminal import CheckFailed, Terminal, table
+from fxfuse.cli.terminal import CheckFailed, Terminal
 from fxfuse.cli.trial import baseline_of, call, errors_table, optimised_twin, verdict_cells
 from fxfuse.frontend import abilities
 from fxfuse.frontend.analysis import analyse
 from fxfuse.inspection.audit import Audit, Finding, KernelRaised
 from fxfuse.options import Options
 from fxfuse.passes.history import Rewrite
-from fxfuse.reports.text import at_source, counted, escaped, folded_paths, printable, unnumbered
+from fxfuse.reports.text import at_source, counted, escaped, folded_paths, printable, table, unnumbered
 from fxfuse.runtime.accuracy import Comparison
 from fxfuse.runtime.schedules import Launch, launches
 
 
 def check_model(terminal: Terminal, request: Request, options: Options, device_name: str | None) -> None:
     device = pick_device(device_name)
-    abilities.usable(options)  # they are strict, so a moved name raises
+    abilities.usable(options)  # the options are strict, so a missing private name raises
     subject = load_subject(terminal, request, device)
     baseline = baseline_of(terminal, subject)
     findings = _audited(terminal, subject, options)
@@ -44,7 +44,7 @@ def check_model(terminal: Terminal, request: Request, options: Options, device_n
     model = optimised_twin(subject.model, options)
     with terminal.progress("Compiling and running the optimised model"), launches() as launched:
         comparisons = baseline.compare(call(model, subject))
-    terminal.paragraphs([], errors_table(_telling(comparisons)), _what_ran(launched, device))
+    terminal.paragraphs([], errors_table(_worst_per_output(comparisons)), _what_ran(launched, device))
     if failed := [one for one in comparisons if not one.passed]:
         isolators = "--compiler eager or --disable RULE" if options.compiler == "inductor" else "--disable RULE"
         raise CheckFailed(
@@ -52,7 +52,7 @@ def check_model(terminal: Terminal, request: Request, options: Options, device_n
             f"{isolators} may isolate the cause"
         )
     remarks = report(model).remarks
-    terminal.unseen(remarks)
+    terminal.note_unfused(remarks)
     if not any(remark.kind == "fused" for remark in remarks):
         raise CheckFailed("nothing was fused, so nothing was verified; `fxfuse inspect` lists what was declined")
     if options.kernels == "triton" and not launched:
@@ -63,17 +63,17 @@ def check_model(terminal: Terminal, request: Request, options: Options, device_n
 
 
 def _audited(terminal: Terminal, subject: Subject, options: Options) -> list[Finding]:
-    """On a GPU this also tunes, so that the whole model's run launches only the schedules that were chosen."""
+    """Checks each rewrite against its original. On a GPU this also tunes, so later runs launch only the winners."""
     findings: list[Finding] = []
     with terminal.progress("Checking each rewrite"), contextlib.suppress(KernelRaised):
         analyse(subject.model, subject.args, subject.kwargs, options, runner=lambda each: Audit(each, findings).run)
-    for _, reason in dict.fromkeys(each for finding in findings for each in finding.rewrite.use.op.setbacks):
+    for _, reason in dict.fromkeys(each for finding in findings for each in finding.rewrite.use.op.problems):
         terminal.notice(f"note: {reason}")
     return findings
 
 
 def _rewrites_table(findings: Sequence[Finding]) -> Table:
-    """Like layers share a row, which gives the worst of their errors."""
+    """Tabulates the findings. Identical layers share a row, which gives the worst of their errors."""
     alike: dict[tuple[str, str, bool], list[Finding]] = {}
     for finding in findings:
         host = finding.rewrite.remark
@@ -100,14 +100,14 @@ def _title(rewrite: Rewrite) -> str:
 
 
 def _rules(rewrite: Rewrite, options: Options) -> list[str]:
-    """Those that take the kernel away. What joined it, such as a norm, then gets one of its own."""
+    """Returns the rules to disable to remove this kernel. A step fused into it, such as a norm, then gets its own."""
     linears = {"projection", "mlp"}
     hosts = {each.rule for each in rewrite.use.remarks} & linears if rewrite.remark.rule in linears else set()
     return sorted({rewrite.remark.rule, *hosts, *options.disable})
 
 
-def _telling(comparisons: Sequence[Comparison]) -> list[Comparison]:
-    """Every failure, and the worst tensor of each other output: a cache alone holds two for each layer."""
+def _worst_per_output(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Returns every failure, and only the worst tensor of each other output, since a cache holds two for each layer."""
     outputs: dict[str, list[Comparison]] = {}
     for one in comparisons:
         outputs.setdefault(one.name.partition(".")[0], []).append(one)

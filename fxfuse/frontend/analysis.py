@@ -12,30 +12,30 @@ import torch
 from torch.fx import GraphModule
 
 from fxfuse import private
-from fxfuse.frontend.breaks import Breaks, own_weights, uncaptured
+from fxfuse.frontend.breaks import BreakRecorder, own_weights, uncaptured
 from fxfuse.frontend.compile_log import CompileLog
-from fxfuse.frontend.dispatch import own_entry
+from fxfuse.frontend.dispatch import new_entry
 from fxfuse.frontend.optimized import OptimizedForward
 from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
 from fxfuse.passes.history import History
-from fxfuse.private import frames
+from fxfuse.private import dynamo, frames
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import counted, summary
 from fxfuse.runtime.accuracy import tensors_in
 
 
 class Analysis(CompileLog):
-    """What one traced call showed."""
+    """The result of `analyse`: the log of one traced call, with each graph's history and number of runs."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model, quiet=True)
         self.histories: list[History] = []
-        self.runs: Counter[int] = Counter()  # of each graph, by its number
+        self.runs: Counter[int] = Counter()  # by graph number
 
 
 class _Finished(BaseException):
-    """Leaves the model's call. Not an `Exception`, so that no handler in the model takes it."""
+    """Aborts the model's call once it is traced. It is no `Exception`, so that the model cannot catch it."""
 
 
 def analyse(
@@ -48,19 +48,19 @@ def analyse(
     keeps_history: bool = False,
     runner: Callable[[History], Callable[..., Any]] | None = None,
 ) -> Analysis:
-    """A model that traces as one graph is not run at all. After a graph break, Python needs values to go on with, so
-    the pieces run on PyTorch's ops. Either way the model, the inputs and the random state stay as they were.
+    """Traces one call of `model` and runs the passes on its graphs. The model, inputs and random state are unchanged.
 
-    A model on the meta device has no values, so its report ends at the first graph break that needs one, and says so.
-    With a `runner`, each graph that the passes saw does run, as what that makes of its history.
+    A model that traces as one graph is not run at all. After a graph break Python needs values, so the pieces run on
+    PyTorch's ops. A model on the meta device has none, so its report ends at the first break that needs one. If
+    `runner` is given, each graph that the passes saw is run as `runner(history)`.
     """
-    model, args, kwargs, mode = stand_ins(model, args, kwargs)
-    found, entry = Analysis(model), own_entry()
+    model, args, kwargs, mode = copies_for_tracing(model, args, kwargs)
+    found, entry = Analysis(model), new_entry()
     keeps_history |= runner is not None
     named = [*tensors_in(args, "input"), *tensors_in(kwargs), *model.named_buffers(), *model.named_parameters()]
     names = {id(tensor): name for name, tensor in named}
     captured: set[int] = set()
-    breaks = Breaks()
+    breaks = BreakRecorder()
 
     def record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         _, outcome = rewrite_graph(
@@ -74,7 +74,7 @@ def analyse(
                 history.inputs[node.name] = names.get(id(example)) or original.name.removeprefix("l_").strip("_")
             found.histories.append(history)
             graph = runner(history) if runner else graph
-        if runner is None and private.is_whole_frame(gm, entry.__code__):
+        if runner is None and dynamo.is_whole_frame(gm, entry.__code__):
             captured.update(map(id, example_inputs))
             return _finish
 
@@ -116,7 +116,7 @@ def _finish(*_: Any) -> None:
 
 
 def _untraced(module: torch.nn.Module, captured: set[int], path: str = "") -> Iterator[Remark]:
-    """The outermost modules of whose weights the graph reads none, such as a vision tower that gets no image."""
+    """Yields a remark on each outermost module whose weights no graph reads, such as a vision tower with no image."""
     if (weights := list(module.parameters())) and captured.isdisjoint(map(id, weights)):
         size = counted(sum(weight.numel() for weight in weights), "parameter")
         yield Remark("declined", "untraced", path, "", f"the inputs do not reach its {size}, so it was not traced")
@@ -125,15 +125,15 @@ def _untraced(module: torch.nn.Module, captured: set[int], path: str = "") -> It
             yield from _untraced(child, captured, f"{path}.{name}".removeprefix("."))
 
 
-def stand_ins(
+def copies_for_tracing(
     model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], *, fake: bool = False
 ) -> tuple[Any, Any, Any, Any]:
-    """Copies that share the parameters. With `fake`, or if any tensor has no values, all become fake ones.
+    """Returns copies of `model`, `args` and `kwargs` that share the parameters, and their fake mode or None.
 
-    Also returns the mode in which those run, or None.
+    If `fake` is set, or any tensor is a meta or fake one, all tensors in the copies are fake.
     """
     given = [leaf for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    held = [tensor for _, tensor in tensors_in((args, kwargs))]  # by a cache, for one
+    held = [tensor for _, tensor in tensors_in((args, kwargs))]  # such as those inside a KV cache
     attributes = private.tree_leaves([vars(module) for module in model.modules()])
     unregistered = [leaf for leaf in attributes if isinstance(leaf, torch.Tensor) and (fake or _has_no_values(leaf))]
     tensors = {id(t): t for t in (*model.parameters(), *model.buffers(), *unregistered, *given, *held)}.values()

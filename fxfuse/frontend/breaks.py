@@ -1,4 +1,4 @@
-"""Where Dynamo breaks a model's graph, and what no pattern gets to see because of that."""
+"""Records Dynamo's graph breaks, and the modules that they leave outside every graph."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxfuse import private
 from fxfuse.frontend.compile_log import CompileLog
-from fxfuse.private import checkpoints
+from fxfuse.private import checkpoints, dynamo
 from fxfuse.reports.remarks import GraphBreak, Remark
 
 _UNCAPTURED = "no captured graph holds it: it runs between graph breaks, or not at all"
@@ -23,20 +22,20 @@ _REASONS = {
     "generic_jump": "Python branches on the value of a tensor",
     "step_unsupported": "Dynamo cannot trace this statement",
 }
-_NOT_THE_MODELS = tuple(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, os.path.dirname(__file__)))
+LIBRARY_FOLDERS = tuple(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, os.path.dirname(__file__)))
 _NEVER_FUSED = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass
-class Breaks:
+class BreakRecorder:
     places: list[GraphBreak] = field(default_factory=list)
-    _in_checkpoints: dict[str, None] = field(default_factory=dict)  # their sources
+    _in_checkpoints: dict[str, None] = field(default_factory=dict)  # the `file:line` of each
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         with checkpoints.breaks_inside() as stacks:
             try:
-                with private.graph_breaks() as found:
+                with dynamo.graph_breaks() as found:
                     yield
             finally:
                 # DDPOptimizer records its cuts as breaks.
@@ -49,12 +48,12 @@ class Breaks:
 
 
 def own_weights(module: nn.Module) -> dict[int, int]:
-    """The number of axes of each parameter that a kernel might read, by its id. Those of submodules are left out."""
+    """Maps the id of each of the module's own parameters that a kernel might read to its number of axes."""
     return {} if isinstance(module, _NEVER_FUSED) else {id(p): p.dim() for p in module.parameters(recurse=False)}
 
 
 def uncaptured(weights: Mapping[str, Mapping[int, int]], captured: set[int]) -> list[Remark]:
-    """For the modules, by their paths, of whose `own_weights` none was an input of a graph."""
+    """Returns a remark on each module with no weight in `captured`. `weights` maps paths to `own_weights`."""
     return [
         Remark("declined", "projection" if max(own.values()) > 1 else "norm", path, "", _UNCAPTURED)
         for path, own in weights.items()
@@ -68,5 +67,5 @@ def _graph_break(reason: str, stack: Sequence[Any]) -> GraphBreak:
 
 
 def _source(stack: Sequence[Any]) -> str:
-    own = [f"{frame.filename}:{frame.lineno}" for frame in stack if not frame.filename.startswith(_NOT_THE_MODELS)]
+    own = [f"{frame.filename}:{frame.lineno}" for frame in stack if not frame.filename.startswith(LIBRARY_FOLDERS)]
     return own[-1] if own else ""

@@ -1,4 +1,4 @@
-"""Where transformers and its users enter a model other than through its `forward`. It does not import transformers."""
+"""Finds the methods other than `forward` through which a model is entered. It does not import transformers."""
 
 from __future__ import annotations
 
@@ -11,10 +11,8 @@ _FEATURES = re.compile(r"get_\w+_features")
 
 
 def called_directly(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]:
-    """Each of transformers' models inside `model`, with the methods to compile.
-
-    `generate` calls an encoder by itself, and a wrapper such as PEFT's leaves `generate` to the model inside it.
-    """
+    """Maps each transformers model inside `model` to the names of its methods to compile."""
+    # `generate` calls an encoder by itself, and a wrapper such as PEFT's leaves `generate` to the model inside it.
     return {
         module: ["forward", *(name for name in dir(type(module)) if _gets_features(type(module), name))]
         for module in model.modules()
@@ -27,8 +25,13 @@ def derives_from(thing: object, name: str) -> bool:
 
 
 def is_stock(thing: object) -> bool:
-    """Whether a class or a function, or an object's class, is transformers' own."""
+    """Returns whether a class or a function, or an object's class, is defined in transformers."""
     return str(getattr(thing, "__module__", "")).startswith("transformers.")
+
+
+def is_custom(module: torch.nn.Module) -> bool:
+    """Returns whether the `forward` of the module's class is defined outside transformers, torch and PEFT."""
+    return not type(module).forward.__module__.startswith(("transformers.", "torch.", "peft."))
 
 
 def _gets_features(kind: type, name: str) -> bool:

@@ -13,16 +13,16 @@ from rich.table import Table
 from rich.text import Text
 
 from fxfuse.reports.remarks import Choice, GraphBreak, Remark
-from fxfuse.reports.text import as_text, at_source, counted, escaped, folded_paths, printable, unnumbered
+from fxfuse.reports.text import as_text, at_source, counted, escaped, folded_paths, printable, table, unnumbered
 
 _STYLES = {"fused": "green", "missed": "yellow", "declined": "yellow", "failed": "red"}
 
 
 @dataclass(frozen=True)
 class Report:
-    """`remarks`, the number of `graphs`, the `choices` for the sizes that have run, and the `graph_breaks`.
+    """Holds a model's `remarks`, its number of `graphs`, the tuner's `choices` so far, and its `graph_breaks`.
 
-    Prints, and displays in a notebook, with like layers folded.
+    When it is printed, or displayed in a notebook, identical layers share one row.
     """
 
     remarks: list[Remark] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Report:
         parts: list[Table | Text] = [_fusion_table(fused)] if fused else []
         if not self.remarks:
             parts.append(Text("Nothing to fuse was found." if self.graphs else "Nothing has been compiled yet."))
-        parts += [_setback(remark, count) for remark, count in alike if remark.kind != "fused"]
+        parts += [_unfused_line(remark, count) for remark, count in alike if remark.kind != "fused"]
         parts += map(_graph_break, self.graph_breaks)
         parts += [self._choice_table()] if self.choices else []
         if self._is_running and (self.graphs or self.graph_breaks):
@@ -49,13 +49,11 @@ class Report:
 
     def _choice_table(self) -> Table:
         timed = any(choice.milliseconds for choice in self.choices)
-        table = Table(box=None, pad_edge=False)
-        for title in ("kernel", "bucket", "schedule", "origin", *["microseconds"] * timed):
-            table.add_column(title, overflow="fold")
+        made = table("kernel", "bucket", "schedule", "origin", *["microseconds"] * timed)
         for choice in self.choices:
             cells = (choice.kernel, choice.bucket, choice.schedule, choice.origin, *[choice.times] * timed)
-            table.add_row(*map(printable, cells))
-        return table
+            made.add_row(*map(printable, cells))
+        return made
 
     def __str__(self) -> str:
         return as_text(self, width=140)
@@ -70,7 +68,7 @@ class Report:
 
 
 def _folded(remarks: Iterable[Remark]) -> list[tuple[Remark, int]]:
-    """One remark for those that like layers share, and their number."""
+    """Merges the remarks that differ only in their layer numbers, and returns each with its count."""
     alike: dict[Remark, list[str]] = defaultdict(list)
     for remark in remarks:
         source = "" if remark.kind == "fused" else remark.source
@@ -79,16 +77,14 @@ def _folded(remarks: Iterable[Remark]) -> list[tuple[Remark, int]]:
 
 
 def _fusion_table(counts: Mapping[Remark, int]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for title in ("kind", "rule", "module", "count", "reason"):
-        table.add_column(title, overflow="fold", justify="right" if title == "count" else "left")
+    made = table("kind", "rule", "module", "count", "reason", numbers=("count",))
     for remark, count in counts.items():
         kind = Text(remark.kind, _STYLES[remark.kind])
-        table.add_row(kind, remark.rule, printable(remark.module), str(count), printable(remark.reason))
-    return table
+        made.add_row(kind, remark.rule, printable(remark.module), str(count), printable(remark.reason))
+    return made
 
 
-def _setback(remark: Remark, count: int) -> Text:
+def _unfused_line(remark: Remark, count: int) -> Text:
     times = f" ({count} times)" if count > 1 else ""
     what = f" {remark.rule} in {remark.module or 'the model'}{times}: {remark.reason}"
     return at_source(Text.assemble((remark.kind, _STYLES[remark.kind]), escaped(what)), remark.source)

@@ -1,4 +1,4 @@
-"""The two ends of a split block, for autograd. Each is the other's backward."""
+"""The autograd functions at the two ends of a sharded block (Megatron's f and g). Each is the other's backward."""
 
 from __future__ import annotations
 
@@ -15,38 +15,38 @@ def needs_gradient(x: Tensor) -> bool:
     return torch.is_grad_enabled() and x.requires_grad
 
 
-def summed(term: Tensor, group: str) -> Tensor:
-    """The sum of all ranks' terms. Every rank goes on with it alike, so each has the whole gradient."""
-    return _Sum.apply(term, group) if needs_gradient(term) else all_reduce(term, group)
+def reduce_output(term: Tensor, group: str) -> Tensor:
+    """All-reduces `term`. The backward pass is the identity, since every rank has the whole gradient of the sum."""
+    return _ReduceOutput.apply(term, group) if needs_gradient(term) else all_reduce(term, group)
 
 
-def shared(x: Tensor, group: str) -> Tensor:
-    """A tensor that every rank has, and of whose gradient each computes a term."""
-    return _Share.apply(x, group) if needs_gradient(x) else x
+def reduce_gradient(x: Tensor, group: str) -> Tensor:
+    """Returns `x`, which every rank holds, and all-reduces its gradient in the backward pass."""
+    return _ReduceGradient.apply(x, group) if needs_gradient(x) else x
 
 
-def shared_part(x: Tensor, split: Split | None, rank: int, group: str) -> Tensor:
-    """The same for a rank's part of a weight, of which other ranks hold some rows too."""
+def reduce_shard_gradient(x: Tensor, split: Split | None, rank: int, group: str) -> Tensor:
+    """Returns a rank's shard of a weight, and all-reduces the gradient of the rows that other ranks hold too."""
     if split is None or not needs_gradient(x):
-        return shared(x, group)
+        return reduce_gradient(x, group)
     own = torch.cat([torch.arange(start, stop, device=x.device) for start, stop in split.runs[rank]])
     whole = x.new_zeros(split.shape).index_copy(split.axis, own, x)
-    return shared(whole, group).index_select(split.axis, own)
+    return reduce_gradient(whole, group).index_select(split.axis, own)
 
 
-class _Sum(torch.autograd.Function):
+class _ReduceOutput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: str) -> Tensor:
         ctx.group = group
-        # The wait returns its input. Traced by torch 2.11, a result that is also a step before it gets no gradient.
+        # The wait returns its input. Traced by torch 2.11, an output that aliases an earlier node gets no gradient.
         return all_reduce(term, group).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return shared(gradient, ctx.group), None
+        return reduce_gradient(gradient, ctx.group), None
 
 
-class _Share(torch.autograd.Function):
+class _ReduceGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: str) -> Tensor:
         ctx.group = group
@@ -54,4 +54,4 @@ class _Share(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return summed(gradient, ctx.group), None
+        return reduce_output(gradient, ctx.group), None

@@ -1,7 +1,7 @@
 """Finds which part of each tensor each rank holds.
 
-The last linear of a block takes an even share of its input on each rank. From there the needs run backwards, op by op,
-until they reach weights. Whatever cannot follow stays whole, and so does each block that it feeds.
+The input of a block's last linear is split evenly among the ranks. That split is propagated backwards, op by op, until
+it reaches weights. A tensor that cannot be split stays replicated, and so does each block that it feeds.
 """
 
 from __future__ import annotations
@@ -17,7 +17,17 @@ from torch.fx import Node
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_getitem, is_op, value
 from fxfuse.sharding.plan import Cut, Runs
-from fxfuse.sharding.rules import Held, Need, Unsplittable, is_elementwise, is_move, needs, read_by, shape, tidy
+from fxfuse.sharding.rules import (
+    Need,
+    Placement,
+    Unsplittable,
+    is_elementwise,
+    is_move,
+    needs,
+    only_split_axes,
+    read_by,
+    shape,
+)
 from fxfuse.sharding.trace import Trace
 from fxfuse.sharding.tracing import Call
 
@@ -29,9 +39,9 @@ class Obstacle:
 
 
 class Flow:
-    """`held` has the nodes inside split blocks, each of whose gradients is a rank's own part or term.
+    """Propagates splits backwards through a trace. `held` maps each node in a sharded block to its split axes.
 
-    One that all ranks hold whole, such as the weight of a norm for each head, has no split axis there.
+    A rank computes only a shard or a partial sum of such a node's gradient. A per-head norm's weight has no split axis.
     """
 
     def __init__(self, trace: Trace, ranks: int, endings: Collection[str], caches: Collection[Node]) -> None:
@@ -58,12 +68,12 @@ class Flow:
                 return
 
     def _sweep(self) -> None:
-        self.held: dict[Node, Held] = {}
+        self.held: dict[Node, Placement] = {}
         self.rows: list[Node] = []
         self.live: set[Node] = set()
         self.cuts: dict[tuple[Call, Node], tuple[Cut, ...]] = {}
-        self.edges: dict[Node, list[tuple[Node, Need]]] = defaultdict(list)  # to each node, from the nodes inside
-        self._outside: dict[Node, list[Node]] = defaultdict(list)  # the other readers
+        self.edges: dict[Node, list[tuple[Node, Need]]] = defaultdict(list)  # each node's readers in sharded blocks
+        self._outside: dict[Node, list[Node]] = defaultdict(list)  # each node's other readers
         for node in reversed(self.trace.graph.nodes):
             if node.op == "output":
                 for source in (source for source in node.all_input_nodes if source not in self._caches):
@@ -73,7 +83,7 @@ class Flow:
                 self._visit(node)
 
     def _is_idle(self, node: Node) -> bool:
-        """Python may keep a result that the graph never reads, which matters if it mixes the heads."""
+        """Returns whether `node` may be ignored if unread. Python may keep other results, which could mix heads."""
         is_state = node in self._caches or bool(written_by(node)) or is_op(node, aten.cat, aten.slice_scatter)
         return is_move(node) or is_elementwise(node) or is_getitem(node) or is_state or node.op == "placeholder"
 
@@ -96,7 +106,7 @@ class Flow:
         for source in (source for source in read_by(node) if source not in inside):
             self._outside[source].append(node)
 
-    def _inside(self, node: Node, held: Held) -> list[Need]:
+    def _inside(self, node: Node, held: Placement) -> list[Need]:
         if node in self.whole:
             raise Unsplittable(self.whole[node].reason)
         is_even = all(_suffices(held, need) for _, need in self.edges[node])
@@ -110,11 +120,11 @@ class Flow:
             self._check_stored(node, held)
             return []
         found = needs(node, held)
-        if "call" in node.meta and held.keys() <= {len(shape(node)) - 1}:  # the module sums the input's gradient
+        if "call" in node.meta and held.keys() <= {len(shape(node)) - 1}:  # the linear all-reduces its input's gradient
             return [need for need in found if need.source is not first_input(node)]
         return found
 
-    def _check_stored(self, node: Node, held: Held) -> None:
+    def _check_stored(self, node: Node, held: Placement) -> None:
         if node.meta["name"] is None and node not in self._caches:
             raise Unsplittable("it reads a tensor that is neither the model's own nor an argument of a module")
         if len(held) > 1 or not all(table.any(0).all() for table in held.values()):
@@ -123,9 +133,9 @@ class Flow:
             raise Unsplittable(f"{_described(node)} is read outside the module that holds it")
 
     def site_of(self, parameter: Node) -> str | None:
-        """The innermost module that holds a parameter, and within whose calls all reads of it lie.
+        """Returns the path of the innermost module that holds `parameter` and runs all reads of it, or None.
 
-        Not a norm or a linear, where the node for its gradient would come between steps that share a kernel.
+        A leaf such as a norm is the last choice: the gradient's all-reduce would separate ops that share a kernel.
         """
         name, model = parameter.meta["name"], self.trace.model
         paths = set.intersection(*({call.path for call in user.meta["calls"]} for user, _ in self.edges[parameter]))
@@ -145,7 +155,7 @@ class Flow:
         return [Need(x, {len(shape(x)) - 1: table}), Need(weight, {1: table})]
 
     def _keep_whole(self, node: Node, obstacle: Obstacle) -> None:
-        """Each reader inside a block gets its part as its module is entered, or else stays whole too."""
+        """Keeps `node` replicated. Each sharded reader slices it on entry to its module, or else is replicated too."""
         waiting = [node]
         while waiting:
             node = waiting.pop()
@@ -180,7 +190,7 @@ class Flow:
         return True
 
     def _check_cuts(self) -> None:
-        """A module cuts an argument in each of its calls, or in none."""
+        """Gives up on the modules that would need to slice an argument in some of their calls but not in all."""
         by_path = defaultdict(list)
         for call in self.trace.calls:
             by_path[call.path].append(call)
@@ -200,11 +210,11 @@ class Flow:
                 self.refused.setdefault(node.meta["call"].path, obstacle)
 
 
-def local_shape(sizes: Sequence[int], held: Held) -> tuple[int, ...]:
+def local_shape(sizes: Sequence[int], held: Placement) -> tuple[int, ...]:
     return tuple(int(held[axis][0].sum()) if axis in held else size for axis, size in enumerate(sizes))
 
 
-def is_shared(held: Held) -> bool:
+def is_shared(held: Placement) -> bool:
     return all((table.sum(0) > 1).any() for table in held.values())
 
 
@@ -213,7 +223,7 @@ def runs_of(row: np.ndarray) -> Runs:
     return tuple(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _merged(found: Sequence[Need], sizes: Sequence[int]) -> Held:
+def _merged(found: Sequence[Need], sizes: Sequence[int]) -> Placement:
     held = {axis: table.copy() for need in found for axis, table in need.held.items()}
     for need in found:
         for axis, table in held.items():
@@ -221,11 +231,11 @@ def _merged(found: Sequence[Need], sizes: Sequence[int]) -> Held:
                 table |= need.held[axis]
             else:
                 table[:, need.window[1] if need.window and need.window[0] == axis else slice(None)] = True
-    return tidy(held)
+    return only_split_axes(held)
 
 
-def _suffices(held: Held, need: Need) -> bool:
-    """Whether a rank's part is just what it needs, or has that in one window at the same place on all ranks."""
+def _suffices(held: Placement, need: Need) -> bool:
+    """Returns whether each rank holds exactly what `need` asks, or holds it in the same slice as all other ranks."""
     axis, window = need.window or (None, range(0))
     for each in held.keys() | need.held.keys():
         if each not in held or (each != axis and not np.array_equal(held[each], need.held.get(each, ()))):

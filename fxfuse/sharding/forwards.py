@@ -1,7 +1,7 @@
-"""What a sharded model runs in the place of some modules' `forward`.
+"""The replacements for `forward` in a sharded model.
 
 All collectives are here, in Python that Dynamo traces. So a rank exchanges the same tensors in the same order whether
-it runs fused, unfused or is still tuning, and no decision of the compiler has to be agreed on.
+it runs fused, unfused or is still tuning, and the ranks need not agree on any decision of the compiler.
 """
 
 from __future__ import annotations
@@ -17,15 +17,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from fxfuse.compat import picklable
-from fxfuse.private.distributed import for_now, has_forward_hooks, parameter_table
-from fxfuse.sharding.collectives import needs_gradient, shared, shared_part, summed
+from fxfuse.private.distributed import has_forward_hooks, parameter_table, temporarily
+from fxfuse.sharding.collectives import needs_gradient, reduce_gradient, reduce_output, reduce_shard_gradient
 from fxfuse.sharding.literals import Resizing
 from fxfuse.sharding.plan import Cut, Projection, Sizes, Split
 
 
 @picklable
 class Scope:
-    """What sibling linears pass each other during one call of the module around them."""
+    """The state through which linears share an all-reduce, during one call of the module around them."""
 
     is_open: bool
     may_defer: bool
@@ -71,37 +71,37 @@ class SplitLinear:
             raise RuntimeError(f"the weight of {self.path} is still on the meta device; fill it with fxfuse.load")
         weight = weight.t() if form.transposed else weight
         if self.projection.by == "columns":
-            return F.linear(self._entered(input), weight, bias)
-        return self._completed(F.linear(input, weight), bias)
+            return F.linear(self._prepare_input(input), weight, bias)
+        return self._reduce(F.linear(input, weight), bias)
 
-    def _entered(self, x: Tensor) -> Tensor:
-        """Siblings that read one tensor share one all-reduce of its gradient, and can share a kernel."""
+    def _prepare_input(self, x: Tensor) -> Tensor:
+        """Returns `x` with its gradient all-reduced. Linears with one input share that all-reduce, and can fuse."""
         scope = self.scope
         if scope is None or not needs_gradient(x) or not scope.is_open:
-            return shared(x, self.group)
+            return reduce_gradient(x, self.group)
         if scope.shared is not None and scope.given is x:
             return scope.shared
-        copy = shared(x, self.group)
-        for_now(_keep_input, scope, x, copy)
+        copy = reduce_gradient(x, self.group)
+        temporarily(_keep_input, scope, x, copy)
         return copy
 
-    def _completed(self, term: Tensor, bias: Tensor | None) -> Tensor:
+    def _reduce(self, term: Tensor, bias: Tensor | None) -> Tensor:
         scope = self.scope
         if scope is not None and self.projection.defers and scope.may_defer and scope.term is None:
-            for_now(_keep_term, scope, term, bias)
+            temporarily(_keep_term, scope, term, bias)
             return torch.zeros(term.shape, dtype=term.dtype, device=term.device)
         if scope is not None and self.projection.collects and scope.term is not None:
             term = term + scope.term
             bias = bias if scope.bias is None else scope.bias if bias is None else bias + scope.bias
-            for_now(_keep_term, scope, None, None)
-        total = summed(term, self.group)
+            temporarily(_keep_term, scope, None, None)
+        total = reduce_output(term, self.group)
         return total if bias is None else total + bias.to(total.dtype)
 
 
 @picklable
 @dataclass(eq=False, repr=False)
 class Surrounded:
-    """`replaced` is the `forward` that the instance itself had, if any."""
+    """Wraps a module's `forward` to apply its `Surroundings`. `replaced` is the instance's earlier one, if any."""
 
     module: Module
     rank: int
@@ -120,7 +120,7 @@ class Surrounded:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(self.cuts) > 0:
             args, kwargs = cut_arguments(self.cuts, args, kwargs, self.rank, self.group)
-        # In training, dropout comes between a term and the sum. A hook would see that the term is missing.
+        # A partial sum cannot wait for a later all-reduce if dropout would act on it, or a hook would see it missing.
         may_defer = len(self.watched) > 0 and not any(m.training or has_forward_hooks(m) for m in self.watched)
         if not (may_defer or torch.is_grad_enabled()):
             return self._forward(args, kwargs)
@@ -128,9 +128,9 @@ class Surrounded:
         for owner, name, split in self.summed:
             if needs_gradient(parameter := getattr(owner, name)):
                 swapped.append((owner, name, parameter))
-                for_now(_swap, owner, name, shared_part(parameter, split, self.rank, self.group))
+                temporarily(_swap, owner, name, reduce_shard_gradient(parameter, split, self.rank, self.group))
         if scope is not None:
-            for_now(_reset, scope, True, may_defer)
+            temporarily(_reset, scope, True, may_defer)
         try:
             output = self._forward(args, kwargs)
             if scope is not None and scope.term is not None:
@@ -138,9 +138,9 @@ class Surrounded:
             return output
         finally:
             for owner, name, parameter in swapped:
-                for_now(_swap, owner, name, parameter)
+                temporarily(_swap, owner, name, parameter)
             if scope is not None:
-                for_now(_reset, scope, False, False)
+                temporarily(_reset, scope, False, False)
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
         if self.sizes is None:
@@ -179,7 +179,7 @@ def _cut(x: Any, cut: Cut, within: Sequence[Any], rank: int, group: str | None) 
         return tuple(_cut(each, cut, (), rank, group) if place == within[0] else each for place, each in enumerate(x))
     if not isinstance(x, Tensor):
         return x
-    x = x if group is None else shared(x, group)
+    x = x if group is None else reduce_gradient(x, group)
     if cut.axis is None or x.dim() < -cut.axis or x.shape[cut.axis] == 1:
         return x
     start, stop = cut.runs[rank]
@@ -188,7 +188,7 @@ def _cut(x: Any, cut: Cut, within: Sequence[Any], rank: int, group: str | None) 
 
 @picklable
 class Overlay:
-    """One module's view of an object that it shares, such as a config, with a rank's own value for some fields."""
+    """Wraps an object that modules share, such as a config, so that one module can override some of its fields."""
 
     def __init__(self, original: Any) -> None:
         self._original = original

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import MaxTimeCriteria, StoppingCriteriaList
 
-from fxfuse.runtime.tuning.progress import waits
+from fxfuse.runtime.tuning.progress import compile_time
 from fxfuse.sharding.coordination import broadcast, gather_tensors, sync_rng
 from fxfuse.sharding.state import Ranks
 
@@ -32,7 +32,7 @@ def stopping_criteria(stock: Callable[..., Any], model: Any, ranks: Ranks, *args
 
 @dataclass
 class FirstRankScores:
-    """The last logits processor. All ranks choose from the first one's scores, and sample with its random state."""
+    """The last logits processor. It gives all ranks rank 0's scores and, when sampling, its random state."""
 
     ranks: Ranks
     samples: bool
@@ -44,19 +44,19 @@ class FirstRankScores:
 
 
 class AnyRankStops(StoppingCriteriaList):
-    """A sequence stops on all ranks when a criterion stops it on any.
+    """Stops a sequence on all ranks when a criterion stops it on any.
 
-    While one rank compiles, the others wait for it. So `max_time` leaves out the longest wait of any rank.
+    While one rank compiles, the others wait for it. So `max_time` leaves out the longest compile time of any rank.
     """
 
     def __init__(self, criteria: Any, ranks: Ranks) -> None:
         super().__init__(each for each in criteria if type(each) is not MaxTimeCriteria)
         ends = [each.initial_timestamp + each.max_time for each in criteria if type(each) is MaxTimeCriteria]
-        self._ranks, self._deadline, self._waited_before = ranks, min(ends, default=math.inf), waits.seconds
+        self._ranks, self._deadline, self._waited_before = ranks, min(ends, default=math.inf), compile_time.seconds
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        flags = super().__call__(input_ids, scores, **kwargs) & 1  # of an integer, the stock loop reads the lowest bit
-        times = [time.time() - self._deadline, waits.seconds - self._waited_before]
+        flags = super().__call__(input_ids, scores, **kwargs) & 1  # the stock loop reads the lowest bit of an integer
+        times = [time.time() - self._deadline, compile_time.seconds - self._waited_before]
         own = torch.cat([flags.flatten().float(), torch.tensor(times, dtype=torch.float32, device=flags.device)])
         stops, overrun, waited = gather_tensors(own, self._ranks).amax(0).split([flags.numel(), 1, 1])
         return (stops.bool() | (overrun > waited)).view(flags.shape)

@@ -1,4 +1,4 @@
-"""Sets on a model's modules what its plan asks for. They are attributes of the instances, so the classes stay."""
+"""Installs a plan's forwards and attributes on a model's module instances. Their classes are unchanged."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fxfuse.compat import picklable
 from fxfuse.frontend.optimized import OptimizedForward
 from fxfuse.sharding.forwards import Scope, SplitLinear, Surrounded, set_attribute
 from fxfuse.sharding.misuse import check_is_own_part
-from fxfuse.sharding.plan import Plan, Split
+from fxfuse.sharding.plan import Plan, Split, owner_of
 from fxfuse.sharding.state import Ranks, mark, shard_of
 
 # Where torch's and transformers' linears keep their sizes, for adapters and for `repr`.
@@ -29,12 +29,11 @@ def install(model: Module, plan: Plan, ranks: Ranks) -> None:
         scope = None if projection.scope is None else scopes[projection.scope]
         split_linear(SplitLinear(model.get_submodule(path), path, projection, ranks.group, scope))
     for path, around in plan.surroundings.items():
-        owners = [(name.rpartition("."), plan.splits.get(name)) for name in around.summed]
         surround(
             model.get_submodule(path),
             ranks,
             cuts=around.cuts,
-            summed=[(model.get_submodule(owner), name, split) for (owner, _, name), split in owners],
+            summed=[(*owner_of(model, name), plan.splits.get(name)) for name in around.summed],
             sizes=around.sizes,
             scope=scopes[path] if around.is_scope else None,
             watched=[model.get_submodule(each) for each in around.watched],
@@ -55,7 +54,7 @@ def keep_split(module: Module, name: str, split: Split, ranks: Ranks) -> None:
 
 @picklable
 def _take_parts(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """So `load_state_dict` takes whole tensors too, as when PEFT loads an adapter."""
+    """A `load_state_dict` pre-hook that takes this rank's shard of any whole tensor, as when PEFT loads an adapter."""
     if (shard := shard_of(module)) is not None:
         for name, split in shard.splits.items():
             if getattr(given := state.get(prefix + name), "shape", None) == split.shape:
@@ -74,7 +73,7 @@ def split_linear(forward: SplitLinear) -> None:
 
 
 def _set_forward(module: Module, forward: Callable[..., Any]) -> Callable[..., Any] | None:
-    """Beneath what `optimize` has set, so that `restore` leaves it. Returns what was there."""
+    """Sets `forward` beneath the override from `optimize`, so that `restore` keeps it. Returns the one it replaced."""
     before = vars(module).get("forward")
     if isinstance(before, OptimizedForward):
         before.replaced, replaced = forward, before.replaced

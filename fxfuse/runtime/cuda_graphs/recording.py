@@ -18,15 +18,15 @@ from fxfuse.runtime.cuda_graphs.plan import Plan
 
 @dataclass(frozen=True)
 class View:
-    """An output, as it lies in an input or in the copy of a storage."""
+    """Describes an output as a view of an input, or of the copy of a captured result."""
 
     of_input: bool
     place: int
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    byte_offset: int  # from the first element of what it views
-    is_base: bool  # the very same object
+    byte_offset: int  # from the first element of its base
+    is_base: bool  # the output is the base object itself
     requires_grad: bool
 
     def of(self, base: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class View:
 
 
 class Recording:
-    """It holds no pinned input, so a cache or a weight is freed as if it had never been captured."""
+    """A captured call. It keeps no reference to pinned inputs, so it does not keep a cache or a weight alive."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], plan: Plan, pool: Pool) -> None:
         self.plan, self.pool, self.held_bytes = plan, pool, plan.held_bytes(args)
@@ -48,7 +48,7 @@ class Recording:
         static = list(args)
         for place in plan.copied:
             static[place] = args[place].new_empty_strided(args[place].shape, args[place].stride())
-        self._buffers = [_without_repeats(static[place]) for place in plan.copied]
+        self._buffers = [_without_broadcast(static[place]) for place in plan.copied]
         with pool.lock, _no_autocast_cache():
             self._replay, outputs = pool.capture(function, static)
 
@@ -70,14 +70,14 @@ class Recording:
             self._outputs[index] = View(storage in inputs, place, *layout, output is base, output.requires_grad)
 
     def admits(self, args: Sequence[Any]) -> bool:
-        """An input that overlaps a written one must show the write, which its copy would not."""
+        """Returns False if a copied input shares memory with a written one, since the copy would miss the write."""
         return not any(args[place].untyped_storage().data_ptr() in self._written for place in self.plan.copied)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         with self.pool.lock:
             for buffer, place in zip(self._buffers, self.plan.copied, strict=True):
                 source = args[place].detach() if args[place].requires_grad else args[place]
-                buffer.copy_(source if source.shape == buffer.shape else _without_repeats(source))
+                buffer.copy_(source if source.shape == buffer.shape else _without_broadcast(source))
             self._replay()
             results = [result.clone() for result in self._results]
         torch.autograd.graph.increment_version([args[place] for place in self.plan.written])
@@ -89,7 +89,7 @@ class Recording:
 
 @contextlib.contextmanager
 def _no_autocast_cache() -> Iterator[None]:
-    """A weight's cached cast is freed when the caller's autocast region ends, and the graph would go on reading it."""
+    """Turns off autocast's cache of cast weights, which would be freed while the CUDA graph still reads them."""
     before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -98,14 +98,14 @@ def _no_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(before)
 
 
-def _without_repeats(tensor: Tensor) -> Tensor:
-    """One index of each expanded axis, because `copy_` refuses to write an element twice."""
+def _without_broadcast(tensor: Tensor) -> Tensor:
+    """Returns a view with each expanded axis cut to size 1, because `copy_` refuses to write an element twice."""
     shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(shape, tensor.stride())
 
 
 def _fills_storage(tensor: Tensor) -> bool:
-    """Whether `clone` gives the same strides and offset."""
+    """Returns whether `tensor` covers its whole storage densely, so that `clone` keeps its strides and offset."""
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.nbytes == tensor.untyped_storage().nbytes() and tensor.permute(order).is_contiguous()
 
