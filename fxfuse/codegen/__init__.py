@@ -1,1 +1,1 @@
-"""The kinds of kernel, one folder each, behind the protocol of `kernel.py`. Nothing here knows about FX."""
+"""Generates Triton kernels, with one folder per kind behind the protocol of `kernel.py`. Nothing here uses FX."""

@@ -13,7 +13,7 @@ WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
 
 
 class Constant(int):
-    """A number inside a tuple that the kernel is compiled for. It reaches Triton as a `tl.constexpr`."""
+    """An int inside a tuple argument that reaches Triton as a `tl.constexpr`, so that the kernel specialises on it."""
 
 
 class Vector(NamedTuple):
@@ -42,14 +42,14 @@ def vector(tensor: Tensor) -> Vector:
 
 
 def matrix(tensor: Tensor) -> Matrix:
-    """Leading axes fold into one. That copies only a tensor whose rows are unevenly spaced."""
+    """Flattens the leading axes into one. That copies the tensor only if its rows are unevenly spaced."""
     if tensor.dim() != 2:
         tensor = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
     return Matrix(tensor, *tensor.stride())
 
 
 def strided(tensor: Tensor) -> Strided:
-    """The tensor is broadcast along the axes that it lacks."""
+    """Returns the tensor with four strides, which are 0 along the axes that it lacks or broadcasts."""
     strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return Strided(tensor, *(0, 0, 0, 0, *strides)[-4:])
 
@@ -72,5 +72,5 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def dot_precision() -> str:
-    """Triton's default for fp32 is TF32, which only torch's own setting may allow."""
+    """Returns the `input_precision` for `tl.dot`. Triton defaults to TF32, but only torch's setting may allow that."""
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

@@ -15,19 +15,20 @@ Gradients = Sequence[Tensor | None]
 
 
 class Forward(NamedTuple):
-    """`backward` takes the `saved` tensors and the outputs' gradients, and gives the inputs' by their places.
+    """The result of a fused op's forward pass, with what its backward pass needs.
 
-    It must hold no tensor itself, or checkpointing could not free it.
+    `backward` takes the `saved` tensors and the outputs' gradients, and returns the inputs' gradients by index. It must
+    not capture any tensor, or activation checkpointing could not free that tensor.
     """
 
     outputs: Sequence[Tensor]
     saved: Sequence[Tensor | None]
     backward: Callable[[Sequence[Any], Gradients], dict[int, Tensor]]
-    constant: Sequence[Tensor] = ()  # the outputs that depend on no wanted input
+    constant: Sequence[Tensor] = ()  # outputs that depend on no input that requires grad
 
 
 def differentiate(forward: Callable[[Sequence[Tensor], list[int]], Forward], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`forward` takes the tensors, and the places of those whose gradients are wanted."""
+    """Runs `forward` under autograd. It gets the tensors and the indices of those that require grad."""
     return list(FusedOp.apply(forward, *tensors))
 
 
@@ -44,7 +45,7 @@ class FusedOp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        # `once_differentiable` would stay silent where the incoming gradient is a constant.
+        # `once_differentiable` would not raise if the incoming gradient does not require grad.
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "fxfuse's kernels have no second derivative (double backward), so create_graph=True cannot pass "
@@ -60,9 +61,9 @@ class FusedOp(torch.autograd.Function):
 
 
 def _unshared(found: dict[int, Tensor], given: Gradients) -> dict[int, Tensor]:
-    """Autograd takes a view that nothing else holds as a `.grad`, and later adds to it in place.
+    """Clones each gradient that aliases another, since autograd may keep one as a `.grad` and add to it in place.
 
-    So no gradient may view the memory of another. Inductor drops each of these copies that does not leave its graph.
+    Inductor drops each of these copies that does not leave its graph.
     """
     taken, own = {id(base_of(gradient)) for gradient in given if gradient is not None}, {}
     for place, gradient in found.items():

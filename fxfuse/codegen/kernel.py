@@ -18,7 +18,7 @@ from fxfuse.codegen.source import Source
 from fxfuse.codegen.tiles import Bucket, Sizes, Tile, power_of_two
 from fxfuse.ir.limits import FLOATS
 
-T = TypeVar("T")  # a tensor, or what stands for one: a graph's node, or a place in the flat list
+T = TypeVar("T")  # a tensor, or what stands for one: an FX node, or an index into the flat list
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class CacheWrite:
 
 
 class Spec(ABC):
-    """A frozen dataclass. It holds no sizes or strides, so all layers and all batches share it."""
+    """What a kernel computes, as a frozen dataclass. It holds no sizes or strides, so layers and batches share it."""
 
     skeleton: ClassVar[str]  # the name of the kind, and of its Triton function
 
     @abstractmethod
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Empty outputs, with the shapes and strides that every schedule must give."""
+        """Returns uninitialised outputs, with the shapes and strides that every schedule must produce."""
 
     @property
     def writes_cache(self) -> bool:
@@ -54,7 +54,7 @@ class Spec(ABC):
         return None
 
     def linears(self, tensors: Sequence[T]) -> list[Linear[T]]:
-        """The products with a weight, for the passes that pack or quantise weights."""
+        """Returns the op's products with a weight, for the passes that pack or quantise weights."""
         return []
 
 
@@ -64,7 +64,7 @@ Run = Callable[[Spec, Sequence[Tensor]], list[Tensor]]  # computes any spec, as 
 
 @dataclass(frozen=True)
 class Call:
-    """A kernel with its tensors. `arguments` are those of the Triton function that are the same for every tile."""
+    """A kernel bound to its tensors. `arguments` holds the Triton arguments that do not depend on the tile."""
 
     kernel: Kernel[Any]
     tensors: Sequence[Tensor]
@@ -84,7 +84,7 @@ class Call:
         return self.kernel.programs(self.sizes, tile)
 
     def keywords(self, tile: Tile) -> dict[str, Any]:
-        """Everything that a launch with this tile passes, Triton's options included."""
+        """Returns all keyword arguments of a launch with this tile, Triton's options included."""
         options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
         if tile.registers and not torch.version.hip:  # ROCm's backend refuses the option
             options["maxnreg"] = tile.registers
@@ -92,10 +92,10 @@ class Call:
 
 
 class Launcher(Protocol):
-    """What a schedule needs of a device."""
+    """The part of a device's interface that schedules use."""
 
     def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
-        """The candidates, the default first."""
+        """Returns the candidate tiles, with the default first."""
 
     def launch(self, source: Source, call: Call, tile: Tile) -> None: ...
 
@@ -107,14 +107,14 @@ class Schedule:
     name: str
     run: Callable[[Launcher, Call], list[Tensor]] = field(compare=False)
     tile: Tile | None = None
-    reads_addresses: bool = False  # its steps depend on where the tensors lie, and not only on their layouts
+    reads_addresses: bool = False  # its work depends on the tensors' addresses, and not only on their layouts
 
     def __str__(self) -> str:
         return self.name
 
 
 class Kernel(ABC, Generic[S]):
-    """A subclass of `Kernel[SomeSpec]` serves that spec. It defines the abstract methods, and may override the rest."""
+    """Generates and runs one kind of spec. Subclassing `Kernel[SomeSpec]` registers the class for that spec."""
 
     def __init_subclass__(cls) -> None:
         (spec,) = get_args(cls.__orig_bases__[0])  # type: ignore[attr-defined]
@@ -125,30 +125,30 @@ class Kernel(ABC, Generic[S]):
 
     @abstractmethod
     def reference(self, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
-        """The result from PyTorch's own ops. With `exact`, products run in fp32 whatever the spec's dtype."""
+        """Computes the outputs with PyTorch ops. With `exact`, products run in fp32 whatever the spec's dtype."""
 
     @abstractmethod
     def generate(self) -> Source:
-        """The skeleton, filled in."""
+        """Returns the Triton source: the skeleton, filled in for this spec."""
 
     @abstractmethod
     def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
-        """The Triton function's arguments by name. Tensors may have any strides, but are not empty."""
+        """Returns the Triton arguments by name, and the sizes. Tensors may have any strides, but are not empty."""
 
     @abstractmethod
     def programs(self, sizes: Sizes, tile: Tile) -> int:
-        """The size of the grid. It has one axis, the only one on which CUDA allows more than 65,535 blocks."""
+        """Returns the size of the 1D grid. CUDA allows more than 65,535 blocks only along the first axis."""
 
     @abstractmethod
     def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
-        """The candidates for a GPU that gives a block `shared_bytes` of shared memory. The first is the default."""
+        """Returns the candidate tiles, default first, for a GPU with `shared_bytes` of shared memory per block."""
 
     @abstractmethod
     def interpreter_tile(self, sizes: Sizes) -> Tile:
-        """The interpreter pays for each block and for each element of padding, so its blocks are large and fit well."""
+        """Returns a tile for Triton's interpreter, which is fastest with few blocks and little padding."""
 
     def constants(self, sizes: Sizes, tile: Tile) -> dict[str, Any]:
-        """The arguments that depend on the tile."""
+        """Returns the Triton arguments that depend on the tile."""
         return {"BLOCK_M": tile.m, "BLOCK_N": tile.n}
 
     def launch(self, device: Launcher, call: Call, tile: Tile) -> None:
@@ -156,18 +156,18 @@ class Kernel(ABC, Generic[S]):
         device.launch(self.source, call, tile)
 
     def schedules(self, call: Call, tiles: Sequence[Tile]) -> list[Schedule]:
-        """The default comes first. Each must be right for all calls of the same bucket."""
+        """Returns the schedules to try, default first. Each must be correct for all calls of the same bucket."""
         return [fused(tile) for tile in tiles]
 
     def vendor_schedules(self, call: Call) -> list[Schedule]:
         return []
 
     def differentiable(self, run: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The outputs, tied into autograd. Both directions consist of calls of `run`."""
+        """Computes the outputs under autograd. Both the forward and the backward pass consist of calls of `run`."""
         return self.with_gradients(run, tensors) if needs_gradients(tensors) else run(self.spec, tensors)
 
     def with_gradients(self, run: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """By default, autograd differentiates the reference."""
+        """Computes outputs that need gradients. By default, autograd differentiates the reference."""
         return self.reference(tensors)
 
     @property
@@ -175,10 +175,10 @@ class Kernel(ABC, Generic[S]):
         """Whether `kernels="torch"` should differentiate the reference, because torch has a better backward for it."""
         return False
 
-    # What the tuner asks.
+    # The tuner calls the following methods.
 
     def bucket(self, call: Call) -> Bucket:
-        """Batch sizes and lengths count only to the next power of two."""
+        """Returns the call's key in the tuning cache. Batch sizes and lengths are rounded up to a power of two."""
         sizes, unit_strides = call.sizes, tuple(tensor.stride()[-1:] == (1,) for tensor in call.tensors)
         batches, rows, precision = (
             power_of_two(sizes.batches),
@@ -188,22 +188,22 @@ class Kernel(ABC, Generic[S]):
         return Bucket(batches, rows, sizes.columns, sizes.depth, unit_strides, sizes.element_bytes, precision, ())
 
     def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """To check candidates on. Activations are random, because the zeros of a warm-up would hide a wrong index."""
+        """Returns inputs for checking schedules. Activations are random, since a warm-up's zeros would hide bugs."""
         return [random_like(tensors[0]), *(t if is_finite(t) else random_like(t) for t in tensors[1:])]
 
     def expected(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return self.reference(tensors, exact=True)
 
     def timed_call(self, call: Call) -> Call:
-        """The call whose time stands for its bucket."""
+        """Returns the call that the tuner times to represent this call's bucket."""
         return call
 
     @property
     def product_dtype(self) -> torch.dtype | None:
-        """That to which the factors of `tl.dot` are rounded, if there is such a product."""
+        """The dtype to which the factors of `tl.dot` are rounded, or None if the kernel has no `tl.dot`."""
         return None
 
-    # The same for all kinds.
+    # Subclasses do not override the following methods.
 
     @functools.cached_property
     def source(self) -> Source:
@@ -235,12 +235,12 @@ def needs_gradients(tensors: Sequence[Tensor]) -> bool:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Right schedules disagree on a gradient that has overflowed, so the tuner replaces it."""
+    """Returns whether all elements are finite. Correct schedules can disagree on an input that has overflowed."""
     return bool((tensor if tensor.dtype in FLOATS else tensor.bfloat16()).isfinite().all())
 
 
 def without_autocast(like: Tensor) -> torch.autocast:
-    """For a reference: its spec already says what autocast chose, so the caller's autocast must not choose again."""
+    """Disables autocast around a reference, because its spec already holds the dtypes that autocast chose."""
     return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
 
 
@@ -250,7 +250,7 @@ def candidates(device: Launcher, call: Call, *, vendor: bool) -> list[Schedule]:
 
 
 def fused(tile: Tile) -> Schedule:
-    """The whole op in its generated kernel."""
+    """Returns the schedule that runs the whole op in its generated kernel."""
 
     def run(device: Launcher, call: Call) -> list[Tensor]:
         call.kernel.launch(device, call, tile)
@@ -260,13 +260,13 @@ def fused(tile: Tile) -> Schedule:
 
 
 def staged(tile: Tile, first_stage: Callable[[Launcher, Call], tuple[Spec, Sequence[Tensor]]]) -> Schedule:
-    """`first_stage` does a part of the op in launches of its own, and returns what is left."""
+    """Returns a schedule that runs `first_stage` in separate launches, then the spec that `first_stage` returns."""
     rest = fused(tile).run
     return Schedule(f"staged, tile {tile}", lambda on, call: rest(on, bind(*first_stage(on, call), call.outputs)), tile)
 
 
 def run_default(device: Launcher, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """One launch with the default tile, as a step of a schedule."""
+    """Runs `spec` with its default tile and no tuning, as one step of a schedule."""
     call = bind(spec, tensors)
     call.kernel.launch(device, call, device.tiles(spec, call.sizes)[0])
     return call.outputs

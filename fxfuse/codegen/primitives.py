@@ -9,7 +9,7 @@ import triton.language as tl
 
 @triton.jit
 def tanh(x):
-    # Near zero the closed form cancels, so the series takes over.
+    # Near zero the closed form loses precision to cancellation, so use the Taylor series there.
     return tl.where(tl.abs(x) < 0.05, x - x * x * x * (1 / 3 - x * x * (2 / 15)), 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
 
 

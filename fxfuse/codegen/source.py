@@ -22,7 +22,7 @@ import torch
 from fxfuse.ir.expr import FLOAT32, PRIMITIVES, Expr, dtype_name, walk
 
 _HEADER = "from typing import NamedTuple\n\nimport triton\nimport triton.language as tl"
-# Where Triton takes a bare Python number as well as a block.
+# The primitives for which Triton accepts a bare Python number in place of a block.
 _TAKES_LITERALS = {"add", "sub", "mul", "div", "maximum", "minimum", "where", "lt", "le", "eq"}
 
 
@@ -35,7 +35,7 @@ class Source:
 
 
 def fill(module: str, kernel: str, **generated: Any) -> Source:
-    """The function `kernel` of a skeleton, with all that it calls.
+    """Returns the source of the skeleton `module`'s function `kernel`, with everything that it calls.
 
     Each keyword names a constant and gives its value, or names a function and gives the lines of its body.
     """
@@ -58,9 +58,9 @@ def fill(module: str, kernel: str, **generated: Any) -> Source:
 
 
 def statements(roots: Sequence[Expr], variables: Mapping[str, str]) -> tuple[list[str], list[str]]:
-    """One assignment for each distinct subexpression, and the name of each root's value.
+    """Returns one line of Triton for each distinct subexpression, and the variable name of each root.
 
-    `variables` has the code for those variables that are not in scope already. Only those that are read get a line.
+    `variables` holds the code for the variables that are not already in scope. Only those that are read get a line.
     """
     steps = walk(roots)
     read = {expr.name for expr in steps}
@@ -80,19 +80,19 @@ def statements(roots: Sequence[Expr], variables: Mapping[str, str]) -> tuple[lis
 
 
 def returning(roots: Sequence[Expr], variables: Mapping[str, str]) -> list[str]:
-    """The body of a function that returns the values of `roots`."""
+    """Returns the body of a Triton function that returns the values of `roots`."""
     lines, results = statements(roots, variables)
     return [*lines, f"return {', '.join(results)}"]
 
 
 def load(address: str, masks: Sequence[str], dtype: torch.dtype) -> str:
-    """Code that reads a tensor of `dtype` as a formula's variable, which is a boolean or an fp32 number."""
+    """Returns Triton code that loads a tensor of `dtype` as booleans or as fp32 numbers."""
     masking = f", {' & '.join(masks)}, 0" if masks else ""
     return f"tl.load({address}{masking})" + (" != 0" if dtype == torch.bool else ".to(tl.float32)")
 
 
 def cases(selector: str, bodies: Iterable[Sequence[str]]) -> list[str]:
-    """Code that runs body number `selector`, which is a `tl.constexpr`."""
+    """Returns an `if`/`elif` chain that runs body number `selector`, which is a `tl.constexpr`."""
     lines: list[str] = []
     for number, body in enumerate(bodies):
         lines += [f"{'elif' if number else 'if'} {selector} == {number}:", *indented(body)]
@@ -105,7 +105,7 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 @functools.cache
 def _definitions(module: str) -> dict[str, str]:
-    """The text of each top-level name of a module of this package, and of the modules that it imports from here."""
+    """Returns the source of each top-level name in `module` and in the fxfuse modules that it imports from."""
     text = Path(__file__).parents[2].joinpath(*module.split(".")).with_suffix(".py").read_text()
     found: dict[str, str] = {}
     for node in ast.parse(text).body:
@@ -129,5 +129,5 @@ def _literal(value: float) -> str:
 
 
 def _reads_as_fp32(expr: Expr) -> bool:
-    """Triton takes a subnormal literal for an fp64 one."""
+    """Returns whether `expr` can be a bare literal. A subnormal cannot, because Triton would treat it as fp64."""
     return expr.op == "constant" and not 0 < abs(expr.value) < FLOAT32.tiny

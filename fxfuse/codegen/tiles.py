@@ -13,15 +13,15 @@ _BLOCK_REGISTERS, _THREAD_REGISTERS = 65_536, 255
 
 @dataclass(frozen=True)
 class Tile:
-    """Rows and columns of one program's block (queries and keys in attention), and its step in depth."""
+    """A launch configuration: a program's block of `m` rows and `n` columns (queries and keys), and its K step."""
 
     m: int
     n: int
     k: int = 0
     stages: int = 1
     warps: int = 4
-    registers: int = 0  # that a thread may use; with 0 the assembler decides
-    splits: int = 1  # programs that share an attention's keys, a power of two
+    registers: int = 0  # the limit per thread; with 0, ptxas decides
+    splits: int = 1  # how many programs split an attention's keys, a power of two
 
     def __str__(self) -> str:
         block = "x".join(str(size) for size in (self.m, self.n, self.k) if size)
@@ -37,36 +37,36 @@ class Sizes:
     columns: tuple[int, ...]  # one for each branch; in attention, the keys
     depth: tuple[int, ...] = ()  # one for each input; in attention, the two head sizes
     batches: int = 1  # in attention, batch size times key heads
-    element_bytes: int = 4  # of the widest factor as it lies in memory
+    element_bytes: int = 4  # the element size of the widest factor in memory
     transposed: bool = False  # a matmul's weights lie in memory as [in, out]
 
 
 class Bucket(NamedTuple):
-    """The calls that share one choice of schedule. It is part of a key on disk, so it holds only numbers and text."""
+    """The key of the calls that share one tuned schedule. It is stored on disk, so it holds only numbers and text."""
 
     batches: int
     rows: int
     columns: tuple[int, ...]
     depth: tuple[int, ...]
-    unit_strides: tuple[bool, ...]  # for each tensor, along its last axis
+    unit_strides: tuple[bool, ...]  # whether each tensor's last axis has stride 1
     element_bytes: int
     precision: str | None
     packed: tuple[int, ...]
 
     def __str__(self) -> str:
-        """Such as `16 x 2048+512+512 x 2048`: any batches, then rows, columns and depth."""
+        """Returns text such as `16 x 2048+512+512 x 2048`: any batches, then rows, columns and depth."""
         batches = (self.batches,) if self.batches > 1 else ()
         axes = (batches, (self.rows,), self.columns, self.depth)
         return " x ".join("+".join(map(str, sizes)) for sizes in axes if sizes) + (", packed" if self.packed else "")
 
 
 def power_of_two(size: int) -> int:
-    """The smallest that is at least `size`."""
+    """Returns the smallest power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()
 
 
 def dot_size(size: int) -> int:
-    """`tl.dot` takes no axis under 16."""
+    """Returns the block size that covers `size`: a power of two, and at least the 16 that `tl.dot` requires."""
     return max(power_of_two(size), 16)
 
 
@@ -75,7 +75,7 @@ def blocks(size: int, block: int) -> int:
 
 
 def close_block(size: int, largest: int) -> int:
-    """The largest block that pads `size` by no more than a quarter, or one block for a small size."""
+    """Returns the largest block that pads `size` by no more than a quarter, or one block for a small size."""
     block = min(dot_size(size), largest)
     while block > 128 and -size % block > size // 4:
         block //= 2
@@ -83,7 +83,7 @@ def close_block(size: int, largest: int) -> int:
 
 
 def row_tiles(rows: int, n: int) -> list[Tile]:
-    """For a kernel with no product, whose blocks have `n` columns."""
+    """Returns the candidate tiles with `n` columns for a kernel that has no `tl.dot`."""
     m = min(max(1024 // n, 1), power_of_two(rows))
     warps = 32 if n >= 16_384 else 16 if n >= 8192 else 8 if n >= 2048 else 4
     return [Tile(m, n, warps=count) for count in (warps, warps // 2, warps * 2) if count <= 32]
@@ -94,10 +94,10 @@ def tallest_tile(rows: int, n: int) -> Tile:
 
 
 def fitting(tiles: Iterable[Tile], shared_estimate: Callable[[Tile], int], shared_bytes: int) -> list[Tile]:
-    """For a kernel with products: the tiles that should fit in shared memory, or else the last."""
+    """Returns the tiles that are estimated to fit in shared memory, or the last tile if none does."""
     tiles = list(dict.fromkeys(tiles))
     first, *others = [tile for tile in tiles if shared_estimate(tile) <= shared_bytes] or tiles[-1:]
-    # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor. The default may not
-    # spill, but with 8 warps that trade can pay, so the tuner gets to time it.
+    # Without a register limit, ptxas spills a few registers to fit one more block on a multiprocessor. The default tile
+    # must not spill, but with 8 warps that trade can pay, so the tuner also times the tile without a limit.
     default = replace(first, registers=min(_BLOCK_REGISTERS // (32 * first.warps), _THREAD_REGISTERS))
     return [default, first, *others] if first.warps >= 8 else [default, *others]

@@ -1,1 +1,1 @@
-"""Reads what a analyse found: its layers and launches, its drawings, and the check of each rewrite."""
+"""Tools for examining the rewrite: launch counts, drawings, timings, and a numerical check of each fused op."""

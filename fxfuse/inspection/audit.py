@@ -23,20 +23,20 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 @dataclass(frozen=True)
 class Finding:
-    """`worst` is the rewrite's result that comes nearest to its tolerance, or goes furthest past it."""
+    """The check of one rewrite. `worst` compares the result whose error is largest relative to its tolerance."""
 
     rewrite: Rewrite
     worst: Comparison
 
 
 class KernelRaised(BaseException):
-    """Ends the run, whose last finding says why. Not an `Exception`, so that no handler in the model takes it."""
+    """Ends the audit when a kernel raises; the last finding says why. A model's `except Exception` cannot catch it."""
 
 
 class Audit(Interpreter):
-    """Appends to `findings` in the order in which the ops run.
+    """Runs a graph, and appends one finding to `findings` for each fused op, in execution order.
 
-    It runs the graph from before the clean-up, which still computes all that the old subgraphs read.
+    It runs the graph from before the clean-up pass, which still computes all the inputs of the replaced subgraphs.
     """
 
     def __init__(self, history: History, findings: list[Finding]) -> None:
@@ -56,7 +56,7 @@ class Audit(Interpreter):
             self._ends[max(rewrite.call, *rewrite.results.values(), key=place.__getitem__)] = rewrite
         self._untouched: dict[str, Any] = {}
         self._exact: dict[str, Any] | None = None
-        self._seen: dict[str, Any] = {}  # since the rewrite began, and so not yet freed
+        self._seen: dict[str, Any] = {}  # values of the current rewrite, which the interpreter may have freed
 
     def run_node(self, node: Node) -> Any:
         if node.name in self._starts:
@@ -83,7 +83,7 @@ class Audit(Interpreter):
         self._exact = _evaluate(members, inputs, in_fp32=True) if is_half else None
 
     def _judge(self, rewrite: Rewrite) -> None:
-        """Strides may differ where no reader can tell, so only values count here."""
+        """Appends the rewrite's finding. Only values are compared, since strides may differ where no user can tell."""
         actual = {old: self._seen[new].contiguous() for old, new in rewrite.results.items()}
         comparisons = compare(actual, {name: self._untouched[name].contiguous() for name in actual}, self._exact)
         worst = max(comparisons, key=lambda one: (not one.passed, one.error / (one.allowed or 1.0)))
@@ -92,7 +92,7 @@ class Audit(Interpreter):
 
 
 def _evaluate(nodes: Sequence[Node], inputs: Mapping[str, Any], *, in_fp32: bool) -> dict[str, Any]:
-    """The value of each node and each input. What the nodes write to is copied first."""
+    """Runs `nodes` and returns every value by name, inputs included. Inputs that they write to are cloned first."""
 
     def widened(value: Any) -> Any:
         if in_fp32 and isinstance(value, Tensor):

@@ -1,4 +1,4 @@
-"""Picks out remarks, and gives the share of them that is fused."""
+"""Filters remarks, and computes the fraction of them that report a fusion."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from fxfuse.reports.remarks import Remark
 
 
 def is_under(path: str, patterns: Iterable[str]) -> bool:
-    """Whether one of the names or globs fits the module, or a module that holds it."""
+    """Returns whether one of the names or globs matches the module `path` or one of its parents."""
     parts = path.split(".")
     holders = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
     return any(pattern in holders or fnmatch.filter(holders, pattern) for pattern in patterns)
 
 
 def selected(remarks: Iterable[Remark], modules: Collection[str], rules: Collection[str]) -> list[Remark]:
-    """No filter hides a whole graph or an untraced module that may hold what was asked for."""
+    """Filters remarks by module and rule. Those on a whole graph always stay, and `rules` keeps untraced modules."""
     return [
         remark
         for remark in remarks
@@ -26,7 +26,7 @@ def selected(remarks: Iterable[Remark], modules: Collection[str], rules: Collect
 
 
 def coverage(remarks: Sequence[Remark]) -> float | None:
-    """None if the patterns found nothing, or did not get to see all of the model."""
+    """Returns the fraction of remarks that are "fused", or None if there are none or part of the model was skipped."""
     if not remarks or any(remark.rule in ("graph", "untraced") for remark in remarks):
         return None
     return sum(remark.kind == "fused" for remark in remarks) / len(remarks)

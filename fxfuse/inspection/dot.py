@@ -1,4 +1,4 @@
-"""Figures as Graphviz graphs. The pygraphviz wheel holds Graphviz itself, so no system program is needed."""
+"""Renders figures with Graphviz. The pygraphviz wheel bundles Graphviz, so no system package is needed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fxfuse.inspection.noise import no_stderr
 from fxfuse.passes.history import History
 from fxfuse.reports.text import escaped
 
-# A line and a fill for each rule. The numbers tell groups apart too, for those who cannot tell the colours.
+# The line and fill colours of each rule. Groups are also numbered, for colour-blind readers.
 COLOURS = {
     "projection": ("#1d64c8", "#dceafe"),
     "attention": ("#7c3aad", "#eedffb"),
@@ -33,13 +33,13 @@ _LOOKS: dict[str, dict[str, Any]] = {
 
 
 def as_dot(histories: Iterable[History], stage: str) -> str:
-    """One digraph for each captured graph, with no layer folded."""
+    """Returns DOT source with one digraph for each captured graph, showing every layer."""
     stages = [Stage(history, stage) for history in histories]
     return "".join(_graph(each.figure(each.nodes)[0]).to_string() for each in stages)
 
 
 def as_svg(figure: Figure) -> str:
-    """Box number i is the node `n{i}`."""
+    """Renders the figure as SVG, in which box number i is the node `n{i}`."""
     graph = _graph(figure)
     graph.add_edges_from(((f"n{tail}", f"n{head}") for tail, head in _stacking(figure)), style="invis", weight=2)
     with no_stderr():  # the wheel's fontconfig complains of a newer system's settings
@@ -72,7 +72,7 @@ def _graph(figure: Figure) -> Any:
 
 
 def _stacking(figure: Figure) -> Iterator[tuple[int, int]]:
-    """Unseen edges that put each group under the one that runs before it. Side by side they would not fit a screen."""
+    """Yields invisible edges that stack the groups in execution order. Side by side they would not fit a screen."""
     groups: dict[int, list[int]] = {}
     for index, box in enumerate(figure.boxes):
         if box.group is not None:
@@ -89,7 +89,7 @@ def _colours(figure: Figure, group: int) -> tuple[str, str]:
 
 
 def _label(box: Box) -> str:
-    """In Graphviz's HTML-like form, where a backslash still starts an escape."""
+    """Returns the box's label in Graphviz's HTML-like syntax, in which a backslash still starts an escape."""
     title, *lines = (html.escape(escaped(text)).replace("\\", "\\\\") for text in (box.title, *box.lines))
     if box.look == "kernel" or (box.lines and box.look != "port"):
         title = f"<b>{title}</b>"

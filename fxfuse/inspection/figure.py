@@ -1,4 +1,4 @@
-"""What is drawn of some nodes of a graph. Like layers give equal figures, so one layout serves them all."""
+"""Turns nodes of a graph into boxes and edges. Identical layers give equal figures, which share one layout."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _SHORT_NAMES = {"scaled_dot_product_attention": "SDPA"}
 
 @dataclass(frozen=True)
 class Box:
-    """`look` is `op`, `missed`, `port` or `kernel`. `group` is a place in the figure's `groups`."""
+    """One drawn node. `look` is `op`, `missed`, `port` or `kernel`, and `group` indexes the figure's `groups`."""
 
     look: str
     title: str
@@ -38,7 +38,7 @@ class Box:
 class Figure:
     boxes: tuple[Box, ...]
     edges: tuple[tuple[int, int], ...]
-    groups: tuple[str, ...]  # the rule of each
+    groups: tuple[str, ...]  # the rule that formed each fusion group
 
 
 class Stage:
@@ -48,13 +48,13 @@ class Stage:
         self.history = history
         self.nodes = {node.name: node for node in history.graphs[name].nodes}
         self.calls = {rewrite.call: rewrite for rewrite in history.rewrites}
-        # Before the grouping, a name may still stand for another spelling.
+        # Before the "group" pass, a node's name may belong to an op that canonicalisation later replaces.
         is_grouped = PASSES.index(name) >= PASSES.index("group") and name != PASSES[-1]
         self.members = {member: each for each in history.rewrites for member in each.members} if is_grouped else {}
         self.remarks: dict[str, list[Remark]] = defaultdict(list)
         for node, remark in history.remarks:
             self.remarks[node].append(remark)
-        # Views, sizes and mode switches would only clutter, so edges pass through them.
+        # Views, size arithmetic and mode switches would clutter the figure, so edges pass through them.
         setbacks = {node for node, remark in history.remarks if remark.kind != "fused"}
         self._drawn = working(history.graphs[name]) | setbacks | self.calls.keys()
         self._sources: dict[Node, list[Node]] = {}
@@ -67,7 +67,7 @@ class Stage:
                 self.readers[source].append(node)
 
     def _is_linked(self, node: Node) -> bool:
-        """Weights are listed with the node that reads them."""
+        """Returns whether edges are drawn from the node. Weights get none: they are listed with their readers."""
         return node.name in self._drawn or (node.op == "placeholder" and not node.meta.get("is_parameter"))
 
     def rewrite_of(self, node: Node) -> Rewrite | None:
@@ -80,7 +80,7 @@ class Stage:
     def figure(
         self, names: Iterable[str], layer: str = "", shared: Mapping[str, str] | None = None
     ) -> tuple[Figure, list[Node]]:
-        """Also gives the node of each box. Paths are cut to within `layer`, and `shared` has titles for inputs."""
+        """Returns the figure and each box's node. Paths are relative to `layer`, and `shared` has inputs' titles."""
         own = dict.fromkeys(self.nodes[name] for name in names if name in self._drawn)
         rewrites = {each.call: each for node in own if (each := self.rewrite_of(node))}
         groups = list(rewrites)
@@ -115,7 +115,7 @@ class Stage:
 
         if (rewrite := self.calls.get(node.name)) and group is not None:
             modules: dict[str, list[str]] = defaultdict(list)
-            for remark in rewrite.use.remarks:  # the box itself shows what shares the launch
+            for remark in rewrite.use.remarks:  # the box already shows what shares the launch
                 what = re.sub(r"^\d+ linears in one launch", "linear", remark.reason).partition(", inside ")[0]
                 modules[what].append(inside(remark.module))
             lines = [line for what, paths in modules.items() for line in _caption(", ".join(paths), what)]
@@ -132,7 +132,7 @@ class Stage:
 
 
 def _last_name(path: str) -> str:
-    """`keys` for `cache.layers.3.keys`, which then is the same in every layer."""
+    """Returns the last name in a path, such as `keys` for `cache.layers.3.keys`, which is the same in every layer."""
     return next((part for part in reversed(path.split(".")) if not part.isdigit()), path)
 
 
@@ -152,12 +152,12 @@ def types_of(node: Node) -> list[str]:
 
 
 def _shapes(node: Node) -> tuple[str, ...]:
-    """Each distinct one once. The dtype is left to the node's details, since a figure must stay narrow."""
+    """Returns the node's distinct output shapes. The dtypes are left out to keep the figure narrow."""
     return tuple(dict.fromkeys(each.partition(" ")[2] for each in types_of(node)))
 
 
 def weight_behind(node: Node) -> Node | None:
-    """The parameter that the node is, or transposes."""
+    """Returns the parameter that the node is, or is a transpose of, or None."""
     while is_op(node, aten.permute, aten.t, aten.transpose):
         node = first_input(node)
     return node if node.meta.get("is_parameter") else None

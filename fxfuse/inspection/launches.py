@@ -1,4 +1,4 @@
-"""Counts the launches of each layer before and after the rewrite. They are counts, and say nothing of time."""
+"""Counts the kernel launches of each layer before and after the rewrite, without timing anything."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 
 @dataclass(frozen=True)
 class Launches:
-    """`before` counts eager's ops. After the rewrite there are `generated` kernels, and ops `left` to torch."""
+    """Launch counts: eager's ops `before` the rewrite, and the `generated` kernels and ops `left` to torch after it."""
 
     before: int
     generated: int
@@ -37,12 +37,12 @@ class Launches:
 
 
 def launches_of(use: OpCall, target: str = DEFAULT_TARGET) -> list[tuple[Call, Tile]]:
-    """With the default schedule. An empty call launches nothing."""
+    """Returns the launches of an op's default schedule on the GPU `target`. An empty input launches nothing."""
     return Absent(target).launches(use.op.spec, use.tensors) if all(t.numel() for t in use.tensors) else []
 
 
 def working(graph: Graph) -> set[str]:
-    """The nodes that compute or copy anything. A view, an allocation and arithmetic on sizes do not."""
+    """Returns the names of the nodes that compute or copy data, unlike views, allocations and size arithmetic."""
     values: dict[Node, Any] = {}
     names = set()
     for node in graph.nodes:
@@ -54,7 +54,7 @@ def working(graph: Graph) -> set[str]:
         read = {storage_of(tensor) for source in node.all_input_nodes for tensor in _tensors(values[source])}
         may_be_view = not written_by(node) and any(each.alias_info for each in schema(node.target).returns)
         if may_be_view and _is_fresh(values[node], read):
-            # It may have been traced on a tensor that a kernel has since replaced, with other memory and strides.
+            # Run the view again, since a fused op may have replaced its input with one that has other strides.
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             with faking(values[node]):
                 values[node] = node.target(*args, **kwargs)
@@ -89,7 +89,7 @@ def by_section(history: History, layers: Container[str]) -> dict[Section, Launch
 
 
 def by_layer(histories: Iterable[History], layers: Container[str]) -> list[tuple[list[str], Launches]]:
-    """Like layers share an entry, with the counts of one. All that lies outside the layers comes last, with no path."""
+    """Returns (layer paths, counts of one layer) for identical layers. The rest comes last, with no paths."""
     alike: dict[tuple[str, Launches], list[str]] = defaultdict(list)
     rest = nothing = Launches(0, 0, 0)
     for history in histories:

@@ -14,7 +14,7 @@ from fxfuse.passes.history import History
 
 @dataclass(frozen=True)
 class Section:
-    """One call of the layer at `path`, or with `is_layer` false, what follows it. The graph starts with `Section()`."""
+    """One call of the layer at `path`, or if not `is_layer`, the nodes after it. A graph starts with `Section()`."""
 
     path: str = ""
     call: str = ""
@@ -27,7 +27,10 @@ class Section:
 
 
 def find_layers(module: torch.nn.Module, path: str = "") -> Iterator[str]:
-    """The outermost numbered modules that have parts, and either a sibling of their class or a list to themselves."""
+    """Yields the paths of the model's layers: its outermost numbered modules that have children.
+
+    A layer must also be in a `ModuleList`, or have a sibling of the same class.
+    """
     children = dict(module.named_children())
     classes = Counter(map(type, children.values()))
     for name, child in children.items():
@@ -37,7 +40,7 @@ def find_layers(module: torch.nn.Module, path: str = "") -> Iterator[str]:
 
 
 def sections(history: History, stage: str, layers: Container[str]) -> dict[str, Section]:
-    """The section of each node after a pass, in order. From "group" on, a kernel lies in the section of its host."""
+    """Maps each node after the pass `stage` to its section. From "group" on, a fused op is in its host's section."""
     base = "capture" if stage == "capture" else "group"
     nodes = [node for node in history.graphs[base].nodes if node.op != "placeholder"]
     found = dict(_in_order(nodes, history.paths, layers))
@@ -45,7 +48,7 @@ def sections(history: History, stage: str, layers: Container[str]) -> dict[str, 
         found.update(dict.fromkeys(rewrite.members, found[rewrite.host]))
     if stage == base:
         return found
-    # A new node stands right after what it was made for.
+    # A node that a pass added comes right after the node that it was made for, so it gets that node's section.
     calls, last = {rewrite.call: found[rewrite.host] for rewrite in history.rewrites}, Section()
     for node in history.graphs["hand-over"].nodes:
         last = found.setdefault(node.name, calls.get(node.name, last))
@@ -59,7 +62,7 @@ def _in_order(nodes: Iterable[Node], paths: Mapping[int, str], layers: Container
         if layer is None:
             waiting.append(node.name)
             continue
-        # What a loop does between two layers, such as a residual add, counts as a part of the first.
+        # Ops between two layers of a stack, such as a residual add, count as part of the earlier layer.
         between = last if last.is_layer and last.stack == layer.stack else Section(last.path, last.call)
         yield from ((name, between) for name in waiting)
         yield node.name, layer
@@ -68,7 +71,7 @@ def _in_order(nodes: Iterable[Node], paths: Mapping[int, str], layers: Container
 
 
 def _layer_of(node: Node, paths: Mapping[int, str], layers: Container[str]) -> Section | None:
-    """Dynamo keys a module by its `id`, then `@` and a count of the calls under one name."""
+    """Returns the layer call that holds the node. Dynamo's key for a module is its `id`, `@` and a call count."""
     for key, (name, _) in (node.meta.get("nn_module_stack") or {}).items():
         identity, _, count = key.partition("@")
         if identity.isdigit() and (path := paths.get(int(identity))) is not None and path in layers:

@@ -1,4 +1,4 @@
-"""Native libraries write straight to the file descriptor, past `logging` and `sys.stderr`."""
+"""Silences native libraries, which write straight to file descriptor 2 and bypass `logging` and `sys.stderr`."""
 
 from __future__ import annotations
 

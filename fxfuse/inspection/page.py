@@ -1,4 +1,4 @@
-"""The graph before and after the rewrite, as one HTML file that needs nothing else."""
+"""Draws the graph before and after the rewrite, as one self-contained HTML file."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from fxfuse.patterns.origin import source_of
 from fxfuse.reports.text import code_at, counted, escaped, folded_paths
 
 _SIDES = {"before": "group", "after": "clean-up"}
-_MAX_NODES = 400  # in one figure, since the time for a layout grows much faster than its size
+_MAX_NODES = 400  # per figure, because Graphviz's layout time grows much faster than the graph
 
 
 def as_page(found: Analysis, layers: Container[str], title: str, facts: str) -> str:
@@ -61,7 +61,7 @@ def as_page(found: Analysis, layers: Container[str], title: str, facts: str) -> 
 
 
 class _Page:
-    """Holds once what many rows share."""
+    """Builds the rows of the page, storing each figure, source line and kernel only once."""
 
     def __init__(self) -> None:
         self.figures: dict[Figure, int] = {}
@@ -122,7 +122,7 @@ class _Page:
 def _parts(
     history: History, section_of: Mapping[str, Mapping[str, Section]]
 ) -> dict[tuple[Section, int], dict[str, list[str]]]:
-    """The nodes of each side, by section. A long section is cut into numbered parts, though never inside a group."""
+    """Returns the node names before and after, by (section, part). A long section is split, but not inside a group."""
     first_of = {name: each.call for each in history.rewrites for name in (*each.members, each.call)}
     parts: dict[tuple[Section, int], dict[str, list[str]]] = defaultdict(lambda: {side: [] for side in _SIDES})
     sizes: Counter[Section] = Counter()
@@ -138,7 +138,7 @@ def _parts(
 
 
 def _shared(stage: Stage, section_of: Mapping[str, Section]) -> dict[str, str]:
-    """A title for each tensor that several other sections read, such as a mask or a rotary table."""
+    """Returns a title for each tensor that several other sections read, such as a mask or a rotary table."""
     return {
         name: f"from {stage.module(stage.nodes[name]).rpartition('.')[2] or 'the model'}"
         for name, section in section_of.items()
@@ -158,6 +158,6 @@ def _title(section: Section, every: list[Section]) -> str:
 
 
 def _shortened(source: str) -> str:
-    """The page may be passed on, and where a package lies on this machine is of no use to its reader."""
+    """Strips the `sys.path` prefix from a source location, because the page may be read on another machine."""
     roots = [os.path.join(os.path.abspath(folder), "") for folder in (*sys.path, ".")]
     return escaped(min((source.removeprefix(root) for root in roots), key=len))

@@ -1,4 +1,4 @@
-"""A generated kernel as a script that needs only torch and Triton."""
+"""Writes a generated kernel as a script that needs only torch and Triton."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Case:
 
 
 def as_script(launches: Sequence[tuple[Call, Tile]], served: str) -> str:
-    """All `launches` are of one source. `served` names the modules, and is the only text of the user's."""
+    """Returns a script for `launches` of one kernel. `served` names its modules, and is the only user text in it."""
     tuples: dict[str, tuple[str, ...]] = {}
     cases = [
         Case(
@@ -39,7 +39,7 @@ def as_script(launches: Sequence[tuple[Call, Tile]], served: str) -> str:
 
 
 def _code(name: str, value: Any, call: Call, tuples: dict[str, tuple[str, ...]]) -> str:
-    """Adds the fields of each named tuple to `tuples`."""
+    """Returns Python source that rebuilds an argument, and records the fields of each named tuple in `tuples`."""
     if isinstance(value, Tensor):
         name = next((f"output {i}" for i, output in enumerate(call.outputs) if output is value), name)
         return f"tensor({name!r}, {tuple(value.shape)}, {value.stride()}, {value.dtype}{_indices(name, value, call)})"
@@ -54,7 +54,7 @@ def _code(name: str, value: Any, call: Call, tuples: dict[str, tuple[str, ...]])
 
 
 def _indices(name: str, tensor: Tensor, call: Call) -> str:
-    """The values of a tensor of indices. Random ones would reach outside the other tensors."""
+    """Returns source for valid values of an index tensor, since random ones would be out of bounds, or else ""."""
     if name == "spans":
         return f", [0, {call.arguments['KEYS']}, {Span.SOLID.value}]"
     return f", range({len(tensor)})" if name.endswith("positions") else ""

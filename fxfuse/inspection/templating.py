@@ -1,4 +1,4 @@
-"""The templates beside this file."""
+"""Loads the Jinja templates of this package."""
 
 from __future__ import annotations
 

@@ -29,10 +29,10 @@ def time_interleaved(
     rounds: int = 20,
     before: Callable[[str], None] = lambda name: None,
 ) -> dict[str, Timing]:
-    """Wall-clock time of one call of each run, with `device` synchronised before and after it.
+    """Returns the wall-clock time per call of each run, with `device` synchronised before and after each call.
 
-    Every round calls each run once and starts with another one, so that drifting clocks favour none of them.
-    `before` gets the name of the run ahead of each call, and is not timed.
+    Every round calls each run once, in a rotating order, so that drifting clock speeds favour none of them. `before` is
+    called with the run's name ahead of each call, and is not timed.
     """
     if rounds < 1:
         raise ValueError(f"rounds must be at least 1, not {rounds}")

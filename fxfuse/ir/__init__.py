@@ -1,1 +1,1 @@
-"""What a kernel computes: expressions, kernel specs, and a torch reference for each spec."""
+"""Elementwise expressions and their gradients, the limits of the kernels, and the FP8 recipe."""

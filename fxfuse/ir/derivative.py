@@ -1,4 +1,4 @@
-"""The gradients of `Expr`s, as `Expr`s. Only the primitives have rules, so any chain of them has a backward pass."""
+"""Reverse-mode differentiation of `Expr`s. Each primitive has a rule, so any expression has a backward pass."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ def gradients(
     row_seeds: Iterable[tuple[Expr, Expr]] = (),
     by_row: Collection[Expr] = (),
 ) -> dict[Expr, Expr]:
-    """Each seed is a formula and its gradient, which has columns. That of a row seed has one element a row.
+    """Returns the gradient of each of `variables` that the seeds depend on, as an expression.
 
-    The results have columns, so a variable that is broadcast gets the sum of its result. One that nothing depends on
-    has none. `by_row` names the variables that have no columns.
+    A seed pairs an output with its incoming gradient, which has one element per column, or for `row_seeds` one per row.
+    `by_row` lists the variables that have one element per row. Every result has one element per column, so the caller
+    must sum the gradient of a broadcast variable.
     """
     seeds, row_seeds = list(seeds), list(row_seeds)
     steps = walk(value for value, _ in (*seeds, *row_seeds))
@@ -28,7 +29,7 @@ def gradients(
             narrow.add(expr)
             statistics.update([expr] if expr.op == "row_sum" or not statistics.isdisjoint(expr.args) else [])
 
-    # A statistic's gradient is summed along the row once, when all of its terms are known.
+    # A statistic is a per-row value derived from a row sum. Its gradient is summed once, after all terms are known.
     terms: dict[tuple[Expr, bool], Expr] = {}
 
     def add(expr: Expr, term: Expr, has_columns: bool) -> None:

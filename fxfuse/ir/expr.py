@@ -16,10 +16,10 @@ import torch
 
 @dataclass(frozen=True)
 class Primitive:
-    """An operation on PyTorch's tensors, as Triton code with `{0}`, `{1}` for its arguments, and its derivative.
+    """An operation as a torch function, as Triton code with `{0}`, `{1}` for its arguments, and as a derivative.
 
     `derivative(g, y, *arguments)` gets the gradient `g` of the result `y`, and returns the gradient of each argument.
-    It is None for a result that is constant between its jumps, such as a comparison's.
+    It is None for a piecewise constant operation, such as a comparison.
     """
 
     evaluate: Callable[..., torch.Tensor]
@@ -29,7 +29,7 @@ class Primitive:
 
 
 def _uniform(seed: torch.Tensor, column: torch.Tensor) -> torch.Tensor:
-    """A hash of the seed's bits and the column, in [0, 1). The constants are those of Chris Wellons' lowbias32."""
+    """Hashes the seed's bits and the column to a number in [0, 1), with the constants of Chris Wellons' lowbias32."""
     x = (seed.view(torch.int32).long() + column.long() * 0x9E3779B9) & 0xFFFFFFFF
     x = (x ^ (x >> 16)) * 0x7FEB352D & 0xFFFFFFFF
     x = (x ^ (x >> 15)) * 0x846CA68B & 0xFFFFFFFF
@@ -37,7 +37,7 @@ def _uniform(seed: torch.Tensor, column: torch.Tensor) -> torch.Tensor:
 
 
 def _unless_zero(g: Expr, term: Expr) -> Expr:
-    """A slope may be infinite in a branch that was not taken."""
+    """Returns `term`, or 0 where `g` is 0: in the untaken branch of a `where`, an infinite slope would give NaN."""
     return where(apply("eq", g, 0.0), 0.0, term)
 
 
@@ -52,7 +52,7 @@ def _of_extreme(g: Expr, y: Expr, a: Expr, b: Expr) -> list[Expr]:
 
 
 def _of_rounding(g: Expr, y: Expr, x: Expr) -> list[Expr]:
-    """A gradient has its tensor's dtype."""
+    """Rounds the gradient too, because in torch a gradient has the dtype of its tensor."""
     return [apply(y.op, g)]
 
 
@@ -75,12 +75,12 @@ PRIMITIVES: dict[str, Primitive] = {
     "sin": Primitive(torch.sin, "tl.sin({0})", lambda g, y, x: [g * apply("cos", x)]),
     "cos": Primitive(torch.cos, "tl.cos({0})", lambda g, y, x: [-g * apply("sin", x)]),
     "sigmoid": Primitive(torch.sigmoid, "1.0 / (1.0 + tl.exp(-{0}))", lambda g, y, x: [g * (y * (1.0 - y))]),
-    # These call the functions of `codegen/primitives.py`.
+    # The Triton code of the next four calls the functions in `codegen/primitives.py`.
     "uniform": Primitive(_uniform, "uniform({0}, {1})", None),
     "tanh": Primitive(torch.tanh, "tanh({0})", lambda g, y, x: [g * (1.0 - y * y)]),
     "expm1": Primitive(torch.expm1, "expm1({0})", lambda g, y, x: [_unless_zero(g, g * (y + 1.0))]),
     "log1p": Primitive(torch.log1p, "log1p({0})", lambda g, y, x: [_unless_zero(g, g / (x + 1.0))]),
-    # Compiled, Triton's maximum and minimum drop NaN unless told otherwise.
+    # On a GPU, Triton's maximum and minimum ignore NaN unless they are told to propagate it.
     "maximum": Primitive(torch.maximum, "tl.maximum({0}, {1}, tl.PropagateNan.ALL)", _of_extreme),
     "minimum": Primitive(torch.minimum, "tl.minimum({0}, {1}, tl.PropagateNan.ALL)", _of_extreme),
     "where": Primitive(
@@ -95,7 +95,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "number": Primitive(torch.Tensor.float, "{0}.to(tl.float32)", None),
     "float16": Primitive(lambda x: x.half().float(), "{0}.to(tl.float16).to(tl.float32)", _of_rounding),
     "bfloat16": Primitive(lambda x: x.bfloat16().float(), "{0}.to(tl.bfloat16).to(tl.float32)", _of_rounding),
-    # These two are not elementwise, and need a kernel that sees whole rows. The second takes no NaN, and none below 0.
+    # These two reductions need a kernel that sees whole rows. The input of `row_max` must not be negative or NaN.
     "row_sum": Primitive(
         lambda x, inside: torch.where(inside, x, 0.0).sum(-1, keepdim=True),
         "tl.sum(tl.where({1}, {0}, 0.0), 1, keep_dims=True)",
@@ -124,7 +124,7 @@ class Expr:
 
     @cached_property
     def digest(self) -> str:
-        """Identity by content. Subexpressions are shared, so comparing them as trees would be exponential."""
+        """A hash of the content, used for equality. Comparing shared subexpressions as trees would be exponential."""
         content = (self.op, [arg.digest for arg in self.args], self.value, self.name, self.boolean)
         return hashlib.sha256(repr(content).encode()).hexdigest()[:24]
 
@@ -193,25 +193,25 @@ IN_ROW = Expr("variable", name="in_row", boolean=True)
 WIDTH = Expr("variable", name="width")
 COLUMN = Expr("variable", name="column")
 IN_SPAN = Expr("variable", name="in_span", boolean=True)
-# In an attention: a key's `exp(score - peak)`, a query's largest score, its sum of weights, and its normalised result.
+# Attention's variables: a key's `exp(score - peak)`, and a query's maximum score, sum of weights and normalised result.
 WEIGHT, PEAK, TOTAL, RESULT = (Expr("variable", name=name) for name in ("weight", "row_peak", "row_total", "result"))
-# In its backward pass: the gradient of what a key counts for, and a query's mean of those under its probabilities.
+# In attention's backward pass: the gradient of a key's final weight, and its probability-weighted mean for a query.
 D_COUNT, DELTA = (Expr("variable", name=name) for name in ("d_count", "delta"))
 
 
 def operand(index: int, dtype: torch.dtype = torch.float32) -> Expr:
-    """The element of a spec's operand number `index`."""
+    """Returns the variable that stands for an element of the kernel's operand number `index`."""
     return Expr("variable", name=f"v{index}", boolean=dtype == torch.bool)
 
 
 def numbered(tensors: Sequence[torch.Tensor], first: int = 0) -> dict[str, torch.Tensor]:
-    """The tensors as the values of operands, for `evaluate`."""
+    """Returns the `variables` for `evaluate` that bind `tensors` to consecutive operands, starting at `first`."""
     return {operand(index).name: tensor for index, tensor in enumerate(tensors, first)}
 
 
 def number(x: Value) -> Expr:
     if not isinstance(x, Expr):
-        if abs(x) > FLOAT32.max:  # which rounds to that maximum if it is close, and otherwise to infinity
+        if abs(x) > FLOAT32.max:  # rounds to the fp32 maximum if it is close, and otherwise to infinity
             x = torch.tensor(x, dtype=torch.float64, device="cpu").float().item()
         return Expr("constant", value=float(x))
     return Expr("number", (x,)) if x.boolean else x
@@ -222,7 +222,7 @@ def truth(x: Value) -> Expr:
 
 
 def apply(op: str, *args: Value) -> Expr:
-    """A primitive that takes numbers."""
+    """Applies the primitive `op`, after converting literals and booleans in `args` to fp32 expressions."""
     return Expr(op, tuple(map(number, args)), boolean=PRIMITIVES[op].boolean)
 
 
@@ -235,7 +235,7 @@ def where(condition: Value, then: Value, otherwise: Value) -> Expr:
 
 
 def rounded(x: Value, dtype: torch.dtype) -> Expr:
-    """The nearest value that `dtype` holds."""
+    """Rounds `x` to the nearest value that `dtype` can represent."""
     if dtype == torch.bool:
         return truth(x)
     x, name = number(x), dtype_name(dtype)
@@ -255,7 +255,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """Each distinct subexpression once, arguments first."""
+    """Returns each distinct subexpression of `roots` once, in topological order."""
     seen: dict[Expr, None] = {}
 
     def visit(expr: Expr) -> None:
@@ -278,7 +278,7 @@ def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
 
 
 def operands_in(*roots: Expr) -> list[int]:
-    """The numbers of the operands that the formulas read."""
+    """Returns the sorted indices of the operands that the expressions read."""
     names = (expr.name for expr in walk(roots))
     return sorted({int(name[1:]) for name in names if name[:1] == "v" and name[1:].isdigit()})
 

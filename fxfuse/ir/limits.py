@@ -1,4 +1,4 @@
-"""The dtypes and sizes that generated kernels take."""
+"""The dtypes and sizes that generated kernels support."""
 
 import torch
 

@@ -11,14 +11,14 @@ _CHOICES = {
     "format": ("HYBRID", "E4M3"),
     "amax_compute_algo": ("max", "most_recent"),
 }
-# A wider margin leaves e4m3 no digits, and a longer history only costs memory.
+# A larger margin would leave e4m3 no precision, and a longer history only costs memory.
 _RANGES = {"margin": (0, 16), "amax_history_len": (1, 65_536)}
 
 
 @picklable
 @dataclass(frozen=True)
 class FP8Recipe:
-    """Pass one as `precision` to run the linears of a training step in FP8. The weights keep their own dtype.
+    """Pass a recipe as `precision` to run the linears of a training step in FP8. The weights keep their own dtype.
 
     Each input, weight and gradient gets one scale, which maps its largest magnitude (amax) to the format's largest
     number over `2 ** margin`. With `scaling="current"` that is the tensor's own amax. With `"delayed"` it is the "max"

@@ -1,4 +1,4 @@
-"""Turns attentions and norms that are written in another order of axes into the one that the patterns read."""
+"""Permutes attentions and norms that are written with another order of axes into the order that patterns expect."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ from fxfuse.patterns.norm import find_scalings
 from fxfuse.patterns.pointwise import between, is_pointwise, reduced_axes
 from fxfuse.patterns.softmax import Softmax, as_softmax
 
-# For each axis of the new form, the old axes that it holds. An empty entry is a new axis of size 1.
+# A new layout: for each new axis, the old axes that are flattened into it. An empty entry is a new axis of size 1.
 Frame = tuple[tuple[int, ...], ...]
 _TURNS = (aten.permute, aten.squeeze, aten.unsqueeze)
 _ALONG_AN_AXIS = (aten.softmax, aten.log_softmax, aten.logsumexp, aten.amax, *REDUCTIONS)
-_MAX_STEPS = 8  # from a softmax to the product with the values
+_MAX_STEPS = 8  # the most ops allowed between a softmax and the matmul with the values
 
 
 class _Unturnable(Exception):
@@ -39,7 +39,7 @@ class _Unturnable(Exception):
 
 
 def reorient(graph: Graph, frozen: Container[Node]) -> bool:
-    """Returns whether anything was turned. What fails halfway leaves only dead nodes."""
+    """Reorients attentions and norms, and returns whether it found any. A failed attempt leaves only dead nodes."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     turned: dict[Node, Node] = {}
     for node in position:
@@ -110,7 +110,7 @@ def _folded_sdpa(node: Node) -> tuple[Node, Node] | None:
 
 
 def _leading(result: Node, values: Node) -> Frame:
-    """Kernels take two leading axes. If the values repeat along the last, that one and the one before are the heads."""
+    """Returns how to fold the leading axes into batch and heads. If the values are grouped, two axes form the heads."""
     axes = tuple(range(rank(result) - 2))
     if len(axes) <= 2:
         return tuple((axis,) for axis in axes)
@@ -131,7 +131,7 @@ def _is_private(region: set[Node], root: Node, frozen: Container[Node]) -> bool:
 
 
 class _Turner:
-    """Builds each node of a region again, beside itself, in another frame."""
+    """Rebuilds each node of a region, next to the original, with its axes laid out as a given `Frame`."""
 
     def __init__(self, region: set[Node], ready: Mapping[Node, Node] | None = None) -> None:
         self.region, self.ready = region, ready or {}
@@ -186,7 +186,7 @@ class _Turner:
 
 
 def _is_along_last(node: Node, frame: Frame) -> bool:
-    """Whether a reduction keeps its axis, and that axis comes last in the frame."""
+    """Returns whether a reduction keeps its axis, and that axis comes last in `frame`."""
     return arguments(node).get("keepdim", True) and reduced_axes(node) == [*frame[-1]]
 
 
@@ -195,13 +195,13 @@ def _size(node: Node, axes: tuple[int, ...]) -> int:
 
 
 def _view(new: Builder, node: Node, reader: Node, frame: Frame) -> Node:
-    """`node`, which broadcasts against `reader`, in the reader's new frame."""
+    """Returns `node`, which broadcasts against `reader`, with its axes laid out as the reader's new `frame`."""
     held = [axis for axes in frame for axis in axes]
     node = new.permute(new.padded(node, rank(reader)), held)
     for place, axes in enumerate(frame):
         sizes, full = shape(node)[place : place + len(axes)], tuple(shape(reader)[axis] for axis in axes)
         if len(axes) > 1 and sizes != full and set(sizes) != {1}:
-            if sizes[-1] == 1:  # as grouped keys and values are usually repeated, which needs no copy in a kernel
+            if sizes[-1] == 1:  # use GQA's usual unsqueeze and expand, which the kernel does without a copy
                 last = place + len(axes) - 1
                 node = new.call(aten.unsqueeze.default, new.call(aten.squeeze.dim, node, last), last)
             wanted = [*[-1] * place, *(new.size_of(reader, axis) for axis in axes)]

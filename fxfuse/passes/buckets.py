@@ -1,7 +1,7 @@
-"""Cuts a fused graph into pieces that each hold about one of DDP's buckets of gradients.
+"""Splits a fused graph into pieces that each produce about one DDP gradient bucket.
 
-A compiled graph hands over all of its gradients at once. In pieces, the all-reduces of the late layers run beside the
-backward pass of the early ones. A fusion group is one node by now, so no cut goes through it.
+A compiled graph returns all of its gradients at once. Once it is split, the all-reduces of the later layers overlap the
+backward pass of the earlier ones. Each fusion group is one node by now, so no cut goes through a group.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from fxfuse.private import ddp, hint
 def cut_into_buckets(
     gm: GraphModule, inputs: Sequence[Any], first_bytes: int, later_bytes: int
 ) -> tuple[GraphModule, int]:
-    """Also returns the number of pieces. As in DDP, the first bucket is that of the last layers."""
+    """Returns the split module and its number of pieces. As in DDP, the first bucket holds the last layers."""
     calls = [node for node in gm.graph.nodes if node.op.startswith("call_")]
     position = {node: index for index, node in enumerate(calls)}
     # A gradient is complete once the backward pass has reached the parameter's first use.
@@ -46,7 +46,7 @@ def cut_into_buckets(
 
 
 def _allowed_starts(graph: Graph, position: Mapping[Node, int]) -> Iterator[Node]:
-    """The nodes before which all that is still to be read can be a result of one graph and an input of the next."""
+    """Yields the nodes at which a piece may start, because every live value can pass from one graph to the next."""
     storages, without_gradients = Storages(graph), set(private.without_gradients(graph, enabled=True))
     barred_until = -1
     for node, index in position.items():

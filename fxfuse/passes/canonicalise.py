@@ -1,4 +1,4 @@
-"""Many spellings become one, so that each pattern is written once. Skipping a step loses only matches."""
+"""Rewrites equivalent ops into one form, so that each pattern is written once. Skipping a step only loses matches."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropo
 
 
 def canonicalise(graph: Graph, model: torch.nn.Module | None = None, grad_mode: bool | None = None) -> None:
-    """`grad_mode` is that in which the graph starts, if any of it may need gradients."""
+    """Runs all the steps in place. `grad_mode` is the graph's initial grad mode, or None if it needs no gradients."""
     for device_type in ("cpu", "cuda"):
         for node in under_autocast(graph, device_type):
             node.meta["under_autocast"] = True
@@ -66,7 +66,7 @@ def canonicalise(graph: Graph, model: torch.nn.Module | None = None, grad_mode: 
 
 
 def detach_sizes(graph: Graph) -> None:
-    """Asking a tensor for its size, or checking its dtype, is no reason to keep it in memory."""
+    """Removes size queries and dtype assertions from intermediates, so that those need not be stored."""
     first_with: dict[Any, tuple[Node, int]] = {}
     sizes_last = not any(map(_changes_shape, graph.nodes))
     for node in graph.nodes:
@@ -86,7 +86,7 @@ def detach_sizes(graph: Graph) -> None:
 
 
 def remove_no_ops(graph: Graph) -> None:
-    """An op that returns its own input, or an equal view of it."""
+    """Removes each op that returns its own input, or an identical view of it."""
     reshaped: set[Node] = set()
     if reshapes := list(filter(_changes_shape, graph.nodes)):
         storages = Storages(graph)
@@ -99,7 +99,7 @@ def remove_no_ops(graph: Graph) -> None:
 
 
 def make_functional(graph: Graph) -> None:
-    """`x += y` is `x + y` where x is the graph's own, and nothing looks at its memory by an older name again."""
+    """Rewrites `x += y` as `x + y` if x is an intermediate, and no earlier alias of it is read afterwards."""
     if not any(map(_functional_twin, graph.nodes)):
         return
     storages = Storages(graph)
@@ -120,11 +120,11 @@ def make_functional(graph: Graph) -> None:
 
 
 def respell_assignments(graph: Graph) -> None:
-    """`cache[:, :, positions] = new` is an `index_copy_`, and what reads the cache afterwards reads its result."""
+    """Rewrites `cache[:, :, positions] = new` as `index_copy_`, and makes later reads of the cache use its result."""
     if not (assignments := graph.find_nodes(op="call_function", target=aten.index_put_.default)):
         return
     storages, position = Storages(graph), {node: index for index, node in enumerate(graph.nodes)}
-    wrapped: dict[Node, tuple[Any, Node]] = {}  # for each tensor of positions: a length, and those counted from 0
+    wrapped: dict[Node, tuple[Any, Node]] = {}  # positions -> (cache length, positions with negatives wrapped)
     for node in assignments:
         cache, (*whole, positions), source, accumulates = arguments(node).values()
         if not accumulates and not any(whole) and positions is not None and dtype(positions) == torch.bool:
@@ -155,7 +155,7 @@ def _read_result(write: Node, position: Mapping[Node, int]) -> None:
 
 
 def _respell_masking(node: Node, axis: int) -> None:
-    """`scores[:, mask] = number` is a `masked_fill_`."""
+    """Rewrites `scores[:, mask] = number` as `masked_fill_`."""
     scores, (*_, mask), fill, _ = arguments(node).values()
     if rank(fill) or dtype(fill) != dtype(scores) or value(mask).device != value(scores).device:
         return
@@ -184,7 +184,7 @@ def respell(graph: Graph) -> None:
 
 
 def _frozen(graph: Graph) -> set[Node]:
-    """A respelling may move a read, or turn a view into a copy, so it keeps away from memory that is written."""
+    """Returns the nodes whose memory is written in place. Rules avoid them, as a rule may move a read or add a copy."""
     storages = Storages(graph)
     return {node for node in graph.nodes if storages.is_written(node)}
 
@@ -200,7 +200,7 @@ def _is_view(node: Node) -> bool:
 
 
 def expose_mask_casts(graph: Graph) -> None:
-    """Autocast rounds SDPA's mask and leaves no node for that. Rounding can turn the fp32 minimum into -inf."""
+    """Makes autocast's implicit cast of an SDPA mask explicit, because it can turn the fp32 minimum into -inf."""
     for device_type in ("cpu", "cuda"):
         for node in under_autocast(graph, device_type):
             if is_op(node, aten.scaled_dot_product_attention) and value(node).device.type == device_type:
@@ -222,7 +222,7 @@ def _changes_shape(node: Node) -> bool:
 def _is_no_op(node: Node) -> bool:
     if is_op(node, *_DROPOUTS):
         return not arguments(node)["train"] or arguments(node)["p"] == 0
-    if is_op(node, aten.detach_):  # how `torch.tensor(...)` ends
+    if is_op(node, aten.detach_):  # the trace of `torch.tensor(...)` ends with this op
         return is_op(first_input(node), aten.lift_fresh_copy)
     if not is_op(node, *_VIEWS, *_CONVERSIONS):
         return False

@@ -1,4 +1,4 @@
-"""Re-traces a graph to ATen, runs the pipeline on the copy, and falls back to the graph as it came."""
+"""Retraces a graph to ATen ops and runs the pipeline on the copy, falling back to the original on failure."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ def rewrite_graph(
     guarded: bool,
     keeps_history: bool = False,
 ) -> tuple[GraphModule, Outcome]:
-    """`gm` itself is never changed. Dynamo's guards tie a `guarded` graph to the grad mode of its trace."""
+    """Returns a fused copy of `gm`, or `gm` unchanged. `guarded` means that Dynamo's guards fix the grad mode."""
     from_dynamo = private.is_from_dynamo(gm)
     trains = from_dynamo and private.needs_gradients(gm)
     grad_mode = torch.is_grad_enabled() if trains else None if guarded else True
-    # A freed weight is a tensor subclass too, but one that the passes take apart.
+    # A freed weight is a tensor subclass too, but the passes can unpack it, so it does not stop the trace.
     leaves = private.tree_leaves(list(inputs))
     leaves = [leaf for leaf in leaves if not (guarded and is_freed(leaf) and not leaf.requires_grad)]
     if reason := tracing.why_untraceable(gm, leaves):
@@ -57,7 +57,7 @@ def rewrite_graph(
             return gm, Outcome([Remark("declined", "graph", "", "", "the graph writes to a tensor inside a vmap")])
         apart = _keep_apart(traced, inputs) if guarded else []
         with vmaps_hidden(traced):
-            trains |= not from_dynamo and isinstance(options.precision, FP8Recipe)  # its ops decide in each call
+            trains |= not from_dynamo and isinstance(options.precision, FP8Recipe)  # FP8 ops check in each call
             outcome = fuse(
                 traced, options, weights, inputs, grad_mode=grad_mode, trains=trains, keeps_history=keeps_history
             )
@@ -68,7 +68,7 @@ def rewrite_graph(
             _fetch_inside(traced, outcome.extra_inputs, checks_gradients=not from_dynamo and not trains)
         if not outcome.uses:
             outcome.extra_inputs = ExtraInputs()
-        if from_dynamo and any(use.op.policy.differentiable for use in outcome.uses):  # it defines its parts as traced
+        if from_dynamo and any(use.op.policy.differentiable for use in outcome.uses):  # it defines ops when traced
             with traced.graph.inserting_before(traced.graph.output_node()):
                 traced.graph.call_function(private.bypass_autograd_cache)
             traced.recompile()
@@ -81,7 +81,10 @@ def rewrite_graph(
 
 
 def _drop_originals(gm: GraphModule, extra_inputs: ExtraInputs, count: int) -> None:
-    """Inductor's CUDA graphs take the address even of an input that nothing reads, which counts as a write to it."""
+    """Removes the unused originals of quantised weights from the graph's inputs.
+
+    Inductor's CUDA graphs take the address even of an input that nothing reads, which counts as a write to it.
+    """
     quantised = {place for place, _, _ in extra_inputs.weights}
     places = [place for place in range(count) if place not in extra_inputs.dropped]
     for place, node in zip(places, gm.graph.find_nodes(op="placeholder"), strict=False):
@@ -92,7 +95,7 @@ def _drop_originals(gm: GraphModule, extra_inputs: ExtraInputs, count: int) -> N
 
 
 def _fetch_inside(gm: GraphModule, extra_inputs: ExtraInputs, *, checks_gradients: bool) -> None:
-    """A graph from `rewrite` keeps its signature, so it fetches its new inputs itself."""
+    """Makes the graph fetch its quantised weights and amaxes itself, since `rewrite` must keep its signature."""
 
     @torch.compiler.disable
     def fetch_quantised(*inputs: Any) -> list[torch.Tensor]:
@@ -120,7 +123,10 @@ def are_apart(inputs: Sequence[Any], places: Sequence[int]) -> bool:
 
 
 def _keep_apart(gm: GraphModule, inputs: Sequence[Any]) -> list[int]:
-    """A write to a cache would otherwise count as a write to all inputs. The caller must check each call."""
+    """Marks the tensor inputs as not aliasing, and returns their indices, which the caller must check on each call.
+
+    Otherwise a write to a KV cache would count as a write to every input.
+    """
     nodes = gm.graph.find_nodes(op="placeholder")
     places = [
         i for i, node in enumerate(nodes) if isinstance(inputs[i], torch.Tensor) and not node.meta["is_parameter"]

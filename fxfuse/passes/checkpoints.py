@@ -1,4 +1,4 @@
-"""Folds each activation checkpoint back into one call. The passes see its steps in line, between two borders."""
+"""Turns each activation checkpoint back into one call. The passes see its ops inlined between two marker nodes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fxfuse.private import tracing
 
 
 def fold_checkpoints(gm: GraphModule) -> None:
-    """As torch's own higher-order op, which is what AOTAutograd knows."""
+    """Replaces each marked region with torch's higher-order checkpoint op, which AOTAutograd understands."""
     graph = gm.graph
     ends = graph.find_nodes(op="call_function", target=tracing.leave_checkpoint)
     for number, end in enumerate(ends):  # inner ones first
@@ -41,7 +41,10 @@ def fold_checkpoints(gm: GraphModule) -> None:
 
 
 def run_eagerly(gm: GraphModule) -> Callable[..., Any]:
-    """Outside AOTAutograd, torch's op recomputes nothing, or in later releases does so with new random numbers."""
+    """Returns `gm.forward`, with its checkpoint ops replaced by `torch.utils.checkpoint`.
+
+    Outside AOTAutograd, torch's op recomputes nothing, or in later releases recomputes with new random numbers.
+    """
     for module in gm.modules():
         if isinstance(module, GraphModule):
             calls = module.graph.find_nodes(op="call_function", target=tracing.CHECKPOINT)

@@ -20,7 +20,7 @@ from fxfuse.private import FOREACH_ADD, FOREACH_ADD_, formula, switches_mode
 
 
 def batch_counters(graph: Graph) -> None:
-    """For a graph that needs no gradients, once it calls the kernels."""
+    """Merges the layers' counter updates into `foreach` ops. Call it after fusion, and only on inference graphs."""
     if sum(map(_is_update, graph.find_nodes(op="call_function", target=aten.add_.Tensor))) < 2:
         return
     storages = Storages(graph)
@@ -39,7 +39,7 @@ def batch_counters(graph: Graph) -> None:
 
 
 def _between_barriers(graph: Graph) -> Iterator[tuple[list[Node], Node]]:
-    """Each run of nodes, and the barrier or output that ends it. Integer sums ignore autocast and grad mode."""
+    """Yields each run of nodes with the barrier or output that ends it. Mode switches do not affect integer adds."""
     nodes: list[Node] = []
     for node in graph.nodes:
         if is_barrier(node) and not switches_mode(node):
@@ -50,7 +50,7 @@ def _between_barriers(graph: Graph) -> Iterator[tuple[list[Node], Node]]:
 
 
 def _is_update(node: Node) -> bool:
-    """`counter.add_(n)` on an input of the graph, where n is an integer and no tensor."""
+    """Returns whether the node is `counter.add_(n)`, on a scalar input of the graph and with an integer n."""
     if node.target is not aten.add_.Tensor or node.users:
         return False
     counter, step, alpha = arguments(node).values()
@@ -65,7 +65,7 @@ def _is_update(node: Node) -> bool:
 
 
 def _movable_updates(nodes: Sequence[Node], storages: Storages) -> list[Node]:
-    """Those that are the only write to their memory among `nodes`, and after which none of `nodes` reads it."""
+    """Returns the counter updates that can be delayed: each is the only write and the last use of its memory."""
     writes: dict[Hashable, list[Node]] = defaultdict(list)
     last_use: dict[Hashable, Node] = {}
     for node in nodes:
@@ -76,7 +76,7 @@ def _movable_updates(nodes: Sequence[Node], storages: Storages) -> list[Node]:
 
 
 def _hoist_positions(counters: set[Node], nodes: Sequence[Node], storages: Storages) -> None:
-    """Only for our kernels. Inductor computes the positions inside its own."""
+    """Computes the positions that generated kernels read in one op. Inductor inlines them into its own kernels."""
     batches: dict[Hashable, list[tuple[Node, Node, list[Node]]]] = defaultdict(list)
     inside = set(nodes)
     for node in nodes:
@@ -90,7 +90,7 @@ def _hoist_positions(counters: set[Node], nodes: Sequence[Node], storages: Stora
     for size, batch in batches.items():
         first, read = batch[0][0], [counter for _, counter, _ in batch]
         new = Builder(first)
-        if size == (1,):  # the kernel reads the counter itself, which now advances only later
+        if size == (1,):  # the kernel can read the counter itself, since its update now comes later
             hoisted = [new.call(aten.unsqueeze.default, counter, 0) for counter in read]
         else:
             offsets = next(source for source in first.all_input_nodes if source not in counters)
@@ -102,7 +102,7 @@ def _hoist_positions(counters: set[Node], nodes: Sequence[Node], storages: Stora
 
 
 def _is_positions(node: Node, counter: Node, storages: Storages) -> bool:
-    """`arange(n) + counter`, in either order."""
+    """Returns whether the node is `arange(n) + counter`, in either order."""
     if not is_op(node, aten.add) or arguments(node)["alpha"] != 1 or storages.is_written(node):
         return False
     offsets = next((side for side in node.args if is_tensor(side) and side is not counter), None)

@@ -1,4 +1,4 @@
-"""Puts groups and misses into words."""
+"""Writes the text of the remarks that report what was fused."""
 
 from __future__ import annotations
 

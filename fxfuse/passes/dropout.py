@@ -1,4 +1,4 @@
-"""Dropout as a product with a mask. The mask is an operand like any other, so both directions read the same one."""
+"""Rewrites dropout as a product with a mask. The mask is an ordinary operand, so forward and backward share it."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ def open_dropouts(graph: Graph) -> None:
 
 
 def mask(new: Builder, sizes: Sequence[Node | int], order: Sequence[int], chance: float) -> Node:
-    """On the CPU, the very mask that torch's dropout draws for a tensor that lies in this `order`."""
+    """Adds a node that draws a keep mask. On the CPU it equals torch's for a tensor with this memory `order`."""
     empty = new.call(aten.empty_permuted.default, sizes, order, dtype=torch.bool, device=value(new.origin).device)
     return new.call(aten.bernoulli.p, empty, chance)
 
 
 def hashes_masks(device: torch.device) -> bool:
-    """Whether an attention makes its mask from a seed for each query, and so never stores one as large as its scores.
+    """Returns whether attention on `device` hashes its dropout mask from per-query seeds, instead of storing it.
 
     On the CPU, where torch stores the scores too, a stored mask lets a run be compared with eager's step by step.
     """
@@ -44,7 +44,7 @@ def seeds(new: Builder, sizes: Sequence[Node | int]) -> Node:
 
 
 def is_private_mask(node: Node) -> bool:
-    """Whether its one reader may draw it in another way."""
+    """Returns whether the node is a full-size dropout mask with one user, which may therefore draw it differently."""
     if node.target is not aten.bernoulli.p or dtype(node) != torch.bool or len(node.users) != 1:
         return False
     return shape(node) == shape(next(iter(node.users)))

@@ -16,13 +16,13 @@ _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "under_autocast"
 
 
 class Builder:
-    """Adds nodes before `place`, with the origin of `origin`."""
+    """Inserts nodes before `place`. They get the stack trace, module stack and autocast state of `origin`."""
 
     def __init__(self, place: Node, origin: Node | None = None) -> None:
         self.place, self.origin = place, origin or place
 
     def call(self, target: Any, *args: Any, traced: Any = None, **kwargs: Any) -> Node:
-        """Pass the `traced` value of an op that autocast changes, since its region is not entered here."""
+        """Inserts a call. Autocast is not applied here, so pass the `traced` value if it would change the op."""
         if traced is None:
             fake_args, fake_kwargs = map_arg((args, kwargs), value)
             with faking(value(self.origin)):
@@ -35,7 +35,7 @@ class Builder:
     def again(
         self, node: Node, inputs: Mapping[Node, Node | None] | None = None, traced: Any = None, **changed: Any
     ) -> Node:
-        """The op of `node` on other `inputs` or with `changed` arguments. It keeps the dtype that autocast gave it."""
+        """Repeats the op of `node` on other `inputs` or with `changed` arguments, keeping the dtype of its result."""
         names = [argument.name for argument in schema(node.target).arguments]
         args = [changed.pop(name, given) for name, given in zip(names, node.args, strict=False)]
         args, kwargs = map_arg((args, node.kwargs | changed), lambda source: (inputs or {}).get(source) or source)
@@ -47,12 +47,12 @@ class Builder:
 
     @staticmethod
     def empty_like(node: Node, sizes: Sequence[Any] | None = None) -> torch.Tensor:
-        """A contiguous value to pass as `traced`."""
+        """Returns a contiguous fake tensor like the node's value, to pass as `traced`."""
         with faking(value(node)):
             return value(node).new_empty(value(node).shape if sizes is None else sizes)
 
     def padded(self, node: Node, count: int) -> Node:
-        """With leading axes of size 1, so that it has `count` of them."""
+        """Returns `node` with leading axes of size 1 added until it has `count` axes."""
         while rank(node) < count:
             node = self.call(aten.unsqueeze.default, node, 0)
         return node
@@ -61,7 +61,7 @@ class Builder:
         return self.call(aten.flatten.using_ints, node, first, first + count - 1) if count > 1 else node
 
     def size_of(self, node: Node, axis: int) -> Node | int:
-        """Asks the earliest tensor that has this size, so that `node` need not be computed for it."""
+        """Returns an axis's size. A dynamic one is read from the first tensor that has it, to not keep `node` alive."""
         size = shape(node)[axis]
         if isinstance(size, int):
             return size
@@ -76,7 +76,7 @@ class Builder:
         return self.permute(node, [*range(count - 2), count - 1, count - 2])
 
     def with_strides_of(self, node: Node, model: Node) -> Node:
-        """`node`, copied if need be so that it lies in memory as `model` does."""
+        """Returns `node`, or a copy of it if that is needed to give it the strides of `model`."""
         axes = [axis for axis, size in enumerate(shape(model)) if size != 1]
         same = agree(*([value(each).stride(axis) for axis in axes] for each in (node, model)))
         return node if same else self.copy_like(node, model)
@@ -92,7 +92,7 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 
 def is_repeat(node: Node, other: Node, frozen: Container[Node], depth: int = 6) -> bool:
-    """Whether two nodes compute the same by the same steps, from memory that nothing writes."""
+    """Returns whether two nodes compute the same value by the same ops, from memory that is never written."""
     if node is other:
         return node not in frozen
     if not depth or node.target is not other.target or not is_pure(node):
@@ -107,7 +107,7 @@ def is_repeat(node: Node, other: Node, frozen: Container[Node], depth: int = 6) 
 
 
 def erase_with_inputs(node: Node) -> None:
-    """Also erases what only this node read, so that the users of what stays can be counted."""
+    """Erases the node and the inputs that only it used, so that the remaining nodes have exact user counts."""
     waiting = [node]
     while waiting:
         sources = (node := waiting.pop()).all_input_nodes

@@ -1,7 +1,7 @@
-"""Joins recognised formulas and the pointwise nodes around them into groups, each of which becomes one launch.
+"""Joins recognised formulas and the pointwise nodes around them into fusion groups, each of which becomes one launch.
 
-A group runs at one point in time. It is legal if no path of dependencies leaves it and comes back, and that one rule
-covers data, writes and mode switches alike.
+A group runs as a single op, so it is legal only if no path of dependencies leaves it and comes back. That one rule
+covers data dependencies, in-place writes and mode switches.
 """
 
 from __future__ import annotations
@@ -26,16 +26,16 @@ from fxfuse.patterns.rotary import Heads
 MAX_PRODUCTS = 2  # accumulators that one tile holds
 MAX_BRANCHES = 8  # more would hoist every layer's projections of a shared input into one launch
 MAX_NODES = 48  # keeps an epilogue's operands within the registers
-_PRECEDENCE = (Attention, CacheWrite, Heads, Norm, Linear)  # each may take in those after it
+_PRECEDENCE = (Attention, CacheWrite, Heads, Norm, Linear)  # each kind may absorb those after it
 
 
 @dataclass(eq=False)
 class Part:
-    """A norm, a rotary embedding, an attention, or linears of one shape, with what joins it."""
+    """A norm, a rotary embedding, an attention, or linears of one shape, with the pointwise nodes fused into it."""
 
     matches: list[Match]
     nodes: set[Node]
-    # What an attention has taken in: its query's steps, and a cache write with its key's and its value's.
+    # What an attention has absorbed: the per-head ops on its query, and a cache write with those on its key and value.
     query: Heads | None = None
     write: tuple[CacheWrite, Heads, Heads] | None = None
 
@@ -46,7 +46,7 @@ class Part:
 
 @dataclass(eq=False)
 class Group:
-    """One op. Only sibling linears make more than one part, and only they have a norm as their `prologue`."""
+    """The nodes of one fused op. Only sibling linears form several `parts`, or have a norm as their `prologue`."""
 
     parts: list[Part]
     prologue: Part | None = None
@@ -65,7 +65,7 @@ class Group:
 
 
 def group(graph: Graph, position: Mapping[Node, int], found: Recognised) -> list[Group]:
-    """Also reorders the graph so that each group's nodes are consecutive."""
+    """Returns the fusion groups, and reorders the graph so that each group's nodes are consecutive."""
     edges = dependencies(graph)
     alone: set[Match] = set()
     while True:
@@ -77,7 +77,8 @@ def group(graph: Graph, position: Mapping[Node, int], found: Recognised) -> list
         cycles = [units for units in nx.strongly_connected_components(contracted) if len(units) > 1]
         if not cycles:
             break
-        # Groups that are legal alone can still wait for each other. The latest gives way, by steps.
+        # Groups can each be legal and still depend on each other. We break such a cycle by shrinking the latest group
+        # to its bare formulas, and by leaving it unfused if it is in a cycle again.
         for units in cycles:
             latest = max((u for u in units if isinstance(u, Group)), key=lambda u: position[u.parts[0].root])
             if alone.issuperset(latest.matches):
@@ -108,7 +109,7 @@ class _Grouper:
 
     def run(self) -> list[Group]:
         for match in sorted(self.found.rules, key=lambda match: _PRECEDENCE.index(type(match))):
-            if match.root in self.owner:  # taken in by another match, or a second statistic of one norm
+            if match.root in self.owner:  # absorbed by another match, or a second statistic of one norm
                 continue
             nodes = set(match.nodes).difference(self.owner.keys() & match.nodes)
             if isinstance(match, CacheWrite) or not self.is_legal(nodes):
@@ -152,7 +153,7 @@ class _Grouper:
             part.query = around.query
 
     def with_prologue(self, group: Group) -> Group:
-        """A norm joins the linears that alone read it."""
+        """Returns `group` with the preceding norm as its prologue, if only the group's linears read that norm."""
         linears = [match for match in group.matches if isinstance(match, Linear)]
         if len({linear.x for linear in linears}) != 1 or (norm := self.owner.get(x := linears[0].x)) is None:
             return group
@@ -190,7 +191,7 @@ class _Grouper:
             self.owner[node] = part
 
     def add_to_epilogue(self, node: Node) -> None:
-        """Into the latest kernel that produces one of its inputs. Two linears that meet here share their tiles."""
+        """Fuses `node` into the latest kernel that produces an input of it. Two linears that meet here are merged."""
         producers = {self.owner[source] for source in node.all_input_nodes if source in self.owner}
         parts = [part for part in producers if shape(part.root) == shape(node) and self.may_grow(part)]
         parts = [part for part in parts if isinstance(part.matches[0], Norm | Linear)]
@@ -209,7 +210,7 @@ class _Grouper:
                 return
 
     def add_producers(self, part: Part) -> None:
-        """Pointwise nodes that only this kernel reads, and the residual add before a norm."""
+        """Fuses in the pointwise nodes that only this part reads, and the residual add before a norm."""
         match, full = part.matches[0], shape(part.root)
         if isinstance(match, Attention):
             readers, factors = set(match.inner), {factor.source for factor in (match.q, match.k, match.v)}
@@ -223,7 +224,7 @@ class _Grouper:
             waiting.remove(node)
             if node in factors or not self.is_free(node):
                 continue
-            if isinstance(match, Attention):  # anything more would be computed again for every head
+            if isinstance(match, Attention):  # an op with more inputs would be recomputed for every head
                 cheap = len(operands_of(node)) == 1
             else:
                 keeps_shape = shape(node) != full or any(shape(source) == full for source in operands_of(node))
@@ -251,7 +252,7 @@ class _Grouper:
         return [Group(siblings) for siblings in groups]
 
     def are_independent(self, parts: list[Part]) -> bool:
-        """Branches run side by side, so none may read another."""
+        """Returns whether the parts can run in parallel in one launch, which requires that none reads another."""
         nodes = {node for part in parts for node in part.nodes}
         crosses = any(
             s in nodes and s not in part.nodes for part in parts for n in part.nodes for s in n.all_input_nodes
@@ -274,7 +275,7 @@ def _may_share_tiles(first: Part, second: Part) -> bool:
 
 
 def _reads_evenly(node: Node, full: tuple[object, ...]) -> bool:
-    """An operand that varies along only some leading axes would have to be copied out in full."""
+    """Returns whether each operand varies along all leading axes or none. Any other would need a full-size copy."""
     for source in filter(is_tensor, operands_of(node)):
         rows = ((1,) * len(full) + shape(source))[-len(full) : -1]
         if rows != full[:-1] and any(size != 1 for size in rows):

@@ -1,4 +1,4 @@
-"""Replaces a group's nodes with one call of its op."""
+"""Replaces the nodes of a fusion group with one call of its fused op."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from fxfuse.runtime.snapshot import SNAPSHOT
 def hand_over(
     lowered: Lowered, call: Callable[..., list[Node]], members: set[Node], current: dict[Node, Node], *, trains: bool
 ) -> None:
-    """The old nodes stay until nothing reads them, so a failure leaves a graph that is right.
+    """Adds the call of a fused op to the graph, and redirects the users of the group's results to it.
 
-    `call` adds what computes a spec from its tensors. `current` maps the results of the groups before this one to their
-    replacements, and gains this one's.
+    The old nodes stay until nothing reads them, so a failure leaves a correct graph. `call` adds the nodes that compute
+    a spec from its tensors. `current` maps the results of earlier groups to their replacements, and is updated here.
     """
     last = lowered.results[0]
     while last.next in members:
@@ -31,7 +31,7 @@ def hand_over(
     order = lowered.order
 
     def own(node: Node, old: Node) -> Node:
-        """The op may keep a tensor for its backward pass that the ops which it replaces did not."""
+        """Clones a tensor that is written in place, since the fused op may save it for backward when torch did not."""
         return (
             new.call(aten.clone.default, node) if trains and old.meta.get("is_written") and not lowered.writes else node
         )
@@ -72,7 +72,7 @@ def hand_over(
 
 
 def _views_an_input(node: Node) -> bool:
-    """Whether the tensor lies in the memory of an input that is no parameter and needs no gradient."""
+    """Returns whether the tensor aliases a graph input that is not a parameter and needs no gradient."""
     if not is_tensor(node) or value(node).requires_grad:
         return False
     storage = storage_of(value(node))
@@ -84,14 +84,14 @@ def _views_an_input(node: Node) -> bool:
 
 
 def _snapshot(node: Node, new: Builder) -> Node:
-    """The caller may refill a mask before the backward pass has read it. All layers share one copy."""
+    """Returns a copy, shared by all layers, of an input such as a mask that the caller may refill before backward."""
     if "snapshot" not in node.meta:
         node.meta["snapshot"] = new.call(SNAPSHOT, node)
     return node.meta["snapshot"]
 
 
 def call_op(op: Op, tensors: Sequence[Node], new: Builder, extras: Sequence[Node] = ()) -> list[Node]:
-    """`extras` are what the op takes after the tensors of its spec."""
+    """Adds a call of `op` and returns its output nodes. `extras` are passed after the tensors of its spec."""
     with faking(value(new.origin)):
         traced = op.spec.allocate([value(node) for node in tensors])
     if op.spec.writes_cache:
@@ -102,7 +102,7 @@ def call_op(op: Op, tensors: Sequence[Node], new: Builder, extras: Sequence[Node
 
 
 def _layout_shows(node: Node) -> bool:
-    """Whether a reader could tell that the tensor's strides have changed, or that a copy of it has become a view."""
+    """Returns whether a user could observe a change in the tensor's strides, or that a copy has become a view."""
     for user in node.users:
         if is_op(user, aten.permute, aten.reshape, aten.flatten):
             shows = _layout_shows(user)

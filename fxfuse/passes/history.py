@@ -1,4 +1,4 @@
-"""One graph as each pass left it, and what each rewrite replaced, for the commands that show and check them."""
+"""Records a graph after each pass, and what each rewrite replaced, for the commands that draw and verify them."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ class OpCall:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """Nodes go by their names, which hold from pass to pass.
+    """One fused op and the nodes that it replaced. Nodes are identified by name, which is stable across passes.
 
-    The op is the node `call`, and takes over the work of `members`. Of those, `host` is the formula that the others
-    joined. `results` maps the members that are read elsewhere to the nodes that stand in for them.
+    The node `call` takes over the work of `members`. `host` is the root of the group's main formula, into which the
+    others were fused. `results` maps the members that are used elsewhere to their replacements.
     """
 
     use: OpCall
@@ -36,20 +36,20 @@ class Rewrite:
     host: str
     members: frozenset[str]
     results: Mapping[str, str]
-    remark: Remark  # on the host
+    remark: Remark  # the remark about `host`
 
 
 @dataclass
 class History:
-    """Records nothing unless it is `wanted`. `paths` has the path of each module, by its `id`."""
+    """The record of one graph's passes, kept only if it is `wanted`. `paths` maps each module's `id` to its path."""
 
     gm: GraphModule
     paths: Mapping[int, str]
     wanted: bool
     graphs: dict[str, Graph] = field(default_factory=dict)
     rewrites: list[Rewrite] = field(default_factory=list)
-    remarks: list[tuple[str, Remark]] = field(default_factory=list)  # each with the node that it is about
-    inputs: dict[str, str] = field(default_factory=dict)  # what the model calls each placeholder
+    remarks: list[tuple[str, Remark]] = field(default_factory=list)  # (node name, remark about that node)
+    inputs: dict[str, str] = field(default_factory=dict)  # the model's own name for each placeholder
 
     def after(self, name: str) -> None:
         if self.wanted:

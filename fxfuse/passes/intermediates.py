@@ -1,6 +1,7 @@
-"""Warns of a gradient hook that is put on a returned intermediate, such as a hidden state, after the call.
+"""Warns if a gradient hook is registered, after the call, on a returned intermediate such as a hidden state.
 
-The graph's backward pass keeps the gradient from the tensor's uses inside the graph to itself.
+Such a hook misses part of the gradient: the compiled backward pass does not expose the part that comes from the
+tensor's uses inside the graph.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from torch.fx import GraphModule, Node
 
 
 def watch_intermediates(gm: GraphModule, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
-    """`compiled` runs the Dynamo graph `gm`."""
+    """Wraps `compiled`, which runs the Dynamo graph `gm`, to watch the outputs that the graph also uses itself."""
     outputs: Any = gm.graph.output_node().args[0]
     leads_to_output, reused = set(filter(_needs_gradient, outputs)), set()
     for node in reversed(gm.graph.nodes):
@@ -59,6 +60,6 @@ def _watch(tensor: Tensor) -> None:
 
 
 def _is_the_users(hook: Callable[..., Any]) -> bool:
-    """FSDP hooks every output, only to learn when the backward pass starts."""
+    """Returns whether the user added the hook. FSDP hooks every output, but only to learn when backward starts."""
     function = hook.func if isinstance(hook, functools.partial) else hook
     return not str(getattr(function, "__module__", "")).startswith(("torch.distributed.", "fxfuse."))

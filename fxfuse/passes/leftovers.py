@@ -1,4 +1,4 @@
-"""Says why steps that no pattern has spoken for stay with torch: experts, elementwise steps and rotary embeddings."""
+"""Explains why ops that no pattern matched are left to PyTorch: experts, elementwise ops and rotary embeddings."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _UNTAGGED = (aten.glu, aten.prelu, aten.hardswish, aten.log_sigmoid)  # activati
 
 
 def left_to_torch(graph: Graph, groups: Sequence[Group], found: Recognised, paths: Mapping[int, str]) -> list[Miss]:
-    """Elementwise steps count only inside a layer, which is a numbered submodule. Connected ones share a remark."""
+    """Returns a miss for each expert matmul, and for each connected run of unfused pointwise ops inside a layer."""
     owners = {node: part.matches[0] for each in groups for part in each.all_parts for node in part.nodes}
     missed = {miss.node: miss.rule for miss in found.misses if miss.node not in owners}
     free = [node for node in graph.nodes if node not in owners and node not in missed and node not in found.reserved]
@@ -34,7 +34,7 @@ def left_to_torch(graph: Graph, groups: Sequence[Group], found: Recognised, path
 
     activations = _activations(graph, {*owners, *missed})
     inputs = {_before_moves(match.x) for match in found.rules if isinstance(match, Linear | Norm)}
-    # This leaves out what only computes a mask, the tables of a rotary embedding or a weight.
+    # Skip the ops that only compute a mask, a rotary table or a weight.
     steps = [node for node in free if (node in activations or node in inputs) and (_is_step(node) or is_shuffle(node))]
     for run in _runs(steps):
         arithmetic = list(filter(_is_step, run))
@@ -43,7 +43,7 @@ def left_to_torch(graph: Graph, groups: Sequence[Group], found: Recognised, path
         readers = [reader for node in run for reader in _readers(node) if reader not in run]
         if _rotates(run, activations):
             misses.append(Miss(arithmetic[-1], "rotary", _why_not_rotary(readers, owners), "declined"))
-        elif not any(missed.get(reader) in ("attention", "norm") for reader in readers):  # or it is a part of that miss
+        elif not any(missed.get(reader) in ("attention", "norm") for reader in readers):  # else that miss covers it
             misses.append(Miss(arithmetic[0], "elementwise", _why_not_joined(run, owners, activations), "declined"))
     return misses
 
@@ -61,7 +61,7 @@ def _is_step(node: Node) -> bool:
 
 
 def _is_move(node: Node) -> bool:
-    """A view, a copy or a cast."""
+    """Returns whether the node is a view, a copy or a cast."""
     if is_getitem(node):
         return _is_move(first_input(node))
     if not isinstance(node.target, OpOverload) or schema(node.target).is_mutable:
@@ -81,7 +81,7 @@ def _readers(node: Node) -> Iterator[Node]:
 
 
 def _activations(graph: Graph, results: set[Node]) -> set[Node]:
-    """The tensors that are computed from one of `results`."""
+    """Returns `results` and all tensors that are computed from them."""
     found = set(results)
     for node in graph.nodes:
         is_size = isinstance(value(node), torch.SymInt) or constant(node) is not None
@@ -99,7 +99,7 @@ def _runs(steps: Sequence[Node]) -> list[list[Node]]:
 
 
 def _rotates(run: Sequence[Node], activations: Container[Node]) -> bool:
-    """A product with a table of complex numbers, or products with two tables and a move of columns."""
+    """Returns whether `run` looks rotary: a product with a complex table, or two tables and a column shuffle."""
     products = [node for node in run if is_op(node, aten.mul) and len(node.all_input_nodes) == 2]
     by_table = [n for n in products if any(s not in activations and not is_parameter(s) for s in n.all_input_nodes)]
     return any(dtype(node).is_complex for node in by_table) or (len(by_table) > 1 and any(map(is_shuffle, run)))

@@ -18,7 +18,7 @@ _VIEWS = (*RESHAPES, aten.permute, aten.expand, aten.split, aten.split_with_size
 
 
 def embedding_sums(graph: Graph) -> set[Node]:
-    """Inductor looks up and adds in one launch. If the next norm took the add, each lookup would need its own."""
+    """Returns the sums of embeddings, which Inductor does in one launch. Fused into a norm, they would need more."""
     sums: set[Node] = set()
     for node in graph.nodes:
         if is_op(node, aten.add) and value(node).is_cuda:
@@ -29,7 +29,7 @@ def embedding_sums(graph: Graph) -> set[Node]:
 
 
 def own_tables(attentions: Iterable[Around]) -> set[Node]:
-    """What is computed for the rotary embedding of one attention alone, as each of GPT-J's layers does."""
+    """Returns the rotary tables that are computed for a single attention, as in each of GPT-J's layers."""
     readers: Counter[Node] = Counter()
     for around in attentions:
         steps = around.query.nodes | around.key.nodes
@@ -39,9 +39,10 @@ def own_tables(attentions: Iterable[Around]) -> set[Node]:
 
 
 def batch_tables(graph: Graph, tables: set[Node]) -> None:
-    """Those that depend on no kernel are computed before the first of them is needed, in one launch.
+    """Computes all `tables` that depend on no generated kernel in one launch, before the first is needed.
 
-    They pass through a `foreach` product with 1, into whose kernel Inductor inlines the steps that lead to each.
+    The tables pass through a `foreach` multiplication by 1, into whose kernel Inductor inlines the ops that compute
+    them.
     """
     batches: dict[Hashable, list[Node]] = defaultdict(list)
     movable: set[Node] = set()
@@ -76,7 +77,7 @@ def _batch(tables: list[Node], graph: Graph) -> None:
 
 
 def _is_computed(node: Node) -> bool:
-    """Floats on a GPU, in memory of their own."""
+    """Returns whether the node computes a new floating-point GPU tensor, rather than a view."""
     if node.op != "call_function" or not (is_tensor(node) and value(node).is_cuda and dtype(node).is_floating_point):
         return False
     read = {storage_of(value(source)) for source in filter(is_tensor, node.all_input_nodes)}

@@ -1,4 +1,4 @@
-"""Keeps gradients out of a `no_grad` region, whatever a later pass moves across its borders."""
+"""Keeps gradients out of a `no_grad` region, even if a later pass moves ops across its boundaries."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ from fxfuse.private import without_gradients
 
 
 def detach_into_no_grad(graph: Graph, *, enabled: bool) -> None:
-    """For a graph that starts with gradients `enabled` or not. No pattern looks through a `detach`."""
+    """Detaches the inputs of `no_grad` regions, since no pattern matches across a `detach`.
+
+    `enabled` is the grad mode in which the graph starts.
+    """
     inside = dict.fromkeys(without_gradients(graph, enabled))
     detached: dict[Node, Node] = {}
     written = set()
     for node in inside:
-        if written_by(node):  # its result is the tensor that it was given, with that tensor's gradient
+        if written_by(node):  # an in-place op returns its input, which may still require grad
             node.meta["stays_in_place"] = True
             written.add(node)
         elif is_pure(node) and is_tensor(node):

@@ -1,4 +1,4 @@
-"""Takes views and copies out of the way between a linear and its neighbours, so that they can share its kernel."""
+"""Removes views and copies ("moves") between a linear and its neighbours, so that they can be fused with it."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ def clear_the_way(graph: Graph, frozen: Container[Node]) -> None:
     scalings = list(find_scalings(position))
     in_norms = {node for _, x, root in scalings for node in between(x, root, position)}
     rows = {x for _, x, _ in scalings} | {first_input(node) for node in position if is_op(node, *NORMS)}
-    results: set[Node] = set()  # of a linear or a norm, and of what may be its epilogue
+    results: set[Node] = set()  # the outputs of linears and norms, and of ops that may become their epilogues
     for node in position:
         if _is_linear(node) or is_op(node, *NORMS) or node in in_norms:
             results.add(node)
         elif node.users and node not in frozen and is_pointwise(node) and not is_op(node, aten.clone):
             if not results.isdisjoint(node.all_input_nodes):
                 results.add(node)
-            elif not (node in rows and is_op(node, aten.add)):  # which joins that norm
+            elif not (node in rows and is_op(node, aten.add)):  # a residual add is fused into the norm after it
                 results.update(_before_the_moves(node, results, in_norms, frozen))
     inputs: dict[Node, list[Node]] = defaultdict(list)
     for linear in filter(_is_linear, graph.nodes):
@@ -58,7 +58,7 @@ def _is_linear(node: Node) -> bool:
 
 
 def _moves_before(node: Node, frozen: Container[Node]) -> list[Node]:
-    """The views and copies that lead to `node`, itself among them, the earliest first."""
+    """Returns the chain of views and copies that ends at `node`, earliest first."""
     moves: list[Node] = []
     while len(moves) < _MAX_MOVES and is_op(node, aten.permute, *_RESHAPES, *_COPIES) and node not in frozen:
         if dtype(first_input(node)) != dtype(node) or first_input(node) in frozen:
@@ -69,7 +69,7 @@ def _moves_before(node: Node, frozen: Container[Node]) -> list[Node]:
 
 
 def _share_input(linear: Node, inputs: dict[Node, list[Node]], frozen: Container[Node]) -> None:
-    """A linear reads its input in any layout, and siblings that each make the same view of theirs read one."""
+    """Drops a needless copy of a linear's input, and lets linears that read identical views share one of them."""
     x = first_input(linear)
     moves = _moves_before(x, frozen)
     if any(is_op(move, aten.clone) for move in moves) and all(is_op(move, aten.permute, *_COPIES) for move in moves):
@@ -87,7 +87,7 @@ def _share_input(linear: Node, inputs: dict[Node, list[Node]], frozen: Container
 
 
 def _before_the_moves(node: Node, results: set[Node], in_norms: set[Node], frozen: Container[Node]) -> list[Node]:
-    """Makes `f(move(y), z)` into `move(f(y, z'))`, or moves the rows before the linear. Returns the new results."""
+    """Rewrites `f(move(y), z)` as `move(f(y, z'))`, or moves the views ahead of y's linear. Returns the new nodes."""
     for side in operands_of(node):
         moves = _moves_before(side, frozen)
         if not moves or first_input(moves[0]) not in results or shape(side) != shape(node):
@@ -118,7 +118,7 @@ def _hoisted(node: Node, moves: list[Node], frozen: Container[Node]) -> Node | N
 
 
 def _unmoved(node: Node, moves: list[Node], new: Builder, frozen: Container[Node]) -> Node | None:
-    """An operand as it would lie before `moves`, if a kernel can read that without a copy."""
+    """Returns `node` with the inverse of `moves` applied, or None if a kernel could not read that without a copy."""
     theirs = _moves_before(node, frozen)
     if len(theirs) >= len(moves) and all(map(_is_alike, moves, theirs[-len(moves) :])):
         return first_input(theirs[-len(moves)])
@@ -148,13 +148,16 @@ def _is_alike(move: Node, other: Node) -> bool:
 
 
 def _moved_rows_first(moves: list[Node], frozen: Container[Node]) -> Node | None:
-    """Only for an input that is a fresh copy anyway, since Inductor makes one copy of the two."""
+    """Applies `moves` to a linear's input instead of its output.
+
+    This needs a copy, so it is done only if the input is a fresh copy anyway: Inductor merges the two into one.
+    """
     linear, new = first_input(moves[0]), Builder(moves[-1])
     if not _is_linear(linear) or len(linear.users) > 1 or any(s in frozen for s in linear.all_input_nodes):
         return None
     if linear.meta.get("under_autocast") or moves[-1].meta.get("under_autocast"):
         return None
-    if not all(value(user).is_contiguous() for user in moves[-1].users):  # as they will be afterwards
+    if not all(value(user).is_contiguous() for user in moves[-1].users):  # the rewrite makes them contiguous
         return None
     x = first_input(linear)
     if not any(is_op(move, aten.reshape, *_COPIES) for move in _moves_before(x, frozen)):

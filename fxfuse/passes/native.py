@@ -1,4 +1,4 @@
-"""Opens the ops in which `torch.nn` runs a whole attention or encoder layer at inference."""
+"""Decomposes the fast-path ops in which `torch.nn` runs a whole attention or encoder layer at inference."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def open_native_ops(graph: Graph) -> None:
 
 
 def zero_padding(graph: Graph, model: torch.nn.Module | None) -> None:
-    """Uncompiled, `nn.TransformerEncoder` drops right-padded tokens and returns zeros for them. Its trace does not."""
+    """Zeroes right-padded tokens after an `nn.TransformerEncoder`. Eager mode does that, but the trace does not."""
     layers = graph.find_nodes(op="call_function", target=ENCODER_LAYER.default)
     modules: Iterable[Any] = model.modules() if layers and model is not None else ()
     stacks = [
@@ -68,7 +68,7 @@ def _encoder_layer(node: Node) -> Node:
 
     def mlp(x: Node) -> Node:
         x = new.call(aten.linear.default, x, named["ffn_weight_1"], named["ffn_bias_1"])
-        if named["use_gelu"]:  # on a GPU the op takes cuBLASLt's GELU
+        if named["use_gelu"]:  # on a GPU the op uses cuBLASLt's GELU, which is the tanh approximation
             x = new.call(aten.gelu.default, x, approximate="tanh" if value(x).is_cuda else "none")
         else:
             x = new.call(aten.relu.default, x)
@@ -82,7 +82,7 @@ def _encoder_layer(node: Node) -> Node:
 
 
 def _attention(new: Builder, x: Node, heads: int, named: dict[str, Any]) -> Node:
-    """These ops hide a key wherever the mask is not zero, and give NaN for a row with no other."""
+    """Builds the attention of a fast-path op, which masks wherever the mask is nonzero. Fully masked rows give NaN."""
     packed = new.call(aten.linear.default, x, named["qkv_weight"], named["qkv_bias"])
     packed = new.permute(new.call(aten.unflatten.int, packed, -1, [3, heads, -1]), [2, 0, 3, 1, 4])
     q, k, v = (new.call(aten.select.int, packed, 0, index) for index in range(3))

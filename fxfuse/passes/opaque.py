@@ -1,4 +1,4 @@
-"""Hides from the passes the steps inside a `vmap`, whose tensors have an axis that the graph does not show."""
+"""Hides the ops inside a `vmap` from the passes, because their tensors have an axis that the graph does not show."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fxfuse.private.tracing import inside_vmap
 
 
 def _hidden(*args: Any, **kwargs: Any) -> None:
-    """To the passes, a call with unknown effects."""
+    """Stands in for a hidden op. The passes treat it as a call with unknown effects."""
 
 
 def writes_inside_vmap(gm: GraphModule) -> bool:

@@ -1,4 +1,4 @@
-"""The compiler's path from a captured graph to one that calls generated kernels."""
+"""The sequence of passes that turns a captured graph into one that calls generated kernels."""
 
 from __future__ import annotations
 
@@ -40,17 +40,15 @@ from fxfuse.weights.state import WeightState
 class Outcome:
     remarks: list[Remark] = field(default_factory=list)
     uses: list[OpCall] = field(default_factory=list)
-    kept_apart: list[int] = field(default_factory=list)  # the inputs that the result assumes to share no memory
+    kept_apart: list[int] = field(default_factory=list)  # indices of the inputs that are assumed not to alias
     history: History | None = None
     trains: bool = False
-    extra_inputs: ExtraInputs = field(
-        default_factory=ExtraInputs
-    )  # of the inputs that the result takes beside the graph's own
+    extra_inputs: ExtraInputs = field(default_factory=ExtraInputs)  # inputs added by the passes
 
 
 @dataclass
 class _Calls:
-    """Adds one group's ops to the graph."""
+    """Adds one fusion group's ops to the graph, and records them in `uses`."""
 
     policy: Policy
     remarks: tuple[Remark, ...]
@@ -59,7 +57,7 @@ class _Calls:
     def __call__(
         self, spec: Spec, tensors: list[Node], new: Builder, extras: Sequence[Node] | None = None
     ) -> list[Node]:
-        """`extras` follow the spec's own tensors in an op that trains in FP8."""
+        """Adds the op for `spec` and returns its outputs. `extras` are the amaxes of an op that trains in FP8."""
         op = op_for(spec, self.policy if extras is None else replace(self.policy, differentiable=True))
         self.uses.append(OpCall(op, self.remarks, tuple(_example(value(node)) for node in tensors)))
         return call_op(op, tensors, new, extras or ())
@@ -77,7 +75,7 @@ def fuse(
     trains: bool,
     keeps_history: bool = False,
 ) -> Outcome:
-    """Rewrites an ATen graph in place. `grad_mode` is that in which it starts, if any of it may need gradients."""
+    """Fuses an ATen graph in place. `grad_mode` is its initial grad mode, or None if it needs no gradients."""
     graph, paths = gm.graph, weights.module_paths()
     history = History(gm, paths, wanted=keeps_history)
     outcome = Outcome(history=history if history.wanted else None, trains=trains)

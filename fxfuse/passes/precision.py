@@ -44,7 +44,7 @@ Call = Callable[..., list[Node]]
 
 @dataclass(frozen=True)
 class _Stored:
-    """A weight as a parameter, the axis of its output channels, and the slices of those that a linear takes."""
+    """A linear's weight as a parameter, the axis of its output channels, and the slices that the linear takes."""
 
     parameter: Node
     axis: int
@@ -52,7 +52,7 @@ class _Stored:
 
 
 class Precision:
-    """For one graph, whose placeholders stand for `inputs`. It `trains` if it needs gradients."""
+    """Lowers the precision of the linears in one graph, whose placeholders stand for `inputs`."""
 
     def __init__(
         self, graph: Graph, inputs: Sequence[Any], options: Options, weights: WeightState, *, trains: bool
@@ -67,7 +67,7 @@ class Precision:
         self._amaxes: Node | None = None
 
     def choose(self, found: Recognised, paths: Mapping[int, str]) -> None:
-        """Marks each such linear with its `precision`, which only like linears may share a launch with."""
+        """Sets `meta["precision"]` on each eligible linear. Only linears of equal precision may share a launch."""
         linears = [match for match in found.rules if isinstance(match, Linear)]
         if self.options.precision is None or (self.recipe and not (self.trains or self.recipe.in_eval)):
             return
@@ -87,7 +87,7 @@ class Precision:
     def call(
         self, call: Call, linears: Sequence[Linear], spec: MatmulSpec, tensors: list[Any], new: Builder
     ) -> list[Node]:
-        """Puts a group of chosen `linears` into the graph, through `call`."""
+        """Adds the low-precision op for a group of `linears` to the graph, through `call`, and returns its outputs."""
         stored = [self._stored[linear.root] for linear in linears]
         if self.recipe:
             amaxes = [self._amaxes_of(each, new, self.recipe) for each in stored if self.recipe.scaling == "delayed"]
@@ -95,7 +95,7 @@ class Precision:
         tensors = list(tensors)
         for linear, each in zip(spec.linears(range(len(tensors))), stored, strict=True):
             tensors[linear.weight] = self._weight(each, new)
-        # Rounding has no gradient, so for a call that needs one only the frozen weights are in FP8.
+        # Rounding has no gradient, so a call that needs gradients has only its frozen weights in FP8, not its inputs.
         if self.options.precision == "fp8" and not self.trains:
             for x in range(spec.inputs):
                 plain = RowSpec((Operand(dtype(tensors[x])),), (Output(operand(0), dtype(tensors[x])),))
@@ -106,7 +106,7 @@ class Precision:
         return call(*rescaled(spec, tensors), new)
 
     def finish(self) -> ExtraInputs:
-        """Once the graph's dead nodes are gone. A freed weight that anything still reads is dequantised there."""
+        """Dequantises freed weights that torch still reads, and returns the new inputs. Call it after `remove_dead`."""
         for node, given in self.given.items():
             if isinstance(given, Quantised):
                 codes, scales = self._inputs_for(node, given.axis)
@@ -131,7 +131,7 @@ class Precision:
         return self.extra_inputs
 
     def _ends(self, parameters: Sequence[Node]) -> dict[Node, str]:
-        """The first and the last linear. A piece from the middle of a model with graph breaks has neither."""
+        """Labels the weights of the model's first and last linear. After graph breaks, a graph may have neither."""
         if not parameters:
             return {}
         model, first = self.weights.model, self.weights.name_of(self.given[parameters[0]])
@@ -163,7 +163,7 @@ class Precision:
         return None
 
     def _amaxes_of(self, stored: _Stored, new: Builder, recipe: FP8Recipe) -> Node:
-        """The uses of one weight share a row, and record the sum of their amaxes, which costs a float format little."""
+        """Returns a weight's row of amaxes. Its uses share the row and so sum their amaxes, which costs FP8 little."""
         if self._amaxes is None:
             self.extra_inputs.scaled = list(
                 dict.fromkeys(self.places[each.parameter] for each in self._stored.values())
@@ -203,7 +203,7 @@ class Precision:
 
 
 def excluded_by(globs: Iterable[str], path: str) -> list[str]:
-    """A glob names a module by its whole path or by the end of it, and with it all that the module holds."""
+    """Returns the globs that match `path` or one of its parent modules, by the whole name or by a dotted suffix."""
     return [glob for glob in globs if fnmatch.fnmatchcase(f".{path}.", f"*.{glob}.*")]
 
 

@@ -23,7 +23,7 @@ Match = Attention | CacheWrite | Heads | Norm | Linear
 
 @dataclass(frozen=True)
 class Around:
-    """What leads up to an attention, and may join its kernel. `key` and `value` are those that this call computes."""
+    """The ops before an attention that its kernel may absorb. `key` and `value` cover only this call's new tokens."""
 
     query: Heads
     key: Heads

@@ -1,4 +1,4 @@
-"""Graphs from `torch.export` and `symbolic_trace`, which hold their own weights and come with no guards."""
+"""Handles graphs from `torch.export` and `symbolic_trace`, which hold their own weights and have no guards."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from fxfuse.reports.remarks import UnfusedWarning
 
 
 class UnlikeExampleError(ValueError):
-    """The rewritten graph does not hold for this call."""
+    """Raised when a call differs from the example inputs that the graph was rewritten for."""
 
 
 class Standalone:
-    """`traced` is a flat ATen function of the input tensors and the weights. `finish` makes it a module again."""
+    """Retraces a module as `traced`, a flat ATen function of its inputs and weights. `finish` rebuilds the module."""
 
     def __init__(self, gm: GraphModule, inputs: Sequence[Any]) -> None:
         self.gm, self.inputs = gm, list(inputs)
@@ -67,7 +67,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _guard(gm: GraphModule, examples: list[Any], sizes_fit: Callable[[Sequence[Tensor]], bool]) -> Callable[..., None]:
-    """Checks all that the trace took for granted."""
+    """Returns a function that raises `UnlikeExampleError` if a call breaks an assumption of the trace."""
 
     def facts(inputs: Sequence[Any]) -> tuple[Any, ...]:
         leaves, structure = tree_flatten(list(inputs))

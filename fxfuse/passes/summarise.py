@@ -1,4 +1,4 @@
-"""Adds to the graph one summary of each mask, which all the layers that read the mask share."""
+"""Adds one node for each mask that computes each query's range of visible keys. All layers share that node."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fxfuse.runtime.spans import SPANS
 
 @dataclass(frozen=True)
 class Summary:
-    """A mask that is causal or hides nothing needs no `spans`. `seen` is a boolean mask without its bounds."""
+    """A mask, each query's span of keys (None if causal or unmasked), and the conjunction `seen` of its key terms."""
 
     mask: Mask
     spans: Node | None = None
@@ -25,7 +25,7 @@ class Summary:
 
 
 def summarise(mask: Mask, current: Mapping[Node, Node]) -> Summary:
-    """Reads only what the mask was built from, so that a mask which nothing else reads is never built."""
+    """Adds the nodes that compute a mask's spans. They read the mask's inputs, so the mask itself may become dead."""
     if mask.is_causal or mask.hides_nothing:
         return Summary(mask)
     new = Builder(mask.node.next, origin=mask.node)
@@ -51,12 +51,12 @@ def summarise(mask: Mask, current: Mapping[Node, Node]) -> Summary:
 
 
 def _at_first_key(bound: Bound, mask: Mask, new: Builder, current: Mapping[Node, Node]) -> Node:
-    """The bound's difference at key 0, for each query."""
+    """Returns `sign * (left - right) + margin` of the bound at key 0, for each query."""
 
     def first(side: Any) -> Any:
         if not is_tensor(side) or shape(side)[-1:] in ((), (1,)):
             return current.get(side, side)
-        if is_op(side, aten.add, aten.sub):  # whose result may be as large as the mask
+        if is_op(side, aten.add, aten.sub):  # slice the inputs, since the result may be as large as the mask
             return new.call(side.target, *map(first, side.args))
         return new.call(aten.slice.Tensor, side, -1, 0, 1)
 

@@ -1,1 +1,1 @@
-"""Reads graphs and says what is in them. Nothing here edits a graph or knows about Triton."""
+"""Recognises the parts of a transformer in an FX graph. Nothing here edits a graph or knows about Triton."""

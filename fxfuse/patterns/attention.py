@@ -1,4 +1,4 @@
-"""Attention: `softmax(score(q @ k.T)) @ v`, as one SDPA call or written out."""
+"""Finds attention, `softmax(score(q @ k.T)) @ v`, either as one SDPA call or written out as separate ops."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _MAX_SCORE_NODES = 48
 _MOVES = (*RESHAPES, aten.permute, aten.cat, aten.slice, aten.to, aten.tril, aten.contiguous)
 
 
-@dataclass(frozen=True, eq=False)  # by identity: symbolic sizes have no hash
+@dataclass(frozen=True, eq=False)  # compared by identity, because symbolic sizes are not hashable
 class Attention:
     root: Node
     q: Factor
@@ -47,18 +47,18 @@ class Attention:
     scale: float = 1.0
     mask: Node | None = None
     causal: bool = False
-    # Written out: the first product, the softmax's input, and all from that product to the probabilities.
+    # For written-out attention: `q @ k.T`, the softmax's input, and all nodes from that product to the probabilities.
     product: Node | None = None
     scores: Node | None = None
     inner: frozenset[Node] = frozenset()
     after: Probabilities | None = None
-    # If some of those fold batch and heads into one axis: the number of heads, and the inputs that are folded too.
+    # If some ops fold batch and heads into one axis: the number of heads, and the inputs that are folded too.
     folded_heads: int | None = None
     folded: frozenset[Node] = frozenset()
 
     @property
     def steps(self) -> frozenset[Node]:
-        """From the first product to the result."""
+        """The nodes from `q @ k.T` to the result."""
         return self.inner.union([self.root], self.after.nodes if self.after else ())
 
     @property
@@ -77,7 +77,7 @@ def find_attention(graph: Graph, position: Mapping[Node, int]) -> Iterator[Atten
 
 
 def _weighs_otherwise(node: Node, position: Mapping[Node, int]) -> bool:
-    """Whether exponentials of one product go into another, with or without a division."""
+    """Returns whether the `exp` or sigmoid of one matmul feeds another: an attention that lacks a true softmax."""
     weights, mixed = first_input(node) if is_op(node, aten.div) else node, only_user(node)
     if not is_op(weights, aten.exp, aten.sigmoid) or as_softmax(weights) or not mixed or not is_op(mixed, aten.matmul):
         return False
@@ -134,7 +134,7 @@ def _written_out(product: Node, softmax: Softmax, position: Mapping[Node, int]) 
 
 
 def product_before(scores: Node, position: Mapping[Node, int]) -> Node | None:
-    """The latest matmul that reaches the softmax through elementwise ops and views. Earlier ones are biases."""
+    """Returns the latest matmul that reaches `scores` through pointwise ops and views. Earlier ones are biases."""
     frontier = {scores}
     for _ in range(_MAX_SCORE_NODES):
         if not frontier:
@@ -151,7 +151,7 @@ def product_before(scores: Node, position: Mapping[Node, int]) -> Node | None:
 
 
 def _unfolded(found: Attention) -> Attention | Miss:
-    """The kernel sees [batch, heads, ...] throughout, so every step must agree on what those two are."""
+    """Handles ops that fold batch and heads into one axis. The kernel unfolds it, so all must split it alike."""
     steps = list(found.steps)
     three, four = ([node for node in steps if is_tensor(node) and rank(node) == count] for count in (3, 4))
     read_folded, read_unfolded = (
@@ -188,7 +188,7 @@ def _traced_back(found: Attention) -> Attention | Miss:
         return _declined(found.root, "keys and values have different numbers of heads")
     if max(int(sizes(node)[-1]) for node in (found.q.source, found.root)) > MAX_HEAD_SIZE:
         return _declined(found.root, f"the head size is over {MAX_HEAD_SIZE}")
-    # A product of two half-precision numbers is exact in fp32, so widened factors can stay as they were.
+    # A product of two half-precision numbers is exact in fp32, so the kernel can skip an upcast of q and k.
     widened = found.product and found.key_dtype == torch.float32 and dtype(q.source) == dtype(k.source)
     return replace(found, q=q, k=k, v=v, key_dtype=dtype(q.source) if widened else found.key_dtype)
 

@@ -1,4 +1,4 @@
-"""KV caches: where the new keys and values of an attention come from, and the write that stores them."""
+"""Finds where an attention's new keys and values come from, and the write that stores them in a KV cache."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def find_cache_write(attention: Attention, storages: Storages) -> CacheWrite | M
 
 
 def newest(keys: Node) -> Node:
-    """The part of `keys` that this call has computed, before it joins earlier calls' or serves several heads."""
+    """Returns the keys that this call computes, before they are added to the KV cache or repeated for GQA."""
     while True:
         if is_op(keys, aten.index_copy_):
             keys = arguments(keys)["source"]

@@ -1,7 +1,7 @@
-"""Ops that move a head's columns about, such as slices, `cat` and `stack`, and where each column comes from.
+"""Tracks where each column of a head comes from, through ops that rearrange columns, such as slices and `cat`.
 
-A node's `tail` is the number of its last axes that hold the head. It is 1, or more between a view as pairs and the
-`flatten` that undoes it. Columns are numbered as if the tail were flattened.
+A node's `tail` is the number of its last axes that hold the head. It is usually 1, and more between a view as pairs and
+the `flatten` that undoes that view. Columns are numbered as if the tail were flattened.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _SHUFFLES = (aten.cat, aten.concat, aten.stack, aten.flip, aten.roll, aten.repea
 
 
 def is_shuffle(node: Node) -> bool:
-    """A move that no view can make."""
+    """Returns whether the op rearranges columns in a way that a view cannot, as `cat` and `flip` do."""
     return is_op(node, *_SHUFFLES)
 
 
@@ -42,7 +42,7 @@ def is_split(node: Node) -> bool:
 
 
 def moved_from(node: Node, tail: int) -> tuple[list[Node], int] | None:
-    """If `node` only moves columns: the tensors that it takes them from, and their tail."""
+    """If `node` only rearranges the columns in its last `tail` axes, returns its input tensors and their tail."""
     op = _op_of(node)
     if not is_tensor(node) or not is_op(op, *RESHAPES, *_SELECTIONS, *_SHUFFLES):
         return None
@@ -62,7 +62,7 @@ def moved_from(node: Node, tail: int) -> tuple[list[Node], int] | None:
 
 
 def origins(node: Node, tail: int) -> list[tuple[Node, int]]:
-    """For each column of a node that `moved_from` accepts, its source and its column there."""
+    """Returns (source tensor, source column) for each column of a node that `moved_from` accepts."""
     found = moved_from(node, tail)
     assert found is not None
     sources, their_tail = found
@@ -71,7 +71,7 @@ def origins(node: Node, tail: int) -> list[tuple[Node, int]]:
         return places
 
     def probe(argument: Node) -> Any:
-        """The op itself says where the columns go, when each holds its own number."""
+        """Replaces an input with its column numbers, so that running the op shows where each column goes."""
         if argument not in sources:
             return int(value(argument))
         first = places.index((argument, 0))
@@ -84,12 +84,12 @@ def origins(node: Node, tail: int) -> list[tuple[Node, int]]:
 
 
 def broadcast(source: Node, node: Node, tail: int) -> list[int]:
-    """For each column of a pointwise `node`, the column of `source` that it reads."""
+    """Returns, for each column of the pointwise `node`, the column of `source` that it reads."""
     return list(_numbered(source, tail).expand_as(_numbered(node, tail) + _numbered(source, tail)).flatten().tolist())
 
 
 def width(node: Node, tail: int) -> int:
-    """On a dynamic head size, this becomes a guard."""
+    """Returns the number of elements in the last `tail` axes. Adds a guard if that size is dynamic."""
     return math.prod(map(int, sizes(node)[-tail:])) if is_tensor(node) else 1
 
 

@@ -1,4 +1,4 @@
-"""Which nodes may not pass which. The graph is not functional: it keeps in-place ops and mode switches."""
+"""Works out which nodes must keep their order, since the graph keeps its in-place ops and mode switches."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SIZE_ARITHMETIC = (torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min
 
 
 def is_barrier(node: Node) -> bool:
-    """A call whose effects are unknown, such as a switch of grad mode or autocast."""
+    """Returns whether the node is a call with unknown effects, such as a switch of grad mode or autocast."""
     if node.op in ("placeholder", "get_attr") or isinstance(node.target, OpOverload):
         return False
     is_arithmetic = getattr(node.target, "__module__", None) in _ARITHMETIC_MODULES or node.target in _SIZE_ARITHMETIC
@@ -34,7 +34,7 @@ def is_foreign(node: Node) -> bool:
 
 
 def is_ordered(node: Node) -> bool:
-    """A call that draws random numbers, checks something or is another library's. These keep their order."""
+    """Returns whether the op must keep its order because it is random, is an assertion, or is not an ATen op."""
     if not isinstance(node.target, OpOverload):
         return False
     if is_op(node, aten.scaled_dot_product_attention):
@@ -58,7 +58,7 @@ def is_pure(node: Node) -> bool:
 
 
 class Storages:
-    """Sorts a graph's tensors into sets that may share memory."""
+    """Alias analysis: partitions a graph's tensors into sets that may share memory."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -66,7 +66,7 @@ class Storages:
 
     @functools.cached_property
     def _sets(self) -> nx.utils.UnionFind:
-        """A graph that writes nothing never needs these."""
+        """The alias sets, built lazily because a graph without writes never needs them."""
         sets = nx.utils.UnionFind()
         for node in self._graph.nodes:
             sets.union(node, *self._shared_with(node))
@@ -89,7 +89,7 @@ class Storages:
     def _shared_with(node: Node) -> Iterator[Hashable]:
         yield from (storage_of(leaf) for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor))
         if node.op in ("placeholder", "get_attr") and is_tensor(node):
-            # Dynamo's guards do not see whether inputs overlap in a later call. A parameter overlaps only other ones.
+            # Dynamo's guards do not check whether inputs alias in a later call. Parameters alias only each other.
             if not node.meta.get("is_kept_apart"):
                 yield "parameters" if node.meta.get("is_parameter") else "inputs"
         elif getattr(node.target, "may_return_a_view", False):
@@ -101,7 +101,7 @@ class Storages:
 
 
 def dependencies(graph: Graph) -> nx.DiGraph:
-    """An edge for each pair of nodes that must keep their order. Any topological order means what the graph meant."""
+    """Returns a DAG with an edge for each pair of nodes that must keep their order. Any topological order is valid."""
     storages = Storages(graph)
     edges = nx.DiGraph()
     last_write: dict[Hashable, Node] = {}

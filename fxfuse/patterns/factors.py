@@ -1,4 +1,4 @@
-"""Attention's q, k and v, traced back through the steps that its kernel makes needless."""
+"""Traces an attention's q, k and v back through the ops that its kernel makes unnecessary."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from fxfuse.patterns.pointwise import constant, is_pointwise, operands_of
 class Factor:
     source: Node
     transposed: bool = False  # the source is [..., head size, length]
-    unfolded: tuple[Any, ...] = ()  # if the source's first axis is batch times heads: those two sizes
+    unfolded: tuple[Any, ...] = ()  # (batch, heads), if the source has those two folded into its first axis
     scale: float = 1.0
     nodes: frozenset[Node] = frozenset()
 
@@ -46,7 +46,7 @@ class Factor:
 
 
 def peel(factor: Factor, own: frozenset[Node], *, scales: bool, heads: bool) -> Factor:
-    """Steps back over transposes, widening casts, constant factors, and the folding or repetition of heads."""
+    """Traces `factor` back over transposes, upcasts, constant scales, and the folding or repetition of heads."""
     while all(user in own or user in factor.nodes for user in factor.source.users):
         node, steps = factor.source, [factor.source]
         if swaps_last_axes(node):
@@ -64,7 +64,7 @@ def peel(factor: Factor, own: frozenset[Node], *, scales: bool, heads: bool) -> 
 
 
 def is_refolding(node: Node) -> bool:
-    """A reshape of the leading axes alone, as between [batch, heads, m, n] and [batch * heads, m, n]."""
+    """Returns whether the node reshapes between [batch, heads, m, n] and [batch * heads, m, n]."""
     if not is_op(node, aten.view, aten.reshape, aten.flatten, aten.unflatten):
         return False
     source = first_input(node)
@@ -85,7 +85,7 @@ def _constant_factor(node: Node) -> float | None:
 
 
 def _repeated_heads(node: Node) -> list[Node]:
-    """The nodes, last first, that give each head of a [batch, heads, ...] tensor several times in a row."""
+    """Returns the nodes, last first, that repeat each head as GQA's `repeat_kv` does, or [] if `node` does not."""
     if rank(node) != 4 or not operands_of(node) or rank(first_input(node)) < 4:
         return []
     source, steps = first_input(node), [node]

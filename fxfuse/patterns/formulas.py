@@ -1,4 +1,4 @@
-"""ATen's pointwise ops and last-axis reductions, each as the `Expr` that it means."""
+"""Defines ATen's pointwise ops and last-axis reductions as `Expr`s."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _power(x: Expr, exponent: Value) -> Expr | None:
 
 @cache
 def _tie_of_clamp(*, on_tensor: bool) -> float:
-    """Releases of torch differ in it, so the installed one is asked."""
+    """Returns the gradient of `clamp` at its bound, by asking the installed torch, because releases differ."""
     with untraced(), torch.inference_mode(False), torch.enable_grad():
         x = torch.ones(1, device="cpu", requires_grad=True)
         slopes = x.clamp(min=x.detach() if on_tensor else 1.0).grad_fn(x.detach())  # type: ignore[misc,operator]
@@ -40,7 +40,7 @@ def _tie_of_clamp(*, on_tensor: bool) -> float:
 
 
 def _clamp(x: Value, low: Value | None = None, high: Value | None = None, tie: float | None = None) -> Expr:
-    """torch's ops differ in how much of the gradient an `x` that lies on a bound gets. The default is `clamp`'s."""
+    """Clamps `x`. `tie` is the share of the gradient that an `x` on a bound gets; the default is `torch.clamp`'s."""
     if tie is None:
         tie = _tie_of_clamp(on_tensor=isinstance(low, Expr) or isinstance(high, Expr))
     x = number(x) if low is None else extreme("maximum", x, low, tie)
@@ -84,13 +84,13 @@ def _layer_norm(input: Expr, weight: Expr | None, bias: Expr | None, eps: float,
 
 
 def _rms_norm(input: Expr, weight: Expr | None, eps: float | None, **_: Any) -> Expr:
-    # Without an eps, torch takes that of the dtype it computes in.
+    # By default, torch uses the eps of fp32, the dtype that it computes in.
     return _affine(
         input * rsqrt(_mean(input * input) + (torch.finfo(torch.float32).eps if eps is None else eps)), weight
     )
 
 
-# Each takes the op's arguments in schema order, and gives None for a form that no kernel computes.
+# Each entry takes the op's arguments in schema order, and returns None for a form that the kernels do not support.
 POINTWISE: dict[Any, Callable[..., Expr | None]] = {
     aten.add: lambda x, y, alpha: number(x) + number(y) * alpha,
     aten.sub: lambda x, y, alpha: number(x) - number(y) * alpha,
@@ -163,7 +163,7 @@ LOGIC: dict[Any, Callable[..., Expr]] = {
     **dict.fromkeys((aten.logical_or, aten.bitwise_or, aten.__or__), lambda x, y: truth(x) | y),
     **dict.fromkeys((aten.logical_not, aten.bitwise_not), lambda x: ~truth(x)),
 }
-# These take the op's arguments by name.
+# These entries take the op's arguments by name.
 REDUCTIONS: dict[Any, Callable[..., Expr | None]] = {
     aten.sum: lambda self, **_: row_sum(self),
     aten.mean: lambda self, **_: _mean(self),

@@ -1,7 +1,7 @@
-"""Proves that a tensor which the graph builds from indices alone holds one value, whatever the sizes are.
+"""Proves that a tensor which the graph builds from indices alone is constant, whatever its sizes are.
 
 transformers looks for the ends of packed sequences even in positions that it has just made with `arange`, and writes
-"no mask" as `index >= 0`. Unproven, either would keep an attention from the kernels that take no mask.
+"no mask" as `index >= 0`. Without this proof, either would stop an attention from using the kernels that take no mask.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from torch.fx import Node
 
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, rank, shape
 
-_DEPTH = 16  # of the steps that are followed
+_DEPTH = 16  # how many ops back the proof looks
 
 
 @dataclass(frozen=True)
 class _Ramp:
-    """`start + step * index`, along an `axis` that counts from the end."""
+    """A tensor equal to `start + step * index` along `axis`, which is negative."""
 
     start: int
     step: int = 0
@@ -27,18 +27,18 @@ class _Ramp:
 
 
 def only_value(node: Node) -> int | None:
-    """Of an int64 or a boolean tensor."""
+    """Returns the value that provably fills an int64 or boolean tensor, or None."""
     return _value(node, _DEPTH)
 
 
 def looked_up(node: Node) -> tuple[Node, int] | None:
-    """If `node` indexes every axis of positions that count up by one: the index that it equals, and by what offset."""
+    """If `node` is `arange(start, ...)[index]` with every axis indexed, returns `(index, start)`."""
     if not is_op(node, aten.index) or (table := _ramp(first_input(node), _DEPTH)) is None or table.step != 1:
         return None
     indices = arguments(node)["indices"]
     if len(indices) != rank(first_input(node)) or not all(is_tensor(i) and dtype(i) == torch.int64 for i in indices):
         return None
-    index = _ramp(indices[table.axis], _DEPTH)  # a negative one would count from the end
+    index = _ramp(indices[table.axis], _DEPTH)  # a negative index would count from the end
     return (indices[table.axis], table.start) if index and min(index.start, index.step) >= 0 else None
 
 
@@ -62,7 +62,7 @@ def _arange(node: Node) -> _Ramp | None:
 
 
 def _after(node: Node, depth: int) -> _Ramp | None:
-    """What an op makes of a ramp."""
+    """Returns the op's result as a ramp, given that its first input is one, or None."""
     ops = (aten.expand, aten.unsqueeze, aten.slice, aten.index, aten.add, aten.sub, aten.diff, aten.cumsum)
     if not is_op(node, *ops, aten.eq, aten.ne, aten.ge) or (ramp := _ramp(first_input(node), depth)) is None:
         return None

@@ -1,4 +1,4 @@
-"""Masks: which step of an attention hides keys, and what of it is a bound on the key's index."""
+"""Finds an attention's mask, and splits it into bounds on the key index (causal, window) and other boolean terms."""
 
 from __future__ import annotations
 
@@ -39,9 +39,10 @@ _KEYS, _QUERIES = -1, -2
 
 @dataclass(frozen=True)
 class Bound:
-    """A key is seen if `sign * (left - right) + margin <= 0`, where that difference grows by `slope` with each key.
+    """A bound on the key index: a key is visible if `sign * (left - right) + margin <= 0`.
 
-    A `triangle` has no `left`: it compares the key's index with the query's plus `right`.
+    That expression grows by `slope` with each key. A bound that comes from a `tril` or `triu` has that node as its
+    `triangle` and no `left`: it compares the key's index with the query's index plus `right`.
     """
 
     left: Any
@@ -50,12 +51,12 @@ class Bound:
     margin: int
     slope: int
     triangle: Node | None = None
-    is_causal: bool = False  # it says that the key's index is at most the query's
+    is_causal: bool = False  # the bound is `key index <= query index`
 
 
 @dataclass(frozen=True)
 class Term:
-    """A boolean tensor that is `seen` where a key is."""
+    """One condition of a mask: a key is visible only where the boolean tensor `node` equals `seen`."""
 
     node: Node
     seen: bool = True
@@ -63,16 +64,16 @@ class Term:
 
 @dataclass(frozen=True)
 class Mask:
-    """The tensor `node`, which leaves a score as it is wherever it holds `clear`.
+    """An attention mask. The tensor `node` leaves a score unchanged wherever it holds the value `clear`.
 
-    If it `is_boolean_at_heart`, it holds `clear` where all `bounds` and `terms` hold, and `hidden` elsewhere.
-    Otherwise it is added to the scores, and may hold anything.
+    If the mask `is_boolean_at_heart`, it holds `clear` where all `bounds` and `terms` are true, and `hidden` elsewhere.
+    Otherwise it is added to the scores, and may hold any values.
     """
 
     node: Node
     clear: float
     hidden: float
-    is_finite: bool  # a row that it hides altogether may still weigh its keys
+    is_finite: bool  # it masks with a finite number, so a fully masked row still attends to its keys
     is_boolean_at_heart: bool = True
     bounds: tuple[Bound, ...] = ()
     terms: tuple[Term, ...] = ()
@@ -87,7 +88,7 @@ class Mask:
 
 
 def find_mask(attention: Attention) -> Mask | None:
-    """The mask that is applied last, if it lets keys be skipped."""
+    """Returns the last mask that is applied to the scores, or None unless it lets a kernel skip keys."""
     if attention.causal:
         return None
     if attention.scores is None:
@@ -102,7 +103,7 @@ def find_mask(attention: Attention) -> Mask | None:
             inputs.add(first_input(attention.product))
     if not found or found.node in inputs or found.node in attention.folded or found.node.meta.get("is_written"):
         return None
-    # Behind a finite mask, an earlier mask or bias could leave the hidden keys as the likeliest.
+    # If the mask is finite, an earlier mask or bias could leave the masked keys with the highest scores.
     if found.is_finite and (inputs or _masks_earlier(attention)):
         return None
     if not agree(sizes(found.node)[-1:], attention.k.shape[-2:-1]) or shape(found.node)[-1] == 1:
@@ -111,13 +112,13 @@ def find_mask(attention: Attention) -> Mask | None:
 
 
 def _masks_earlier(attention: Attention) -> bool:
-    """Whether a step before the last selects among scores, by their own values."""
+    """Returns whether an op before the last one selects among the scores, as `where` and `masked_fill` do."""
     steps = attention.inner - {last_step(attention.scores)} if attention.scores else ()
     return any(is_op(step, aten.where, aten.masked_fill, aten.threshold) for step in steps)
 
 
 def last_step(scores: Node) -> Node:
-    """Of a written-out attention: the step that applies its mask, if `find_mask` finds one."""
+    """Returns the last op on the scores that is not a cast or a reshape. `find_mask` looks for the mask there."""
     while is_cast(scores) or is_refolding(scores):
         scores = first_input(scores)
     return scores
@@ -157,7 +158,7 @@ def _added(node: Node) -> Mask:
 
 
 def _choice(node: Node) -> tuple[Node, Any, Any] | None:
-    """A selection as its condition, its value where that holds, and its value elsewhere."""
+    """Returns a `where` or a `masked_fill` as (condition, value if true, value if false), or None for other ops."""
     if node.meta.get("is_written") or not is_op(node, aten.where, aten.masked_fill) or not is_pointwise(node):
         return None
     named = arguments(node)
@@ -171,14 +172,14 @@ def _hides(fill: float, held: torch.dtype) -> bool:
 
 
 def _keeps_values(node: Node) -> bool:
-    """An op whose input, broadcast, is its result."""
+    """Returns whether the op's result equals its input after broadcasting."""
     if node.meta.get("is_written") or not is_op(node, aten.expand, aten.unsqueeze, aten.clone, aten.contiguous):
         return False
     return not is_op(node, aten.unsqueeze) or shape(node) == (1, *shape(first_input(node)))
 
 
 def _factored(mask: Mask, whole: Term) -> Mask:
-    """Splits a conjunction into its bounds and its other terms."""
+    """Returns `mask` with the conjunction `whole` split into bounds on the key index and other terms."""
     bounds: list[Bound] = []
     terms: list[Term] = []
     waiting, done = [whole], set()
@@ -224,7 +225,7 @@ def _bound(node: Node) -> Bound | None:
 
 
 def _triangle(node: Node) -> tuple[float, Bound] | None:
-    """`tril` or `triu` of one number: that number, and the bound within which it stays."""
+    """For `tril` or `triu` of a constant tensor, returns the constant and the bound of the triangle that is kept."""
     if not is_op(node, aten.tril, aten.triu) or node.meta.get("is_written") or shape(node)[-2] == 1:
         return None
     fill, sign = constant(first_input(node)), 1 if is_op(node, aten.tril) else -1
@@ -248,7 +249,7 @@ def _is_causal(bound: Bound) -> bool:
 
 @dataclass(frozen=True)
 class _Affine:
-    """`keys * key index + queries * query index + offset`. With no offset, the rest may be anything free of the key."""
+    """`keys * key index + queries * query index + offset`. An offset of None is unknown, but equal for all keys."""
 
     keys: int = 0
     queries: int = 0
@@ -256,7 +257,10 @@ class _Affine:
 
 
 def _affine(node: Any, axis_of: tuple[int, ...] = (_QUERIES, _KEYS)) -> _Affine | None:
-    """`axis_of` says which of the mask's axes the node's last axes become; 0 stands for any other."""
+    """Returns `node` as an affine function of the key and query indices, or None if it is not known to be one.
+
+    `axis_of` says which of the mask's axes the node's last axes become; 0 stands for any other axis.
+    """
     if not is_tensor(node):
         number = value(node) if isinstance(node, Node) else node
         return _Affine(offset=formula(number)) if isinstance(number, int | torch.SymInt) else None

@@ -1,4 +1,4 @@
-"""MLPs: linears, a nonlinear pointwise function of their results, and a linear of that."""
+"""Finds MLPs: linears, a nonlinear pointwise function of their results, and another linear."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MAX_NODES = 64
 
 
 def find_mlp_linears(linears: Sequence[Linear], norm_nodes: set[Node]) -> set[Node]:
-    """The roots of the linears that belong to an MLP. The others are projections."""
+    """Returns the root nodes of the linears that belong to an MLP. All other linears count as projections."""
     roots = {linear.root for linear in linears}
     found: set[Node] = set()
     for down in linears:
@@ -37,7 +37,7 @@ def find_mlp_linears(linears: Sequence[Linear], norm_nodes: set[Node]) -> set[No
 
 
 def is_activation(node: Node) -> bool:
-    """Whether a pointwise node is more than a sum, a cast or a scaling."""
+    """Returns whether a pointwise node is more than a sum, a cast or a scaling."""
     if is_op(node, aten.mul, aten.div):
         return all(isinstance(side, Node) and shape(side) == shape(node) for side in node.args)
     return not (is_cast(node) or is_op(node, aten.add, aten.sub, aten.neg, aten.clone))

@@ -1,4 +1,4 @@
-"""Questions about single nodes. Only `agree` may add a guard on a dynamic size."""
+"""Queries on single FX nodes. Only `agree` may add a guard on a dynamic size."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _VIEWS = (*RESHAPES, aten.permute, aten.slice)
 
 @dataclass(frozen=True)
 class Miss:
-    """Why the formula at `node` stays with torch."""
+    """A record of why the formula at `node` is not fused, and is left to PyTorch."""
 
     node: Node
     rule: str
@@ -30,7 +30,7 @@ class Miss:
 
 
 def value(node: Node) -> Any:
-    """What the node gave in the trace: a fake tensor, a symbolic number, or a list of those."""
+    """Returns the node's traced value: a fake tensor, a symbolic number, or a list of those."""
     return node.meta.get("val")
 
 
@@ -47,41 +47,41 @@ def rank(node: Node) -> int:
 
 
 def shape(node: Node) -> tuple[Any, ...]:
-    """Static sizes as ints, dynamic ones as formulas, so that equal tuples are equal shapes in every call."""
+    """Returns static sizes as ints and dynamic ones as sympy expressions, so that comparing shapes adds no guard."""
     return tuple(map(formula, value(node).shape)) if is_tensor(node) else ()
 
 
 def sizes(node: Node) -> tuple[Any, ...]:
-    """The shape as torch's symbolic numbers, for `agree`."""
+    """Returns the shape with dynamic sizes as `SymInt`s, to be compared by `agree`."""
     return tuple(value(node).shape)
 
 
 def agree(left: Sequence[Any], right: Sequence[Any]) -> bool:
-    """Whether sizes are equal in the trace. If their formulas do not show that, a guard makes it so in every call."""
+    """Returns whether the sizes are equal in the trace. Adds a guard if that cannot be proven symbolically."""
     if [*map(hint, left)] != [*map(hint, right)]:
         return False
     return all(a == b for a, b in zip(left, right, strict=True))
 
 
 def layout(tensor: Tensor) -> tuple[Any, ...]:
-    """The strides that matter."""
+    """Returns the strides of the axes whose size is not 1."""
     return tuple(formula(s) for n, s in zip(tensor.shape, tensor.stride(), strict=True) if formula(n) != 1)
 
 
 def memory_order(tensor: Tensor) -> list[int]:
-    """The axes from outermost to innermost. Axes of size 1 keep their places."""
+    """Returns the axes from outermost to innermost in memory. Axes of size 1 keep their positions."""
     axes = [axis for axis, size in enumerate(tensor.shape) if formula(size) != 1]
     ordered = iter(sorted(axes, key=lambda axis: -hint(tensor.stride(axis))))
     return [next(ordered) if axis in axes else axis for axis in range(tensor.dim())]
 
 
 def is_op(node: Any, *ops: Any) -> TypeGuard[Node]:
-    """Whether the node calls any overload of one of `ops`."""
+    """Returns whether the node calls any overload of one of `ops`."""
     return isinstance(node, Node) and isinstance(node.target, OpOverload) and node.target.overloadpacket in ops
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """An ATen call's arguments by name, defaults included."""
+    """Returns an ATen call's arguments by name, defaults included."""
     named = {}
     for place, argument in enumerate(schema(node.target).arguments):
         given = place < len(node.args)
@@ -98,7 +98,7 @@ def is_getitem(node: Node) -> bool:
 
 
 def is_parameter(node: Node) -> bool:
-    """A parameter, or a view or a cast of one."""
+    """Returns whether the node is a parameter, or a view or a cast of one."""
     while is_cast(node) or is_op(node, *_VIEWS):
         node = first_input(node)
     return bool(node.meta.get("is_parameter"))
@@ -109,7 +109,7 @@ def only_user(node: Node) -> Node | None:
 
 
 def is_cast(node: Any) -> TypeGuard[Node]:
-    """A change of dtype and of nothing else."""
+    """Returns whether the node is a `to` that changes nothing but the dtype."""
     if not is_op(node, aten.to):
         return False
     before, after = value(first_input(node)), value(node)
@@ -124,7 +124,7 @@ def swaps_last_axes(node: Node) -> bool:
 
 
 def why_unsupported(*nodes: Node) -> str | None:
-    """Why no kernel takes these tensors."""
+    """Returns why the kernels cannot take these tensors, or None if they can."""
     for node in nodes:
         if dtype(node) not in FLOATS:
             return f"kernels take float32, float16 and bfloat16, not {dtype(node)}"

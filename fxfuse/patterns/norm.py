@@ -1,7 +1,7 @@
-"""Norms: a row scaled by a function of its own second moment.
+"""Finds norms, in which a row is scaled by a function of its own second moment.
 
-A written-out norm is not compared with a list of spellings. Every node between the row and its scaled form goes into
-the kernel as it stands, so eps inside or outside the root, or an unbiased variance, keeps its own meaning.
+A written-out norm is not compared with a list of known forms. Every node between the row and its scaled result goes
+into the kernel unchanged, so eps inside or outside the root, or an unbiased variance, keeps its meaning.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from fxfuse.patterns.nodes import (
 from fxfuse.patterns.pointwise import between, constant, is_pointwise, is_row_reduction, operands_of, reduced_axes
 from fxfuse.private import hint
 
-_MAX_STEPS = 12  # from the statistic to the scaled row; real norms take up to five
+_MAX_STEPS = 12  # ops from the statistic to the scaled row; real norms have up to five
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def find_norms(graph: Graph, position: Mapping[Node, int]) -> Iterator[Norm | Mi
 
 
 def find_scalings(position: Mapping[Node, int]) -> Iterator[tuple[Node, Node, Node]]:
-    """Each second moment that scales a tensor: the moment, the tensor that it is taken of, and the scaled one."""
+    """Yields (moment, input, scaled result) for each second moment that is used to scale a tensor."""
     for node in position:
         if _is_second_moment(node) and (root := _scaled_row(node)) is not None and root in position:
             x = source = _row_of(node)
@@ -119,7 +119,7 @@ def _uncast(node: Node) -> Node:
 
 
 def _row_of(moment: Node) -> Node:
-    """The tensor before the casts, the square and the centring."""
+    """Returns the tensor that `moment` is computed from, looking through casts, the square and mean subtraction."""
     node = _uncast(first_input(moment))
     if is_op(moment, aten.mean, aten.sum):
         node = _uncast(first_input(node))
@@ -133,7 +133,7 @@ def _row_of(moment: Node) -> Node:
 
 
 def _scaled_row(moment: Node) -> Node | None:
-    """Follows the statistic to where it multiplies or divides a tensor as large as its input."""
+    """Returns the node at which the statistic multiplies or divides a tensor as large as its input, if any."""
     full, frontier = _traced_shape(first_input(moment)), [moment]
     for _ in range(_MAX_STEPS):
         users = [user for node in frontier for user in node.users]
@@ -150,5 +150,5 @@ def _traced_shape(node: Node) -> list[int]:
 
 
 def _is_step(node: Node) -> bool:
-    """Pointwise in any dtype, so that a float64 norm is seen, and declined."""
+    """Returns whether the op is pointwise, in any dtype, so that a float64 norm is still found and reported."""
     return is_cast(node) or is_op(node, *POINTWISE)

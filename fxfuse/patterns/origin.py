@@ -1,4 +1,4 @@
-"""Where in the user's model a node came from."""
+"""Finds the module and the source line of the user's model that a node came from."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _TORCH, _OURS = (os.path.dirname(path) + os.sep for path in (torch.__file__, os.
 
 
 def module_of(node: Node, paths: Mapping[int, str]) -> str:
-    """The innermost module's path. Dynamo keys its stack by `id`, which `paths` resolves if the model is known."""
+    """Returns the path of the node's innermost module. `paths` maps the `id`s in Dynamo's module stack to paths."""
     stack = node.meta.get("nn_module_stack")
     if not stack:
         return ""
@@ -27,7 +27,7 @@ def module_of(node: Node, paths: Mapping[int, str]) -> str:
 
 
 def source_of(node: Node) -> str:
-    """`file:line` of the innermost frame outside torch."""
+    """Returns `file:line` of the node's innermost stack frame, preferring frames outside torch."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     frames = [frame for frame in frames if not frame[0].startswith(_OURS)]
     own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames

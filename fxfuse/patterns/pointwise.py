@@ -1,4 +1,4 @@
-"""Reads nodes as `Expr`s."""
+"""Translates pointwise ops and row reductions from FX nodes into `Expr`s."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SELECTIONS = (aten.where, aten.masked_fill)
 
 
 def constant(node: Any) -> float | None:
-    """The one number that fills a tensor, or the literal itself."""
+    """Returns the value of a Python number or of a constant-filled tensor, and None for anything else."""
     if not isinstance(node, Node):
         return float(node) if isinstance(node, bool | int | float) else None
     if not is_op(node, *_FILLS, *_FULLS) or node.meta.get("is_written") or not is_tensor(node):
@@ -32,7 +32,7 @@ def constant(node: Any) -> float | None:
 
 
 def operands_of(node: Node) -> list[Node]:
-    """The inputs that a kernel would have to read."""
+    """Returns the node's inputs that are not constants, which a kernel would have to load."""
     return [source for source in node.all_input_nodes if constant(source) is None]
 
 
@@ -47,7 +47,7 @@ def is_readable(node: Node) -> bool:
 
 
 def is_row_reduction(node: Node) -> bool:
-    """A reduction over the last axis alone, which keeps that axis."""
+    """Returns whether the node is a supported reduction over only the last axis, with `keepdim=True`."""
     if not is_op(node, *REDUCTIONS):
         return False
     return (
@@ -64,14 +64,14 @@ def reduced_axes(node: Node) -> list[int]:
 
 
 def translate(node: Node, read: Callable[[Node], Expr], base: torch.dtype | None) -> Expr:
-    """The node's value, given its inputs'. Rounding to `base`, the dtype of the kernel's inputs, is skipped."""
+    """Returns the node as an `Expr`, given `read` for its inputs. Skips rounding to the kernel's input dtype `base`."""
     expr = _formula(node, read)
     assert expr is not None, f"{node.format_node()} is not expressible"
     return expr if dtype(node) == base and not is_cast(node) else rounded(expr, dtype(node))
 
 
 def between(source: Node, root: Node, position: Mapping[Node, int]) -> set[Node]:
-    """The nodes on a path from `source` to `root`, without the first and with the last."""
+    """Returns the nodes on any path from `source` (excluded) to `root` (included)."""
     ancestors, stack = {root}, [root]
     while stack:
         for parent in stack.pop().all_input_nodes:
@@ -93,7 +93,7 @@ def _is_expressible(node: Node) -> bool:
         return False
     if is_op(node, *LOGIC):
         return dtype(node) == torch.bool and all(dtype(source) == torch.bool for source in tensors)
-    if is_op(node, *COMPARISONS):  # fp32 does not hold every integer, so those stay with torch
+    if is_op(node, *COMPARISONS):  # fp32 cannot represent every integer, so torch compares integers
         return _compared_as(node) in FLOATS and _formula(node, _anything) is not None
     return dtype(node) in FLOATS and _formula(node, _anything) is not None
 
@@ -116,7 +116,7 @@ def _formula(node: Node, read: Callable[[Node], Expr]) -> Expr | None:
     named = {name: convert(argument) for name, argument in arguments(node).items()}
     if any(isinstance(argument, complex) for argument in named.values()):
         return None
-    if packet in COMPARISONS:  # a step function makes a skipped rounding visible
+    if packet in COMPARISONS:  # round first, because a skipped rounding could flip the result
         return COMPARISONS[packet](*(rounded(side, _compared_as(node)) for side in named.values()))
     if packet in REDUCTIONS or packet in NORMS:
         if named.get("dtype") is not None:

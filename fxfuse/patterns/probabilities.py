@@ -1,4 +1,4 @@
-"""What happens to an attention's probabilities on their way to its result: a sink, a second mask, a late division."""
+"""Follows an attention from its softmax to its result, through a sink, a second mask or a deferred division."""
 
 from __future__ import annotations
 
@@ -28,27 +28,27 @@ from fxfuse.patterns.pointwise import between, constant, is_pointwise, reduced_a
 from fxfuse.patterns.softmax import Softmax
 
 DROPOUT = "the rate of dropout on the probabilities is not a fixed number under 1"
-_MAX_STEPS = 8  # from a logsumexp to the result
+_MAX_STEPS = 8  # the most ops allowed between a logsumexp and the result
 
 
 @dataclass(frozen=True)
 class Probabilities:
-    """`nodes` lead from the softmax to `root`, the attention's result. `mixed` is the product with the values."""
+    """The `nodes` from an attention's softmax to its result `root`. `mixed` is the matmul with the values."""
 
     softmax: Softmax
     scores: Node
     mixed: Node
     root: Node
     nodes: frozenset[Node]
-    start: Node  # each key's probability, before any factor
-    sink: Node | None = None  # one more score, which has no value
+    start: Node  # the probabilities, before dropout or any other factor
+    sink: Node | None = None  # an attention sink: an extra score that has no value vector
     log_total: Node | None = None  # the scores' logsumexp, on which the steps after `mixed` depend
     clears_nan: bool = False
-    zeroing: Node | None = None  # the step that selects zeros, even in the place of NaN
+    zeroing: Node | None = None  # the op that overwrites probabilities with zeros, even where they are NaN
 
 
 def split_sink(softmax: Softmax) -> tuple[Node, Node | None]:
-    """The scores of the keys, and the one column that has been put beside them."""
+    """Splits a softmax's input into the keys' scores and the sink column concatenated to them, or None."""
     joined = softmax.x
     if is_op(joined, aten.cat) and arguments(joined)["dim"] % rank(joined) == rank(joined) - 1:
         parts = arguments(joined)["tensors"]
@@ -110,7 +110,7 @@ def follow(softmax: Softmax, position: Mapping[Node, int]) -> Probabilities | Mi
 
 
 def _is_product(node: Node) -> bool:
-    """With a single key, the scores are one column too."""
+    """Returns whether the node comes from a matmul. That tells the scores of a single key from a sink column."""
     while is_pointwise(node) and node.all_input_nodes:
         node = first_input(node)
     return is_op(node, aten.matmul)
@@ -133,7 +133,7 @@ def _keeps_values(node: Node) -> bool:
 
 
 def _weighs(node: Node, probabilities: Node) -> bool:
-    """Whether each result is a multiple of its probability."""
+    """Returns whether `node` multiplies each probability by a factor or replaces it with zero."""
     if not is_pointwise(node) or not agree(sizes(node), sizes(probabilities)):
         return False
     if is_op(node, aten.mul, aten.div):
@@ -142,7 +142,7 @@ def _weighs(node: Node, probabilities: Node) -> bool:
 
 
 def zeroed_where(node: Node) -> tuple[Node, bool] | None:
-    """If `node` puts zeros into a tensor: its condition, and the value of that at which it does."""
+    """If `node` writes zeros where a condition has a certain truth value, returns the condition and that value."""
     named = arguments(node) if is_op(node, aten.masked_fill, aten.where) else {}
     for name, when in (("value", True), ("self", True), ("other", False)):
         if name in named and constant(named[name]) == 0 and ("mask" in named) == (name == "value"):
@@ -155,7 +155,7 @@ def _clears_nan(node: Node) -> bool:
 
 
 def _rescaled(mixed: Node, scores: Node, softmax: Softmax, position: Mapping[Node, int]) -> tuple[Node, Node] | None:
-    """A factor that is a function of the scores' logsumexp is another way to write a sink."""
+    """Matches a sink written as `result * f(logsumexp(scores))`, and returns that product and the logsumexp."""
     root = only_user(mixed)
     others = [user for user in scores.users if user not in softmax.nodes]
     if root is None or not is_op(root, aten.mul) or not is_pointwise(root) or dtype(root) != dtype(mixed):

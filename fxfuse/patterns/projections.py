@@ -1,4 +1,4 @@
-"""Linear layers: `x @ weight.T + bias`, with the weight in either layout."""
+"""Finds linear layers: `x @ weight.T + bias`, with the weight in either layout."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _is_stored(node: Node) -> bool:
 
 
 def _is_weight(node: Node) -> bool:
-    """Kernels are compiled for a weight's sizes, so a computed factor that grows with the batch is not one."""
+    """Returns whether a matrix can be a weight. Kernels specialise on its sizes, so a computed one must be static."""
     return rank(node) == 2 and (_is_stored(node) or all(isinstance(size, int) for size in shape(node)))
 
 

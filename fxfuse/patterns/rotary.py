@@ -1,7 +1,7 @@
-"""What is done to each head between its projection and the attention: a rotary embedding, a norm, or both.
+"""Finds the ops applied to each head between its projection and the attention: a rotary embedding, a norm, or both.
 
-No spelling of a rotary embedding is listed here. Any run of pointwise ops and moves of columns goes into the kernel as
-it stands, so half-split and interleaved, whole and partial are all one case.
+There is no list of rotary embedding variants. Any chain of pointwise ops and column rearrangements goes into the kernel
+unchanged, so half-split and interleaved, whole and partial are all one case.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _MAX_NODES = 48
 
 @dataclass(frozen=True)
 class Heads:
-    """`nodes` compute `root`, and only `root` may be read by others. Without nodes, `root` is taken as it is."""
+    """The per-head ops that compute a q, k or v. Only `root` is used outside `nodes`, which may be empty."""
 
     root: Node
     nodes: frozenset[Node] = frozenset()
@@ -41,7 +41,7 @@ class Heads:
 def find_heads(
     root: Node, position: Mapping[Node, int], norms: Mapping[Node, Norm], reserved: Container[Node]
 ) -> Heads:
-    """`norms` gives the norm that a node is a part of. Such a norm is taken whole or not at all."""
+    """Returns the per-head ops that end at `root`. `norms` maps nodes to their norms, which are never split."""
     if not 2 <= rank(root) <= 4 or why_unsupported(root) or hint(value(root).shape[-1]) > MAX_HEAD_SIZE:
         return Heads(root)
     barred: set[Node] = set()
@@ -59,14 +59,14 @@ def find_heads(
 
 
 def keeps_head_axis(node: Node, tail: int) -> bool:
-    """A transpose of the leading axes."""
+    """Returns whether the node is a permute that keeps the last axis, which holds the head, in place."""
     return tail == 1 and is_op(node, aten.permute) and arguments(node)["dims"][-1] == rank(node) - 1
 
 
 def _steps(
     root: Node, position: Mapping[Node, int], norms: Container[Node], excluded: tuple[Container[Node], ...]
 ) -> tuple[set[Node], dict[Node, set[int]]]:
-    """Goes back from the root, latest node first, so that all of a node's users are settled before it is."""
+    """Collects the fusible ops before `root`, and their tails. Goes latest first, so a node's users are decided."""
     nodes: set[Node] = set()
     tails: dict[Node, set[int]] = {root: {1}}
     waiting = [(-position[root], root)]
@@ -99,7 +99,7 @@ def _steps(
 
 
 def _is_narrow(node: Node, tail: int) -> bool:
-    """No wider than a head's q, k and v side by side."""
+    """Returns whether the last `tail` axes are no wider than the largest head's q, k and v side by side."""
     traced = [hint(size) or 0 for size in value(node).shape[-tail:]]
     return 0 < math.prod(traced) <= 3 * MAX_HEAD_SIZE
 

@@ -1,4 +1,4 @@
-"""Softmax: the op, or any way to write `exp(x) / sum(exp(x))`."""
+"""Finds a softmax, either as the op or as any way of writing `exp(x) / sum(exp(x))`."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from fxfuse.patterns.pointwise import reduced_axes
 
 @dataclass(frozen=True)
 class Softmax:
-    """`root` holds the probabilities. Only with a `late` division does it hold the exponentials instead.
+    """A softmax of `x`. `root` holds the probabilities, or only the exponentials if the division comes `late`.
 
-    The forms differ at the edges of a dtype's range, so a kernel needs to know which one it stands for.
+    The ways to write a softmax overflow and round differently, so a kernel needs to know which one it replaces.
     """
 
     root: Node
     x: Node
     axes: list[int]
     nodes: frozenset[Node]
-    unshifted: Node | None = None  # an `exp` of the scores themselves, which can overflow
-    log_total: Node | None = None  # a `logsumexp` that is subtracted from them, after it has been rounded
+    unshifted: Node | None = None  # the `exp`, if the maximum is not subtracted first, so that it can overflow
+    log_total: Node | None = None  # the `logsumexp`, if it is rounded and then subtracted from the scores
     late: Node | None = None  # the division, if it follows the product with the values
 
 
@@ -68,7 +68,7 @@ def _in_logs(root: Node) -> Softmax | None:
 
 
 def _quotient(node: Node) -> tuple[Any, Any, list[Node]] | None:
-    """The numerator, the denominator, and the nodes that divide them."""
+    """If `node` is `a / b` or `a * reciprocal(b)`, returns a, b and the nodes that do the division."""
     if node.target is aten.div.Tensor:
         return node.args[0], node.args[1], [node]
     if node.target is aten.mul.Tensor:
@@ -84,7 +84,7 @@ def _difference(node: Node) -> tuple[Any, Any]:
 
 
 def _unshifted(x: Node, axes: list[int]) -> tuple[Node, list[Node]]:
-    """If `x` is `scores - max(scores)`: the scores, and the nodes after them."""
+    """If `x` is `scores - max(scores)`, returns the scores and the nodes of that shift. Otherwise returns `x, []`."""
     scores, peak = _difference(x)
     steps = [peak]
     if is_op(steps[-1], aten.detach):

@@ -21,16 +21,16 @@ from fxfuse.ir.expr import PEAK, RESULT, TOTAL, apply, operand, operands_in, row
 
 
 def attention(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor]) -> Tensor:
-    if spec.new:  # gradients would flow through the cache to earlier calls, which torch's own ops keep track of
+    if spec.new:  # gradients would flow through the cache to earlier calls, so let autograd track the reference
         return reference(spec, tensors)[0]
     parts = spec.split(tensors)
     if spec.query:
         order = (0, 2, 1, 3) if tensors[0].dim() == 4 else ()
         parts = replace(parts, q=heads(run, HeadsSpec(spec.query, order), [parts.q, *parts.tables]), tables=[])
     core = replace(spec, query=None, statistics="log-sum-exp")
-    if spec.finish != RESULT:  # it may replace the NaN of a row that sees no key, which must then reach no gradient
+    if spec.finish != RESULT:  # `finish` may replace the NaN of a fully masked row, which must not reach a gradient
         core = replace(core, finish=RESULT, statistics="peak", zero_if_all_masked=True)
-    elif not spec.zero_if_all_masked:  # written out, its backward pass had an exact `DELTA`, which needs an fp32 result
+    elif not spec.zero_if_all_masked:  # a written-out attention has an exact `DELTA`, which needs an fp32 result
         core = replace(core, statistics="peak")
     tensors, missing = [t[(None,) * (4 - t.dim())] for t in parts.flat()], 4 - tensors[0].dim()
     out, statistics = differentiate(functools.partial(_forward, run, core), tensors)
@@ -51,7 +51,7 @@ def _forward(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor], wanted: l
             RowSpec((Operand(out.dtype), Operand(d_out.dtype)), (dot,)), [_by_rows(spec, out), _by_rows(spec, d_out)]
         )
         delta = _by_rows(spec, delta)
-        if d_statistics is not None:  # the peak counts as a constant, and the sum beside it carries its gradient
+        if d_statistics is not None:  # the peak is treated as a constant, so only the sum has a gradient
             delta = delta - (statistics * d_statistics)[..., 1:]
         results = run(AttentionGradSpec(spec, operands, d_statistics is None), [*saved, d_out, delta])
         found = zip((0, 1, 2, *(index + 2 for index in operands)), results, strict=True)
@@ -80,5 +80,5 @@ def _finished(run: Run, spec: AttentionSpec, out: Tensor, statistics: Tensor, op
 
 
 def _by_rows(spec: AttentionSpec, tensor: Tensor) -> Tensor:
-    """With its axes as the result's lie in memory, or back again."""
+    """Permutes the axes into the memory order of the attention's result. Applying it twice undoes it."""
     return tensor.transpose(1, 2) if spec.heads_inner else tensor

@@ -1,7 +1,7 @@
 """The backward pass of an attention in Triton. It recomputes the probabilities from each query's statistics.
 
-Some programs keep a block of keys and others a block of queries. Each gradient so has one writer: there are no atomic
-adds, and results repeat bitwise.
+Some programs own a block of keys and others a block of queries. Each gradient therefore has one writer: there are no
+atomic adds, and results are bitwise reproducible.
 """
 
 import triton
@@ -13,7 +13,7 @@ from fxfuse.codegen.heads.skeleton import Rows, at, load_rows, store_rows
 
 @triton.jit
 def derivatives(v0, weight, d_count, delta, operands, rows, span, keys, in_keys):
-    """Generated. Returns what each key counts for, the gradient of its product, and those of the wanted operands."""
+    """Generated. Returns each key's final weight, and the gradients of `q @ k.T` and of the wanted operands."""
 
 
 @triton.jit
@@ -37,10 +37,10 @@ def load_statistics(t, rows):
 
 @triton.jit
 def tile_gradients(product, d_count, statistics, operands, rows, span, keys, in_keys):
-    """`derivatives` for one tile, whichever way its queries and its keys lie."""
+    """Returns `derivatives` for one tile, which may be laid out as [queries, keys] or as [keys, queries]."""
     log_total, inverse, delta = statistics
     seen = rows.inside & in_keys & (keys <= rows.tokens) if CAUSAL else rows.inside & in_keys
-    # Summed in another order, a score that is then rounded may come out above the one that the statistics hold.
+    # This pass sums in another order, so a rounded score may exceed the saved statistic. Clamp the exponent to 0.
     exponent = tl.minimum(score(product, operands, rows, span, keys, in_keys) - log_total, 0.0, tl.PropagateNan.ALL)
     results = derivatives(product, tl.exp(exponent) * inverse, d_count, delta, operands, rows, span, keys, in_keys)
     return [tl.where(seen, result, 0.0) for result in results]
@@ -48,7 +48,7 @@ def tile_gradients(product, d_count, statistics, operands, rows, span, keys, in_
 
 @triton.jit
 def for_keys(t, spans, d_k, d_v, batch, key_head, keys, first, QUERIES, KEYS, GROUP: tl.constexpr, SHAPE: tl.constexpr):
-    """The gradients of a block of keys and values, summed over the queries of all heads of their group."""
+    """Stores the gradients of a block of keys and values, summed over the queries of all heads in their group."""
     key_rows = Rows(batch, key_head, keys, keys < KEYS)
     k, v = load_keys(t, key_rows, SHAPE)
     begin, end = first * GROUP if CAUSAL else 0, QUERIES * GROUP
@@ -78,11 +78,11 @@ def for_keys(t, spans, d_k, d_v, batch, key_head, keys, first, QUERIES, KEYS, GR
 
 @triton.jit
 def for_queries(t, spans, d_q, d_operands, key_head, rows, causal_end, KEYS, SHAPE: tl.constexpr):
-    """The gradients of a block of queries, and those of the operands for each of their scores."""
+    """Stores the gradients of a block of queries, and the operands' gradients for each of their scores."""
     q, d_out = load_queries(t, rows, SHAPE)
     statistics, span = load_statistics(t, rows), None if spans is None else load_span(spans, rows)
     begin, end = 0, KEYS
-    if len(d_operands) == 0:  # whose gradients must be stored for the hidden keys too
+    if len(d_operands) == 0:  # an operand's gradient must be stored for masked keys too, so none can be skipped
         if spans is not None:
             low, high = reach(*span, KEYS)
             begin, end = tl.min(low), tl.max(high)

@@ -1,4 +1,4 @@
-"""How an attention runs, with the merge of its splits and its backward pass."""
+"""Generates and launches the attention kernel, the merge of its splits, and its backward kernel."""
 
 from __future__ import annotations
 
@@ -39,18 +39,18 @@ from fxfuse.codegen.tiles import Bucket, Sizes, Tile, blocks, dot_size, power_of
 from fxfuse.ir.expr import COLUMN, IN_SPAN, RESULT, WEIGHT, operand, operands_in
 
 _SKELETON = "fxfuse.codegen.attention.skeleton"
-_MAX_SCORES = 1 << 26  # that the tuner's reference holds at once, if a sequence has no more
+_MAX_SCORES = 1 << 26  # above this many scores, the tuner's reference runs one sequence at a time
 
 
 class Shape(NamedTuple):
-    """What the loop over the keys is compiled for."""
+    """The compile-time sizes of the loop over the keys."""
 
-    head_size: Constant  # of a query and a key
+    head_size: Constant  # the head size of q and k
     value_size: Constant
     head_block: Constant
     value_block: Constant
-    keys: Constant  # in one step; in the backward pass, also the queries in one step
-    slice: Constant  # of the head, in an fp32 product
+    keys: Constant  # keys per step; in the backward pass, also queries per step
+    slice: Constant  # head columns per step of an fp32 product
     precision: str
 
 
@@ -79,7 +79,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
     def generate(self) -> source.Source:
         spec, variables = self.spec, _variables(self.spec.operands)
         formulas = zip(("query_formula", "key_formula", "value_formula"), (spec.query, *(spec.new or ())), strict=False)
-        # Pipelining the edge tiles pays only where they load a mask with rows, and may be many.
+        # Pipelining the edge tiles pays only if they load a mask that varies by query, when there may be many of them.
         pipelines_edges = spec.solid_score is not None and any(each.rows for each in spec.operands)
         return source.fill(
             _SKELETON,
@@ -135,7 +135,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
         return tiles.for_interpreter(self.spec, sizes)
 
     def launch(self, device: Launcher, call: Call, tile: Tile) -> None:
-        """With splits, each leaves a partial result for its keys, and a second launch merges those."""
+        """Launches the kernel. With splits, each stores a partial result, and a second launch merges them."""
         if tile.splits == 1:
             device.launch(self.source, call, tile)
             return
@@ -149,7 +149,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
         run_default(device, merge, [partials, statistics, *spec.split(call.tensors).operands[:count], out])
 
     def schedules(self, call: Call, offered: Sequence[Tile]) -> list[Schedule]:
-        """With several tiles of queries the cache is written first, or one tile would wait for another's keys."""
+        """Stages the cache write separately if the queries span several tiles, which would need each other's keys."""
         rows = call.sizes.rows if self.spec.new else 0
         return [fused(t) if rows <= min(t.m, tiles.DECODE_PAIRS) else staged(t, _write_cache) for t in offered]
 
@@ -163,7 +163,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
 
     @property
     def trains_on_reference(self) -> bool:
-        return self.spec.finish == RESULT  # the reference is then SDPA where it can be
+        return self.spec.finish == RESULT  # the reference then calls SDPA where possible
 
     def bucket(self, call: Call) -> Bucket:
         return super().bucket(call)._replace(columns=(power_of_two(call.sizes.columns[0]),), precision=dot_precision())
@@ -176,7 +176,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
         return _sequence_by_sequence(super().expected, tensors)
 
     def timed_call(self, call: Call) -> Call:
-        """A decode step's choice serves a whole generation, so its cache counts as three quarters full."""
+        """Times a decode step with its cache three quarters full, because the choice serves a whole generation."""
         named = self.spec.split(call.tensors)
         if named.spans is None or self.spec.statistics or call.sizes.rows > tiles.DECODE_PAIRS:
             return call
@@ -251,7 +251,7 @@ class AttentionGradKernel(Kernel[AttentionGradSpec]):
         return kernel_for(self.spec.forward).bucket(call)
 
     def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """The forward pass's results and `delta` must follow from the other tensors."""
+        """Returns random inputs, with the forward results and `delta` recomputed to match them."""
         named, forward = self.spec.split(tensors), kernel_for(self.spec.forward)
         given, d_out = forward.test_inputs(named.forward.flat(), random_like), random_like(named.d_out)
         out, statistics = forward.expected(given)
@@ -267,7 +267,7 @@ class AttentionGradKernel(Kernel[AttentionGradSpec]):
 
 
 def _variables(operands: Sequence[Operand]) -> dict[str, str]:
-    """The code for what the generated functions read."""
+    """Returns the Triton code that computes each variable of the generated functions."""
     variables = {
         IN_SPAN.name: "(keys.to(tl.int32) >= span[0]) & (keys.to(tl.int32) < span[1])",
         COLUMN.name: "keys.to(tl.int32)",
@@ -295,7 +295,7 @@ def _shared_with_backward(spec: AttentionSpec) -> dict[str, Any]:
 
 
 def _bind_sizes(named: AttentionTensors[Tensor]) -> tuple[dict[str, Any], Sizes]:
-    """The arguments that both directions take."""
+    """Returns the arguments and sizes that the forward and backward kernels share."""
     batch, heads, queries, _ = (1, 1, *named.q.shape)[-4:]
     key_heads, keys, value = (1, *named.v.shape)[-3:]
     group, element_bytes = heads // key_heads, max(t.element_size() for t in (named.q, named.k, named.v))
@@ -319,7 +319,7 @@ def _write_cache(device: Launcher, call: Call) -> tuple[AttentionSpec, Sequence[
 
 
 def _sequence_by_sequence(run: Callable[[Sequence[Tensor]], list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The reference stores the scores, which for a whole batch might not fit in memory."""
+    """Calls `run` on one sequence at a time if the reference's scores for the batch might not fit in memory."""
     q, k = tensors[:2]
     if q.dim() < 4 or q.shape[:3].numel() * k.shape[-2] <= _MAX_SCORES:
         return run(tensors)

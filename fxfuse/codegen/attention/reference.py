@@ -1,4 +1,4 @@
-"""An attention and its backward pass on PyTorch's own ops."""
+"""Reference implementations of attention and its backward pass, in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from fxfuse.ir.expr import (
 
 
 def write_cache(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor]) -> tuple[AttentionSpec, Sequence[Tensor]]:
-    """Stores the new keys and values, if there are any, and returns what is left to do."""
+    """Writes any new keys and values to the KV cache, and returns the spec and tensors of the remaining attention."""
     named = spec.split(tensors)
     if spec.new is None or named.positions is None:
         return spec, tensors
@@ -116,7 +116,7 @@ def _statistics(scores: Tensor) -> dict[str, Tensor]:
 
 
 def as_sdpa(spec: AttentionSpec) -> tuple[float, Expr | None] | None:
-    """The scale and the mask with which one SDPA call computes `spec`, if there are such."""
+    """Returns the scale and the mask with which one SDPA call computes `spec`, or None if none does."""
     scaled, mask = spec.score, None
     if scaled.op == "where" and scaled.args[2] == number(-math.inf):
         mask, scaled = scaled.args[:2]
@@ -131,7 +131,7 @@ def as_sdpa(spec: AttentionSpec) -> tuple[float, Expr | None] | None:
 
 
 def _masked_groups(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """Given a mask and `enable_gqa`, SDPA may fall back to its math backend, which stores the scores."""
+    """Runs masked GQA without `enable_gqa`, with which SDPA may fall back to its math backend and store the scores."""
     key_heads = k.shape[-3]
     if q.shape[-2] == 1 and mask.shape[-3:-2] in ((), (1,)):  # a group's heads become queries, so K and V are read once
         queries = q.squeeze(-2).unflatten(-2, (key_heads, -1))

@@ -1,7 +1,7 @@
 """The attention kernel in Triton, and the kernel that merges its splits.
 
-A program's rows are (query, head) pairs of one key head, so a group of heads reads K and V once. It walks over the keys
-tile by tile, with an online softmax. A solid tile is one whose keys every row sees. The others are edge tiles.
+A program's rows are (query, head) pairs of one key head, so a group of heads reads K and V once. It loops over the keys
+tile by tile, with an online softmax. In a solid tile every row sees every key. The others are edge tiles.
 """
 
 import triton
@@ -17,7 +17,7 @@ IN_SLICES = tl.constexpr(False)
 CAUSAL = tl.constexpr(False)
 ZERO_IF_ALL_MASKED = tl.constexpr(False)
 HAS_WEIGHT = tl.constexpr(False)  # whether `weighted` changes anything
-LOG_SUM_EXP = tl.constexpr(False)  # whether the statistics hold that, or the peak
+LOG_SUM_EXP = tl.constexpr(False)  # whether the statistics hold the log-sum-exp or the maximum score
 EDGE_STAGES = tl.constexpr(1)
 SOLID = tl.constexpr(0)
 UNSURE = tl.constexpr(2)
@@ -50,37 +50,37 @@ def score(v0, operands, rows, span, keys, in_keys):
 
 @triton.jit
 def weighted(weight, operands, rows, span, keys, in_keys):
-    """Generated. Returns what each key counts for in the second product, for example after dropout."""
+    """Generated. Returns each key's final weight in the matmul with the values, for example after dropout."""
 
 
 @triton.jit
 def finish(result, row_peak, row_total, operands, rows):
-    """Generated. Returns what is stored, for example after an attention sink has taken its share."""
+    """Generated. Returns the output to store, for example after scaling for an attention sink."""
 
 
 @triton.jit
 def pairs(index, batch, key_head, QUERIES, GROUP: tl.constexpr):
-    """The rows that a key head's (query, head) pairs number `index` stand for."""
+    """Returns the `Rows` of the (query, head) pairs that are numbered `index` within one key head."""
     return Rows(batch, key_head * GROUP + index % GROUP, (index // GROUP).to(tl.int64), index < QUERIES * GROUP)
 
 
 @triton.jit
 def load_span(spans, rows):
-    """Each row's first key, its end, and its kind of span."""
+    """Loads each row's span: its first key, its end, and its kind."""
     first, end, kind = at(spans, rows), at(spans, rows) + spans.column, at(spans, rows) + 2 * spans.column
     return tl.load(first, rows.inside, 0), tl.load(end, rows.inside, 0), tl.load(kind, rows.inside, 0)
 
 
 @triton.jit
 def reach(first, end, kind, KEYS):
-    """The range of keys that count for each row."""
+    """Returns the range of keys that each row must visit."""
     low = tl.where(kind == UNSURE, 0, tl.where(first < end, first, KEYS))
     return low, tl.where(kind == UNSURE, KEYS, tl.where(first < end, end, 0))
 
 
 @triton.jit
 def products(q, k, keys, in_keys, rows, SHAPE: tl.constexpr):
-    """`q @ k.T` for one tile of keys. `q` is a block, or with IN_SLICES the tensor."""
+    """Returns `q @ k.T` for one tile of keys. `q` is a loaded block, or with IN_SLICES the tensor in memory."""
     if IN_SLICES:
         result = tl.zeros((rows.inside.shape[0], keys.shape[0]), tl.float32)
         for depth in range(0, SHAPE.head_size, SHAPE.slice):
@@ -101,7 +101,7 @@ def products(q, k, keys, in_keys, rows, SHAPE: tl.constexpr):
 
 @triton.jit
 def attend(softmax, tile, low, high, factors, operands, rows, span, KEYS, EDGE: tl.constexpr, SHAPE: tl.constexpr):
-    """One step of the online softmax. Only an EDGE tile can hold keys that are masked or past the end."""
+    """Runs one step of the online softmax. Only an EDGE tile can hold keys that are masked or out of bounds."""
     peak, total, acc = softmax
     q, k, v = factors
     keys = tile * SHAPE.keys + tl.arange(0, SHAPE.keys).to(tl.int64)
@@ -131,7 +131,7 @@ def attend(softmax, tile, low, high, factors, operands, rows, span, KEYS, EDGE: 
 
 @triton.jit
 def write_cache(k, v, new, batch, key_head, QUERIES, KEYS, SHAPE: tl.constexpr):
-    """There is one tile of queries. Each split stores the same keys and values, so it waits for no other."""
+    """Stores one tile of new keys and values. Every split stores the same data, so none waits for another."""
     tokens = tl.arange(0, new.block)[:, None].to(tl.int64)
     rows = Rows(batch, key_head, tokens, tokens < QUERIES)
     slots = cache_slots(new.positions, rows, KEYS)
@@ -141,7 +141,7 @@ def write_cache(k, v, new, batch, key_head, QUERIES, KEYS, SHAPE: tl.constexpr):
 
 @triton.jit
 def one_head(tensor, batch, head):
-    """A pointer, a row stride and a column stride."""
+    """Returns the pointer, the row stride and the column stride of one head of the tensor."""
     return tensor.pointer + (batch * tensor.batch + head * tensor.head), tensor.row, tensor.column
 
 
@@ -172,7 +172,7 @@ def attention(
     batch, key_head = (program // tiles).to(tl.int64) // KEY_HEADS, (program // tiles).to(tl.int64) % KEY_HEADS
     rows = pairs(first + tl.arange(0, BLOCK_M)[:, None], batch, key_head, QUERIES, GROUP)
 
-    # Some row sees the keys from `low` to `high`, and every row those from `solid_low` to `solid_high`.
+    # At least one row sees keys in [low, high), and every row sees all keys in [solid_low, solid_high).
     span, low, high, solid_low, solid_high = None, 0, KEYS, 0, KEYS
     if spans is not None:
         span = load_span(spans, rows)
@@ -249,7 +249,7 @@ def merge(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    # One program joins the BLOCK_M partial softmaxes of one query and head.
+    # One program merges the BLOCK_M partial softmaxes of one query and head.
     index = tl.program_id(0).to(tl.int64)
     splits, columns = index * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     peaks, totals = tl.load(statistics + splits * 2), tl.load(statistics + splits * 2 + 1)

@@ -19,11 +19,11 @@ from fxfuse.ir.expr import D_COUNT, DELTA, RESULT, WEIGHT, Expr, operand
 
 
 class Span(IntEnum):
-    """What a query's span says of its keys. A span is three int32: the first key, the end, and one of these."""
+    """The kind of a query's span of keys. A span is three int32 numbers: the first key, the end, and the kind."""
 
-    SOLID = 0  # the mask hides every key outside the span, and leaves the scores of those inside as they are
-    MIXED = 1  # the mask hides every key outside the span
-    UNSURE = 2  # the mask may hide every key behind a finite number, so that all of them count
+    SOLID = 0  # keys outside the span are masked, and the scores inside it are unchanged
+    MIXED = 1  # keys outside the span are masked, and some inside it may be masked or biased
+    UNSURE = 2  # a finite mask may cover every key, so no key can be skipped
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class AttentionTensors(Generic[T]):
     k: T
     v: T
     operands: list[T] = field(default_factory=list)
-    tables: list[T] = field(default_factory=list)  # what the query's formula reads beside q
+    tables: list[T] = field(default_factory=list)  # other inputs of the query's formula, such as cos and sin
     spans: T | None = None
     positions: T | None = None
     new_key: list[T] = field(default_factory=list)
@@ -47,31 +47,30 @@ class AttentionTensors(Generic[T]):
 class AttentionSpec(Spec):
     """`softmax(score(q @ k.T, *operands)) @ v`, on tensors of shape [batch, heads, length, head size].
 
-    Leading axes may be absent. Operand 0 of `score` is the product, and `operands` are numbered from 1. Their rows are
-    heads and queries, their columns keys. Consecutive query heads share a key head when there are fewer of those.
+    Leading axes may be absent. Operand 0 of `score` is `q @ k.T`, and `operands` are numbered from 1. Their rows are
+    heads and queries, and their columns are keys. With fewer key heads (GQA), consecutive query heads share one.
 
-    `weight` is what a key counts for in the second product: a multiple of its `WEIGHT`. `finish` is what is stored,
-    as a formula of the `RESULT`, the `PEAK` and the `TOTAL`. Both may read the operands, `finish` only those without
-    columns.
+    `weight` is a key's final weight in the matmul with v: a multiple of `WEIGHT`, as after dropout. `finish` is the
+    output to store, as a formula of `RESULT`, `PEAK` and `TOTAL`. Both may read the operands, but `finish` only those
+    that do not vary by key.
 
-    Three more parts are optional.
+    Four more parts are optional.
 
-    - `query` computes q from its tensors.
-    - With `new`, k and v are caches. The two formulas give a key and a value for each query, which are first stored at
-      its position.
-    - With a `solid_score`, each query has a `Span`, and `score` may ask whether a key is `IN_SPAN`. Inside a solid
-      span the two scores are equal.
-
-    With `statistics`, a second result has two numbers for each query: that statistic of its scores, and the sum of
-    `exp(score - that)`. After a log-sum-exp the sum is 1, but for rounding where a finite number hides every key.
-    With the peak, the first result stays in fp32.
+    - `query` computes q from its tensors, for example with a rotary embedding.
+    - With `new`, k and v are KV caches. Its two formulas compute a key and a value for each query, which are stored at
+      that query's position before the attention runs.
+    - With a `solid_score`, each query has a `Span`, and `score` may read `IN_SPAN`. `solid_score` is the score without
+      the mask, which is all that a solid span needs.
+    - With `statistics`, a second result holds two numbers for each query: the log-sum-exp or the peak (maximum) of its
+      scores, and the sum of `exp(score - statistic)`. For a log-sum-exp that sum is 1, except through rounding where a
+      finite mask hides every key. With the peak, the first result stays in fp32.
     """
 
     skeleton = "attention"
     score: Expr
     operands: tuple[Operand, ...]
-    key_dtype: torch.dtype  # of the first product's factors
-    dtype: torch.dtype  # of the second product's factors, and of the result
+    key_dtype: torch.dtype  # the dtype of q and k in their matmul
+    dtype: torch.dtype  # the dtype of the probabilities and v in their matmul, and of the result
     causal: bool = False  # query i sees keys 0 to i
     zero_if_all_masked: bool = False  # as in SDPA; a written-out softmax gives NaN
     heads_inner: bool = False  # the result lies in memory as [batch, length, heads, head size]
@@ -113,7 +112,7 @@ class AttentionSpec(Spec):
 
 @dataclass(frozen=True)
 class GradientTensors:
-    forward: AttentionTensors[Tensor]  # with four axes each
+    forward: AttentionTensors[Tensor]  # each tensor has four axes
     out: Tensor
     statistics: Tensor
     d_out: Tensor
@@ -127,17 +126,17 @@ class GradientTensors:
 class AttentionGradSpec(Spec):
     """The backward pass of an attention that has `statistics`, and no `query`, `new` or `finish`.
 
-    The results are the gradients of q, k and v, and of the `wanted` operands for each score.
+    The results are the gradients of q, k and v, then those of the `wanted` operands, with one element for each score.
     """
 
     skeleton = "attention_grad"
     forward: AttentionSpec
     wanted: tuple[int, ...] = ()
-    plain_delta: bool = True  # no gradient of the statistics is in it, so the vendor's library can do without it
+    plain_delta: bool = True  # `delta` includes no gradient of the statistics, so vendor kernels can be used
 
     @cached_property
     def formulas(self) -> list[Expr]:
-        """From a key's probability as `WEIGHT`: what it counts for, and the gradients of its product and `wanted`."""
+        """A key's final weight, and the gradients of `q @ k.T` and of `wanted`. `WEIGHT` is the key's probability."""
         forward, variables = self.forward, [operand(index) for index in (0, *self.wanted)]
         d_probability = gradients([(forward.weight, D_COUNT)], [WEIGHT])[WEIGHT]
         found = gradients([(forward.score, WEIGHT * (d_probability - DELTA)), (forward.weight, D_COUNT)], variables)
@@ -159,7 +158,7 @@ def _heads_inner(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tens
 
 @dataclass(frozen=True)
 class MergeSpec(Spec):
-    """Joins the results of an attention whose keys were split among programs. It is never an op of its own.
+    """Merges the partial results of an attention whose keys were split among programs. It is never an op by itself.
 
     The tensors are the unnormalised sums [..., splits, head size], their peaks and totals [..., splits, 2], and the
     attention's operands and output.

@@ -1,4 +1,4 @@
-"""The tiles that an attention and its backward pass may run with."""
+"""The candidate tile sizes for an attention and its backward pass."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from dataclasses import replace
 from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.tiles import WAVE, Sizes, Tile, dot_size, fitting, power_of_two
 
-DECODE_PAIRS = 32  # of a query and a head, up to which an attention does little but stream K and V
+DECODE_PAIRS = 32  # up to this many (query, head) pairs, attention is bound by reading K and V
 
 
 def for_gpu(spec: AttentionSpec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
     def shared_estimate(tile: Tile) -> int:
-        """A buffer for each stage of each block that the loop loads. The compiler has the last word."""
+        """Estimates shared memory as one buffer per stage for each loaded block. Only compiling gives the true size."""
         masks = sum(tile.m * tile.n * operand.dtype.itemsize for operand in spec.operands)
         factors = tile.m * (tile.k + tile.n) + tile.stages * tile.n * (tile.k + dot_size(sizes.depth[1]))
         return factors * sizes.element_bytes + tile.stages * masks
@@ -41,7 +41,7 @@ def _forward(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
         default = Tile(32, 64, 0, 2) if head <= 64 else Tile(32, 32, 0, 2, 8)
         tiles = [default, Tile(32, 64, 0, 2), Tile(32, 128, 0, 2), Tile(32, 32, 0, 3)]
     elif head <= 64:
-        # Unless 16 divides its rows, a mask is read element by element, with an address in registers for each.
+        # If the key count is no multiple of 16, a mask is loaded element by element, each address in a register.
         n = 64 if not spec.operands else 16 if sizes.columns[0] % 16 else 32
         tiles = [Tile(64, n, 0, 3), Tile(64, 64, 0, 3), Tile(128, 64, 0, 3, 8), Tile(128, 128, 0, 3, 8)]
     elif head <= 128:
@@ -57,7 +57,7 @@ def _forward(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
 
 
 def _backward(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
-    """A program keeps `m` keys and walks over the queries in steps of `n`, or the other way round."""
+    """Returns tiles in which a program owns `m` keys and loops over queries in steps of `n`, or the reverse."""
     head = dot_size(max(sizes.depth))
     if 4 in (spec.dtype.itemsize, spec.key_dtype.itemsize):
         tiles = [Tile(32 if head <= 64 else 16, 16, 0, 1, 8), Tile(32, 32, 0, 1, 8)]
@@ -72,7 +72,7 @@ def _backward(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
 
 
 def _splits(sizes: Sizes, keys_per_tile: int, waves: int = 1) -> int:
-    """Enough to fill the GPU, but none for a cache so short that the merge would cost more than it saves."""
+    """Returns enough splits of the keys to fill the GPU, or 1 if the cache is too short to repay the merge."""
     keys = power_of_two(sizes.columns[0])
     if sizes.rows > DECODE_PAIRS or keys <= 256:
         return 1

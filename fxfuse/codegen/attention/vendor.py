@@ -18,7 +18,7 @@ from fxfuse.private import kernels
 
 
 def through_sdpa(device: Launcher, call: Call) -> list[Tensor]:
-    """Generated kernels write the cache and prepare the query. The reference then calls SDPA where it can."""
+    """Writes the cache and computes the query with generated kernels, then calls SDPA where possible."""
     spec, tensors = write_cache(functools.partial(run_default, device), call.spec, call.tensors)
     if spec.query is not None:
         named = spec.split(tensors)
@@ -28,7 +28,7 @@ def through_sdpa(device: Launcher, call: Call) -> list[Tensor]:
 
 
 def for_training(spec: AttentionSpec, q: Tensor, *, backward: bool) -> list[Schedule]:
-    """SDPA would hide the statistics, so these call its kernels by name. They know no mask but a causal one."""
+    """Returns schedules that call SDPA's kernels directly, to get the log-sum-exp. They allow only a causal mask."""
     if spec.statistics == "peak" or spec.operands or spec.solid_score or not (form := as_sdpa(spec)):
         return []
     names = _allowed_on_cuda() if q.is_cuda and spec.dtype != torch.float32 else ["cpu"] * q.is_cpu
@@ -37,7 +37,7 @@ def for_training(spec: AttentionSpec, q: Tensor, *, backward: bool) -> list[Sche
 
 
 def _allowed_on_cuda() -> list[str]:
-    """By torch's settings. As in SDPA, deterministic mode rules out cuDNN's kernel."""
+    """Returns the SDPA backends that torch's settings allow. As in SDPA, deterministic mode rules out cuDNN."""
     cudnn = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
     return ["cudnn"] * cudnn + ["flash"] * torch.backends.cuda.flash_sdp_enabled()
 

@@ -1,4 +1,4 @@
-"""The backward pass of a head's formula, such as a rotary embedding: the same moves of columns, the other way."""
+"""The backward pass of a per-head formula, such as a rotary embedding: the same column moves in reverse."""
 
 from __future__ import annotations
 
@@ -47,9 +47,10 @@ def heads(run: Run, spec: HeadsSpec, tensors: Sequence[Tensor]) -> Tensor:
 
 @functools.cache
 def _plans(formula: HeadFormula, tensor: int, is_as_wide: bool) -> list[tuple[HeadFormula, list[int], Read | None]]:
-    """Formulas whose sum is a tensor's gradient, each with the tensors that it takes after the result's gradient.
+    """Returns formulas that sum to the gradient of input number `tensor`, each with the indices of its inputs.
 
-    One with a `Read` gives the gradient of what that has read, which torch must move back to where it came from.
+    The first input is always the result's gradient. If a formula comes with a `Read`, it gives the gradient of the
+    columns as they were read, and torch must scatter those back to their source columns.
     """
     reads = [*formula.reads, Read(len(formula.tensors), 0, formula.width)]
     own = {operand(index): read for index, read in enumerate(formula.reads) if read.tensor == tensor}
@@ -69,7 +70,7 @@ def _plans(formula: HeadFormula, tensor: int, is_as_wide: bool) -> list[tuple[He
 
 
 def _shifted(formula: HeadFormula, value: Expr, reads: list[Read], shift: int) -> Expr:
-    """In column c, what `value` is in column `c + shift`. Adds to `reads`."""
+    """Returns an expression whose column c is column `c + shift` of `value`, and appends its reads to `reads`."""
     moved = {expr: expr for expr in walk([value]) if expr.op == "row_sum"} | {COLUMN: COLUMN + shift}
     for index in operands_in(value):
         old, held = reads[index], (*formula.tensors, formula.dtype)[reads[index].tensor]

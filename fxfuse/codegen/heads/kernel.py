@@ -1,4 +1,4 @@
-"""How a heads spec runs."""
+"""Generates and launches the heads kernel."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class HeadsKernel(Kernel[HeadsSpec]):
 
 
 def evaluated(formula: HeadFormula, tensors: Sequence[Tensor]) -> Tensor:
-    """The formula on PyTorch's ops."""
+    """Evaluates the formula with PyTorch ops."""
     first = tensors[0]
     variables = numbered([_moved(tensors[read.tensor], read, formula.width) for read in formula.reads])
     variables[COLUMN.name] = torch.arange(formula.width, device=first.device)
@@ -69,7 +69,7 @@ def evaluated(formula: HeadFormula, tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _moved(tensor: Tensor, read: Read, width: int) -> Tensor:
-    """Outside the read's columns any value will do, since the formula selects another."""
+    """Gathers the columns that `read` names. The other columns hold arbitrary values, which the formula ignores."""
     if not read.step:
         return tensor[..., read.offset : read.offset + 1] if tensor.dim() else tensor
     columns = torch.arange(width, device=tensor.device).clamp(read.first, read.end - 1)
@@ -77,7 +77,7 @@ def _moved(tensor: Tensor, read: Read, width: int) -> Tensor:
 
 
 def code(formula: HeadFormula) -> list[str]:
-    """The formula as the body of a function such as the skeleton's `head_formula`."""
+    """Returns the formula as Triton code, for the body of a function such as the skeleton's `head_formula`."""
     variables = {COLUMN.name: "columns.to(tl.float32)", WIDTH.name: f"tl.full((1, 1), {formula.width}, tl.float32)"}
     variables |= {operand(index).name: _load(read, formula) for index, read in enumerate(formula.reads)}
     lines, (result,) = source.statements([formula.value], variables)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-WIDTH = tl.constexpr(64)  # of a head
+WIDTH = tl.constexpr(64)  # the head size
 
 
 class Rows(NamedTuple):
-    """Some rows of such a tensor. Each field is a scalar, or a block with one element for each row."""
+    """A set of rows of a [batch, heads, tokens, columns] tensor. Each field is a scalar, or has one element per row."""
 
     batch: tl.tensor
     heads: tl.tensor
@@ -24,7 +24,7 @@ def at(tensor, rows):
 
 @triton.jit
 def within(index, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    """`index < SIZE`, in a form that costs nothing if the blocks divide SIZE."""
+    """Returns `index < SIZE`, in a form that compiles to nothing if BLOCK divides SIZE."""
     return (index < SIZE) | (tl.constexpr(SIZE) % BLOCK == 0)
 
 
@@ -42,7 +42,7 @@ def store_rows(tensor, rows, block, SIZE: tl.constexpr):
 
 @triton.jit
 def cache_slots(positions, rows, KEYS):
-    """The rows of a cache of KEYS slots to which these tokens go."""
+    """Returns the rows at which these tokens are stored in a KV cache of KEYS slots."""
     slots = tl.load(positions.pointer + rows.tokens * positions.stride, rows.inside, 0)
     in_cache = (slots >= 0) & (slots < KEYS)
     tl.device_assert(in_cache, "a position lies outside the cache")

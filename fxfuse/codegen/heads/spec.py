@@ -27,7 +27,7 @@ class Read:
 
 @dataclass(frozen=True)
 class HeadFormula:
-    """Each head of each token as a formula of moved columns, such as a norm and a rotary embedding.
+    """A formula, such as a norm and a rotary embedding, that computes each head from rearranged input columns.
 
     Operand i of `value` is `reads[i]`. The tensors broadcast to the leading axes of the first.
     """
@@ -41,9 +41,9 @@ class HeadFormula:
 
 @dataclass(frozen=True)
 class HeadsSpec(Spec):
-    """A `HeadFormula` by itself. The result's axes lie in memory in `order`.
+    """A `HeadFormula` that runs as its own kernel. `order` is the memory order of the result's axes.
 
-    If it `scatters`, two more tensors follow the formula's: a position for each token, and the cache to store it in.
+    If `scatters` is set, two more tensors follow the formula's: each token's position, and the KV cache to store it in.
     """
 
     skeleton = "heads"

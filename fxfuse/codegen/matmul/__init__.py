@@ -1,3 +1,3 @@
-"""Linears that share a launch, with a norm before them and an epilogue each."""
+"""The matmul kernel: linears that share a launch, with an optional norm before them and an epilogue each."""
 
 from fxfuse.codegen.matmul import kernel as kernel  # importing it registers the kernel for its spec

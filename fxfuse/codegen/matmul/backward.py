@@ -24,7 +24,7 @@ from fxfuse.private import hint
 
 @dataclass(frozen=True)
 class Factors:
-    """A product by the places of its tensors. `input_major` weights lie in memory as [in, out]."""
+    """The indices of one product's input and weight. An `input_major` weight is stored as [in, out]."""
 
     x: int
     weight: int
@@ -32,13 +32,13 @@ class Factors:
 
 
 class Products:
-    """How a matmul multiplies, in both directions. It lives as long as the autograd node, and so holds no tensor."""
+    """Computes a matmul's forward and backward products. It lives as long as the autograd node, so holds no tensor."""
 
     def __init__(self, run: Run, dtype: torch.dtype, linears: Sequence[Factors], wanted: Sequence[int]) -> None:
         self.run, self.dtype, self.linears, self.wanted = run, dtype, linears, wanted
 
     def forward(self, spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[list[Tensor], dict[Any, Tensor]]:
-        """The outputs, and what `backward` needs."""
+        """Returns the outputs, and the tensors to save for `backward`."""
         kept = {each.x: tensors[each.x] for each in self.linears if each.weight in self.wanted}
         kept |= {each.weight: tensors[each.weight] for each in self.linears if each.x in self.wanted}
         return self.run(spec, tensors), kept
@@ -64,13 +64,13 @@ class Products:
 def matmul(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
     spec, tensors = after_norm(run, spec, tensors)
     factors = {place for linear in spec.linears(range(len(tensors))) for place in (linear.x, linear.weight)}
-    # Under autocast each factor is rounded once, and not for each tile of three products.
+    # Under autocast, cast each factor once here instead of in every tile of all three products.
     tensors = [t.to(spec.dtype) if i in factors and t.dtype in FLOATS else t for i, t in enumerate(tensors)]
     return differentiate(functools.partial(forward, run, spec, Products), tensors)
 
 
 def after_norm(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[MatmulSpec, Sequence[Tensor]]:
-    """The weights' gradients need a prologue's result, so that has a launch of its own."""
+    """Runs the prologue separately, since the weight gradients need its result, and returns the remaining matmul."""
     if (norm := spec.prologue) is None:
         return spec, tensors
     if norm.outputs[0].dtype == torch.float32:
@@ -79,7 +79,7 @@ def after_norm(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[M
 
 
 def forward(run: Run, spec: MatmulSpec, multiplier: Any, tensors: Sequence[Tensor], wanted: list[int]) -> Forward:
-    """`multiplier` makes the `Products`."""
+    """Runs a matmul's forward pass and defines its backward pass. `multiplier` constructs the `Products`."""
     parts = spec.split(range(len(tensors))).branches
     branches = [_Branch(spec, branch, part, tensors, wanted) for branch, part in zip(spec.branches, parts, strict=True)]
     products = multiplier(run, spec.dtype, [linear for branch in branches for linear in branch.linears], wanted)
@@ -109,7 +109,7 @@ def forward(run: Run, spec: MatmulSpec, multiplier: Any, tensors: Sequence[Tenso
 
 
 class _Branch:
-    """`storing` is the branch with one more output for each product that its derivative reads."""
+    """A branch's backward plan. `storing` is the branch with an extra output for each product that backward reads."""
 
     def __init__(
         self, spec: MatmulSpec, branch: Branch, places: BranchTensors[int], tensors: Sequence[Tensor], wanted: list[int]
@@ -119,7 +119,7 @@ class _Branch:
         self.linears = [
             Factors(each.x, each.weight, hint(tensors[each.weight].stride(1)) != 1) for each in places.linears
         ]
-        # Times the scale of a quantised weight, a gradient would underflow in fp16.
+        # A gradient multiplied by the scale of a quantised weight would underflow in fp16.
         is_small = spec.dtype == torch.float16 and tensors[places.linears[0].weight].dtype not in FLOATS
         self.requests: dict[Factors | int, Request] = {}
         for index, linear in enumerate(self.linears):
@@ -145,6 +145,6 @@ class _Branch:
 
 @functools.cache
 def plain_product(dtype: torch.dtype, result: torch.dtype, count: int = 1) -> MatmulSpec:
-    """The sum of `count` products, each of an input of its own."""
+    """Returns the spec for the sum of `count` products, each with its own input."""
     epilogue = RowSpec((Operand(dtype),), (Output(operand(0), result),))
     return MatmulSpec(dtype, count, (Branch(tuple(Product(i, False) for i in range(count)), epilogue, count > 1),))

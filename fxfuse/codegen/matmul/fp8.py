@@ -1,7 +1,7 @@
-"""A matmul whose three products run in FP8, by a recipe.
+"""FP8 training: a matmul's forward product and both backward products run in FP8, as an `FP8Recipe` says.
 
-Delayed scaling keeps the graph free of side effects. Each product takes one more tensor, with the amaxes that its
-history gives for its input, weight and gradient, and returns this step's own as the gradient of that tensor.
+Delayed scaling adds no side effects to the graph. Each product takes one more tensor, with the amaxes from the history
+of its input, weight and gradient, and returns this step's amaxes as the gradient of that tensor.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _INPUT, _WEIGHT, _GRADIENT = range(3)
 
 
 def matmul(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor], recipe: FP8Recipe) -> list[Tensor]:
-    """With delayed scaling, the products' amaxes follow the spec's own tensors."""
+    """Runs `spec` in FP8 under autograd. With delayed scaling, `tensors` ends with the amaxes of each product."""
     count = len(tensors) - sum(len(branch.products) for branch in spec.branches) * (recipe.scaling == "delayed")
     tensors, amaxes = tensors[:count], tensors[count:]
     trains = needs_gradients(tensors)
@@ -44,7 +44,7 @@ def matmul(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor], recipe: FP8Rec
 
 
 class _Fp8Products(Products):
-    """Hopper's FP8 instructions want both factors to lie along the sum, so the backward pass gets transposed copies."""
+    """Products in FP8. Hopper needs both factors contiguous along K, so backward uses transposed copies."""
 
     def __init__(self, recipe: FP8Recipe, count: int, *args: Any) -> None:
         super().__init__(*args)
@@ -93,7 +93,7 @@ class _Fp8Products(Products):
         return self.run(*rescaled(spec, [x, weight, addend]))[0]
 
     def _cast(self, tensor: Tensor, dtype: torch.dtype, known: Tensor | None) -> Scaled:
-        """Outliers saturate. An infinity becomes NaN, so that a loss scaler still sees the overflow."""
+        """Quantises to FP8. Outliers saturate, and an infinity becomes NaN so that a loss scaler sees the overflow."""
         largest, x = torch.finfo(dtype).max, tensor.float()
         is_finite = x.abs() < math.inf
         amax = torch.where(is_finite, x.abs(), 0.0).amax()
@@ -104,7 +104,7 @@ class _Fp8Products(Products):
 
 
 def _unless_outdated(known: Tensor, weight: Tensor) -> Tensor:
-    """0, which is no history, for a weight that has been replaced by one that its old scale would clip or flush."""
+    """Returns the amax `known`, or 0 (no history) if the weight has changed so much that it would clip or underflow."""
     own = _amax(weight)
     return torch.where((own <= 2 * known) & (own >= known / 256), known, 0.0)
 
@@ -114,6 +114,6 @@ def _amax(tensor: Tensor) -> Tensor:
 
 
 def _transposed(tensor: Tensor) -> Tensor:
-    """Zeros fill each row up to a multiple of 16, without which neither cuBLAS nor a 16-byte load can read it."""
+    """Returns a transposed copy whose rows are zero-padded to a multiple of 16, as cuBLAS and 16-byte loads need."""
     columns = as_matrix(tensor).view(torch.uint8).mT
     return F.pad(columns, (0, -columns.shape[1] % 16)).contiguous().view(tensor.dtype)

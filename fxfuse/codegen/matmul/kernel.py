@@ -1,4 +1,4 @@
-"""How a matmul spec runs."""
+"""Generates and launches the matmul kernel."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from fxfuse.codegen.tiles import Bucket, Sizes, Tile, blocks, power_of_two
 from fxfuse.ir.expr import Expr, operand, substitute, walk
 from fxfuse.ir.limits import FP8
 
-_PROLOGUE_ROWS = 128  # up to which a norm that each column tile repeats may still cost less than a launch
+_PROLOGUE_ROWS = 128  # up to this many rows, recomputing a norm in each column tile may cost less than a launch
 
 
 class Input(NamedTuple):
@@ -44,7 +44,7 @@ class Input(NamedTuple):
 class BranchArguments(NamedTuple):
     number: Constant
     width: Constant
-    weights: tuple[tuple[Matrix, ...], ...]  # for each input of the group, those that multiply it
+    weights: tuple[tuple[Matrix, ...], ...]  # for each input of the group, the weights that multiply it
     tensors: tuple[tuple[Vector, ...], tuple[Matrix, ...], tuple[Tensor, ...]]  # biases, operands and outputs
 
 
@@ -55,7 +55,7 @@ class Group(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """The loop over K."""
+    """The compile-time settings of the loop over K."""
 
     block: Constant
     stages: int | None
@@ -182,7 +182,7 @@ def _on(multiply: vendor.Multiply) -> Callable[[Launcher, Call], list[Tensor]]:
 
 
 def _readers(branch: Branch) -> dict[int, list[int]]:
-    """For each input, the numbers of the products that read it. The kernel computes them in this order."""
+    """Maps each input to the indices of the products that read it. The kernel computes them in this order."""
     readers: dict[int, list[int]] = {}
     for number, product in enumerate(branch.products):
         readers.setdefault(product.input, []).append(number)
@@ -203,7 +203,7 @@ def _epilogue(branch: Branch) -> list[str]:
 
 
 def _passes(root: Expr) -> list[Expr]:
-    """The terms of each sum along the row, then `root` itself. In these, earlier sums are `sum0`, `sum1` and so on."""
+    """Returns the terms of each row sum, then `root`, with earlier sums replaced by `sum0`, `sum1` and so on."""
     sums = [expr for expr in walk([root]) if expr.op == "row_sum"]
     known = {expr: Expr("variable", name=f"sum{index}") for index, expr in enumerate(sums)}
     return [substitute(expr, known) for expr in (*(each.args[0] for each in sums), root)]

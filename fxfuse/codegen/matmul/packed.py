@@ -1,6 +1,6 @@
-"""One vendor product for sibling weights that lie next to each other in memory.
+"""Runs sibling linears as one vendor matmul if their weights are adjacent in memory.
 
-No guard sees where a weight lies, and `.to()` or a reload moves it. So adjacency is read off the tensors at each call.
+No guard checks a weight's address, and `.to()` or a reload changes it, so adjacency is checked on each call.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from fxfuse.private import storage_of
 
 
 class _Product(NamedTuple):
-    place: tuple[int, int]  # its branch, and its number there
+    place: tuple[int, int]  # (index of the branch, index within the branch)
     x: Tensor
     weight: Tensor
     bias: Tensor | None
 
 
 def adjacency(spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[int, ...]:
-    """How many weights each shared product has. Empty if nothing is packed."""
+    """Returns the length of each run of adjacent weights, or () if none are adjacent."""
     if sum(len(branch.products) for branch in spec.branches) == spec.inputs:
         return ()
     if tensors[spec.inputs].element_size() == 1:  # quantised weights are never packed
@@ -34,7 +34,7 @@ def adjacency(spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 def products(spec: MatmulSpec, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    """The products of each branch."""
+    """Returns the products of each branch, with one matmul for each run of adjacent weights."""
     found: dict[tuple[int, int], Tensor] = {}
     for run in _runs(spec, tensors):
         for linear, product in zip(run, _multiply(run, spec.dtype), strict=True):
@@ -80,7 +80,7 @@ def _follows(last: Tensor, new: Tensor, distance: int) -> bool:
 
 
 def _is_input_major(weight: Tensor) -> bool:
-    """Whether it lies as a whole [K, N] matrix. Several of those make no larger matrix, but a batch."""
+    """Returns whether the weight is stored as a contiguous [K, N] matrix. Several of those form a batch for `bmm`."""
     return weight.stride() == (1, len(weight)) and len(weight) > 1
 
 

@@ -26,7 +26,7 @@ class Scaled:
 
 
 def rescaled(spec: MatmulSpec, tensors: Sequence[Any]) -> tuple[MatmulSpec, list[Any]]:
-    """Moves the scales into the epilogues. Among the tensors all weights are `Scaled`, and in FP8 all inputs too."""
+    """Returns a spec and tensors that apply the scales in the epilogues. All weights, and FP8 inputs, are `Scaled`."""
     named, branches, of_branches = spec.split(tensors), [], []
     for branch, own in zip(spec.branches, named.branches, strict=True):
         operands, added, products = list(branch.epilogue.operands), [], {}
@@ -55,7 +55,7 @@ def rescaled(spec: MatmulSpec, tensors: Sequence[Any]) -> tuple[MatmulSpec, list
 
 
 def rows_in_fp8(source: RowSpec) -> RowSpec:
-    """The one result of `source` in e4m3, and a scale for each row. An infinity becomes NaN, which e4m3 can hold."""
+    """Returns a spec that gives the result of `source` in e4m3, with per-row scales. Infinities become NaN."""
     x, largest = rounded(source.outputs[0].value, source.outputs[0].dtype), torch.finfo(FP8[0]).max
     size = apply("abs", x)
     scale = apply("maximum", row_max(where(size < math.inf, size, 0.0)) / largest, FLOAT32.tiny)

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from fxfuse.codegen.heads.skeleton import within
 
-DTYPE = tl.constexpr(tl.bfloat16)  # to which factors are rounded
-IN_FP8 = tl.constexpr(False)  # then they stay as they are
+DTYPE = tl.constexpr(tl.bfloat16)  # the factors are rounded to this dtype
+IN_FP8 = tl.constexpr(False)  # FP8 factors are used as they are
 ANY_DEPTH = tl.constexpr(False)
 PROLOGUE_SUMS = tl.constexpr(0)  # how many sums along the row the prologue takes
 PROLOGUE_DTYPE = tl.constexpr(tl.bfloat16)
@@ -30,7 +30,7 @@ def epilogue(
 
 @triton.jit
 def prologue_sums(operands, rows, in_batch, K: tl.constexpr, BLOCK_SUM: tl.constexpr):
-    """The sums have loops of their own, so that no block feeds both a sum and a pipelined product."""
+    """Returns the prologue's row sums. Each has its own loop, so no block feeds both a sum and a pipelined dot."""
     sums = ()
     for i in tl.static_range(PROLOGUE_SUMS):
         terms = tl.zeros((rows.shape[0], BLOCK_SUM), tl.float32)
@@ -44,16 +44,16 @@ def prologue_sums(operands, rows, in_batch, K: tl.constexpr, BLOCK_SUM: tl.const
 
 @triton.jit
 def accumulate(x, stream, mask, LOOP: tl.constexpr):
-    """One step in depth for one weight."""
+    """Accumulates one step along K for one weight."""
     pointers, advance, acc = stream
     w = tl.load(pointers, mask, 0.0)
     if not IN_FP8:
         w = w.to(DTYPE)
     if x.shape[0] == 1:
-        # One row leaves tensor cores nothing to do, so it streams the weights through registers and sums at the end.
+        # A single row cannot use tensor cores, so stream the weights through registers and sum at the end.
         acc += tl.trans(x).to(tl.float32) * w.to(tl.float32)
     elif IN_FP8:
-        # Hopper's tensor cores sum FP8 products with fewer digits than fp32 has. Each 128 terms join an fp32 sum.
+        # Hopper's tensor cores accumulate FP8 products below fp32 precision, so flush to fp32 every 128 terms.
         acc = tl.dot(x, w, acc, max_num_imprecise_acc=min(x.shape[1], 128))
     else:
         acc = tl.dot(x, w, acc, input_precision=LOOP.precision)
@@ -84,7 +84,7 @@ def multiply(x, weights, acc, norm, sums, rows, columns, in_batch, in_row, LOOP:
 
 @triton.jit
 def weights_of(branch):
-    """With int64 strides, so that the weights of all branches have one type."""
+    """Returns a branch's weights with int64 strides, so that the weights of all branches have the same type."""
     return [[(w.pointer, tl.cast(w.row, tl.int64), tl.cast(w.column, tl.int64)) for w in ws] for ws in branch.weights]
 
 

@@ -24,9 +24,9 @@ class Product:
 
 @dataclass(frozen=True)
 class Branch:
-    """Products of one width, and the epilogue whose first operands they are.
+    """Products of one width, and the epilogue that takes them as its first operands.
 
-    `summed` products have no bias and each their own input, and their sum is one operand.
+    If `summed` is set, each product has its own input and no bias, and the epilogue gets their sum as one operand.
     """
 
     products: tuple[Product, ...]
@@ -40,15 +40,15 @@ class Branch:
 
 @dataclass(frozen=True)
 class BranchTensors(Generic[T]):
-    linears: list[Linear[T]]  # whose weights are [N, K]
-    operands: list[T]  # of the epilogue, after the products
+    linears: list[Linear[T]]  # the weights are [N, K]
+    operands: list[T]  # the epilogue's operands that follow the products
 
 
 @dataclass(frozen=True)
 class MatmulTensors(Generic[T]):
     inputs: list[T]
     branches: list[BranchTensors[T]]
-    prologue: list[T]  # its operands, of which the first is the one input
+    prologue: list[T]  # the prologue's operands, the first of which is the only input
 
     def flat(self) -> list[T]:
         tensors = list(self.inputs)
@@ -62,8 +62,9 @@ class MatmulTensors(Generic[T]):
 class MatmulSpec(Spec):
     """Branches that share a launch. Inputs and weights are rounded to `dtype` as they are read, unless that is FP8.
 
-    With a `prologue`, the products read its result in place of the one input. A kernel is compiled for its K, unless it
-    takes `any_depth`, as a weight's gradient does: its K counts tokens. With a `recipe`, it trains in FP8.
+    With a `prologue`, the products read its result in place of the only input. A kernel is compiled for a fixed K
+    unless `any_depth` is set, as for a weight's gradient, whose K is the number of tokens. With a `recipe`, it trains
+    in FP8.
     """
 
     skeleton = "matmul"
@@ -88,7 +89,7 @@ class MatmulSpec(Spec):
         return [linear for branch in self.split(tensors).branches for linear in branch.linears]
 
     def after_prologue(self, tensors: Sequence[T], x: T) -> tuple[MatmulSpec, list[T]]:
-        """What is left to do once the prologue has given `x`."""
+        """Returns the spec and tensors of the remaining matmul, given the prologue's result `x`."""
         return replace(self, prologue=None), replace(self.split(tensors), inputs=[x], prologue=[]).flat()
 
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""The tiles that a matmul may run with."""
+"""The candidate tile sizes for a matmul."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.codegen.tiles import WAVE, Sizes, Tile, close_block, dot_size, fitting, power_of_two
 from fxfuse.ir.limits import FP8
 
-DECODE_ROWS = 16  # up to which a matmul does little but stream its weights
+DECODE_ROWS = 16  # up to this many rows, a matmul is bound by reading its weights
 
 
 def for_gpu(spec: MatmulSpec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
     def shared_estimate(tile: Tile) -> int:
-        """A buffer for each stage of each block that the loop loads. The compiler has the last word."""
+        """Estimates shared memory as one buffer per stage for each loaded block. Only compiling gives the true size."""
         return tile.stages * tile.k * (tile.m + tile.n * _accumulators(spec)) * sizes.element_bytes
 
     return fitting(_candidates(spec, sizes), shared_estimate, shared_bytes)
@@ -41,7 +41,7 @@ def _candidates(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
         tiles = [*narrow, *wide] if _accumulators(spec) > 1 else [*wide, Tile(128, 256, 64, 3, 8), *narrow]
     if sizes.rows == 1:
         tiles = [*_one_row_tiles(spec, sizes), *tiles[:2]]
-    if spec.dtype in FP8:  # the same bytes in each step
+    if spec.dtype in FP8:  # double k, so that each step loads as many bytes as in half precision
         tiles = [tile if tile.m == 1 else replace(tile, k=2 * tile.k) for tile in tiles]
     depth = max(dot_size(max(sizes.depth)), _least_depth(spec))
     return [Tile(t.m, t.n, min(t.k, depth), t.stages, t.warps) for t in (*tiles, Tile(16, 32, 32, 2))]
@@ -52,14 +52,14 @@ def _least_depth(spec: MatmulSpec) -> int:
 
 
 def _one_row_tiles(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
-    """Memory runs at full speed only with megabytes of loads under way, so narrow weights get more threads a column.
+    """Returns the tiles for a single row. Each thread loads 64 bytes per step, and keeps a sum for each element.
 
-    Each thread loads 64 bytes a step, and keeps a sum for each element of them.
+    Full memory bandwidth needs megabytes of loads in flight, so narrow weights get more threads per column.
     """
     is_narrow = sum(sizes.columns) < 16 * WAVE
-    if sizes.transposed:  # where 16 columns fill a 32-byte sector
+    if sizes.transposed:  # here 16 columns fill a 32-byte sector
         narrow, wide = [(16, 1, 16), (8, 1, 8)], [(16, 1, 8), (32, 1, 4), (16, 3, 4)]
-    else:  # each program repeats the prologue, so that wants fewer of them
+    else:  # each program recomputes the prologue, so with one prefer fewer, wider tiles
         narrow, wide = [(2, 1, 4), (4, 1, 4)], [(8, 1, 4), (16, 1, 8), (8, 3, 4)]
         is_narrow &= spec.prologue is None
     per_warp = 32 * 64 // sizes.element_bytes // _accumulators(spec)

@@ -1,4 +1,4 @@
-"""A matmul on PyTorch's own products. With row kernels around them it is a schedule, and with none the reference."""
+"""Runs a matmul spec on PyTorch's own matmuls, for the vendor schedules and for the reference."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Multiply = Callable[[MatmulSpec, Sequence[Tensor]], list[list[Tensor]]]  # gives
 
 
 def matmul(spec: MatmulSpec, tensors: Sequence[Tensor], multiply: Multiply, run: Run) -> list[Tensor]:
-    """`run` computes the prologue and the epilogues."""
+    """Computes `spec`, using `multiply` for the products and `run` for the prologue and the epilogues."""
     if spec.prologue is not None:
         spec, tensors = spec.after_prologue(tensors, *run(spec.prologue, spec.split(tensors).prologue))
     with without_autocast(tensors[0]):

@@ -1,4 +1,4 @@
-"""The backward pass of formulas along a row: a norm's, or a matmul's epilogue. It is one more row kernel."""
+"""The backward pass of a row spec, such as a norm or a matmul's epilogue, computed by another row kernel."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from fxfuse.ir.expr import Expr, number, operand, operands_in, substitute, walk
 
 @dataclass(frozen=True)
 class Request:
-    """The gradient of operand number `index`. Without `rows` it is summed over them."""
+    """A request for the gradient of operand number `index`. If `rows` is false, it is summed over all rows."""
 
     index: int
     dtype: torch.dtype
@@ -36,14 +36,14 @@ class Request:
 
 @dataclass(frozen=True)
 class Derivative:
-    """Its formulas number the operands of `spec` first, then the outputs, then the outputs' gradients."""
+    """Computes the requested gradients. Its tensors are numbered: operands, then outputs, then output gradients."""
 
     spec: RowSpec
     requests: tuple[Request, ...]
 
     @property
     def reads(self) -> list[int]:
-        """The operands and outputs that must be saved."""
+        """The indices of the operands and outputs that the forward pass must save."""
         formulas = _formulas(self, tuple(range(len(self.spec.outputs))))
         return [i for i in operands_in(*formulas.values()) if i < len(self.spec.operands) + len(self.spec.outputs)]
 
@@ -91,7 +91,7 @@ def _formulas(derivative: Derivative, present: tuple[int, ...]) -> dict[int, Exp
     by_row = [operand(index, own.dtype) for index, own in enumerate(spec.operands) if not own.columns]
     wanted = {request.index: operand(request.index) for request in derivative.requests}
     found = gradients(seeds[True], wanted.values(), seeds[False], by_row)
-    # The sum before a norm is stored anyway, and is half as much to keep and to read as its terms.
+    # Read the residual sum before a norm, which is stored anyway, instead of saving and reading both of its terms.
     summed = set(walk(expr for expr in walk(out.value for out in spec.outputs) if expr.op == "row_sum"))
     stored = {
         out.value: operand(count + i)
@@ -104,7 +104,7 @@ def _formulas(derivative: Derivative, present: tuple[int, ...]) -> dict[int, Exp
 
 @functools.cache
 def _plan(derivative: Derivative, present: tuple[int, ...]) -> tuple[RowSpec, list[int], dict[Request, int]]:
-    """The kernel, the numbers of its tensors, and each request's place among those and the kernel's results."""
+    """Returns the backward spec, the indices of its inputs, and each request's index in `[*inputs, *results]`."""
     spec, formulas = derivative.spec, _formulas(derivative, present)
     results = [Operand(output.dtype, columns=output.columns) for output in spec.outputs]
     operands = [*spec.operands, *results, *results]

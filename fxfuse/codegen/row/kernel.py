@@ -1,4 +1,4 @@
-"""How a row spec runs."""
+"""Generates and launches the row kernel."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class RowKernel(Kernel[RowSpec]):
         arguments = {
             "operands": operands(tensors, rows),
             "outputs": tuple(outputs),
-            "partial_sums": tuple(outputs[index] for index in self.spec.summed),  # which `launch` replaces
+            "partial_sums": tuple(outputs[index] for index in self.spec.summed),  # `launch` replaces these
             "M": rows.numel(),
             "N": width,
         }
@@ -73,7 +73,7 @@ class RowKernel(Kernel[RowSpec]):
 
 
 def operands(tensors: Sequence[Tensor], rows: torch.Size) -> tuple[Matrix, ...]:
-    """One that varies along only some of the leading axes is expanded to all `rows`."""
+    """Returns the tensors as matrices. A tensor that varies along only some leading axes is expanded to all `rows`."""
 
     def is_partial(tensor: Tensor) -> bool:
         return tensor.dim() > 1 and tensor.numel() not in (tensor.shape[-1], tensor.shape[-1] * rows.numel())
@@ -82,7 +82,7 @@ def operands(tensors: Sequence[Tensor], rows: torch.Size) -> tuple[Matrix, ...]:
 
 
 def loads(spec: RowSpec, first: int = 0) -> dict[str, str]:
-    """The code for the spec's variables. The tuple `operands` starts with operand number `first`."""
+    """Returns the code that loads each variable. The kernel's `operands` tuple starts at operand number `first`."""
     variables = {WIDTH.name: "tl.full((1, 1), N, tl.float32)"}
     for place, each in enumerate(spec.operands[first:]):
         address, masks = f"operands[{place}].pointer", []
@@ -97,7 +97,7 @@ def loads(spec: RowSpec, first: int = 0) -> dict[str, str]:
 
 
 def formulas(spec: RowSpec, variables: dict[str, str]) -> list[str]:
-    """The code that evaluates the outputs and stores them."""
+    """Returns the Triton code that evaluates the outputs and stores them."""
     lines, results = source.statements([output.value for output in spec.outputs], variables)
     totals: list[str] = []
     for index, (output, result) in enumerate(zip(spec.outputs, results, strict=True)):

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def formulas(operands, outputs, totals, rows, columns, in_batch, in_row, N: tl.constexpr):
-    """Generated. Stores each output that has rows, and returns `totals` with the terms of the others added."""
+    """Generated. Stores the per-row outputs, and returns `totals` with the terms of the summed outputs added."""
 
 
 @triton.jit(do_not_specialize=["M"])

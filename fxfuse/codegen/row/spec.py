@@ -24,7 +24,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Output:
-    """A tensor to store. Without `columns` it has one element a row. Without `rows` it is the sum of all rows."""
+    """A tensor to store. If `columns` is false it has one element per row. If `rows` is false it sums all rows."""
 
     value: Expr
     dtype: torch.dtype
@@ -50,7 +50,7 @@ class RowSpec(Spec):
 
     @cached_property
     def summed(self) -> list[int]:
-        """The numbers of the outputs that are sums of all rows."""
+        """The indices of the outputs that are summed over all rows."""
         return [index for index, output in enumerate(self.outputs) if not output.rows]
 
     @property

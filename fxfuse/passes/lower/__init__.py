@@ -1,4 +1,4 @@
-"""Reads a group as a spec, with the tensors that the kernel takes and the nodes that it replaces."""
+"""Lowers a fusion group to a kernel spec, with the tensors that the kernel takes and the nodes that it replaces."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ __all__ = ["Lowered", "lower"]
 
 
 def lower(group: Group, position: Mapping[Node, int], summary: Summary | None) -> Lowered:
-    """`summary` is of an attention's mask."""
+    """Lowers `group` to a spec of the matching kind. For an attention, `summary` describes its mask."""
     part = group.parts[0]
     match = part.matches[0]
     if isinstance(match, Attention):

@@ -1,4 +1,4 @@
-"""An attention, with its mask, its query's steps and its cache write."""
+"""Lowers an attention, with its mask, the per-head ops on its query, and its KV cache write."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def _kept(seeds: Node, chance: float, operands: list[Node]) -> Expr:
 
 
 def _score(match: Attention, part: Part, operands: list[Node], summary: Summary | None, *, unmasked: bool) -> Expr:
-    """Adds what it reads to `operands`."""
+    """Returns the score as an expression of `q @ k.T`, and appends the tensors that it reads to `operands`."""
     product = operand(0) * (match.scale * match.q.scale * match.k.scale)
     peeled = match.q.nodes | match.k.nodes | match.v.nodes
     reader = _ScoreReader(part.nodes - peeled, dtype(operands[0]), operands)
@@ -143,7 +143,7 @@ def _score(match: Attention, part: Part, operands: list[Node], summary: Summary 
 def _after_softmax(
     match: Attention, after: Probabilities, operands: list[Node], folded: set[Node], draws: list[Node]
 ) -> tuple[Expr, Expr]:
-    """A spec's `weight` and `finish`. Adds what they read to `operands`."""
+    """Returns the `weight` and `finish` of an `AttentionSpec`, and appends the tensors they read to `operands`."""
     reader, softmax = _ScoreReader(set(match.steps), dtype(match.root), operands), after.softmax
     reader.known[after.start] = WEIGHT
     if dropout.hashes_masks(value(match.root).device):
@@ -162,7 +162,7 @@ def _after_softmax(
         limits = torch.finfo(dtype(softmax.unshifted))
         highest, lowest = math.log(limits.max), math.log(limits.tiny * limits.eps / 2)
         finish = where((highest < PEAK) | (lowest > PEAK), math.nan, where(log_total > highest, finish * 0.0, finish))
-    if softmax.log_total is not None:  # beside a dtype-minimum score, the log of the total is rounded away
+    if softmax.log_total is not None:  # added to a dtype-minimum score, the log of the total is lost to rounding
         finish = finish * TOTAL * apply("exp", PEAK - rounded(log_total, dtype(softmax.log_total)))
     if after.sink is not None:
         sink = reader(after.sink)
@@ -183,7 +183,7 @@ def _after_softmax(
 
 class _ScoreReader(Reader):
     def __call__(self, node: Node) -> Expr:
-        """Keeps the rounding after a mask is added. In fp16 that is what makes a fully masked row uniform."""
+        """Translates a node, keeping the rounding after a mask is added. In fp16 that makes a masked row uniform."""
         if node in self.known:
             return self.known[node]
         if node in self.nodes and (is_refolding(node) or is_op(node, aten.contiguous)):
@@ -195,7 +195,7 @@ class _ScoreReader(Reader):
 
 
 def _wants_heads_inner(root: Node) -> bool:
-    """Whether [batch, length, heads, head size] is how the result lay, or how its readers will lay it."""
+    """Returns whether the result is laid out as [batch, length, heads, head size], or its users permute it to that."""
     if rank(root) != 4:
         return False
     merged = all(is_op(user, aten.permute) and arguments(user)["dims"] == [0, 2, 1, 3] for user in root.users)

@@ -1,4 +1,4 @@
-"""A head's steps as one formula, in which each move of columns has been pushed down to the reads."""
+"""Lowers per-head ops to one formula, in which column rearrangements have become the indices of its loads."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def head_formula(heads: Heads) -> tuple[HeadFormula, list[Argument]]:
     root, reader = heads.root, _HeadReader(heads)
     formula = reader.read(_View(root, _unmoved(root), tuple(range(rank(root)))))
     used = {index: reader.reads[index] for index in operands_in(formula)}
-    # If an earlier kernel computes the source, its result has taken that node's place by now.
+    # If an earlier kernel computes `heads.source`, that node has been replaced by now, so look for it by shape.
     leading, loaded = Counter(shape(root)[:-1]), [tensor for tensor, _ in reader.reads]
     wholes = [tensor for tensor in loaded if Counter(shape(tensor.node)[: -tensor.tail]) == leading]
     whole = next((tensor for tensor in loaded if tensor.node is (heads.source or root)), None) or wholes[0]
@@ -48,7 +48,7 @@ def _unmoved(root: Node) -> tuple[tuple[int, int], ...]:
 
 @dataclass(frozen=True)
 class _View:
-    """How a node lies under the head. `columns` pairs each of the head's that need it with the node's own."""
+    """A node as the head's result reads it. `columns` holds pairs of (result column, column of this node)."""
 
     node: Node
     columns: tuple[tuple[int, int], ...]
@@ -72,7 +72,7 @@ class _HeadReader:
             for column, own in view.columns:
                 pieces[places[own][0]][column] = places[own][1]
             for source in (source for source in moved[0] if source not in pieces and width(source, moved[1])):
-                self.read(_View(source, ((0, 0),), view.order, moved[1]))  # it may be the one that gives the shape
+                self.read(_View(source, ((0, 0),), view.order, moved[1]))  # it may be the input that gives the shape
             return _joined([(c, self.read(_View(s, (*c.items(),), view.order, moved[1]))) for s, c in pieces.items()])
         if keeps_head_axis(node, view.tail):
             axes = arguments(node)["dims"]
@@ -82,7 +82,7 @@ class _HeadReader:
         return self._over_whole_head(view)
 
     def _over_whole_head(self, view: _View) -> Expr:
-        """A norm's sums take every column in its own place, wherever the columns of its result are wanted."""
+        """Translates a norm. Its sums read all columns in their original order, even if its result is rearranged."""
         inputs = {source: Expr("variable", name=source.name) for source in operands_of(view.node)}
         formula = translate(view.node, inputs.__getitem__, dtype(self.heads.root))
 
@@ -108,7 +108,7 @@ def _broadcast(view: _View, source: Node) -> _View:
 
 
 def _as_reads(columns: Mapping[int, int]) -> Iterator[tuple[Mapping[int, int], Read]]:
-    """One read for all the columns if a formula fits them. Otherwise for the even and the odd, or for each run."""
+    """Covers `columns` with strided reads: one if possible, else one for each parity, else one for each run."""
     if read := _fitted(columns):
         yield columns, read
         return
@@ -133,7 +133,7 @@ def _fitted(columns: Mapping[int, int]) -> Read | None:
 
 
 def _joined(pieces: list[tuple[Mapping[int, int], Expr]]) -> Expr:
-    """Each piece's value in its own columns."""
+    """Returns an expression that selects each piece's value in that piece's columns."""
     (columns, expr), *others = sorted(pieces, key=lambda piece: min(piece[0]))
     if not others:
         return expr
@@ -141,7 +141,7 @@ def _joined(pieces: list[tuple[Mapping[int, int], Expr]]) -> Expr:
 
 
 def _test(inside: set[int], outside: set[int]) -> Expr:
-    """A condition that holds for the columns `inside` and for none `outside`."""
+    """Returns a condition on `COLUMN` that is true for the columns `inside` and false for those `outside`."""
     parity = min(inside) % 2
     if max(inside) < min(outside):
         return max(inside) >= COLUMN

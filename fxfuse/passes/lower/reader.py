@@ -1,4 +1,4 @@
-"""What lowering gives, and the reading of pointwise nodes that all kinds of kernel share."""
+"""The result of lowering, and the translation of pointwise nodes that all kinds of kernel share."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from fxfuse.patterns.pointwise import translate
 class Argument:
     node: Node
     transposed: bool = False
-    heads: int | None = None  # its first axis is to be split into batch and this many heads
-    tail: int = 1  # so many last axes are to be flattened
-    order: tuple[int, ...] | None = None  # of its axes, once it has been given that many
-    is_operand: bool = False  # of a formula. Unlike a product's factor, torch might not keep it for a backward pass.
+    heads: int | None = None  # if set, split the first axis into batch and this many heads
+    tail: int = 1  # flatten this many last axes into one
+    order: tuple[int, ...] | None = None  # pad the tensor to this many axes, and permute them into this order
+    is_operand: bool = False  # read by a pointwise formula, so torch might not have saved it for backward
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,15 @@ class Lowered:
     spec: Spec
     arguments: list[Argument]
     results: list[Node]
-    folds_result: bool = False  # the graph wants batch and heads as one axis
+    folds_result: bool = False  # flatten the result's batch and heads into one axis
     writes: tuple[Node, ...] = ()  # in-place nodes whose work the op takes over
-    draws: tuple[Node, ...] = ()  # nodes whose random numbers the op draws anew
-    order: list[int] | None = None  # in which the op takes the axes of its tensors, and gives those of its results
+    draws: tuple[Node, ...] = ()  # random ops that the fused op replaces with its own random numbers
+    order: list[int] | None = None  # permute the op's tensors into this order of axes, and its results back
 
 
 @dataclass
 class Reader:
-    """Turns `nodes` into expressions. Whatever else they read becomes the next of `operands`."""
+    """Translates `nodes` into expressions. Any other node that they read is appended to `operands`."""
 
     nodes: set[Node]
     base: torch.dtype
@@ -56,7 +56,7 @@ class Reader:
 
 
 def operand_dtype(node: Node) -> torch.dtype:
-    """A number that depends on a dynamic size is passed as an fp32 tensor."""
+    """Returns the dtype in which a kernel gets the node. A symbolic number is passed as an fp32 tensor."""
     return dtype(node) if is_tensor(node) else torch.float32
 
 

@@ -1,4 +1,4 @@
-"""Norms and linears, whose formulas run along the last axis."""
+"""Lowers norms and linears, whose formulas run along the last axis."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from fxfuse.patterns.projections import Linear
 
 
 def lower_row(part: Part, position: Mapping[Node, int]) -> Lowered:
-    """A row kernel does not care in which order its rows come, so it takes them as they lie in memory."""
+    """Lowers a norm to a row kernel. Rows are independent, so the kernel takes them in memory order."""
     spec, operands, results = _row(part, position)
     row = value(operands[0].node)
     order = [*(axis for axis in memory_order(row) if axis != row.dim() - 1), row.dim() - 1]
@@ -27,7 +27,7 @@ def _row(part: Part, position: Mapping[Node, int]) -> tuple[RowSpec, list[Argume
     full = shape(part.root)
     ordered = sorted(part.nodes, key=position.__getitem__)
     read = [s for node in ordered for s in node.all_input_nodes if s not in part.nodes and rank(s) == len(full)]
-    # torch does not always simplify two formulas for one size alike.
+    # Compare with `agree`, because torch does not always simplify two expressions for one size to the same form.
     row = next(s for s in sorted(read, key=lambda s: shape(s) != full) if agree(sizes(s), sizes(part.root)))
     reader = Reader(part.nodes, dtype(row), [row])
     spec, results = _formulas(reader, ordered, full)
@@ -37,7 +37,7 @@ def _row(part: Part, position: Mapping[Node, int]) -> tuple[RowSpec, list[Argume
 def _formulas(reader: Reader, ordered: Sequence[Node], full: tuple[object, ...]) -> tuple[RowSpec, list[Node]]:
     results = [node for node in ordered if not reader.nodes.issuperset(node.users)]
     outputs = tuple(Output(reader(node), dtype(node), columns=shape(node)[-1] == full[-1]) for node in results)
-    # A single row counts as varying, so that one token and many share a kernel.
+    # A full-size operand counts as varying by row even if it has one row, so one token and many share a kernel.
     operands = tuple(
         Operand(dtype(node)) if shape(node) == full else as_operand(node, slice(-1)) for node in reader.operands
     )

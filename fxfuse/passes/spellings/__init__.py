@@ -1,4 +1,4 @@
-"""Local respellings. Each gives a node that computes the same, to within rounding, or None."""
+"""Local rewrites into canonical form. Each rule returns a node that is equal to within rounding, or None."""
 
 from fxfuse.passes.spellings import contractions, elementary, linears, statistics  # noqa: F401 (they register rules)
 from fxfuse.passes.spellings.registry import RESPELLINGS

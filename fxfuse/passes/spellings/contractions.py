@@ -1,4 +1,4 @@
-"""Every sum of products of two tensors becomes a `matmul` between views."""
+"""Rules that rewrite contractions of two tensors, such as `einsum` and `tensordot`, as a `matmul` of views."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def vecdot(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
 
 @respells(aten.matmul)
 def positions_times_frequencies(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """A rotary table's outer product sums nothing, and as a multiplication it joins the kernel of its sine."""
+    """Rewrites a rotary table's outer product as a `mul`, which Inductor can fuse with the sine and cosine."""
     x, y = arguments(node).values()
     if min(rank(x), rank(y)) < 2 or shape(x)[-1] != 1 or not dtype(x) == dtype(y) == dtype(node):
         return None
@@ -78,7 +78,7 @@ def positions_times_frequencies(node: Node, new: Builder, frozen: Container[Node
 
 @respells(aten.sum)
 def broadcast_product(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """`(q[:, None] * k[None]).sum(-1)`. Unless both factors repeat, Inductor's one kernel is as good as a matmul."""
+    """Rewrites `(q[:, None] * k[None]).sum(-1)` as a matmul. Unless both factors broadcast, Inductor does as well."""
     product = first_input(node)
     if product.target is not aten.mul.Tensor or only_user(product) is None or node.meta.get("under_autocast"):
         return None
@@ -100,7 +100,7 @@ def broadcast_product(node: Node, new: Builder, frozen: Container[Node]) -> Node
 
 
 def _contracted(node: Node, new: Builder, first: Term, second: Term, result: str) -> Node | None:
-    """`node` is the product of two terms, summed over the axes that `result` lacks."""
+    """Rebuilds `node`, the product of two terms summed over the axes that `result` lacks, as a matmul if possible."""
     summed = [axis for axis in first[1] if axis not in result]
     if not summed or set(summed) != set(second[1]) - set(result):
         return None
@@ -135,7 +135,7 @@ def _as_matmul(node: Node, new: Builder, first: Term, second: Term, result: str,
     x = new.flatten(x, len(axes), len(summed))
     y = new.flatten(new.flatten(y, len(shared), len(summed)), len(shared) + 1, len(columns))
     for place, axis in enumerate(axes[axes.index(shared[0]) : len(axes) - bool(own)] if shared else []):
-        if axis not in shared:  # as the heads are, when all of them read one key
+        if axis not in shared:  # for example the heads, in multi-query attention
             y = new.call(aten.unsqueeze.default, y, place)
     sizes = [value(node).shape[result.index(axis)] for axis in axes]
     if not own:
@@ -156,6 +156,6 @@ def _is_softmax(node: Node) -> bool:
 
 
 def _without_ellipsis(term: str, tensor: Node) -> str:
-    """Digits stand for the axes that `...` covers, aligned from the right as broadcasting aligns them."""
+    """Replaces `...` with one digit for each axis that it covers, numbered from the right as in broadcasting."""
     count = rank(tensor) - len(term.replace("...", ""))
     return term.replace("...", "".join(chr(ord("0") + place) for place in reversed(range(count))))

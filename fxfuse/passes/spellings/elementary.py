@@ -1,4 +1,4 @@
-"""Spellings of views, casts, constants and pointwise ops."""
+"""Rules that canonicalise views, casts, constants and pointwise ops."""
 
 from __future__ import annotations
 
@@ -43,9 +43,9 @@ def synonym(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
 
 @respells(aten.t, aten.transpose, aten.swapaxes, aten.swapdims, aten.mT, aten.numpy_T, aten.movedim, aten.permute)
 def permutation(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """Any run of transposes is one `permute` with non-negative axes."""
+    """Rewrites any chain of transposes as one `permute` with non-negative axes."""
     source = first_input(node)
-    # The op itself says where the axes go, when each has a size of its own.
+    # Run the op on a tensor whose sizes all differ, to see where each axis goes.
     probe = torch.empty((), device="cpu").expand([axis + 2 for axis in range(rank(source))])
     order = [size - 2 for size in node.target(probe, *node.args[1:], **node.kwargs).shape]  # type: ignore[operator]
     if is_op(source, aten.permute) and source not in frozen:
@@ -72,7 +72,7 @@ def extremum(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
 
 @respells(aten.cat)
 def copy(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """A cache's first update joins its input to nothing. Inductor drops that `cat`, and its strides with it."""
+    """Rewrites a KV cache's first `cat`, which appends to nothing, as a copy. Inductor would lose its strides."""
     parts = [part for part in arguments(node)["tensors"] if shape(part) != (0,)]
     if len(parts) != 1 or dtype(parts[0]) != dtype(node):
         return None
@@ -81,7 +81,7 @@ def copy(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
 
 @respells(aten.expand, aten.expand_as)
 def broadcast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """A pointwise op that has another operand of the full shape broadcasts by itself."""
+    """Drops an `expand` whose users are all pointwise ops with another full-size operand, and so broadcast anyway."""
 
     def broadcasts(user: Node) -> bool:
         others = [
@@ -103,7 +103,7 @@ def axis_taken_back(node: Node, new: Builder, frozen: Container[Node]) -> Node |
 
 @respells(aten.view, aten.reshape)
 def mask_for_each_window(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """Scores [batch * windows, heads, m, n] that are unfolded only to add a mask take the mask folded instead."""
+    """Folds the mask of windowed attention, instead of unfolding scores [batch * windows, heads, m, n] to add it."""
     total = first_input(node)
     if total.target is not aten.add.Tensor or (rank(node), rank(total)) != (4, 5) or len(total.all_input_nodes) != 2:
         return None
@@ -128,7 +128,7 @@ def cast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
 
 @respells(aten.new_zeros, aten.new_ones, aten.new_full)
 def filled(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """`x.new_zeros(...)` does not read x."""
+    """Rewrites `x.new_zeros(...)` and its relatives as `full`, which does not depend on x."""
     named = arguments(node)
     fill = named.get("fill_value", int(is_op(node, aten.new_ones)))
     return new.call(aten.full.default, named["size"], fill, dtype=dtype(node), device=value(node).device)
@@ -136,7 +136,7 @@ def filled(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
 
 @respells(aten.lift_fresh_copy)
 def literal(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """`torch.tensor(0.5)` is a number that a kernel can hold in its source."""
+    """Rewrites a scalar such as `torch.tensor(0.5)` as `full`, so that a kernel can inline it as a literal."""
     held = getattr(node.graph.owning_module, str(first_input(node).target), None)
     if type(held) is not torch.Tensor or held.dim() or not held.is_floating_point():
         return None

@@ -1,4 +1,4 @@
-"""Spellings of a linear layer."""
+"""Rules that canonicalise the ways to write a linear layer."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def linear_with_bias(node: Node, new: Builder, frozen: Container[Node]) -> Node 
 
 @respells(aten.matmul)
 def weight_for_each_sequence(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """`bmm(x, weight.expand(batch, -1, -1))`."""
+    """Rewrites `bmm(x, weight.expand(batch, -1, -1))` as `x @ weight`."""
     x, weight = arguments(node).values()
     while is_op(weight, aten.expand, aten.unsqueeze) and shape(first_input(weight))[-2:] == shape(weight)[-2:]:
         weight = first_input(weight)
@@ -71,7 +71,7 @@ def _along_columns(node: Node, new: Builder, x: Node, weight: Node, bias: Node |
 
 @respells(aten.view, aten.reshape, aten.unflatten)
 def unflattened_linear(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """Folding the rows before a linear and unfolding them after it is what `linear` does itself."""
+    """Drops the reshapes that flatten the rows before a linear and restore them after it, as `linear` does itself."""
     linear = first_input(node)
     if not is_op(linear, aten.linear, aten.matmul) or only_user(linear) is None or linear in frozen:
         return None
@@ -102,12 +102,12 @@ def gated_linear_unit(node: Node, new: Builder, frozen: Container[Node]) -> Node
 
 @respells(aten.chunk, aten.split, aten.split_with_sizes, aten.tensor_split)
 def packed_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """A linear whose halves meet again elementwise is two linears, on views of its weight."""
+    """Splits a packed gate and up projection, whose halves feed only pointwise ops, into two linears on views."""
     linear, halves = first_input(node), value(node)
     width = shape(linear)[-1]
     if not isinstance(width, int) or not width:
         return None
-    # Only two parts of the last axis can each be half as wide.
+    # If every part is half as wide as the linear, this is a split of the last axis in two.
     if all(2 * half.shape[-1] == width for half in halves) and all(map(is_getitem, node.users)):
         starts = {half: 0 if half.args[1] in (0, -2) else width // 2 for half in node.users}
         _as_two_linears(linear, {half: (s, s + width // 2, 1) for half, s in starts.items()}, frozen, [node])
@@ -116,7 +116,7 @@ def packed_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | Non
 
 @respells(aten.slice)
 def sliced_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """The same for `h[..., :n]` and `h[..., n:]`, or the even and the odd columns."""
+    """Does what `packed_gate` does, for the slices `h[..., :n]` and `h[..., n:]` or the even and odd columns."""
     linear, halves = first_input(node), {}
     for half in linear.users:
         if not is_op(half, aten.slice) or len(linear.users) != 2 or 2 * shape(half)[-1] != shape(linear)[-1]:

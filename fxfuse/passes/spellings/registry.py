@@ -1,4 +1,4 @@
-"""The rules for each op, in the order in which they are tried."""
+"""The canonicalisation rules for each op, in the order in which they are tried."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fxfuse.passes.edit import Builder
 
-# The last argument holds the nodes whose memory is written somewhere. No rule may move a read of those.
+# A rule's last argument holds the nodes whose memory is written in place. No rule may move a read of those nodes.
 Respelling = Callable[[Node, Builder, Container[Node]], Node | None]
 RESPELLINGS: dict[Any, list[Respelling]] = defaultdict(list)
 

@@ -1,4 +1,4 @@
-"""Spellings of the reductions in a norm or a softmax."""
+"""Rules that canonicalise the reductions in a norm or a softmax."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def both_moments(node: Node, new: Builder, frozen: Container[Node]) -> Node | No
 
 @respells(aten.unsqueeze, aten.view, aten.reshape)
 def kept_axis(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """`f(x.mean(-1)).unsqueeze(-1)` is `f(x.mean(-1, keepdim=True))`."""
+    """Rewrites `f(x.mean(-1)).unsqueeze(-1)` as `f(x.mean(-1, keepdim=True))`."""
     source = first_input(node)
     axis = arguments(node)["dim"] % rank(node) if is_op(node, aten.unsqueeze) else rank(node) - 1
     if shape(node) != (*shape(source)[:axis], 1, *shape(source)[axis:]):
@@ -62,7 +62,8 @@ def _with_axis(node: Node, axis: int, frozen: Container[Node], steps: int) -> No
         if arguments(node).get("keepdim", True) or reduced_axes(node) != [axis]:
             return None
         return new.again(node, keepdim=True)
-    if is_getitem(node) and (peak := first_input(node)).target is aten.max.dim:  # at a tie, `amax` has another gradient
+    # `max` must not become `amax`, whose gradient differs at a tie.
+    if is_getitem(node) and (peak := first_input(node)).target is aten.max.dim:
         x, along, keepdim = arguments(peak).values()
         if keepdim or reduced_axes(peak) != [axis]:
             return None
@@ -80,7 +81,7 @@ def _with_axis(node: Node, axis: int, frozen: Container[Node], steps: int) -> No
 
 @respells(aten.div, aten.mul)
 def computed_twice(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """As in `exp(x - m) / exp(x - m).sum(-1, keepdim=True)` and `(x - m) * (x - m)`."""
+    """Merges a repeated subexpression, as in `exp(x - m) / exp(x - m).sum(-1, keepdim=True)` or `(x - m) * (x - m)`."""
     left, right = node.args[:2]
     if not (isinstance(left, Node) and isinstance(right, Node) and is_tensor(left) and is_tensor(right)):
         return None
@@ -95,7 +96,7 @@ def computed_twice(node: Node, new: Builder, frozen: Container[Node]) -> Node | 
 
 @respells(aten.mul, aten.div)
 def times_one(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
-    """`1 / x` is traced as `reciprocal(x) * 1`."""
+    """Drops the multiplication from `reciprocal(x) * 1`, which is how `1 / x` is traced."""
     source, factor = node.args[:2]
     if factor != 1 or not is_op(source, aten.reciprocal):
         return None
