@@ -32,7 +32,7 @@ MAX_UNNOTICED = 20
 TRIES_WITH_A_REASON = 5  # a guard that only saves time may refuse in every test
 LONGEST_TEST_S = 300
 SPARE_CPU_S = 5  # beyond twice a test's own time, before it counts as an endless loop
-REFUSALS = ("None", "False", "[]", "Miss", "miss", "declined", "_declined", "_Unturnable")
+REFUSALS = ("None", "False", "[]", "Miss", "miss", "declined", "_declined", "_CannotReorient")
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def close_block(size: int, largest: int) -> int:
+def snug_block(size: int, largest: int) -> int:
     """Returns the largest block that pads `size` by no more than a quarter, or one block for a small size."""
     block = min(dot_size(size), largest)
     while block > 128 and -size % block > size // 4:

@@ -70,7 +70,7 @@ class Audit(Interpreter):
             self._findings.append(Finding(self._calls[node.name], raised))
             raise KernelRaised from error
         if node.name in self._ends:
-            self._judge(self._ends[node.name])
+            self._compare_results(self._ends[node.name])
         return result
 
     def _run_replaced(self, rewrite: Rewrite, members: Sequence[Node]) -> None:
@@ -82,7 +82,7 @@ class Audit(Interpreter):
         is_half = any(isinstance(each, Tensor) and each.dtype in _HALVES for each in self._untouched.values())
         self._exact = _evaluate(members, inputs, in_fp32=True) if is_half else None
 
-    def _judge(self, rewrite: Rewrite) -> None:
+    def _compare_results(self, rewrite: Rewrite) -> None:
         """Appends the rewrite's finding. Only values are compared, since strides may differ where no user can tell."""
         actual = {old: self._seen[new].contiguous() for old, new in rewrite.results.items()}
         comparisons = compare(actual, {name: self._untouched[name].contiguous() for name in actual}, self._exact)

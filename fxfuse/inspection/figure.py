@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from fxfuse.inspection.launches import launches_of, tensors_of, working
+from fxfuse.inspection.launches import computing_nodes, launches_of, tensors_of
 from fxfuse.ir.expr import dtype_name
 from fxfuse.passes import PASSES
 from fxfuse.passes.history import History, Rewrite
@@ -55,8 +55,8 @@ class Stage:
         for node, remark in history.remarks:
             self.remarks[node].append(remark)
         # Views, size arithmetic and mode switches would clutter the figure, so edges pass through them.
-        setbacks = {node for node, remark in history.remarks if remark.kind != "fused"}
-        self._drawn = working(history.graphs[name]) | setbacks | self.calls.keys()
+        unfused = {node for node, remark in history.remarks if remark.kind != "fused"}
+        self._drawn = computing_nodes(history.graphs[name]) | unfused | self.calls.keys()
         self._sources: dict[Node, list[Node]] = {}
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         for node in self.nodes.values():
@@ -123,8 +123,8 @@ class Stage:
             title = f"{group + 1} · {rewrite.remark.rule}" + (f" ({count} launches)" if count > 1 else "")
             return Box("kernel", title, (*lines, *_shapes(node)), group)
         remarks, name = self.remarks.get(node.name, []), _SHORT_NAMES.get(op_name(node), op_name(node))
-        if setbacks := [each for each in remarks if each.kind != "fused"]:
-            return Box("missed", name, (f"{setbacks[0].kind}: {setbacks[0].rule}",), group)
+        if unfused := [each for each in remarks if each.kind != "fused"]:
+            return Box("missed", name, (f"{unfused[0].kind}: {unfused[0].rule}",), group)
         if remarks:
             return Box("op", name, (*filter(None, [inside(self.module(node))]), *_shapes(node)), group)
         reshapes = all(shape(source) != shape(node) for source in node.all_input_nodes)
@@ -156,7 +156,7 @@ def _shapes(node: Node) -> tuple[str, ...]:
     return tuple(dict.fromkeys(each.partition(" ")[2] for each in types_of(node)))
 
 
-def weight_behind(node: Node) -> Node | None:
+def parameter_of(node: Node) -> Node | None:
     """Returns the parameter that the node is, or is a transpose of, or None."""
     while is_op(node, aten.permute, aten.t, aten.transpose):
         node = first_input(node)

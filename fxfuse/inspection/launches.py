@@ -41,7 +41,7 @@ def launches_of(use: OpCall, target: str = DEFAULT_TARGET) -> list[tuple[Call, T
     return Absent(target).launches(use.op.spec, use.tensors) if all(t.numel() for t in use.tensors) else []
 
 
-def working(graph: Graph) -> set[str]:
+def computing_nodes(graph: Graph) -> set[str]:
     """Returns the names of the nodes that compute or copy data, unlike views, allocations and size arithmetic."""
     values: dict[Node, Any] = {}
     names = set()
@@ -79,7 +79,7 @@ def by_section(history: History, layers: Container[str]) -> dict[Section, Launch
     counts: dict[Section, Counter[str]] = defaultdict(Counter)
     uses = {rewrite.call: rewrite.use for rewrite in history.rewrites}
     for stage, field in (("capture", "before"), ("clean-up", "left")):
-        section_of, works = sections(history, stage, layers), working(history.graphs[stage])
+        section_of, works = sections(history, stage, layers), computing_nodes(history.graphs[stage])
         for node in history.graphs[stage].nodes:
             if node.name in uses:
                 counts[section_of[node.name]]["generated"] += len(launches_of(uses[node.name]))

@@ -17,7 +17,7 @@ from torch.fx import Node
 from fxfuse.compat import __version__
 from fxfuse.frontend.analysis import Analysis
 from fxfuse.inspection.dot import COLOURS, MISSED, as_svg
-from fxfuse.inspection.figure import Figure, Stage, op_name, types_of, weight_behind
+from fxfuse.inspection.figure import Figure, Stage, op_name, parameter_of, types_of
 from fxfuse.inspection.launches import by_section, launches_of
 from fxfuse.inspection.layers import Section, sections
 from fxfuse.inspection.templating import template
@@ -41,8 +41,8 @@ def as_page(found: Analysis, layers: Container[str], title: str, facts: str) -> 
             row.update(fold=number, foldTitle=escaped(folded_paths(each["layer"] for each in alike)))
 
     remarks, formatter = found.report().remarks, HtmlFormatter(style="friendly", nobackground=True)
-    setbacks = Counter(remark.kind for remark in remarks if remark.kind != "fused")
-    totals = [counted(len(found.uses), "fused op"), *(f"{count} {kind}" for kind, count in setbacks.items())]
+    unfused = Counter(remark.kind for remark in remarks if remark.kind != "fused")
+    totals = [counted(len(found.uses), "fused op"), *(f"{count} {kind}" for kind, count in unfused.items())]
     placed = {remark for history in found.histories for _, remark in history.remarks}
     notes = [f"Graph break at {_shortened(each.source)}: {each.reason}" for each in found.breaks]
     notes += [f"{each.kind} {each.rule} {each.module}: {each.reason}" for each in remarks if each not in placed]
@@ -105,7 +105,7 @@ class _Page:
             "module": escaped(stage.module(node)),
             "source": self.sources.setdefault(source, len(self.sources)),
             "inputs": [
-                [escaped(inputs.get((weight_behind(each) or each).name, each.name)), ", ".join(types)]
+                [escaped(inputs.get((parameter_of(each) or each).name, each.name)), ", ".join(types)]
                 for each in node.all_input_nodes
                 if (types := types_of(each))
             ],

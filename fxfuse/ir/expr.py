@@ -41,22 +41,22 @@ def _unless_zero(g: Expr, term: Expr) -> Expr:
     return where(apply("eq", g, 0.0), 0.0, term)
 
 
-def _of_quotient(g: Expr, y: Expr, a: Expr, b: Expr) -> list[Expr]:
+def _div_gradient(g: Expr, y: Expr, a: Expr, b: Expr) -> list[Expr]:
     return [g / b if b.op == "constant" or b == WIDTH else _unless_zero(g, g / b), _unless_zero(g, -g * y / b)]
 
 
-def _of_extreme(g: Expr, y: Expr, a: Expr, b: Expr) -> list[Expr]:
+def _max_min_gradient(g: Expr, y: Expr, a: Expr, b: Expr) -> list[Expr]:
     first_wins = ~(a <= b) if y.op == "maximum" else ~(a >= b)
     first = where(first_wins, g, where(apply("eq", a, b), g * y.value, 0.0) if y.value else 0.0)
     return [first, g - first]
 
 
-def _of_rounding(g: Expr, y: Expr, x: Expr) -> list[Expr]:
+def _rounding_gradient(g: Expr, y: Expr, x: Expr) -> list[Expr]:
     """Rounds the gradient too, because in torch a gradient has the dtype of its tensor."""
     return [apply(y.op, g)]
 
 
-def _of_row_max(*_: Expr) -> list[Expr]:
+def _row_max_gradient(*_: Expr) -> list[Expr]:
     raise NotImplementedError("row_max serves only FP8 scales, which get no gradient")
 
 
@@ -64,7 +64,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(torch.add, "{0} + {1}", lambda g, y, a, b: [g, g]),
     "sub": Primitive(torch.sub, "{0} - {1}", lambda g, y, a, b: [g, -g]),
     "mul": Primitive(torch.mul, "{0} * {1}", lambda g, y, a, b: [g * b, g * a]),
-    "div": Primitive(torch.div, "{0} / {1}", _of_quotient),
+    "div": Primitive(torch.div, "{0} / {1}", _div_gradient),
     "abs": Primitive(torch.abs, "tl.abs({0})", lambda g, y, x: [g * (number(x > 0.0) - (x < 0.0))]),
     "floor": Primitive(torch.floor, "tl.floor({0})", None),
     "exp": Primitive(torch.exp, "tl.exp({0})", lambda g, y, x: [_unless_zero(g, g * y)]),
@@ -81,8 +81,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "expm1": Primitive(torch.expm1, "expm1({0})", lambda g, y, x: [_unless_zero(g, g * (y + 1.0))]),
     "log1p": Primitive(torch.log1p, "log1p({0})", lambda g, y, x: [_unless_zero(g, g / (x + 1.0))]),
     # On a GPU, Triton's maximum and minimum ignore NaN unless they are told to propagate it.
-    "maximum": Primitive(torch.maximum, "tl.maximum({0}, {1}, tl.PropagateNan.ALL)", _of_extreme),
-    "minimum": Primitive(torch.minimum, "tl.minimum({0}, {1}, tl.PropagateNan.ALL)", _of_extreme),
+    "maximum": Primitive(torch.maximum, "tl.maximum({0}, {1}, tl.PropagateNan.ALL)", _max_min_gradient),
+    "minimum": Primitive(torch.minimum, "tl.minimum({0}, {1}, tl.PropagateNan.ALL)", _max_min_gradient),
     "where": Primitive(
         torch.where, "tl.where({0}, {1}, {2})", lambda g, y, c, a, b: [g, where(c, g, 0.0), where(c, 0.0, g)]
     ),
@@ -93,8 +93,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "or": Primitive(torch.logical_or, "{0} | {1}", None, boolean=True),
     "not": Primitive(torch.logical_not, "{0} == 0", None, boolean=True),
     "number": Primitive(torch.Tensor.float, "{0}.to(tl.float32)", None),
-    "float16": Primitive(lambda x: x.half().float(), "{0}.to(tl.float16).to(tl.float32)", _of_rounding),
-    "bfloat16": Primitive(lambda x: x.bfloat16().float(), "{0}.to(tl.bfloat16).to(tl.float32)", _of_rounding),
+    "float16": Primitive(lambda x: x.half().float(), "{0}.to(tl.float16).to(tl.float32)", _rounding_gradient),
+    "bfloat16": Primitive(lambda x: x.bfloat16().float(), "{0}.to(tl.bfloat16).to(tl.float32)", _rounding_gradient),
     # These two reductions need a kernel that sees whole rows. The input of `row_max` must not be negative or NaN.
     "row_sum": Primitive(
         lambda x, inside: torch.where(inside, x, 0.0).sum(-1, keepdim=True),
@@ -104,7 +104,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "row_max": Primitive(
         lambda x, inside: torch.where(inside, x, 0.0).amax(-1, keepdim=True),
         "tl.max(tl.where({1}, {0}, 0.0), 1, keep_dims=True)",
-        _of_row_max,
+        _row_max_gradient,
     ),
 }
 

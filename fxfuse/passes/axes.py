@@ -29,33 +29,33 @@ from fxfuse.patterns.softmax import Softmax, as_softmax
 
 # A new layout: for each new axis, the old axes that are flattened into it. An empty entry is a new axis of size 1.
 Frame = tuple[tuple[int, ...], ...]
-_TURNS = (aten.permute, aten.squeeze, aten.unsqueeze)
+_AXIS_VIEWS = (aten.permute, aten.squeeze, aten.unsqueeze)
 _ALONG_AN_AXIS = (aten.softmax, aten.log_softmax, aten.logsumexp, aten.amax, *REDUCTIONS)
 _MAX_STEPS = 8  # the most ops allowed between a softmax and the matmul with the values
 
 
-class _Unturnable(Exception):
+class _CannotReorient(Exception):
     pass
 
 
 def reorient(graph: Graph, frozen: Container[Node]) -> bool:
     """Reorients attentions and norms, and returns whether it found any. A failed attempt leaves only dead nodes."""
     position = {node: index for index, node in enumerate(graph.nodes)}
-    turned: dict[Node, Node] = {}
+    rebuilt: dict[Node, Node] = {}
     for node in position:
         if is_op(node, aten.scaled_dot_product_attention) and rank(node) > 4:
             found = _folded_sdpa(node)
         else:
             found = _attention(softmax, position, frozen) if (softmax := as_softmax(node)) else None
-        turned.update([found] if found else [])
+        rebuilt.update([found] if found else [])
     for moment, x, root in find_scalings(position):
-        if root not in turned and (norm := _norm(moment, x, root, position, frozen)):
-            turned[root] = norm
-    for old, new in turned.items():
+        if root not in rebuilt and (norm := _norm(moment, x, root, position, frozen)):
+            rebuilt[root] = norm
+    for old, new in rebuilt.items():
         if old not in frozen:
             old.replace_all_uses_with(new)
     remove_dead(graph)
-    return bool(turned)
+    return bool(rebuilt)
 
 
 def _norm(moment: Node, x: Node, root: Node, position: Mapping[Node, int], frozen: Container[Node]) -> Node | None:
@@ -64,39 +64,39 @@ def _norm(moment: Node, x: Node, root: Node, position: Mapping[Node, int], froze
         return None
     order = [*(other for other in range(count) if other not in axes), *axes]
     region = between(x, root, position)
-    if not _is_private(region, root, frozen) or rank(x) != count or any(is_op(node, *_TURNS) for node in region):
+    if not _is_private(region, root, frozen) or rank(x) != count or any(is_op(node, *_AXIS_VIEWS) for node in region):
         return None
     try:
         row = Builder(min(region), origin=root).permute(x, order)
-        turned = _Turner(region, {x: row}).turned(root, tuple((each,) for each in order))
-    except _Unturnable:
+        rebuilt = _Reorienter(region, {x: row}).rebuilt(root, tuple((each,) for each in order))
+    except _CannotReorient:
         return None
     new = Builder(root)
-    return new.with_strides_of(new.permute(turned, inverse(order)), root)
+    return new.with_strides_of(new.permute(rebuilt, inverse(order)), root)
 
 
 def _attention(softmax: Softmax, position: Mapping[Node, int], frozen: Container[Node]) -> tuple[Node, Node] | None:
     product, probabilities = product_before(softmax.x, position), softmax.root
     for _ in range(_MAX_STEPS):
-        mixed = only_user(probabilities)
-        if not (is_pointwise(mixed) or is_op(mixed, *_TURNS, aten.contiguous)):
+        pv = only_user(probabilities)
+        if not (is_pointwise(pv) or is_op(pv, *_AXIS_VIEWS, aten.contiguous)):
             break
-        probabilities = mixed
-    if product is None or not is_op(mixed, aten.matmul) or min(map(rank, mixed.all_input_nodes)) < 2:
+        probabilities = pv
+    if product is None or not is_op(pv, aten.matmul) or min(map(rank, pv.all_input_nodes)) < 2:
         return None
-    region, count = {product, *between(product, mixed, position)}, rank(mixed)
-    on_the_right = mixed.args[1] is probabilities
-    if not (on_the_right or count > 4 or any(is_op(node, *_TURNS) for node in region)):
+    region, count = {product, *between(product, pv, position)}, rank(pv)
+    on_the_right = pv.args[1] is probabilities
+    if not (on_the_right or count > 4 or any(is_op(node, *_AXIS_VIEWS) for node in region)):
         return None
-    if not _is_private(region, mixed, frozen) or region.issuperset(mixed.all_input_nodes):
+    if not _is_private(region, pv, frozen) or region.issuperset(pv.all_input_nodes):
         return None
     last = [count - 1, count - 2] if on_the_right else [count - 2, count - 1]
-    frame = (*_leading(mixed, mixed.args[not on_the_right]), *((axis,) for axis in last))  # type: ignore[arg-type]
+    frame = (*_leading(pv, pv.args[not on_the_right]), *((axis,) for axis in last))  # type: ignore[arg-type]
     try:
-        turned = _Turner(region).turned(mixed, frame)
-    except _Unturnable:
+        rebuilt = _Reorienter(region).rebuilt(pv, frame)
+    except _CannotReorient:
         return None
-    return mixed, _turned_back(turned, mixed, frame)
+    return pv, _restore_axes(rebuilt, pv, frame)
 
 
 def _folded_sdpa(node: Node) -> tuple[Node, Node] | None:
@@ -106,7 +106,7 @@ def _folded_sdpa(node: Node) -> tuple[Node, Node] | None:
     frame = (*_leading(node, named["key"]), (count - 2,), (count - 1,))
     views = {side: _view(new, side, node, frame) for side in node.all_input_nodes if is_tensor(side)}
     sizes = [*value(views[named["query"]]).shape[:-1], value(node).shape[-1]]
-    return node, _turned_back(new.again(node, views, traced=new.empty_like(node, sizes)), node, frame)
+    return node, _restore_axes(new.again(node, views, traced=new.empty_like(node, sizes)), node, frame)
 
 
 def _leading(result: Node, values: Node) -> Frame:
@@ -118,27 +118,27 @@ def _leading(result: Node, values: Node) -> Frame:
     return axes[: -1 - is_grouped], axes[-1 - is_grouped :]
 
 
-def _turned_back(turned: Node, old: Node, frame: Frame) -> Node:
+def _restore_axes(rebuilt: Node, old: Node, frame: Frame) -> Node:
     new = Builder(old)
     for place, axes in reversed(list(enumerate(frame))):
         if len(axes) > 1:
-            turned = new.call(aten.unflatten.int, turned, place, [new.size_of(old, axis) for axis in axes])
-    return new.with_strides_of(new.permute(turned, inverse([axis for axes in frame for axis in axes])), old)
+            rebuilt = new.call(aten.unflatten.int, rebuilt, place, [new.size_of(old, axis) for axis in axes])
+    return new.with_strides_of(new.permute(rebuilt, inverse([axis for axes in frame for axis in axes])), old)
 
 
 def _is_private(region: set[Node], root: Node, frozen: Container[Node]) -> bool:
     return all(node not in frozen and (node is root or region.issuperset(node.users)) for node in region)
 
 
-class _Turner:
+class _Reorienter:
     """Rebuilds each node of a region, next to the original, with its axes laid out as a given `Frame`."""
 
     def __init__(self, region: set[Node], ready: Mapping[Node, Node] | None = None) -> None:
         self.region, self.ready = region, ready or {}
-        self.turned = functools.cache(self._turned)
+        self.rebuilt = functools.cache(self._rebuild)
 
-    def _turned(self, node: Node, frame: Frame) -> Node:
-        new, held = Builder(node), [axis for axes in frame for axis in axes]
+    def _rebuild(self, node: Node, frame: Frame) -> Node:
+        new, old_axes = Builder(node), [axis for axes in frame for axis in axes]
         if is_op(node, aten.permute):
             order = arguments(node)["dims"]
             return self._input(node, first_input(node), tuple(tuple(order[axis] for axis in axes) for axes in frame))
@@ -154,10 +154,10 @@ class _Turner:
                 frame = (*frame[:place], (gone,), *frame[place + 1 :])
             return self._input(node, first_input(node), frame)
         if is_getitem(node) and (peak := first_input(node)).target is aten.max.dim and _is_along_last(peak, frame):
-            turned = Builder(peak).call(aten.max.dim, self._input(peak, first_input(peak), frame), -1, True)
-            return new.call(operator.getitem, turned, node.args[1])
-        if len(held) != rank(node) or any(rank(s) != rank(node) for s in node.all_input_nodes if s in self.region):
-            raise _Unturnable
+            rebuilt = Builder(peak).call(aten.max.dim, self._input(peak, first_input(peak), frame), -1, True)
+            return new.call(operator.getitem, rebuilt, node.args[1])
+        if len(old_axes) != rank(node) or any(rank(s) != rank(node) for s in node.all_input_nodes if s in self.region):
+            raise _CannotReorient
         if is_op(node, aten.clone, aten.contiguous):
             return self._input(node, first_input(node), frame)
         if is_op(node, aten.matmul):
@@ -167,17 +167,17 @@ class _Turner:
             return new.again(node, tensors)
         if is_op(node, *_ALONG_AN_AXIS) and _is_along_last(node, frame):
             return new.again(node, tensors, dim=-1 if isinstance(arguments(node)["dim"], int) else [-1])
-        raise _Unturnable
+        raise _CannotReorient
 
     def _input(self, reader: Node, node: Node, frame: Frame) -> Node:
         if node in self.region:
-            return self.turned(node, frame)
+            return self.rebuilt(node, frame)
         return self.ready.get(node) or _view(Builder(reader), node, reader, frame)
 
     def _product(self, node: Node, frame: Frame) -> Node:
         count, (*leading, rows, columns) = rank(node), frame
         if sorted([rows, columns]) != [(count - 2,), (count - 1,)]:
-            raise _Unturnable
+            raise _CannotReorient
         sides = list(arguments(node).values())[:: 1 if rows < columns else -1]
         left, right = (self._input(node, side, frame) for side in sides)
         sizes = [*(_size(node, axes) for axes in leading), value(left).shape[-2], value(right).shape[-1]]
@@ -196,8 +196,8 @@ def _size(node: Node, axes: tuple[int, ...]) -> int:
 
 def _view(new: Builder, node: Node, reader: Node, frame: Frame) -> Node:
     """Returns `node`, which broadcasts against `reader`, with its axes laid out as the reader's new `frame`."""
-    held = [axis for axes in frame for axis in axes]
-    node = new.permute(new.padded(node, rank(reader)), held)
+    old_axes = [axis for axes in frame for axis in axes]
+    node = new.permute(new.padded(node, rank(reader)), old_axes)
     for place, axes in enumerate(frame):
         sizes, full = shape(node)[place : place + len(axes)], tuple(shape(reader)[axis] for axis in axes)
         if len(axes) > 1 and sizes != full and set(sizes) != {1}:

@@ -31,12 +31,12 @@ def cut_into_buckets(
         if ddp.is_reduced(given) and (users := [user for user in node.users if user in position]):
             completed[min(users, key=position.__getitem__)] += given.nbytes
     allowed, starts = set(_allowed_starts(gm.graph, position)), set()
-    held, remaining = 0, completed.total()
+    bucket_bytes, remaining = 0, completed.total()
     for node in reversed(calls):
-        held, remaining = held + completed[node], remaining - completed[node]
-        if remaining and node in allowed and held >= (later_bytes if starts else first_bytes):
+        bucket_bytes, remaining = bucket_bytes + completed[node], remaining - completed[node]
+        if remaining and node in allowed and bucket_bytes >= (later_bytes if starts else first_bytes):
             starts.add(node)
-            held = 0
+            bucket_bytes = 0
     if not starts:
         return gm, 1
     pieces, number = {}, 0

@@ -11,11 +11,11 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fxfuse.passes.axes import reorient
-from fxfuse.passes.dropout import open_dropouts
+from fxfuse.passes.dropout import decompose_dropouts
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
 from fxfuse.passes.modes import detach_into_no_grad
-from fxfuse.passes.moves import clear_the_way
-from fxfuse.passes.native import open_native_ops, zero_padding
+from fxfuse.passes.moves import bypass_views
+from fxfuse.passes.native import decompose_native_ops, zero_padding
 from fxfuse.passes.spellings import RESPELLINGS
 from fxfuse.patterns.effects import Storages, is_pure, written_by
 from fxfuse.patterns.formulas import POINTWISE
@@ -46,18 +46,18 @@ def canonicalise(graph: Graph, model: torch.nn.Module | None = None, grad_mode: 
         for node in under_autocast(graph, device_type):
             node.meta["under_autocast"] = True
     zero_padding(graph, model)
-    open_native_ops(graph)
+    decompose_native_ops(graph)
     detach_sizes(graph)
     remove_no_ops(graph)
     if grad_mode is not None:
         detach_into_no_grad(graph, enabled=grad_mode)
     respell_assignments(graph)
     make_functional(graph)
-    open_dropouts(graph)
+    decompose_dropouts(graph)
     respell(graph)
     if reorient(graph, _frozen(graph)):
         respell(graph)
-    clear_the_way(graph, _frozen(graph))
+    bypass_views(graph, _frozen(graph))
     remove_dead(graph)
     expose_mask_casts(graph)
     frozen = _frozen(graph)
@@ -100,14 +100,14 @@ def remove_no_ops(graph: Graph) -> None:
 
 def make_functional(graph: Graph) -> None:
     """Rewrites `x += y` as `x + y` if x is an intermediate, and no earlier alias of it is read afterwards."""
-    if not any(map(_functional_twin, graph.nodes)):
+    if not any(map(_out_of_place_op, graph.nodes)):
         return
     storages = Storages(graph)
     position = {node: index for index, node in enumerate(graph.nodes)}
     read_until: dict[Hashable, int] = defaultdict(int)
     for node in position:
         storage, last_use = storages.of(node), max((position[user] for user in node.users), default=0)
-        twin = _functional_twin(node)
+        twin = _out_of_place_op(node)
         if twin is not None and not storages.is_from_outside(node) and read_until[storage] <= position[node]:
             result = Builder(node).call(twin, *node.args, **node.kwargs)
             if dtype(result) == dtype(node):
@@ -236,7 +236,7 @@ def _is_no_op(node: Node) -> bool:
     return same_elements and same_place
 
 
-def _functional_twin(node: Node) -> Any:
+def _out_of_place_op(node: Node) -> Any:
     if not written_by(node) or node.meta.get("stays_in_place"):
         return None
     if node.target is aten.pow_.Scalar:  # `pow.Scalar` raises a number to a tensor

@@ -38,7 +38,7 @@ def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
     steps = {
         "bias": isinstance(match, Linear) and match.bias is not None,
         "activation": any(is_activation(node) for node in joined),
-        "residual add": any(_adds_stream(node, part) for node in joined),
+        "residual add": any(_is_residual_add(node, part) for node in joined),
     }
     if isinstance(match, Norm):
         name = "LayerNorm" if match.centred else "RMSNorm"
@@ -49,7 +49,7 @@ def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
     return " + ".join([name, *(step for step, present in steps.items() if present)]) + inside
 
 
-def _adds_stream(node: Node, part: Part) -> bool:
+def _is_residual_add(node: Node, part: Part) -> bool:
     sides = operands_of(node)
     whole = len(sides) == 2 and all(shape(side) == shape(part.root) for side in sides)
     return is_op(node, aten.add) and whole and not part.nodes.issuperset(sides)

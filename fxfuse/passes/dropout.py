@@ -14,7 +14,7 @@ from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, memory_or
 _SEEDS = (0x0080_0000, 0x7F80_0000)
 
 
-def open_dropouts(graph: Graph) -> None:
+def decompose_dropouts(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.dropout.default):
         x, rate, new = first_input(node), arguments(node)["p"], Builder(node)
         if isinstance(rate, float) and 0 < rate < 1 and arguments(node)["train"] and dtype(x).is_floating_point:

@@ -82,7 +82,7 @@ def group(graph: Graph, position: Mapping[Node, int], found: Recognised) -> list
         for units in cycles:
             latest = max((u for u in units if isinstance(u, Group)), key=lambda u: position[u.parts[0].root])
             if alone.issuperset(latest.matches):
-                _give_up(found, latest.matches[0])
+                _decline(found, latest.matches[0])
             alone.update(latest.matches)
 
     def members(each: Group | Node) -> list[Node]:
@@ -96,7 +96,7 @@ def group(graph: Graph, position: Mapping[Node, int], found: Recognised) -> list
     return sorted(groups, key=lambda each: position[each.parts[0].root])
 
 
-def _give_up(found: Recognised, match: Match) -> None:
+def _decline(found: Recognised, match: Match) -> None:
     reason = "a write, a mode switch or another use comes between its steps"
     found.misses.append(Miss(match.root, found.rules.pop(match), reason, "declined"))
     found.reserved |= match.nodes
@@ -113,7 +113,7 @@ class _Grouper:
                 continue
             nodes = set(match.nodes).difference(self.owner.keys() & match.nodes)
             if isinstance(match, CacheWrite) or not self.is_legal(nodes):
-                _give_up(self.found, match)
+                _decline(self.found, match)
                 continue
             self.join(part := Part([match, *getattr(match, "norms", ())], set()), nodes)
             if isinstance(match, Attention) and match not in self.alone:
@@ -130,7 +130,7 @@ class _Grouper:
         return [each for each in groups if each.parts[0] not in prologues]
 
     def add_heads(self, part: Part, attention: Attention) -> None:
-        around = self.found.around[attention]
+        inputs = self.found.attention_inputs[attention]
 
         def is_private(heads: Heads) -> bool:
             return len(heads.root.users) == 1 and self.owner.keys().isdisjoint(heads.nodes)
@@ -144,13 +144,13 @@ class _Grouper:
             self.join(part, nodes)
             return True
 
-        if around.write in self.found.rules and around.write is not None:
-            key, value = (heads if is_private(heads) else Heads(heads.root) for heads in (around.key, around.value))
-            if takes([around.write], key, value):
-                part.write = around.write, key, value
-        is_own = around.query.root not in (attention.k.source, attention.v.source) and not attention.q.unfolded
-        if around.query.nodes and is_own and is_private(around.query) and takes([], around.query):
-            part.query = around.query
+        if inputs.write in self.found.rules and inputs.write is not None:
+            key, value = (heads if is_private(heads) else Heads(heads.root) for heads in (inputs.key, inputs.value))
+            if takes([inputs.write], key, value):
+                part.write = inputs.write, key, value
+        is_own = inputs.query.root not in (attention.k.source, attention.v.source) and not attention.q.unfolded
+        if inputs.query.nodes and is_own and is_private(inputs.query) and takes([], inputs.query):
+            part.query = inputs.query
 
     def with_prologue(self, group: Group) -> Group:
         """Returns `group` with the preceding norm as its prologue, if only the group's linears read that norm."""
@@ -195,7 +195,7 @@ class _Grouper:
         producers = {self.owner[source] for source in node.all_input_nodes if source in self.owner}
         parts = [part for part in producers if shape(part.root) == shape(node) and self.may_grow(part)]
         parts = [part for part in parts if isinstance(part.matches[0], Norm | Linear)]
-        if not _reads_evenly(node, shape(node)):
+        if not _broadcasts_without_copy(node, shape(node)):
             return
         parts.sort(key=lambda part: self.position[part.root])
         if len(parts) > 1 and _may_share_tiles(*parts[-2:]):
@@ -228,7 +228,7 @@ class _Grouper:
                 cheap = len(operands_of(node)) == 1
             else:
                 keeps_shape = shape(node) != full or any(shape(source) == full for source in operands_of(node))
-                cheap = keeps_shape and _reads_evenly(node, full)
+                cheap = keeps_shape and _broadcasts_without_copy(node, full)
             is_residual = isinstance(match, Norm) and node is match.x and is_op(node, aten.add)
             if cheap and (is_residual or readers.issuperset(node.users)) and self.is_legal(part.nodes | {node}):
                 self.join(part, [node])
@@ -241,7 +241,7 @@ class _Grouper:
         for part in parts:
             match = part.matches[0]
             joins = isinstance(match, Linear) and self.alone.isdisjoint(part.matches)
-            others = reading[match.x, _arithmetic(match.root)] if isinstance(match, Linear) and joins else []
+            others = reading[match.x, _dtype_and_precision(match.root)] if isinstance(match, Linear) and joins else []
             for siblings in others[-MAX_BRANCHES:]:
                 if len(siblings) < MAX_BRANCHES and self.are_independent([*siblings, part]):
                     siblings.append(part)
@@ -260,7 +260,7 @@ class _Grouper:
         return not crosses and self.is_legal(nodes)
 
 
-def _arithmetic(linear: Node) -> tuple[object, ...]:
+def _dtype_and_precision(linear: Node) -> tuple[object, ...]:
     return dtype(linear), linear.meta.get("precision")
 
 
@@ -269,12 +269,12 @@ def _may_share_tiles(first: Part, second: Part) -> bool:
     if len(matches) > MAX_PRODUCTS or not all(isinstance(match, Linear) for match in matches):
         return False
     nodes = first.nodes | second.nodes
-    return _arithmetic(first.root) == _arithmetic(second.root) and all(
+    return _dtype_and_precision(first.root) == _dtype_and_precision(second.root) and all(
         nodes.isdisjoint(m.root.all_input_nodes) for m in matches
     )
 
 
-def _reads_evenly(node: Node, full: tuple[object, ...]) -> bool:
+def _broadcasts_without_copy(node: Node, full: tuple[object, ...]) -> bool:
     """Returns whether each operand varies along all leading axes or none. Any other would need a full-size copy."""
     for source in filter(is_tensor, operands_of(node)):
         rows = ((1,) * len(full) + shape(source))[-len(full) : -1]

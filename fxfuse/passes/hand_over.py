@@ -30,7 +30,7 @@ def hand_over(
     new = Builder(last.next, origin=lowered.results[-1])
     order = lowered.order
 
-    def own(node: Node, old: Node) -> Node:
+    def cloned_if_written(node: Node, old: Node) -> Node:
         """Clones a tensor that is written in place, since the fused op may save it for backward when torch did not."""
         return (
             new.call(aten.clone.default, node) if trains and old.meta.get("is_written") and not lowered.writes else node
@@ -38,7 +38,7 @@ def hand_over(
 
     tensors = []
     for argument in lowered.arguments:
-        node = own(current.get(argument.node, argument.node), argument.node)
+        node = cloned_if_written(current.get(argument.node, argument.node), argument.node)
         if trains and argument.is_operand and _views_an_input(node):
             node = _snapshot(node, new)
         if not is_tensor(node):
@@ -55,11 +55,11 @@ def hand_over(
 
     replacements = {}
     for old, node in zip(lowered.results, outputs, strict=True):
-        node = own(node, old)
+        node = cloned_if_written(node, old)
         if lowered.folds_result:
             node = new.call(aten.flatten.using_ints, node, 0, 1)
         node = node if order is None else new.permute(node, inverse(order))
-        replacements[old] = new.with_strides_of(node, old) if _layout_shows(old) else node
+        replacements[old] = new.with_strides_of(node, old) if _is_layout_observable(old) else node
     for old, node in replacements.items():
         old.replace_all_uses_with(node, delete_user_cb=lambda user: user not in members)
     for write in lowered.writes:
@@ -101,11 +101,11 @@ def call_op(op: Op, tensors: Sequence[Node], new: Builder, extras: Sequence[Node
     return [new.call(operator.getitem, call, index) for index in range(len(traced))]
 
 
-def _layout_shows(node: Node) -> bool:
+def _is_layout_observable(node: Node) -> bool:
     """Returns whether a user could observe a change in the tensor's strides, or that a copy has become a view."""
     for user in node.users:
         if is_op(user, aten.permute, aten.reshape, aten.flatten):
-            shows = _layout_shows(user)
+            shows = _is_layout_observable(user)
         elif is_op(user, aten.contiguous, aten.clone):
             shows = is_op(user, aten.clone) and arguments(user)["memory_format"] != torch.contiguous_format
         else:

@@ -51,11 +51,11 @@ class History:
     remarks: list[tuple[str, Remark]] = field(default_factory=list)  # (node name, remark about that node)
     inputs: dict[str, str] = field(default_factory=dict)  # the model's own name for each placeholder
 
-    def after(self, name: str) -> None:
+    def record_graph(self, name: str) -> None:
         if self.wanted:
             self.graphs[name] = copy.deepcopy(self.gm.graph)
 
-    def rewrote(self, use: OpCall, group: Group, current: Mapping[Node, Node]) -> None:
+    def record_rewrite(self, use: OpCall, group: Group, current: Mapping[Node, Node]) -> None:
         if self.wanted:
             host, members = group.parts[0].matches[0], group.nodes
             call = self.gm.graph.find_nodes(op="call_function", target=use.op.overload, sort=False)[-1]
@@ -63,6 +63,6 @@ class History:
             names, remark = frozenset(node.name for node in members), use.remarks[group.matches.index(host)]
             self.rewrites.append(Rewrite(use, call.name, host.root.name, names, results, remark))
 
-    def said(self, nodes: Iterable[Node], remarks: Iterable[Remark]) -> None:
+    def record_remarks(self, nodes: Iterable[Node], remarks: Iterable[Remark]) -> None:
         if self.wanted:
             self.remarks.extend(zip((node.name for node in nodes), remarks, strict=True))

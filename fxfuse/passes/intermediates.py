@@ -48,7 +48,7 @@ def _watch(tensor: Tensor) -> None:
     @torch.utils.hooks.unserializable_hook
     def check(_: Tensor | None) -> None:
         later = [hook for key, hook in (handle.hooks_dict_ref() or {}).items() if key > handle.id]
-        if getattr(reference(), "retains_grad", False) or any(map(_is_the_users, later)):
+        if getattr(reference(), "retains_grad", False) or any(map(_is_user_hook, later)):
             warnings.warn(
                 "a hook or retain_grad was put on a returned tensor that the compiled graph also uses itself, and it "
                 "misses the gradient from those uses; register the hook in forward, or call fxfuse.restore first",
@@ -59,7 +59,7 @@ def _watch(tensor: Tensor) -> None:
         handle = tensor.register_hook(check)
 
 
-def _is_the_users(hook: Callable[..., Any]) -> bool:
+def _is_user_hook(hook: Callable[..., Any]) -> bool:
     """Returns whether the user added the hook. FSDP hooks every output, but only to learn when backward starts."""
     function = hook.func if isinstance(hook, functools.partial) else hook
     return not str(getattr(function, "__module__", "")).startswith(("torch.distributed.", "fxfuse."))

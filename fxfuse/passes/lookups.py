@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from torch.fx import Graph, Node
 
 from fxfuse.passes.edit import Builder
-from fxfuse.passes.recognise import Around
+from fxfuse.passes.recognise import AttentionInputs
 from fxfuse.patterns.effects import is_barrier, is_pure
 from fxfuse.patterns.nodes import RESHAPES, aten, dtype, first_input, is_getitem, is_op, is_tensor, shape, value
 from fxfuse.private import FOREACH_MUL, storage_of
@@ -28,12 +28,12 @@ def embedding_sums(graph: Graph) -> set[Node]:
     return sums
 
 
-def own_tables(attentions: Iterable[Around]) -> set[Node]:
+def per_layer_tables(attentions: Iterable[AttentionInputs]) -> set[Node]:
     """Returns the rotary tables that are computed for a single attention, as in each of GPT-J's layers."""
     readers: Counter[Node] = Counter()
-    for around in attentions:
-        steps = around.query.nodes | around.key.nodes
-        rotated = {_before_views(heads.source or heads.root) for heads in (around.query, around.key)}
+    for inputs in attentions:
+        steps = inputs.query.nodes | inputs.key.nodes
+        rotated = {_before_views(heads.source or heads.root) for heads in (inputs.query, inputs.key)}
         readers.update({_before_views(source) for step in steps for source in step.all_input_nodes} - steps - rotated)
     return {node for node, count in readers.items() if count == 1 and _is_computed(node)}
 

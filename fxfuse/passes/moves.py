@@ -32,7 +32,7 @@ _COPIES = (aten.clone, aten.contiguous)
 _MAX_MOVES = 8
 
 
-def clear_the_way(graph: Graph, frozen: Container[Node]) -> None:
+def bypass_views(graph: Graph, frozen: Container[Node]) -> None:
     position = {node: index for index, node in enumerate(graph.nodes)}
     scalings = list(find_scalings(position))
     in_norms = {node for _, x, root in scalings for node in between(x, root, position)}
@@ -45,7 +45,7 @@ def clear_the_way(graph: Graph, frozen: Container[Node]) -> None:
             if not results.isdisjoint(node.all_input_nodes):
                 results.add(node)
             elif not (node in rows and is_op(node, aten.add)):  # a residual add is fused into the norm after it
-                results.update(_before_the_moves(node, results, in_norms, frozen))
+                results.update(_hoist_before_moves(node, results, in_norms, frozen))
     inputs: dict[Node, list[Node]] = defaultdict(list)
     for linear in filter(_is_linear, graph.nodes):
         _share_input(linear, inputs, frozen)
@@ -86,7 +86,7 @@ def _share_input(linear: Node, inputs: dict[Node, list[Node]], frozen: Container
     linear.update_arg(0, twin or x)
 
 
-def _before_the_moves(node: Node, results: set[Node], in_norms: set[Node], frozen: Container[Node]) -> list[Node]:
+def _hoist_before_moves(node: Node, results: set[Node], in_norms: set[Node], frozen: Container[Node]) -> list[Node]:
     """Rewrites `f(move(y), z)` as `move(f(y, z'))`, or moves the views ahead of y's linear. Returns the new nodes."""
     for side in operands_of(node):
         moves = _moves_before(side, frozen)
@@ -98,7 +98,7 @@ def _before_the_moves(node: Node, results: set[Node], in_norms: set[Node], froze
             continue
         if hoisted := _hoisted(node, moves, frozen):
             return [hoisted]
-        if sunk := _moved_rows_first(moves, frozen):
+        if sunk := _move_input_instead(moves, frozen):
             return [sunk, node]
     return []
 
@@ -106,18 +106,18 @@ def _before_the_moves(node: Node, results: set[Node], in_norms: set[Node], froze
 def _hoisted(node: Node, moves: list[Node], frozen: Container[Node]) -> Node | None:
     new, source, unmoved = Builder(node), first_input(moves[0]), {}
     for side in (side for side in node.all_input_nodes if shape(side)):
-        if (before := source if side is moves[-1] else _unmoved(side, moves, new, frozen)) is None:
+        if (before := source if side is moves[-1] else _undo_moves(side, moves, new, frozen)) is None:
             return None
         unmoved[side] = before
     hoisted = result = new.again(node, unmoved)
     for move in moves:
-        result = _replayed(move, result, new)
+        result = _reapply_move(move, result, new)
     node.replace_all_uses_with(new.with_strides_of(result, node))
     node.graph.erase_node(node)
     return hoisted
 
 
-def _unmoved(node: Node, moves: list[Node], new: Builder, frozen: Container[Node]) -> Node | None:
+def _undo_moves(node: Node, moves: list[Node], new: Builder, frozen: Container[Node]) -> Node | None:
     """Returns `node` with the inverse of `moves` applied, or None if a kernel could not read that without a copy."""
     theirs = _moves_before(node, frozen)
     if len(theirs) >= len(moves) and all(map(_is_alike, moves, theirs[-len(moves) :])):
@@ -147,7 +147,7 @@ def _is_alike(move: Node, other: Node) -> bool:
     return (shape(move), shape(first_input(move))) == (shape(other), shape(first_input(other)))
 
 
-def _moved_rows_first(moves: list[Node], frozen: Container[Node]) -> Node | None:
+def _move_input_instead(moves: list[Node], frozen: Container[Node]) -> Node | None:
     """Applies `moves` to a linear's input instead of its output.
 
     This needs a copy, so it is done only if the input is a fresh copy anyway: Inductor merges the two into one.
@@ -166,7 +166,7 @@ def _moved_rows_first(moves: list[Node], frozen: Container[Node]) -> Node | None
         keeps_last = arguments(move)["dims"][-1] == rank(move) - 1 if is_op(move, aten.permute) else True
         if not keeps_last or shape(move)[-1:] != shape(linear)[-1:]:
             return None
-        x = _replayed(move, x, new, width=value(x).shape[-1])
+        x = _reapply_move(move, x, new, width=value(x).shape[-1])
     x = new.call(aten.clone.default, x, memory_format=torch.contiguous_format)
     at_linear = Builder(moves[-1], origin=linear)
     moved = at_linear.again(linear, {first_input(linear): x}, traced=new.empty_like(moves[-1]))
@@ -174,7 +174,7 @@ def _moved_rows_first(moves: list[Node], frozen: Container[Node]) -> Node | None
     return moved
 
 
-def _replayed(move: Node, x: Node, new: Builder, width: int | None = None) -> Node:
+def _reapply_move(move: Node, x: Node, new: Builder, width: int | None = None) -> Node:
     if is_op(move, aten.permute):
         return new.permute(x, arguments(move)["dims"])
     if is_op(move, *_COPIES):

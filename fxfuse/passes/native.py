@@ -16,7 +16,7 @@ from fxfuse.private import ENCODER_LAYER, NATIVE_ATTENTION
 _PADDING = 1  # the `mask_type` of a [batch, keys] mask
 
 
-def open_native_ops(graph: Graph) -> None:
+def decompose_native_ops(graph: Graph) -> None:
     for node in list(graph.nodes):
         if is_op(node, ENCODER_LAYER):
             node.replace_all_uses_with(_encoder_layer(node))

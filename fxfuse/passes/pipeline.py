@@ -20,7 +20,7 @@ from fxfuse.passes.group import group
 from fxfuse.passes.hand_over import call_op, hand_over
 from fxfuse.passes.history import History, OpCall
 from fxfuse.passes.leftovers import left_to_torch
-from fxfuse.passes.lookups import batch_tables, embedding_sums, own_tables
+from fxfuse.passes.lookups import batch_tables, embedding_sums, per_layer_tables
 from fxfuse.passes.lower import lower
 from fxfuse.passes.precision import Precision
 from fxfuse.passes.recognise import recognise
@@ -80,48 +80,50 @@ def fuse(
     history = History(gm, paths, wanted=keeps_history)
     outcome = Outcome(history=history if history.wanted else None, trains=trains)
 
-    history.after("capture")
+    history.record_graph("capture")
     canonicalise(graph, weights.model, grad_mode)
-    history.after("canonicalise")
+    history.record_graph("canonicalise")
     position = {node: index for index, node in enumerate(graph.nodes)}
     found = recognise(graph, position, options.disable)
     if options.compiler == "inductor":
         found.reserved |= embedding_sums(graph)
-    tables = own_tables(found.around.values()) if options.compiler == "inductor" else set()
+    tables = per_layer_tables(found.attention_inputs.values()) if options.compiler == "inductor" else set()
     precision = Precision(graph, inputs, options, weights, trains=trains)
     precision.choose(found, paths)
     groups = group(graph, position, found)
     found.misses += left_to_torch(graph, groups, found, paths)
-    history.after("group")
+    history.record_graph("group")
 
     current: dict[Node, Node] = {}
     summary_of = functools.cache(lambda mask: summarise(mask, current))
     for each in groups:
         root = each.parts[0].root
         policy = Policy(_kernels(options, value(root).device), options.strict, grad_mode is not None, options.tune)
-        around = found.around.get(each.parts[0].matches[0])
-        mask = around.mask if around else None
+        attention = found.attention_inputs.get(each.parts[0].matches[0])
+        mask = attention.mask if attention else None
         try:
-            said = tuple(
+            remarks = tuple(
                 remark("fused", found.rules[match], match.root, describe(each, part, match, mask), paths)
                 for part in each.all_parts
                 for match in part.matches
             )
             # PyTorch's own ops cannot skip keys, so they keep the mask as it is.
             lowered = lower(each, position, summary_of(mask) if mask and policy.kernels != "torch" else None)
-            calls, linears = _Calls(policy, said), [match for match in each.matches if isinstance(match, Linear)]
+            calls, linears = _Calls(policy, remarks), [match for match in each.matches if isinstance(match, Linear)]
             call = functools.partial(precision.call, calls, linears) if "precision" in root.meta else calls
             hand_over(lowered, call, each.nodes, current, trains=trains)
             outcome.uses += calls.uses
-            history.rewrote(outcome.uses[-1], each, current)
+            history.record_rewrite(outcome.uses[-1], each, current)
         except Exception as error:
             if options.strict:
                 raise
-            said = tuple(remark("failed", found.rules[m], m.root, summary(error), paths) for m in each.matches)
-        outcome.remarks.extend(said)
+            remarks = tuple(remark("failed", found.rules[m], m.root, summary(error), paths) for m in each.matches)
+        outcome.remarks.extend(remarks)
     outcome.remarks.extend(remark(miss.kind, miss.rule, miss.node, miss.reason, paths) for miss in found.misses)
-    history.said([*(m.root for each in groups for m in each.matches), *(m.node for m in found.misses)], outcome.remarks)
-    history.after("hand-over")
+    history.record_remarks(
+        [*(m.root for each in groups for m in each.matches), *(m.node for m in found.misses)], outcome.remarks
+    )
+    history.record_graph("hand-over")
     if options.kernels == "auto":
         reasons = map(_why_too_old, dict.fromkeys(value(each.parts[0].root).device for each in groups))
         outcome.remarks += [Remark("declined", "device", "", "", reason) for reason in reasons if reason]
@@ -131,7 +133,7 @@ def fuse(
         batch_counters(graph)
         batch_tables(graph, tables)
     outcome.extra_inputs = precision.finish()
-    history.after("clean-up")
+    history.record_graph("clean-up")
     graph.lint()
     gm.recompile()
     return outcome

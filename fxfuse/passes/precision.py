@@ -72,12 +72,12 @@ class Precision:
         if self.options.precision is None or (self.recipe and not (self.trains or self.recipe.in_eval)):
             return
         stored, storages = {linear: each for linear in linears if (each := _stored(linear))}, Storages(self.graph)
-        ends = self._ends([each.parameter for each in stored.values()])
+        ends = self._first_and_last([each.parameter for each in stored.values()])
         for linear in linears:
             if linear not in stored or storages.is_written(stored[linear].parameter):
                 reason: str | None = "its weight is computed or written in the call"
             else:
-                reason = self._why_not(linear, stored[linear], ends, module_of(linear.root, paths))
+                reason = self._why_ineligible(linear, stored[linear], ends, module_of(linear.root, paths))
             if reason:
                 found.misses.append(Miss(linear.root, "precision", f"it keeps its precision: {reason}", "declined"))
             else:
@@ -130,7 +130,7 @@ class Precision:
             self.weights.unfreed |= {self.weights.name_of(self.given[node]): axis for node, axis in unread}
         return self.extra_inputs
 
-    def _ends(self, parameters: Sequence[Node]) -> dict[Node, str]:
+    def _first_and_last(self, parameters: Sequence[Node]) -> dict[Node, str]:
         """Labels the weights of the model's first and last linear. After graph breaks, a graph may have neither."""
         if not parameters:
             return {}
@@ -141,7 +141,7 @@ class Precision:
         has_last = any(given is matrix for matrix in matrices[-1:] for given in self.given.values())
         return {parameters[-1]: "last"} | ends if ends or has_last else ends
 
-    def _why_not(self, linear: Linear, stored: _Stored, ends: Mapping[Node, str], module: str) -> str | None:
+    def _why_ineligible(self, linear: Linear, stored: _Stored, ends: Mapping[Node, str], module: str) -> str | None:
         given, sizes = self.given[stored.parameter], shape(linear.weight)
         if isinstance(given, Quantised):
             return None if given.axis == stored.axis else "its weight was quantised along the other axis"
@@ -184,19 +184,19 @@ class Precision:
     def _inputs_for(self, parameter: Node, axis: int) -> tuple[Node, Node]:
         if (parameter, axis) not in self._codes:
             given, sizes = self.given[parameter], shape(parameter)[:: -1 if axis else 1]
-            held = given.codes.dtype if isinstance(given, Quantised) else FORMATS[str(self.options.precision)]
-            self.extra_inputs.weights.append((self.places[parameter], held, axis))
+            storage_dtype = given.codes.dtype if isinstance(given, Quantised) else FORMATS[str(self.options.precision)]
+            self.extra_inputs.weights.append((self.places[parameter], storage_dtype, axis))
             name = parameter.name + "_t" * axis  # a tied weight may be quantised along both axes
-            codes = self._input(f"{name}_codes", parameter, sizes, held)
+            codes = self._input(f"{name}_codes", parameter, sizes, storage_dtype)
             self._codes[parameter, axis] = codes, self._input(f"{name}_scales", parameter, sizes[:1], torch.float32)
         return self._codes[parameter, axis]
 
-    def _input(self, name: str, like: Node, sizes: Sequence[int], held: torch.dtype) -> Node:
+    def _input(self, name: str, like: Node, sizes: Sequence[int], storage_dtype: torch.dtype) -> Node:
         with self.graph.inserting_after(self.graph.find_nodes(op="placeholder")[-1]):
             node = self.graph.placeholder(name)
         with private.faking(value(like)), torch.inference_mode(False):
             node.meta.update(
-                val=torch.empty(sizes, dtype=held, device=value(like).device), is_parameter=name != "amaxes"
+                val=torch.empty(sizes, dtype=storage_dtype, device=value(like).device), is_parameter=name != "amaxes"
             )
         private.mark_added_input(node)
         return node

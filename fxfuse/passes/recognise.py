@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, Node
 
 from fxfuse.patterns.attention import Attention, find_attention
-from fxfuse.patterns.cache import CacheWrite, find_cache_write, newest
+from fxfuse.patterns.cache import CacheWrite, find_cache_write, new_tokens
 from fxfuse.patterns.effects import Storages, is_foreign, written_by
 from fxfuse.patterns.mask import Mask, find_mask
 from fxfuse.patterns.mlp import find_mlp_linears
@@ -22,7 +22,7 @@ Match = Attention | CacheWrite | Heads | Norm | Linear
 
 
 @dataclass(frozen=True)
-class Around:
+class AttentionInputs:
     """The ops before an attention that its kernel may absorb. `key` and `value` cover only this call's new tokens."""
 
     query: Heads
@@ -37,7 +37,7 @@ class Recognised:
     rules: dict[Match, str] = field(default_factory=dict)
     misses: list[Miss] = field(default_factory=list)
     reserved: set[Node] = field(default_factory=set)  # nodes of disabled formulas, which no epilogue may take
-    around: dict[Match, Around] = field(default_factory=dict)
+    attention_inputs: dict[Match, AttentionInputs] = field(default_factory=dict)
 
     def add(self, match: Match | Miss, rule: str, disabled: Container[str]) -> bool:
         if isinstance(match, Miss):
@@ -80,11 +80,11 @@ def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[st
         if write is not None and not found.add(write, "cache", disabled):
             write = None
         assert not isinstance(write, Miss)
-        roots = [match.q.source, *(write.sources if write else map(newest, (match.k.source, match.v.source)))]
+        roots = [match.q.source, *(write.sources if write else map(new_tokens, (match.k.source, match.v.source)))]
         q, k, v = (
             Heads(r) if f.transposed else heads(r) for f, r in zip((match.q, match.k, match.v), roots, strict=True)
         )
-        found.around[match] = Around(q, k, v, write, mask := find_mask(match))
+        found.attention_inputs[match] = AttentionInputs(q, k, v, write, mask := find_mask(match))
         if mask is not None:
             found.reserved.add(mask.node)
     return found

@@ -45,7 +45,7 @@ def summarise(mask: Mask, current: Mapping[Node, Node]) -> Summary:
         node = node if term.seen else new.call(aten.logical_not.default, node)
         (rows if shape(node)[-1:] in ((), (1,)) else keys).append(node)
     seen = functools.reduce(functools.partial(new.call, aten.logical_and.default), keys) if keys else None
-    tensor = seen if mask.is_boolean_at_heart else mask.node
+    tensor = seen if mask.is_two_valued else mask.node
     length, device = new.size_of(mask.node, -1), value(mask.node).device
     return Summary(mask, new.call(SPANS, tensor, firsts, ends, rows, length, mask.is_finite, device), seen)
 

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fxfuse.ir.limits import MAX_HEAD_SIZE
 from fxfuse.patterns.effects import written_by
-from fxfuse.patterns.factors import Factor, is_refolding, peel
+from fxfuse.patterns.factors import Factor, is_batch_head_reshape, peel
 from fxfuse.patterns.nodes import (
     RESHAPES,
     Miss,
@@ -29,7 +29,7 @@ from fxfuse.patterns.nodes import (
     why_unsupported,
 )
 from fxfuse.patterns.pointwise import between, is_pointwise, operands_of
-from fxfuse.patterns.probabilities import DROPOUT, Probabilities, follow, split_sink
+from fxfuse.patterns.probabilities import DROPOUT, Probabilities, follow_probabilities, split_sink
 from fxfuse.patterns.softmax import Softmax, as_softmax
 
 _MAX_SCORE_NODES = 48
@@ -72,17 +72,17 @@ def find_attention(graph: Graph, position: Mapping[Node, int]) -> Iterator[Atten
             yield _sdpa(node)
         elif (softmax := as_softmax(node)) and (product := product_before(split_sink(softmax)[0], position)):
             yield _written_out(product, softmax, position)
-        elif _weighs_otherwise(node, position):
+        elif _is_attention_without_softmax(node, position):
             yield Miss(node, "attention", "the weights of the values are not a softmax of the scores")
 
 
-def _weighs_otherwise(node: Node, position: Mapping[Node, int]) -> bool:
+def _is_attention_without_softmax(node: Node, position: Mapping[Node, int]) -> bool:
     """Returns whether the `exp` or sigmoid of one matmul feeds another: an attention that lacks a true softmax."""
-    weights, mixed = first_input(node) if is_op(node, aten.div) else node, only_user(node)
-    if not is_op(weights, aten.exp, aten.sigmoid) or as_softmax(weights) or not mixed or not is_op(mixed, aten.matmul):
+    weights, pv = first_input(node) if is_op(node, aten.div) else node, only_user(node)
+    if not is_op(weights, aten.exp, aten.sigmoid) or as_softmax(weights) or not pv or not is_op(pv, aten.matmul):
         return False
     product = product_before(weights, position)
-    return product is not None and not any(map(is_parameter, (*product.all_input_nodes, *mixed.all_input_nodes)))
+    return product is not None and not any(map(is_parameter, (*product.all_input_nodes, *pv.all_input_nodes)))
 
 
 def _sdpa(node: Node) -> Attention | Miss:
@@ -109,20 +109,20 @@ def _written_out(product: Node, softmax: Softmax, position: Mapping[Node, int]) 
     for node in sorted(steps, key=position.__getitem__):
         source = next(source for source in node.all_input_nodes if source is product or source in steps)
         if not (
-            is_refolding(node)
+            is_batch_head_reshape(node)
             or is_op(node, aten.contiguous)
             or (is_pointwise(node) and agree(sizes(node), sizes(source)))
         ):
             return miss(node, f"{node.target} between the product and the softmax is not elementwise")
-    after = follow(softmax, position)
+    after = follow_probabilities(softmax, position)
     if isinstance(after, Miss):
         return after
     inner = frozenset({product, *steps, *softmax.nodes} - {after.root})
     own = inner | after.nodes | {after.root}
     if any(user not in own for node in own - {after.root} for user in node.users):
         return _declined(softmax.root, "the scores are also used elsewhere, so they must be stored")
-    values = arguments(after.mixed)["other"]
-    if any(values in node.all_input_nodes for node in after.nodes - {after.mixed}) or values in own:
+    values = arguments(after.pv)["other"]
+    if any(values in node.all_input_nodes for node in after.nodes - {after.pv}) or values in own:
         return miss(softmax.root, "the values are also a factor of the probabilities")
 
     q, k = map(
@@ -130,7 +130,7 @@ def _written_out(product: Node, softmax: Softmax, position: Mapping[Node, int]) 
     )
     factors = Factor(q), Factor(k, transposed=True), Factor(values)
     found = Attention(after.root, *factors, dtype(product), product=product, scores=scores, inner=inner, after=after)
-    return _unfolded(found) if any(map(is_refolding, own)) else _traced_back(found)
+    return _unfolded(found) if any(map(is_batch_head_reshape, own)) else _traced_back(found)
 
 
 def product_before(scores: Node, position: Mapping[Node, int]) -> Node | None:
@@ -143,7 +143,7 @@ def product_before(scores: Node, position: Mapping[Node, int]) -> Node | None:
         frontier.remove(node)
         if is_op(node, aten.matmul, aten.baddbmm):
             return node if is_op(node, aten.baddbmm) or all(rank(side) >= 2 for side in node.all_input_nodes) else None
-        if is_refolding(node) or is_op(node, *_MOVES):
+        if is_batch_head_reshape(node) or is_op(node, *_MOVES):
             frontier.add(first_input(node))
         elif torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_pointwise(node) or written_by(node):
             frontier.update(operands_of(node))

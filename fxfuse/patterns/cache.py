@@ -63,7 +63,7 @@ def find_cache_write(attention: Attention, storages: Storages) -> CacheWrite | M
     return write
 
 
-def newest(keys: Node) -> Node:
+def new_tokens(keys: Node) -> Node:
     """Returns the keys that this call computes, before they are added to the KV cache or repeated for GQA."""
     while True:
         if is_op(keys, aten.index_copy_):

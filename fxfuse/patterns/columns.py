@@ -94,8 +94,8 @@ def width(node: Node, tail: int) -> int:
 
 
 def _numbered(node: Node, tail: int) -> torch.Tensor:
-    held = [int(size) for size in sizes(node)[-tail:]] if is_tensor(node) else []
-    return torch.arange(math.prod(held), device="cpu").view([1] * (rank(node) - len(held)) + held)
+    tail_sizes = [int(size) for size in sizes(node)[-tail:]] if is_tensor(node) else []
+    return torch.arange(math.prod(tail_sizes), device="cpu").view([1] * (rank(node) - len(tail_sizes)) + tail_sizes)
 
 
 def _op_of(node: Node) -> Node:

@@ -53,7 +53,7 @@ def peel(factor: Factor, own: frozenset[Node], *, scales: bool, heads: bool) -> 
             factor = replace(factor, transposed=not factor.transposed)
         elif scales and (scale := _constant_factor(node)) is not None:
             factor = replace(factor, scale=factor.scale * scale)
-        elif factor.unfolded and is_refolding(node) and agree(sizes(first_input(node))[:-2], factor.unfolded):
+        elif factor.unfolded and is_batch_head_reshape(node) and agree(sizes(first_input(node))[:-2], factor.unfolded):
             factor = replace(factor, unfolded=())
         elif heads and (repeated := _repeated_heads(node)):
             steps = repeated
@@ -63,7 +63,7 @@ def peel(factor: Factor, own: frozenset[Node], *, scales: bool, heads: bool) -> 
     return factor
 
 
-def is_refolding(node: Node) -> bool:
+def is_batch_head_reshape(node: Node) -> bool:
     """Returns whether the node reshapes between [batch, heads, m, n] and [batch * heads, m, n]."""
     if not is_op(node, aten.view, aten.reshape, aten.flatten, aten.unflatten):
         return False

@@ -26,12 +26,12 @@ class _Ramp:
     axis: int = -1
 
 
-def only_value(node: Node) -> int | None:
+def proven_constant(node: Node) -> int | None:
     """Returns the value that provably fills an int64 or boolean tensor, or None."""
     return _value(node, _DEPTH)
 
 
-def looked_up(node: Node) -> tuple[Node, int] | None:
+def as_arange_lookup(node: Node) -> tuple[Node, int] | None:
     """If `node` is `arange(start, ...)[index]` with every axis indexed, returns `(index, start)`."""
     if not is_op(node, aten.index) or (table := _ramp(first_input(node), _DEPTH)) is None or table.step != 1:
         return None
@@ -52,7 +52,7 @@ def _ramp(node: Any, depth: int) -> _Ramp | None:
         return _Ramp(node) if type(node) is int else None
     if not depth or node.meta.get("is_written") or dtype(node) not in (torch.int64, torch.bool):
         return None
-    ramp = _arange(node) if is_op(node, aten.arange) else _after(node, depth - 1)
+    ramp = _arange(node) if is_op(node, aten.arange) else _ramp_after_op(node, depth - 1)
     return _Ramp(ramp.start) if ramp and ramp.step and shape(node)[ramp.axis] == 1 else ramp
 
 
@@ -61,7 +61,7 @@ def _arange(node: Node) -> _Ramp | None:
     return _Ramp(start, step) if type(start) is type(step) is int else None
 
 
-def _after(node: Node, depth: int) -> _Ramp | None:
+def _ramp_after_op(node: Node, depth: int) -> _Ramp | None:
     """Returns the op's result as a ramp, given that its first input is one, or None."""
     ops = (aten.expand, aten.unsqueeze, aten.slice, aten.index, aten.add, aten.sub, aten.diff, aten.cumsum)
     if not is_op(node, *ops, aten.eq, aten.ne, aten.ge) or (ramp := _ramp(first_input(node), depth)) is None:

@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 
 from fxfuse.patterns.attention import Attention
-from fxfuse.patterns.factors import is_refolding
-from fxfuse.patterns.indices import looked_up, only_value
+from fxfuse.patterns.factors import is_batch_head_reshape
+from fxfuse.patterns.indices import as_arange_lookup, proven_constant
 from fxfuse.patterns.nodes import (
     agree,
     arguments,
@@ -66,7 +66,7 @@ class Term:
 class Mask:
     """An attention mask. The tensor `node` leaves a score unchanged wherever it holds the value `clear`.
 
-    If the mask `is_boolean_at_heart`, it holds `clear` where all `bounds` and `terms` are true, and `hidden` elsewhere.
+    If the mask `is_two_valued`, it holds `clear` where all `bounds` and `terms` are true, and `hidden` elsewhere.
     Otherwise it is added to the scores, and may hold any values.
     """
 
@@ -74,7 +74,7 @@ class Mask:
     clear: float
     hidden: float
     is_finite: bool  # it masks with a finite number, so a fully masked row still attends to its keys
-    is_boolean_at_heart: bool = True
+    is_two_valued: bool = True
     bounds: tuple[Bound, ...] = ()
     terms: tuple[Term, ...] = ()
 
@@ -84,7 +84,7 @@ class Mask:
 
     @property
     def hides_nothing(self) -> bool:
-        return self.is_boolean_at_heart and not self.bounds and not self.terms
+        return self.is_two_valued and not self.bounds and not self.terms
 
 
 def find_mask(attention: Attention) -> Mask | None:
@@ -93,10 +93,10 @@ def find_mask(attention: Attention) -> Mask | None:
         return None
     if attention.scores is None:
         node, inputs = attention.mask, set()
-        found = node and (_selecting(node, True, -math.inf) if dtype(node) == torch.bool else _added(node))
+        found = node and (_boolean_mask(node, True, -math.inf) if dtype(node) == torch.bool else _additive_mask(node))
     else:
         step = last_step(attention.scores)
-        found = _applied_by(step, attention.inner)
+        found = _mask_applied_by(step, attention.inner)
         others = attention.inner - {step, attention.product}
         inputs = {s for node in others for s in node.all_input_nodes if s not in attention.inner and shape(s)}
         if attention.product is not None and is_op(attention.product, aten.baddbmm):
@@ -119,42 +119,42 @@ def _masks_earlier(attention: Attention) -> bool:
 
 def last_step(scores: Node) -> Node:
     """Returns the last op on the scores that is not a cast or a reshape. `find_mask` looks for the mask there."""
-    while is_cast(scores) or is_refolding(scores):
+    while is_cast(scores) or is_batch_head_reshape(scores):
         scores = first_input(scores)
     return scores
 
 
-def _applied_by(step: Node, inner: frozenset[Node]) -> Mask | None:
+def _mask_applied_by(step: Node, inner: frozenset[Node]) -> Mask | None:
     if not is_pointwise(step):
         return None
     named = arguments(step)
     if is_op(step, aten.add) and named["alpha"] == 1:
         outer = [side for side in step.all_input_nodes if is_tensor(side) and side not in inner]
-        return _added(outer[0]) if outer and dtype(outer[0]).is_floating_point else None
+        return _additive_mask(outer[0]) if outer and dtype(outer[0]).is_floating_point else None
     if (choice := _choice(step)) is not None and choice[0] not in inner:
         condition, *sides = choice
         for seen, fill in zip((False, True), map(constant, sides), strict=True):
-            if fill is not None and _hides(fill, dtype(step)):
-                return _selecting(condition, seen, fill)
+            if fill is not None and _is_masking_value(fill, dtype(step)):
+                return _boolean_mask(condition, seen, fill)
     return None
 
 
-def _selecting(node: Node, seen: bool, fill: float) -> Mask:
+def _boolean_mask(node: Node, seen: bool, fill: float) -> Mask:
     return _factored(Mask(node, float(seen), float(not seen), math.isfinite(fill)), Term(node, seen))
 
 
-def _added(node: Node) -> Mask:
+def _additive_mask(node: Node) -> Mask:
     built = node
     while _keeps_values(built):
         built = first_input(built)
     if (choice := _choice(built)) is not None:
         condition, then, otherwise = choice[0], constant(choice[1]), constant(choice[2])
         fill = otherwise if then == 0 else then if otherwise == 0 else None
-        if fill is not None and _hides(fill, dtype(node)):
+        if fill is not None and _is_masking_value(fill, dtype(node)):
             return _factored(Mask(node, 0.0, fill, math.isfinite(fill)), Term(condition, then == 0))
-    elif (triangle := _triangle(built)) and _hides(triangle[0], dtype(node)):
+    elif (triangle := _triangle(built)) and _is_masking_value(triangle[0], dtype(node)):
         return Mask(node, 0.0, triangle[0], math.isfinite(triangle[0]), bounds=(_negated(triangle[1]),))
-    return Mask(node, 0.0, -math.inf, is_finite=True, is_boolean_at_heart=False)
+    return Mask(node, 0.0, -math.inf, is_finite=True, is_two_valued=False)
 
 
 def _choice(node: Node) -> tuple[Node, Any, Any] | None:
@@ -167,8 +167,8 @@ def _choice(node: Node) -> tuple[Node, Any, Any] | None:
     return None if condition.meta.get("is_written") or dtype(condition) != torch.bool else (condition, then, otherwise)
 
 
-def _hides(fill: float, held: torch.dtype) -> bool:
-    return fill == -math.inf or fill == torch.finfo(held).min
+def _is_masking_value(fill: float, fill_dtype: torch.dtype) -> bool:
+    return fill == -math.inf or fill == torch.finfo(fill_dtype).min
 
 
 def _keeps_values(node: Node) -> bool:
@@ -186,7 +186,7 @@ def _factored(mask: Mask, whole: Term) -> Mask:
     while waiting:
         term = waiting.pop()
         node, seen = term.node, term.seen
-        if term in done or float(seen) in (constant(node), only_value(node)):
+        if term in done or float(seen) in (constant(node), proven_constant(node)):
             continue
         done.add(term)
         sources = node.all_input_nodes
@@ -277,7 +277,7 @@ def _affine_step(node: Node, axes: tuple[int, ...]) -> _Affine | None:
     if is_op(node, aten.arange) and named.get("step", 1) == 1 and axes[0] and shape(node) != (1,):
         start = _affine(named.get("start", 0))
         return start and _Affine(int(axes[0] == _KEYS), int(axes[0] == _QUERIES), start.offset)
-    if (lookup := looked_up(node)) and (index := _affine(lookup[0], axes)):
+    if (lookup := as_arange_lookup(node)) and (index := _affine(lookup[0], axes)):
         return replace(index, offset=None if index.offset is None else index.offset + lookup[1])
     if is_op(node, aten.unsqueeze):
         place = named["dim"] % rank(node)

@@ -28,7 +28,7 @@ def constant(node: Any) -> float | None:
         return None
     named = arguments(node)
     fill = _FILLS.get(node.target.overloadpacket, named.get("fill_value", named.get("s")))  # type: ignore[union-attr]
-    return _held_by(fill, dtype(node)) if isinstance(fill, bool | int | float) else None
+    return _round_to(fill, dtype(node)) if isinstance(fill, bool | int | float) else None
 
 
 def operands_of(node: Node) -> list[Node]:
@@ -94,8 +94,8 @@ def _is_expressible(node: Node) -> bool:
     if is_op(node, *LOGIC):
         return dtype(node) == torch.bool and all(dtype(source) == torch.bool for source in tensors)
     if is_op(node, *COMPARISONS):  # fp32 cannot represent every integer, so torch compares integers
-        return _compared_as(node) in FLOATS and _formula(node, _anything) is not None
-    return dtype(node) in FLOATS and _formula(node, _anything) is not None
+        return _compared_as(node) in FLOATS and _formula(node, _dummy_operand) is not None
+    return dtype(node) in FLOATS and _formula(node, _dummy_operand) is not None
 
 
 def _formula(node: Node, read: Callable[[Node], Expr]) -> Expr | None:
@@ -108,7 +108,7 @@ def _formula(node: Node, read: Callable[[Node], Expr]) -> Expr | None:
         if fill is None:
             return read(argument) if isinstance(argument, Node) else argument
         if packet in _SELECTIONS:
-            return number(_held_by(fill, dtype(node)))
+            return number(_round_to(fill, dtype(node)))
         return number(fill) if isinstance(argument, Node) else argument
 
     if is_cast(node):
@@ -125,7 +125,7 @@ def _formula(node: Node, read: Callable[[Node], Expr]) -> Expr | None:
     return (POINTWISE | LOGIC)[packet](*named.values())
 
 
-def _anything(node: Node) -> Expr:
+def _dummy_operand(node: Node) -> Expr:
     return operand(0, dtype(node) if is_tensor(node) else torch.float32)
 
 
@@ -135,5 +135,5 @@ def _compared_as(node: Node) -> torch.dtype:
     return torch.promote_types(dtypes[0], dtypes[-1])
 
 
-def _held_by(fill: float, held: torch.dtype) -> float:
-    return float(torch.tensor(fill, dtype=torch.float64, device="cpu").to(held))
+def _round_to(fill: float, to_dtype: torch.dtype) -> float:
+    return float(torch.tensor(fill, dtype=torch.float64, device="cpu").to(to_dtype))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from fxfuse.patterns.factors import is_refolding
+from fxfuse.patterns.factors import is_batch_head_reshape
 from fxfuse.patterns.nodes import (
     Miss,
     agree,
@@ -33,16 +33,16 @@ _MAX_STEPS = 8  # the most ops allowed between a logsumexp and the result
 
 @dataclass(frozen=True)
 class Probabilities:
-    """The `nodes` from an attention's softmax to its result `root`. `mixed` is the matmul with the values."""
+    """The `nodes` from an attention's softmax to its result `root`. `pv` is the matmul with the values."""
 
     softmax: Softmax
     scores: Node
-    mixed: Node
+    pv: Node
     root: Node
     nodes: frozenset[Node]
     start: Node  # the probabilities, before dropout or any other factor
     sink: Node | None = None  # an attention sink: an extra score that has no value vector
-    log_total: Node | None = None  # the scores' logsumexp, on which the steps after `mixed` depend
+    log_total: Node | None = None  # the scores' logsumexp, on which the steps after `pv` depend
     clears_nan: bool = False
     zeroing: Node | None = None  # the op that overwrites probabilities with zeros, even where they are NaN
 
@@ -59,7 +59,7 @@ def split_sink(softmax: Softmax) -> tuple[Node, Node | None]:
     return joined, None
 
 
-def follow(softmax: Softmax, position: Mapping[Node, int]) -> Probabilities | Miss:
+def follow_probabilities(softmax: Softmax, position: Mapping[Node, int]) -> Probabilities | Miss:
     def miss(reason: str) -> Miss:
         return Miss(softmax.root, "attention", reason)
 
@@ -70,14 +70,14 @@ def follow(softmax: Softmax, position: Mapping[Node, int]) -> Probabilities | Mi
         while is_cast(start) and only_user(start):
             steps.append(start)
             start = next(iter(start.users))
-        if softmax.late or softmax.unshifted or softmax.log_total or not _drops(start, softmax.x, scores):
+        if softmax.late_div or softmax.unshifted or softmax.log_total or not _slices_off_sink(start, softmax.x, scores):
             return miss("a column joins the scores, but is not just cut off the probabilities")
         steps.append(start)
-    while (user := _next(steps[-1], softmax)) is not None and (_keeps_values(user) or _weighs(user, steps[-1])):
+    while (user := _next(steps[-1], softmax)) is not None and (_keeps_values(user) or _reweights(user, steps[-1])):
         steps.append(user)
     if user is not None and sink is None and _clears_nan(user) and all(map(_keeps_values, steps[1:])):
         steps.append(start := user)
-        clears_nan = not softmax.late and not softmax.unshifted
+        clears_nan = not softmax.late_div and not softmax.unshifted
         while (user := only_user(steps[-1])) is not None and _keeps_values(user):
             steps.append(user)
         user = user if clears_nan else start
@@ -97,13 +97,13 @@ def follow(softmax: Softmax, position: Mapping[Node, int]) -> Probabilities | Mi
         return miss("zeros are put into the probabilities more than once")
 
     nodes, root, log_total = {*steps, user, *([softmax.x] if sink else [])}, user, None
-    if softmax.late is not None:
-        root = softmax.late
+    if softmax.late_div is not None:
+        root = softmax.late_div
         if only_user(user) is not root or dtype(root) != dtype(user):
             return miss("the product with the values is used or widened before its division")
         if softmax.unshifted:
             return miss("the softmax does not subtract the maximum, so its product overflows where a kernel's does not")
-    elif sink is None and not clears_nan and (rescaled := _rescaled(user, scores, softmax, position)):
+    elif sink is None and not clears_nan and (rescaled := _logsumexp_sink(user, scores, softmax, position)):
         root, log_total = rescaled
         nodes |= {log_total, *between(log_total, root, position)}
     return Probabilities(softmax, scores, user, root, frozenset(nodes), start, sink, log_total, clears_nan, zeroing)
@@ -116,7 +116,7 @@ def _is_product(node: Node) -> bool:
     return is_op(node, aten.matmul)
 
 
-def _drops(node: Node, joined: Node, scores: Node) -> bool:
+def _slices_off_sink(node: Node, joined: Node, scores: Node) -> bool:
     if not is_op(node, aten.slice) or not agree(sizes(node), sizes(scores)):
         return False
     named = arguments(node)
@@ -129,10 +129,10 @@ def _next(node: Node, softmax: Softmax) -> Node | None:
 
 
 def _keeps_values(node: Node) -> bool:
-    return is_cast(node) or is_refolding(node) or is_op(node, aten.clone, aten.contiguous)
+    return is_cast(node) or is_batch_head_reshape(node) or is_op(node, aten.clone, aten.contiguous)
 
 
-def _weighs(node: Node, probabilities: Node) -> bool:
+def _reweights(node: Node, probabilities: Node) -> bool:
     """Returns whether `node` multiplies each probability by a factor or replaces it with zero."""
     if not is_pointwise(node) or not agree(sizes(node), sizes(probabilities)):
         return False
@@ -154,17 +154,17 @@ def _clears_nan(node: Node) -> bool:
     return is_op(node, aten.nan_to_num) and not arguments(node)["nan"]
 
 
-def _rescaled(mixed: Node, scores: Node, softmax: Softmax, position: Mapping[Node, int]) -> tuple[Node, Node] | None:
+def _logsumexp_sink(pv: Node, scores: Node, softmax: Softmax, position: Mapping[Node, int]) -> tuple[Node, Node] | None:
     """Matches a sink written as `result * f(logsumexp(scores))`, and returns that product and the logsumexp."""
-    root = only_user(mixed)
+    root = only_user(pv)
     others = [user for user in scores.users if user not in softmax.nodes]
-    if root is None or not is_op(root, aten.mul) or not is_pointwise(root) or dtype(root) != dtype(mixed):
+    if root is None or not is_op(root, aten.mul) or not is_pointwise(root) or dtype(root) != dtype(pv):
         return None
     if len(others) != 1 or not is_op(log_total := others[0], aten.logsumexp) or reduced_axes(log_total) != softmax.axes:
         return None
     steps = between(log_total, root, position) - {root}
-    sides = [side for node in (*steps, root) for side in node.all_input_nodes if is_tensor(side) and side is not mixed]
+    sides = [side for node in (*steps, root) for side in node.all_input_nodes if is_tensor(side) and side is not pv]
     is_private = all(steps.union([root]).issuperset(node.users) for node in (*steps, log_total))
-    by_row = all(shape(side)[-1:] in ((), (1,)) for side in sides) and agree(sizes(root), sizes(mixed))
+    by_row = all(shape(side)[-1:] in ((), (1,)) for side in sides) and agree(sizes(root), sizes(pv))
     fits = arguments(log_total)["keepdim"] and len(steps) <= _MAX_STEPS and all(map(is_pointwise, steps))
     return (root, log_total) if fits and is_private and by_row else None

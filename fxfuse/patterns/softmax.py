@@ -15,7 +15,7 @@ from fxfuse.patterns.pointwise import reduced_axes
 
 @dataclass(frozen=True)
 class Softmax:
-    """A softmax of `x`. `root` holds the probabilities, or only the exponentials if the division comes `late`.
+    """A softmax of `x`. `root` holds the probabilities, or only the exponentials if there is a `late_div`.
 
     The ways to write a softmax overflow and round differently, so a kernel needs to know which one it replaces.
     """
@@ -26,14 +26,14 @@ class Softmax:
     nodes: frozenset[Node]
     unshifted: Node | None = None  # the `exp`, if the maximum is not subtracted first, so that it can overflow
     log_total: Node | None = None  # the `logsumexp`, if it is rounded and then subtracted from the scores
-    late: Node | None = None  # the division, if it follows the product with the values
+    late_div: Node | None = None  # the division, if it follows the product with the values
 
 
 def as_softmax(node: Node) -> Softmax | None:
     if is_op(node, aten.softmax):
         return _builtin(node, node)
     if is_op(node, aten.exp):
-        return _builtin(node, first_input(node)) if is_op(first_input(node), aten.log_softmax) else _in_logs(node)
+        return _builtin(node, first_input(node)) if is_op(first_input(node), aten.log_softmax) else _via_logsumexp(node)
     if (quotient := _quotient(node)) is None:
         return None
     numerator, total, steps = quotient
@@ -47,7 +47,7 @@ def as_softmax(node: Node) -> Softmax | None:
     x, shift = _unshifted(first_input(weights), axes)
     nodes = frozenset([weights, total, *steps, *shift])
     return Softmax(
-        weights if is_late else node, x, axes, nodes, None if shift else weights, late=node if is_late else None
+        weights if is_late else node, x, axes, nodes, None if shift else weights, late_div=node if is_late else None
     )
 
 
@@ -57,7 +57,7 @@ def _builtin(root: Node, op: Node) -> Softmax:
     return Softmax(root, x, axes, frozenset([root, op, *shift]))
 
 
-def _in_logs(root: Node) -> Softmax | None:
+def _via_logsumexp(root: Node) -> Softmax | None:
     scores, log_total = _difference(first_input(root))
     if not _reduces(log_total, scores, aten.logsumexp):
         return None

@@ -45,14 +45,14 @@ def _allowed_on_cuda() -> list[str]:
 def _forward(name: str, scale: float, device: Launcher, call: Call) -> list[Tensor]:
     q, k, v = _factors(call.spec, call.tensors)
     out, log_total = kernels.forward(name, q, k, v, call.spec.causal, scale)
-    return list(map(_laid_like, (out, F.pad(log_total, (0, 1), value=1.0)), call.outputs))
+    return list(map(_with_layout_of, (out, F.pad(log_total, (0, 1), value=1.0)), call.outputs))
 
 
 def _backward(name: str, scale: float, device: Launcher, call: Call) -> list[Tensor]:
     spec, named = call.spec.forward, call.spec.split(call.tensors)
-    log_total, d_out = named.statistics[..., :1].contiguous(), _laid_like(named.d_out, torch.empty_like(named.out))
+    log_total, d_out = named.statistics[..., :1].contiguous(), _with_layout_of(named.d_out, torch.empty_like(named.out))
     results = kernels.backward(name, d_out, _factors(spec, call.tensors), named.out, log_total, spec.causal, scale)
-    return list(map(_laid_like, results, call.outputs))
+    return list(map(_with_layout_of, results, call.outputs))
 
 
 def _factors(spec: AttentionSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -62,5 +62,5 @@ def _factors(spec: AttentionSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k, v)]
 
 
-def _laid_like(tensor: Tensor, empty: Tensor) -> Tensor:
+def _with_layout_of(tensor: Tensor, empty: Tensor) -> Tensor:
     return tensor if (tensor.stride(), tensor.dtype) == (empty.stride(), empty.dtype) else empty.copy_(tensor)

@@ -73,27 +73,27 @@ def _shifted(formula: HeadFormula, value: Expr, reads: list[Read], shift: int) -
     """Returns an expression whose column c is column `c + shift` of `value`, and appends its reads to `reads`."""
     moved = {expr: expr for expr in walk([value]) if expr.op == "row_sum"} | {COLUMN: COLUMN + shift}
     for index in operands_in(value):
-        old, held = reads[index], (*formula.tensors, formula.dtype)[reads[index].tensor]
+        old, read_dtype = reads[index], (*formula.tensors, formula.dtype)[reads[index].tensor]
         new = replace(old, first=max(old.first - shift, 0), end=min(old.end - shift, formula.width), shift=shift)
         if new.first >= new.end:  # the formula selects another read there
-            moved[operand(index, held)] = COLUMN < 0.0 if held == torch.bool else number(0.0)
+            moved[operand(index, read_dtype)] = COLUMN < 0.0 if read_dtype == torch.bool else number(0.0)
             continue
         reads.extend([new] * (new not in reads))
-        moved[operand(index, held)] = operand(reads.index(new), held)
+        moved[operand(index, read_dtype)] = operand(reads.index(new), read_dtype)
     return substitute(value, moved)
 
 
 def _pruned(
     formula: HeadFormula, value: Expr, reads: Sequence[Read], dtype: torch.dtype
 ) -> tuple[HeadFormula, list[int]]:
-    held, used = (*formula.tensors, formula.dtype), operands_in(value)
+    dtypes, used = (*formula.tensors, formula.dtype), operands_in(value)
     places = list(dict.fromkeys([len(formula.tensors), *(reads[index].tensor for index in used)]))
     renumbered = {
-        operand(old, held[reads[old].tensor]): operand(new, held[reads[old].tensor]) for new, old in enumerate(used)
+        operand(old, dtypes[reads[old].tensor]): operand(new, dtypes[reads[old].tensor]) for new, old in enumerate(used)
     }
     kept = tuple(replace(reads[index], tensor=places.index(reads[index].tensor)) for index in used)
     return HeadFormula(
-        substitute(value, renumbered), kept, tuple(held[i] for i in places), formula.width, dtype
+        substitute(value, renumbered), kept, tuple(dtypes[i] for i in places), formula.width, dtype
     ), places
 
 

@@ -120,11 +120,11 @@ class _Branch:
             Factors(each.x, each.weight, hint(tensors[each.weight].stride(1)) != 1) for each in places.linears
         ]
         # A gradient multiplied by the scale of a quantised weight would underflow in fp16.
-        is_small = spec.dtype == torch.float16 and tensors[places.linears[0].weight].dtype not in FLOATS
+        is_quantised_fp16 = spec.dtype == torch.float16 and tensors[places.linears[0].weight].dtype not in FLOATS
         self.requests: dict[Factors | int, Request] = {}
         for index, linear in enumerate(self.linears):
             if linear.x in wanted or linear.weight in wanted:
-                self.requests[linear] = Request(index, torch.bfloat16 if is_small else spec.dtype)
+                self.requests[linear] = Request(index, torch.bfloat16 if is_quantised_fp16 else spec.dtype)
             if (bias := places.linears[index].bias) is not None and bias in wanted:
                 self.requests[bias] = Request(index, torch.float32, rows=False)
         for index, place in enumerate(places.operands, len(self.linears)):
@@ -132,8 +132,8 @@ class _Branch:
                 self.requests[place] = Request.of(epilogue, index)
         self.derivative = Derivative(epilogue, tuple(self.requests.values()))
         self.reads = self.derivative.reads
-        held = torch.float32 if is_small else spec.dtype  # an unscaled product would overflow
-        self._products = {index: Output(operand(index), held) for index in self.reads if index < len(self.linears)}
+        dtype = torch.float32 if is_quantised_fp16 else spec.dtype  # an unscaled product would overflow
+        self._products = {index: Output(operand(index), dtype) for index in self.reads if index < len(self.linears)}
         outputs = (*epilogue.outputs, *(out for out in self._products.values() if out not in epilogue.outputs))
         self.storing = replace(branch, epilogue=replace(epilogue, outputs=outputs))
 

@@ -146,9 +146,9 @@ class MatmulKernel(Kernel[MatmulSpec]):
         return in_stages + whole[:1] if call.sizes.rows <= _PROLOGUE_ROWS else in_stages
 
     def vendor_schedules(self, call: Call) -> list[Schedule]:
-        plain = Schedule("vendor library", _on(vendor.fp8_products if self.spec.dtype in FP8 else vendor.products))
+        plain = Schedule("vendor library", _using(vendor.fp8_products if self.spec.dtype in FP8 else vendor.products))
         if packed.adjacency(self.spec, call.tensors):
-            return [Schedule("vendor library, packed", _on(packed.products), reads_addresses=True), plain]
+            return [Schedule("vendor library, packed", _using(packed.products), reads_addresses=True), plain]
         return [plain]
 
     def differentiable(self, run: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -177,7 +177,7 @@ def _run_prologue(device: Launcher, call: Call) -> tuple[MatmulSpec, Sequence[Te
     return spec.after_prologue(tensors, *run_default(device, spec.prologue, spec.split(tensors).prologue))
 
 
-def _on(multiply: vendor.Multiply) -> Callable[[Launcher, Call], list[Tensor]]:
+def _using(multiply: vendor.Multiply) -> Callable[[Launcher, Call], list[Tensor]]:
     return lambda device, call: vendor.matmul(call.spec, call.tensors, multiply, functools.partial(run_default, device))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fxfuse.codegen.matmul.spec import MatmulSpec
-from fxfuse.codegen.tiles import WAVE, Sizes, Tile, close_block, dot_size, fitting, power_of_two
+from fxfuse.codegen.tiles import WAVE, Sizes, Tile, dot_size, fitting, power_of_two, snug_block
 from fxfuse.ir.limits import FP8
 
 DECODE_ROWS = 16  # up to this many rows, a matmul is bound by reading its weights
@@ -20,8 +20,8 @@ def for_gpu(spec: MatmulSpec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
 
 
 def for_interpreter(spec: MatmulSpec, sizes: Sizes) -> Tile:
-    k = max(close_block(max(sizes.depth), 1024), _least_depth(spec))
-    return Tile(min(dot_size(sizes.rows), 256), close_block(max(sizes.columns), 1024), k)
+    k = max(snug_block(max(sizes.depth), 1024), _least_depth(spec))
+    return Tile(min(dot_size(sizes.rows), 256), snug_block(max(sizes.columns), 1024), k)
 
 
 def _candidates(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:

@@ -14,7 +14,7 @@ from fxfuse.codegen.arguments import Matrix, matrix
 from fxfuse.codegen.kernel import Call, Kernel, Launcher, Run
 from fxfuse.codegen.row import backward
 from fxfuse.codegen.row.spec import RowSpec
-from fxfuse.codegen.tiles import Sizes, Tile, blocks, close_block, power_of_two, row_tiles, tallest_tile
+from fxfuse.codegen.tiles import Sizes, Tile, blocks, power_of_two, row_tiles, snug_block, tallest_tile
 from fxfuse.ir.expr import IN_ROW, WIDTH, evaluate, numbered, operand
 
 _SUMMING_PROGRAMS = 1024  # enough to keep a large GPU's memory busy, and few enough that their sums stay small
@@ -58,7 +58,7 @@ class RowKernel(Kernel[RowSpec]):
 
     def interpreter_tile(self, sizes: Sizes) -> Tile:
         (width,) = sizes.columns
-        return tallest_tile(sizes.rows, power_of_two(width) if self.spec.reduces else close_block(width, 1024))
+        return tallest_tile(sizes.rows, power_of_two(width) if self.spec.reduces else snug_block(width, 1024))
 
     def launch(self, device: Launcher, call: Call, tile: Tile) -> None:
         (width,) = call.sizes.columns

@@ -30,7 +30,7 @@ from fxfuse.passes.lower.heads import head_formula
 from fxfuse.passes.lower.reader import Argument, Lowered, Reader, as_operand
 from fxfuse.passes.summarise import Summary
 from fxfuse.patterns.attention import Attention
-from fxfuse.patterns.factors import is_refolding
+from fxfuse.patterns.factors import is_batch_head_reshape
 from fxfuse.patterns.mask import last_step
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, memory_order, rank, shape, value
 from fxfuse.patterns.pointwise import operands_of
@@ -94,7 +94,7 @@ def _sdpa_dropout(match: Attention, operands: list[Node], draws: list[Node]) -> 
     new, axes = Builder(match.root), range(rank(match.root))
     queries = [new.size_of(match.root, axis) for axis in axes[:-1]]
     if dropout.hashes_masks(value(match.root).device):
-        kept = _kept(dropout.seeds(new, queries), 1 - rate, operands)
+        kept = _keep_mask(dropout.seeds(new, queries), 1 - rate, operands)
     else:
         operands.append(
             dropout.mask(new, [*queries, new.size_of(arguments(match.root)["key"], -2)], list(axes), 1 - rate)
@@ -103,7 +103,7 @@ def _sdpa_dropout(match: Attention, operands: list[Node], draws: list[Node]) -> 
     return WEIGHT * kept * (1 / (1 - rate))
 
 
-def _kept(seeds: Node, chance: float, operands: list[Node]) -> Expr:
+def _keep_mask(seeds: Node, chance: float, operands: list[Node]) -> Expr:
     operands.append(seeds)
     return apply("uniform", operand(len(operands) - 1), COLUMN) < chance
 
@@ -113,7 +113,7 @@ def _score(match: Attention, part: Part, operands: list[Node], summary: Summary 
     product = operand(0) * (match.scale * match.q.scale * match.k.scale)
     peeled = match.q.nodes | match.k.nodes | match.v.nodes
     reader = _ScoreReader(part.nodes - peeled, dtype(operands[0]), operands)
-    if summary is not None and summary.mask.is_boolean_at_heart and not unmasked:
+    if summary is not None and summary.mask.is_two_valued and not unmasked:
         mask, seen = summary.mask, IN_SPAN if summary.seen is None else IN_SPAN & reader(summary.seen)
         as_boolean = seen if mask.clear else ~seen
         reader.known[mask.node] = as_boolean if dtype(mask.node) == torch.bool else where(seen, 0.0, mask.hidden)
@@ -151,10 +151,10 @@ def _after_softmax(
         for mask in sorted(filter(dropout.is_private_mask, read)):
             if shape(mask)[-1] != 1:
                 seeds = dropout.seeds(new := Builder(mask), [new.size_of(mask, axis) for axis in range(rank(mask) - 1)])
-                reader.known[mask] = _kept(seeds, arguments(mask)["p"], operands)
+                reader.known[mask] = _keep_mask(seeds, arguments(mask)["p"], operands)
                 folded.update([seeds] * (mask in folded))
                 draws.append(mask)
-    weight = reader(first_input(after.mixed))
+    weight = reader(first_input(after.pv))
     # The kernel rounds the weights to the values' dtype itself.
     weight = substitute(weight, {rounded(WEIGHT, dtype(match.root)): WEIGHT})
     log_total, finish = PEAK + apply("log", TOTAL), RESULT
@@ -171,7 +171,7 @@ def _after_softmax(
     if after.clears_nan:
         finish = where(apply("abs", log_total) < math.inf, finish, 0.0)
     if after.log_total is not None:
-        reader.known.update({after.log_total: log_total, after.mixed: finish})
+        reader.known.update({after.log_total: log_total, after.pv: finish})
         finish = reader(after.root)
     if after.zeroing is not None and (choice := zeroed_where(after.zeroing)):
         condition, when = choice
@@ -186,7 +186,7 @@ class _ScoreReader(Reader):
         """Translates a node, keeping the rounding after a mask is added. In fp16 that makes a masked row uniform."""
         if node in self.known:
             return self.known[node]
-        if node in self.nodes and (is_refolding(node) or is_op(node, aten.contiguous)):
+        if node in self.nodes and (is_batch_head_reshape(node) or is_op(node, aten.contiguous)):
             return self(first_input(node))
         expr = super().__call__(node)
         adds_mask = node in self.nodes and is_op(node, aten.add, aten.sub) and len(operands_of(node)) == 2

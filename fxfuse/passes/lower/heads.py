@@ -25,7 +25,7 @@ def lower_heads(heads: Heads) -> Lowered:
 
 def head_formula(heads: Heads) -> tuple[HeadFormula, list[Argument]]:
     root, reader = heads.root, _HeadReader(heads)
-    formula = reader.read(_View(root, _unmoved(root), tuple(range(rank(root)))))
+    formula = reader.read(_View(root, _identity(root), tuple(range(rank(root)))))
     used = {index: reader.reads[index] for index in operands_in(formula)}
     # If an earlier kernel computes `heads.source`, that node has been replaced by now, so look for it by shape.
     leading, loaded = Counter(shape(root)[:-1]), [tensor for tensor, _ in reader.reads]
@@ -35,14 +35,14 @@ def head_formula(heads: Heads) -> tuple[HeadFormula, list[Argument]]:
     reads: list[Read] = []
     renumbered = {}
     for index, (tensor, read) in used.items():
-        held = operand_dtype(tensor.node)
-        renumbered[operand(index, held)] = operand(len(reads), held)
+        read_dtype = operand_dtype(tensor.node)
+        renumbered[operand(index, read_dtype)] = operand(len(reads), read_dtype)
         reads.append(replace(read, tensor=tensors.index(tensor)))
     dtypes = tuple(operand_dtype(tensor.node) for tensor in tensors)
     return HeadFormula(substitute(formula, renumbered), tuple(reads), dtypes, width(root, 1), dtype(root)), tensors
 
 
-def _unmoved(root: Node) -> tuple[tuple[int, int], ...]:
+def _identity(root: Node) -> tuple[tuple[int, int], ...]:
     return tuple((column, column) for column in range(width(root, 1)))
 
 
@@ -73,7 +73,7 @@ class _HeadReader:
                 pieces[places[own][0]][column] = places[own][1]
             for source in (source for source in moved[0] if source not in pieces and width(source, moved[1])):
                 self.read(_View(source, ((0, 0),), view.order, moved[1]))  # it may be the input that gives the shape
-            return _joined([(c, self.read(_View(s, (*c.items(),), view.order, moved[1]))) for s, c in pieces.items()])
+            return _select([(c, self.read(_View(s, (*c.items(),), view.order, moved[1]))) for s, c in pieces.items()])
         if keeps_head_axis(node, view.tail):
             axes = arguments(node)["dims"]
             return self.read(replace(view, node=first_input(node), order=tuple(axes[axis] for axis in view.order)))
@@ -89,7 +89,7 @@ class _HeadReader:
         def seen_from(place: _View) -> dict[Expr, Expr]:
             return {variable: self.read(_broadcast(place, source)) for source, variable in inputs.items()}
 
-        in_place = seen_from(replace(view, columns=_unmoved(self.heads.root)))
+        in_place = seen_from(replace(view, columns=_identity(self.heads.root)))
         sums = {expr: substitute(expr, in_place) for expr in walk([formula]) if expr.op == "row_sum"}
         return substitute(formula, sums | seen_from(view))
 
@@ -99,7 +99,7 @@ class _HeadReader:
             if (tensor, read) not in self.reads:
                 self.reads.append((tensor, read))
             loads.append((columns, operand(self.reads.index((tensor, read)), operand_dtype(view.node))))
-        return _joined(loads)
+        return _select(loads)
 
 
 def _broadcast(view: _View, source: Node) -> _View:
@@ -109,19 +109,19 @@ def _broadcast(view: _View, source: Node) -> _View:
 
 def _as_reads(columns: Mapping[int, int]) -> Iterator[tuple[Mapping[int, int], Read]]:
     """Covers `columns` with strided reads: one if possible, else one for each parity, else one for each run."""
-    if read := _fitted(columns):
+    if read := _single_read(columns):
         yield columns, read
         return
     halves = [{c: own for c, own in columns.items() if c % 2 == parity} for parity in (0, 1)]
-    if not all(half and _fitted(half) for half in halves):
+    if not all(half and _single_read(half) for half in halves):
         pairs = list(columns.items())
-        run = next(count for count in range(len(pairs), 0, -1) if _fitted(dict(pairs[:count])))
+        run = next(count for count in range(len(pairs), 0, -1) if _single_read(dict(pairs[:count])))
         halves = [dict(pairs[:run]), dict(pairs[run:])]
     for half in halves:
         yield from _as_reads(half)
 
 
-def _fitted(columns: Mapping[int, int]) -> Read | None:
+def _single_read(columns: Mapping[int, int]) -> Read | None:
     first, last = min(columns), max(columns)
     for repeat in (1, 2):
         apart = last // repeat - first // repeat
@@ -132,15 +132,15 @@ def _fitted(columns: Mapping[int, int]) -> Read | None:
     return None
 
 
-def _joined(pieces: list[tuple[Mapping[int, int], Expr]]) -> Expr:
+def _select(pieces: list[tuple[Mapping[int, int], Expr]]) -> Expr:
     """Returns an expression that selects each piece's value in that piece's columns."""
     (columns, expr), *others = sorted(pieces, key=lambda piece: min(piece[0]))
     if not others:
         return expr
-    return where(_test(set(columns), {column for theirs, _ in others for column in theirs}), expr, _joined(others))
+    return where(_condition(set(columns), {column for theirs, _ in others for column in theirs}), expr, _select(others))
 
 
-def _test(inside: set[int], outside: set[int]) -> Expr:
+def _condition(inside: set[int], outside: set[int]) -> Expr:
     """Returns a condition on `COLUMN` that is true for the columns `inside` and false for those `outside`."""
     parity = min(inside) % 2
     if max(inside) < min(outside):
@@ -150,4 +150,4 @@ def _test(inside: set[int], outside: set[int]) -> Expr:
     first = min(inside)
     end = min((column for column in outside if column > first), default=max(inside) + 1)
     run, rest = (first <= COLUMN) & (end > COLUMN), {column for column in inside if column > end}
-    return run | _test(rest, outside) if rest else run
+    return run | _condition(rest, outside) if rest else run

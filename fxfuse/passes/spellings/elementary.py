@@ -71,7 +71,7 @@ def extremum(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
 
 
 @respells(aten.cat)
-def copy(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+def cat_of_one(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     """Rewrites a KV cache's first `cat`, which appends to nothing, as a copy. Inductor would lose its strides."""
     parts = [part for part in arguments(node)["tensors"] if shape(part) != (0,)]
     if len(parts) != 1 or dtype(parts[0]) != dtype(node):
@@ -94,7 +94,7 @@ def broadcast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
 
 
 @respells(aten.squeeze)
-def axis_taken_back(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+def squeeze_of_unsqueeze(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     source = first_input(node)
     while is_op(source, aten.unsqueeze) and rank(source) > rank(node) and source not in frozen:
         source = first_input(source)
@@ -127,7 +127,7 @@ def cast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
 
 
 @respells(aten.new_zeros, aten.new_ones, aten.new_full)
-def filled(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+def new_full(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     """Rewrites `x.new_zeros(...)` and its relatives as `full`, which does not depend on x."""
     named = arguments(node)
     fill = named.get("fill_value", int(is_op(node, aten.new_ones)))
@@ -137,14 +137,14 @@ def filled(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
 @respells(aten.lift_fresh_copy)
 def literal(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     """Rewrites a scalar such as `torch.tensor(0.5)` as `full`, so that a kernel can inline it as a literal."""
-    held = getattr(node.graph.owning_module, str(first_input(node).target), None)
-    if type(held) is not torch.Tensor or held.dim() or not held.is_floating_point():
+    tensor = getattr(node.graph.owning_module, str(first_input(node).target), None)
+    if type(tensor) is not torch.Tensor or tensor.dim() or not tensor.is_floating_point():
         return None
-    return new.call(aten.full.default, [], held.item(), dtype=held.dtype, device=held.device)
+    return new.call(aten.full.default, [], tensor.item(), dtype=tensor.dtype, device=tensor.device)
 
 
 @respells(aten.prelu)
-def leaky(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+def prelu(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     x, slope = arguments(node).values()
     if (shape(slope) not in ((), (1,)) and rank(x) != 2) or not rank(x) or node.meta.get("under_autocast"):
         return None

@@ -29,7 +29,7 @@ _MAX_STEPS = 8
 
 
 @respells(aten.var_mean, aten.std_mean)
-def both_moments(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+def split_var_mean(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     named = arguments(node)
     x, spread = named.pop("self"), aten.var if is_op(node, aten.var_mean) else aten.std
     if named.get("dim") is None or not all(is_getitem(user) and user not in frozen for user in node.users):
