@@ -180,12 +180,8 @@ class Kernel(ABC, Generic[S]):
     def bucket(self, call: Call) -> Bucket:
         """Returns the call's key in the tuning cache. Batch sizes and lengths are rounded up to a power of two."""
         sizes, unit_strides = call.sizes, tuple(tensor.stride()[-1:] == (1,) for tensor in call.tensors)
-        batches, rows, precision = (
-            power_of_two(sizes.batches),
-            power_of_two(sizes.rows),
-            call.arguments.get("PRECISION"),
-        )
-        return Bucket(batches, rows, sizes.columns, sizes.depth, unit_strides, sizes.element_bytes, precision, ())
+        batches, rows = power_of_two(sizes.batches), power_of_two(sizes.rows)
+        return Bucket(batches, rows, sizes.columns, sizes.depth, unit_strides, sizes.element_bytes, None, ())
 
     def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """Returns inputs for checking schedules. Activations are random, since a warm-up's zeros would hide bugs."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
@@ -16,8 +15,8 @@ from fxfuse.codegen.tiles import Tile
 from fxfuse.inspection.layers import Section, sections
 from fxfuse.passes.history import History, OpCall
 from fxfuse.patterns.effects import written_by
-from fxfuse.patterns.nodes import aten, first_input, is_op, value
-from fxfuse.private import OpOverload, faking, hint, schema, storage_of, tree_leaves
+from fxfuse.patterns.nodes import aten, first_input, is_getitem, is_op, may_return_alias, value
+from fxfuse.private import OpOverload, faking, hint, storage_of, tree_leaves
 from fxfuse.runtime.offline import Absent
 
 DEFAULT_TARGET = "sm_90"
@@ -47,12 +46,12 @@ def computing_nodes(graph: Graph) -> set[str]:
     names = set()
     for node in graph.nodes:
         values[node] = value(node)
-        if node.target is operator.getitem:
+        if is_getitem(node):
             values[node] = values[first_input(node)][node.args[1]]
         if not isinstance(node.target, OpOverload) or is_op(node, *_ALLOCATIONS):
             continue
         read = {storage_of(tensor) for source in node.all_input_nodes for tensor in _tensors(values[source])}
-        may_be_view = not written_by(node) and any(each.alias_info for each in schema(node.target).returns)
+        may_be_view = not written_by(node) and may_return_alias(node)
         if may_be_view and _is_fresh(values[node], read):
             # Run the view again, since a fused op may have replaced its input with one that has other strides.
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Container, Mapping
 
@@ -180,7 +181,8 @@ class _Reorienter:
             raise _CannotReorient
         sides = list(arguments(node).values())[:: 1 if rows < columns else -1]
         left, right = (self._input(node, side, frame) for side in sides)
-        sizes = [*(_size(node, axes) for axes in leading), value(left).shape[-2], value(right).shape[-1]]
+        batch = [math.prod(value(node).shape[axis] for axis in axes) for axes in leading]
+        sizes = [*batch, value(left).shape[-2], value(right).shape[-1]]
         new = Builder(node)
         return new.call(aten.matmul.default, left, right, traced=new.empty_like(node, sizes))
 
@@ -188,10 +190,6 @@ class _Reorienter:
 def _is_along_last(node: Node, frame: Frame) -> bool:
     """Returns whether a reduction keeps its axis, and that axis comes last in `frame`."""
     return arguments(node).get("keepdim", True) and reduced_axes(node) == [*frame[-1]]
-
-
-def _size(node: Node, axes: tuple[int, ...]) -> int:
-    return functools.reduce(lambda size, axis: size * value(node).shape[axis], axes, 1)
 
 
 def _view(new: Builder, node: Node, reader: Node, frame: Frame) -> Node:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -28,12 +27,13 @@ from fxfuse.patterns.nodes import (
     is_op,
     is_tensor,
     layout,
+    may_return_alias,
     rank,
     shape,
     sizes,
     value,
 )
-from fxfuse.private import ASSERT_METADATA, OpOverload, formula, schema, storage_of, under_autocast
+from fxfuse.private import ASSERT_METADATA, OpOverload, formula, storage_of, under_autocast
 
 _VIEWS = (aten.alias, aten.view, aten.reshape, aten.slice, aten.expand, aten.permute, aten.flatten, aten.squeeze)
 _CONVERSIONS = (aten.to, aten.type_as, aten.contiguous)
@@ -174,8 +174,10 @@ def respell(graph: Graph) -> None:
         replacement = next(filter(None, (rule(node, Builder(node), frozen) for rule in rules)), None)
         if replacement is None:
             continue
-        added = list(itertools.takewhile(lambda other: other is not before, _backwards(node.prev)))  # noqa: B023
-        frozen.update(other for other in added if not frozen.isdisjoint(other.all_input_nodes) and _is_view(other))
+        added, latest = [], node
+        while (latest := latest.prev) is not before:
+            added.append(latest)
+        frozen.update(each for each in added if not frozen.isdisjoint(each.all_input_nodes) and may_return_alias(each))
         frozen.update([replacement, *added] if node in frozen else [])
         node.replace_all_uses_with(replacement)
         erase_with_inputs(node)
@@ -187,16 +189,6 @@ def _frozen(graph: Graph) -> set[Node]:
     """Returns the nodes whose memory is written in place. Rules avoid them, as a rule may move a read or add a copy."""
     storages = Storages(graph)
     return {node for node in graph.nodes if storages.is_written(node)}
-
-
-def _backwards(node: Node) -> Iterator[Node]:
-    while True:
-        yield node
-        node = node.prev
-
-
-def _is_view(node: Node) -> bool:
-    return any(result.alias_info for result in schema(node.target).returns)
 
 
 def expose_mask_casts(graph: Graph) -> None:

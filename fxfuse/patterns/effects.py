@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, value
+from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, may_return_alias, value
 from fxfuse.private import OpOverload, schema, storage_of, tree_leaves
 
 # These update their running statistics, though their schemas do not say so.
@@ -94,7 +94,7 @@ class Storages:
                 yield "parameters" if node.meta.get("is_parameter") else "inputs"
         elif getattr(node.target, "may_return_a_view", False):
             yield from filter(is_tensor, node.all_input_nodes)
-        elif isinstance(node.target, OpOverload) and any(out.alias_info for out in schema(node.target).returns):
+        elif isinstance(node.target, OpOverload) and may_return_alias(node):
             # Whether `reshape` or `contiguous` copies depends on strides, so they count as views.
             converts = is_op(node, aten.to) and dtype(node) != dtype(first_input(node))
             yield from written_by(node) or ([] if converts else node.all_input_nodes[:1])

@@ -97,6 +97,10 @@ def is_getitem(node: Node) -> bool:
     return node.target is operator.getitem
 
 
+def may_return_alias(node: Node) -> bool:
+    return any(result.alias_info for result in schema(node.target).returns)
+
+
 def is_parameter(node: Node) -> bool:
     """Returns whether the node is a parameter, or a view or a cast of one."""
     while is_cast(node) or is_op(node, *_VIEWS):

@@ -93,9 +93,8 @@ def _steps(
             if source not in tails:
                 heapq.heappush(waiting, (-position[source], source))
             tails.setdefault(source, set()).add(tail)
-    return nodes | {
-        source for node in nodes for source in node.all_input_nodes if is_split(source) and _owns(nodes, source)
-    }, tails
+    splits = {source for node in nodes for source in node.all_input_nodes if is_split(source)}
+    return nodes | {split for split in splits if nodes.issuperset(split.users)}, tails
 
 
 def _is_narrow(node: Node, tail: int) -> bool:
@@ -105,8 +104,4 @@ def _is_narrow(node: Node, tail: int) -> bool:
 
 
 def _is_read_only_by(node: Node, nodes: set[Node]) -> bool:
-    return all(user in nodes or (is_split(user) and _owns(nodes, user)) for user in node.users)
-
-
-def _owns(nodes: set[Node], split: Node) -> bool:
-    return nodes.issuperset(split.users)
+    return all(user in nodes or (is_split(user) and nodes.issuperset(user.users)) for user in node.users)

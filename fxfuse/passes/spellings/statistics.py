@@ -10,18 +10,7 @@ from torch.fx import Node
 from fxfuse.passes.edit import Builder, is_repeat
 from fxfuse.passes.spellings.registry import respells
 from fxfuse.patterns.formulas import REDUCTIONS
-from fxfuse.patterns.nodes import (
-    arguments,
-    aten,
-    dtype,
-    first_input,
-    is_getitem,
-    is_op,
-    is_tensor,
-    rank,
-    shape,
-    value,
-)
+from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_getitem, is_op, is_tensor, rank, shape, value
 from fxfuse.patterns.pointwise import is_pointwise, operands_of, reduced_axes
 
 _ALONG_AN_AXIS = (*REDUCTIONS, aten.amax, aten.logsumexp)
