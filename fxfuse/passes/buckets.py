@@ -30,7 +30,7 @@ def cut_into_buckets(
     for node, given in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
         if ddp.is_reduced(given) and (users := [user for user in node.users if user in position]):
             completed[min(users, key=position.__getitem__)] += given.nbytes
-    allowed, starts = set(_allowed_starts(gm.graph, position)), set()
+    allowed, starts = set(_allowed_starts(gm.graph, position)), set[Node]()
     bucket_bytes, remaining = 0, completed.total()
     for node in reversed(calls):
         bucket_bytes, remaining = bucket_bytes + completed[node], remaining - completed[node]
