@@ -86,7 +86,6 @@ def detach_sizes(graph: Graph) -> None:
 
 
 def remove_no_ops(graph: Graph) -> None:
-    """Removes each op that returns its own input, or an identical view of it."""
     reshaped: set[Node] = set()
     if reshapes := list(filter(_changes_shape, graph.nodes)):
         storages = Storages(graph)

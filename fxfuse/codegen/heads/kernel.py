@@ -58,7 +58,6 @@ class HeadsKernel(Kernel[HeadsSpec]):
 
 
 def evaluated(formula: HeadFormula, tensors: Sequence[Tensor]) -> Tensor:
-    """Evaluates the formula with PyTorch ops."""
     first = tensors[0]
     variables = numbered([_moved(tensors[read.tensor], read, formula.width) for read in formula.reads])
     variables[COLUMN.name] = torch.arange(formula.width, device=first.device)
