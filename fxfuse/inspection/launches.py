@@ -1,8 +1,7 @@
-"""Counts the launches of each layer before and after the rewrite. They are counts, and say nothing of time."""
+"""Counts the kernel launches of each layer before and after the rewrite, without timing anything."""
 
 from __future__ import annotations
 
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
@@ -16,8 +15,8 @@ from fxfuse.codegen.tiles import Tile
 from fxfuse.inspection.layers import Section, sections
 from fxfuse.passes.history import History, OpCall
 from fxfuse.patterns.effects import written_by
-from fxfuse.patterns.nodes import aten, first_input, is_op, value
-from fxfuse.private import OpOverload, faking, hint, schema, storage_of, tree_leaves
+from fxfuse.patterns.nodes import aten, first_input, is_getitem, is_op, may_return_alias, value
+from fxfuse.private import OpOverload, faking, hint, storage_of, tree_leaves
 from fxfuse.runtime.offline import OfflineGpu
 
 DEFAULT_TARGET = "sm_90"
@@ -26,7 +25,7 @@ _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 
 @dataclass(frozen=True)
 class Launches:
-    """`before` counts eager's ops. After the rewrite there are `generated` kernels, and ops `left` to torch."""
+    """Launch counts: eager's ops `before` the rewrite, and the `generated` kernels and ops `left` to torch after it."""
 
     before: int
     generated: int
@@ -37,24 +36,24 @@ class Launches:
 
 
 def launches_of(use: OpCall, target: str = DEFAULT_TARGET) -> list[tuple[Call, Tile]]:
-    """With the default schedule. An empty call launches nothing."""
+    """Returns the launches of an op's default schedule on the GPU `target`. An empty input launches nothing."""
     return OfflineGpu(target).launches(use.op.spec, use.tensors) if all(t.numel() for t in use.tensors) else []
 
 
-def working(graph: Graph) -> set[str]:
-    """The nodes that compute or copy anything. A view, an allocation and arithmetic on sizes do not."""
+def computing_nodes(graph: Graph) -> set[str]:
+    """Returns the names of the nodes that compute or copy data, unlike views, allocations and size arithmetic."""
     values: dict[Node, Any] = {}
     names = set()
     for node in graph.nodes:
         values[node] = value(node)
-        if node.target is operator.getitem:
+        if is_getitem(node):
             values[node] = values[first_input(node)][node.args[1]]
         if not isinstance(node.target, OpOverload) or is_op(node, *_ALLOCATIONS):
             continue
         read = {storage_of(tensor) for source in node.all_input_nodes for tensor in _tensors(values[source])}
-        may_be_view = not written_by(node) and any(each.alias_info for each in schema(node.target).returns)
+        may_be_view = not written_by(node) and may_return_alias(node)
         if may_be_view and _is_fresh(values[node], read):
-            # It may have been traced on a tensor that a kernel has since replaced, with other memory and strides.
+            # Run the view again, since a fused op may have replaced its input with one that has other strides.
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             with faking(values[node]):
                 values[node] = node.target(*args, **kwargs)
@@ -79,7 +78,7 @@ def by_section(history: History, layers: Container[str]) -> dict[Section, Launch
     counts: dict[Section, Counter[str]] = defaultdict(Counter)
     uses = {rewrite.call: rewrite.use for rewrite in history.rewrites}
     for stage, field in (("capture", "before"), ("clean-up", "left")):
-        section_of, works = sections(history, stage, layers), working(history.graphs[stage])
+        section_of, works = sections(history, stage, layers), computing_nodes(history.graphs[stage])
         for node in history.graphs[stage].nodes:
             if node.name in uses:
                 counts[section_of[node.name]]["generated"] += len(launches_of(uses[node.name]))
@@ -89,7 +88,7 @@ def by_section(history: History, layers: Container[str]) -> dict[Section, Launch
 
 
 def by_layer(histories: Iterable[History], layers: Container[str]) -> list[tuple[list[str], Launches]]:
-    """Like layers share an entry, with the counts of one. All that lies outside the layers comes last, with no path."""
+    """Returns (layer paths, counts of one layer) for identical layers. The rest comes last, with no paths."""
     alike: dict[tuple[str, Launches], list[str]] = defaultdict(list)
     rest = nothing = Launches(0, 0, 0)
     for history in histories:

@@ -1,21 +1,20 @@
-"""Many spellings become one, so that each pattern is written once. Skipping a step loses only matches."""
+"""Rewrites equivalent ops into one form, so that each pattern is written once. Skipping a step only loses matches."""
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
 from fxfuse.passes.axes import reorient
-from fxfuse.passes.dropout import open_dropouts
+from fxfuse.passes.dropout import decompose_dropouts
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
 from fxfuse.passes.modes import detach_into_no_grad
-from fxfuse.passes.moves import clear_the_way
-from fxfuse.passes.native import open_native_ops, zero_padding
+from fxfuse.passes.moves import bypass_views
+from fxfuse.passes.native import decompose_native_ops, zero_padding
 from fxfuse.passes.spellings import RESPELLINGS
 from fxfuse.patterns.effects import Storages, is_pure, written_by
 from fxfuse.patterns.formulas import POINTWISE
@@ -28,12 +27,13 @@ from fxfuse.patterns.nodes import (
     is_op,
     is_tensor,
     layout,
+    may_return_alias,
     rank,
     shape,
     sizes,
     value,
 )
-from fxfuse.private import ASSERT_METADATA, OpOverload, formula, schema, storage_of, under_autocast
+from fxfuse.private import ASSERT_METADATA, OpOverload, formula, storage_of, under_autocast
 
 _VIEWS = (aten.alias, aten.view, aten.reshape, aten.slice, aten.expand, aten.permute, aten.flatten, aten.squeeze)
 _CONVERSIONS = (aten.to, aten.type_as, aten.contiguous)
@@ -41,23 +41,23 @@ _DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropo
 
 
 def canonicalise(graph: Graph, model: torch.nn.Module | None = None, grad_mode: bool | None = None) -> None:
-    """`grad_mode` is that in which the graph starts, if any of it may need gradients."""
+    """Runs all the steps in place. `grad_mode` is the graph's initial grad mode, or None if it needs no gradients."""
     for device_type in ("cpu", "cuda"):
         for node in under_autocast(graph, device_type):
             node.meta["under_autocast"] = True
     zero_padding(graph, model)
-    open_native_ops(graph)
+    decompose_native_ops(graph)
     detach_sizes(graph)
     remove_no_ops(graph)
     if grad_mode is not None:
         detach_into_no_grad(graph, enabled=grad_mode)
     respell_assignments(graph)
     make_functional(graph)
-    open_dropouts(graph)
+    decompose_dropouts(graph)
     respell(graph)
     if reorient(graph, _frozen(graph)):
         respell(graph)
-    clear_the_way(graph, _frozen(graph))
+    bypass_views(graph, _frozen(graph))
     remove_dead(graph)
     expose_mask_casts(graph)
     frozen = _frozen(graph)
@@ -66,7 +66,7 @@ def canonicalise(graph: Graph, model: torch.nn.Module | None = None, grad_mode: 
 
 
 def detach_sizes(graph: Graph) -> None:
-    """Asking a tensor for its size, or checking its dtype, is no reason to keep it in memory."""
+    """Removes size queries and dtype assertions from intermediates, so that those need not be stored."""
     first_with: dict[Any, tuple[Node, int]] = {}
     sizes_last = not any(map(_changes_shape, graph.nodes))
     for node in graph.nodes:
@@ -86,7 +86,6 @@ def detach_sizes(graph: Graph) -> None:
 
 
 def remove_no_ops(graph: Graph) -> None:
-    """An op that returns its own input, or an equal view of it."""
     reshaped: set[Node] = set()
     if reshapes := list(filter(_changes_shape, graph.nodes)):
         storages = Storages(graph)
@@ -99,15 +98,15 @@ def remove_no_ops(graph: Graph) -> None:
 
 
 def make_functional(graph: Graph) -> None:
-    """`x += y` is `x + y` where x is the graph's own, and nothing looks at its memory by an older name again."""
-    if not any(map(_functional_twin, graph.nodes)):
+    """Rewrites `x += y` as `x + y` if x is an intermediate, and no earlier alias of it is read afterwards."""
+    if not any(map(_out_of_place_op, graph.nodes)):
         return
     storages = Storages(graph)
     position = {node: index for index, node in enumerate(graph.nodes)}
     read_until: dict[Hashable, int] = defaultdict(int)
     for node in position:
         storage, last_use = storages.of(node), max((position[user] for user in node.users), default=0)
-        twin = _functional_twin(node)
+        twin = _out_of_place_op(node)
         if twin is not None and not storages.is_from_outside(node) and read_until[storage] <= position[node]:
             result = Builder(node).call(twin, *node.args, **node.kwargs)
             if dtype(result) == dtype(node):
@@ -120,11 +119,11 @@ def make_functional(graph: Graph) -> None:
 
 
 def respell_assignments(graph: Graph) -> None:
-    """`cache[:, :, positions] = new` is an `index_copy_`, and what reads the cache afterwards reads its result."""
+    """Rewrites `cache[:, :, positions] = new` as `index_copy_`, and makes later reads of the cache use its result."""
     if not (assignments := graph.find_nodes(op="call_function", target=aten.index_put_.default)):
         return
     storages, position = Storages(graph), {node: index for index, node in enumerate(graph.nodes)}
-    wrapped: dict[Node, tuple[Any, Node]] = {}  # for each tensor of positions: a length, and those counted from 0
+    wrapped: dict[Node, tuple[Any, Node]] = {}  # positions -> (cache length, positions with negatives wrapped)
     for node in assignments:
         cache, (*whole, positions), source, accumulates = arguments(node).values()
         if not accumulates and not any(whole) and positions is not None and dtype(positions) == torch.bool:
@@ -155,7 +154,7 @@ def _read_result(write: Node, position: Mapping[Node, int]) -> None:
 
 
 def _respell_masking(node: Node, axis: int) -> None:
-    """`scores[:, mask] = number` is a `masked_fill_`."""
+    """Rewrites `scores[:, mask] = number` as `masked_fill_`."""
     scores, (*_, mask), fill, _ = arguments(node).values()
     if rank(fill) or dtype(fill) != dtype(scores) or value(mask).device != value(scores).device:
         return
@@ -174,8 +173,10 @@ def respell(graph: Graph) -> None:
         replacement = next(filter(None, (rule(node, Builder(node), frozen) for rule in rules)), None)
         if replacement is None:
             continue
-        added = list(itertools.takewhile(lambda other: other is not before, _backwards(node.prev)))  # noqa: B023
-        frozen.update(other for other in added if not frozen.isdisjoint(other.all_input_nodes) and _is_view(other))
+        added, latest = [], node
+        while (latest := latest.prev) is not before:
+            added.append(latest)
+        frozen.update(each for each in added if not frozen.isdisjoint(each.all_input_nodes) and may_return_alias(each))
         frozen.update([replacement, *added] if node in frozen else [])
         node.replace_all_uses_with(replacement)
         erase_with_inputs(node)
@@ -184,23 +185,13 @@ def respell(graph: Graph) -> None:
 
 
 def _frozen(graph: Graph) -> set[Node]:
-    """A respelling may move a read, or turn a view into a copy, so it keeps away from memory that is written."""
+    """Returns the nodes whose memory is written in place. Rules avoid them, as a rule may move a read or add a copy."""
     storages = Storages(graph)
     return {node for node in graph.nodes if storages.is_written(node)}
 
 
-def _backwards(node: Node) -> Iterator[Node]:
-    while True:
-        yield node
-        node = node.prev
-
-
-def _is_view(node: Node) -> bool:
-    return any(result.alias_info for result in schema(node.target).returns)
-
-
 def expose_mask_casts(graph: Graph) -> None:
-    """Autocast rounds SDPA's mask and leaves no node for that. Rounding can turn the fp32 minimum into -inf."""
+    """Makes autocast's implicit cast of an SDPA mask explicit, because it can turn the fp32 minimum into -inf."""
     for device_type in ("cpu", "cuda"):
         for node in under_autocast(graph, device_type):
             if is_op(node, aten.scaled_dot_product_attention) and value(node).device.type == device_type:
@@ -222,7 +213,7 @@ def _changes_shape(node: Node) -> bool:
 def _is_no_op(node: Node) -> bool:
     if is_op(node, *_DROPOUTS):
         return not arguments(node)["train"] or arguments(node)["p"] == 0
-    if is_op(node, aten.detach_):  # how `torch.tensor(...)` ends
+    if is_op(node, aten.detach_):  # the trace of `torch.tensor(...)` ends with this op
         return is_op(first_input(node), aten.lift_fresh_copy)
     if not is_op(node, *_VIEWS, *_CONVERSIONS):
         return False
@@ -236,7 +227,7 @@ def _is_no_op(node: Node) -> bool:
     return same_elements and same_place
 
 
-def _functional_twin(node: Node) -> Any:
+def _out_of_place_op(node: Node) -> Any:
     if not written_by(node) or node.meta.get("stays_in_place"):
         return None
     if node.target is aten.pow_.Scalar:  # `pow.Scalar` raises a number to a tensor

@@ -1,6 +1,7 @@
-"""Warns of a gradient hook that is put on a returned intermediate, such as a hidden state, after the call.
+"""Warns if a gradient hook is registered, after the call, on a returned intermediate such as a hidden state.
 
-The graph's backward pass keeps the gradient from the tensor's uses inside the graph to itself.
+Such a hook misses part of the gradient: the compiled backward pass does not expose the part that comes from the
+tensor's uses inside the graph.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from torch.fx import GraphModule, Node
 
 
 def watch_intermediates(gm: GraphModule, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
-    """`compiled` runs the Dynamo graph `gm`."""
+    """Wraps `compiled`, which runs the Dynamo graph `gm`, to watch the outputs that the graph also uses itself."""
     outputs: Any = gm.graph.output_node().args[0]
     leads_to_output, reused = set(filter(_needs_gradient, outputs)), set()
     for node in reversed(gm.graph.nodes):
@@ -47,7 +48,7 @@ def _watch(tensor: Tensor) -> None:
     @torch.utils.hooks.unserializable_hook
     def check(_: Tensor | None) -> None:
         later = [hook for key, hook in (handle.hooks_dict_ref() or {}).items() if key > handle.id]
-        if getattr(reference(), "retains_grad", False) or any(map(_is_the_users, later)):
+        if getattr(reference(), "retains_grad", False) or any(map(_is_user_hook, later)):
             warnings.warn(
                 "a hook or retain_grad was put on a returned tensor that the compiled graph also uses itself, and it "
                 "misses the gradient from those uses; register the hook in forward, or call fxfuse.restore first",
@@ -58,7 +59,7 @@ def _watch(tensor: Tensor) -> None:
         handle = tensor.register_hook(check)
 
 
-def _is_the_users(hook: Callable[..., Any]) -> bool:
-    """FSDP hooks every output, only to learn when the backward pass starts."""
+def _is_user_hook(hook: Callable[..., Any]) -> bool:
+    """Returns whether the user added the hook. FSDP hooks every output, but only to learn when backward starts."""
     function = hook.func if isinstance(hook, functools.partial) else hook
     return not str(getattr(function, "__module__", "")).startswith(("torch.distributed.", "fxfuse."))

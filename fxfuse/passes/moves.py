@@ -1,4 +1,4 @@
-"""Takes views and copies out of the way between a linear and its neighbours, so that they can share its kernel."""
+"""Removes views and copies ("moves") between a linear and its neighbours, so that they can be fused with it."""
 
 from __future__ import annotations
 
@@ -32,20 +32,20 @@ _COPIES = (aten.clone, aten.contiguous)
 _MAX_MOVES = 8
 
 
-def clear_the_way(graph: Graph, frozen: Container[Node]) -> None:
+def bypass_views(graph: Graph, frozen: Container[Node]) -> None:
     position = {node: index for index, node in enumerate(graph.nodes)}
     scalings = list(find_scalings(position))
     in_norms = {node for _, x, root in scalings for node in between(x, root, position)}
     rows = {x for _, x, _ in scalings} | {first_input(node) for node in position if is_op(node, *NORMS)}
-    results: set[Node] = set()  # of a linear or a norm, and of what may be its epilogue
+    results: set[Node] = set()  # the outputs of linears and norms, and of ops that may become their epilogues
     for node in position:
         if _is_linear(node) or is_op(node, *NORMS) or node in in_norms:
             results.add(node)
         elif node.users and node not in frozen and is_pointwise(node) and not is_op(node, aten.clone):
             if not results.isdisjoint(node.all_input_nodes):
                 results.add(node)
-            elif not (node in rows and is_op(node, aten.add)):  # which joins that norm
-                results.update(_before_the_moves(node, results, in_norms, frozen))
+            elif not (node in rows and is_op(node, aten.add)):  # a residual add is fused into the norm after it
+                results.update(_hoist_before_moves(node, results, in_norms, frozen))
     inputs: dict[Node, list[Node]] = defaultdict(list)
     for linear in filter(_is_linear, graph.nodes):
         _share_input(linear, inputs, frozen)
@@ -58,7 +58,7 @@ def _is_linear(node: Node) -> bool:
 
 
 def _moves_before(node: Node, frozen: Container[Node]) -> list[Node]:
-    """The views and copies that lead to `node`, itself among them, the earliest first."""
+    """Returns the chain of views and copies that ends at `node`, earliest first."""
     moves: list[Node] = []
     while len(moves) < _MAX_MOVES and is_op(node, aten.permute, *_RESHAPES, *_COPIES) and node not in frozen:
         if dtype(first_input(node)) != dtype(node) or first_input(node) in frozen:
@@ -69,7 +69,7 @@ def _moves_before(node: Node, frozen: Container[Node]) -> list[Node]:
 
 
 def _share_input(linear: Node, inputs: dict[Node, list[Node]], frozen: Container[Node]) -> None:
-    """A linear reads its input in any layout, and siblings that each make the same view of theirs read one."""
+    """Drops a needless copy of a linear's input, and lets linears that read identical views share one of them."""
     x = first_input(linear)
     moves = _moves_before(x, frozen)
     if any(is_op(move, aten.clone) for move in moves) and all(is_op(move, aten.permute, *_COPIES) for move in moves):
@@ -86,8 +86,8 @@ def _share_input(linear: Node, inputs: dict[Node, list[Node]], frozen: Container
     linear.update_arg(0, twin or x)
 
 
-def _before_the_moves(node: Node, results: set[Node], in_norms: set[Node], frozen: Container[Node]) -> list[Node]:
-    """Makes `f(move(y), z)` into `move(f(y, z'))`, or moves the rows before the linear. Returns the new results."""
+def _hoist_before_moves(node: Node, results: set[Node], in_norms: set[Node], frozen: Container[Node]) -> list[Node]:
+    """Rewrites `f(move(y), z)` as `move(f(y, z'))`, or moves the views ahead of y's linear. Returns the new nodes."""
     for side in operands_of(node):
         moves = _moves_before(side, frozen)
         if not moves or first_input(moves[0]) not in results or shape(side) != shape(node):
@@ -98,7 +98,7 @@ def _before_the_moves(node: Node, results: set[Node], in_norms: set[Node], froze
             continue
         if hoisted := _hoisted(node, moves, frozen):
             return [hoisted]
-        if sunk := _moved_rows_first(moves, frozen):
+        if sunk := _move_input_instead(moves, frozen):
             return [sunk, node]
     return []
 
@@ -106,19 +106,19 @@ def _before_the_moves(node: Node, results: set[Node], in_norms: set[Node], froze
 def _hoisted(node: Node, moves: list[Node], frozen: Container[Node]) -> Node | None:
     new, source, unmoved = Builder(node), first_input(moves[0]), {}
     for side in (side for side in node.all_input_nodes if shape(side)):
-        if (before := source if side is moves[-1] else _unmoved(side, moves, new, frozen)) is None:
+        if (before := source if side is moves[-1] else _undo_moves(side, moves, new, frozen)) is None:
             return None
         unmoved[side] = before
     hoisted = result = new.again(node, unmoved)
     for move in moves:
-        result = _replayed(move, result, new)
+        result = _reapply_move(move, result, new)
     node.replace_all_uses_with(new.with_strides_of(result, node))
     node.graph.erase_node(node)
     return hoisted
 
 
-def _unmoved(node: Node, moves: list[Node], new: Builder, frozen: Container[Node]) -> Node | None:
-    """An operand as it would lie before `moves`, if a kernel can read that without a copy."""
+def _undo_moves(node: Node, moves: list[Node], new: Builder, frozen: Container[Node]) -> Node | None:
+    """Returns `node` with the inverse of `moves` applied, or None if a kernel could not read that without a copy."""
     theirs = _moves_before(node, frozen)
     if len(theirs) >= len(moves) and all(map(_is_alike, moves, theirs[-len(moves) :])):
         return first_input(theirs[-len(moves)])
@@ -147,14 +147,17 @@ def _is_alike(move: Node, other: Node) -> bool:
     return (shape(move), shape(first_input(move))) == (shape(other), shape(first_input(other)))
 
 
-def _moved_rows_first(moves: list[Node], frozen: Container[Node]) -> Node | None:
-    """Only for an input that is a fresh copy anyway, since Inductor makes one copy of the two."""
+def _move_input_instead(moves: list[Node], frozen: Container[Node]) -> Node | None:
+    """Applies `moves` to a linear's input instead of its output.
+
+    This needs a copy, so it is done only if the input is a fresh copy anyway: Inductor merges the two into one.
+    """
     linear, new = first_input(moves[0]), Builder(moves[-1])
     if not _is_linear(linear) or len(linear.users) > 1 or any(s in frozen for s in linear.all_input_nodes):
         return None
     if linear.meta.get("under_autocast") or moves[-1].meta.get("under_autocast"):
         return None
-    if not all(value(user).is_contiguous() for user in moves[-1].users):  # as they will be afterwards
+    if not all(value(user).is_contiguous() for user in moves[-1].users):  # the rewrite makes them contiguous
         return None
     x = first_input(linear)
     if not any(is_op(move, aten.reshape, *_COPIES) for move in _moves_before(x, frozen)):
@@ -163,7 +166,7 @@ def _moved_rows_first(moves: list[Node], frozen: Container[Node]) -> Node | None
         keeps_last = arguments(move)["dims"][-1] == rank(move) - 1 if is_op(move, aten.permute) else True
         if not keeps_last or shape(move)[-1:] != shape(linear)[-1:]:
             return None
-        x = _replayed(move, x, new, width=value(x).shape[-1])
+        x = _reapply_move(move, x, new, width=value(x).shape[-1])
     x = new.call(aten.clone.default, x, memory_format=torch.contiguous_format)
     at_linear = Builder(moves[-1], origin=linear)
     moved = at_linear.again(linear, {first_input(linear): x}, traced=new.empty_like(moves[-1]))
@@ -171,7 +174,7 @@ def _moved_rows_first(moves: list[Node], frozen: Container[Node]) -> Node | None
     return moved
 
 
-def _replayed(move: Node, x: Node, new: Builder, width: int | None = None) -> Node:
+def _reapply_move(move: Node, x: Node, new: Builder, width: int | None = None) -> Node:
     if is_op(move, aten.permute):
         return new.permute(x, arguments(move)["dims"])
     if is_op(move, *_COPIES):

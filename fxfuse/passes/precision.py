@@ -45,7 +45,7 @@ Call = Callable[..., list[Node]]
 
 @dataclass(frozen=True)
 class _Stored:
-    """A weight as a parameter, the axis of its output channels, and the slices of those that a linear takes."""
+    """A linear's weight as a parameter, the axis of its output channels, and the slices that the linear takes."""
 
     parameter: Node
     axis: int
@@ -53,7 +53,7 @@ class _Stored:
 
 
 class Precision:
-    """For one graph, whose placeholders stand for `inputs`. It `trains` if it needs gradients."""
+    """Lowers the precision of the linears in one graph, whose placeholders stand for `inputs`."""
 
     def __init__(
         self, graph: Graph, inputs: Sequence[Any], options: Options, weights: WeightState, *, trains: bool
@@ -68,17 +68,17 @@ class Precision:
         self._amaxes: Node | None = None
 
     def choose(self, found: Recognised, paths: Mapping[int, str]) -> None:
-        """Marks each such linear with its `precision`, which only like linears may share a launch with."""
+        """Sets `meta["precision"]` on each eligible linear. Only linears of equal precision may share a launch."""
         linears = [match for match in found.rules if isinstance(match, Linear)]
         if self.options.precision is None or (self.recipe and not (self.trains or self.recipe.in_eval)):
             return
         stored, storages = {linear: each for linear in linears if (each := _stored(linear))}, Storages(self.graph)
-        ends = self._ends([each.parameter for each in stored.values()])
+        ends = self._first_and_last([each.parameter for each in stored.values()])
         for linear in linears:
             if linear not in stored or storages.is_written(stored[linear].parameter):
                 reason: str | None = "its weight is computed or written in the call"
             else:
-                reason = self._why_not(linear, stored[linear], ends, module_of(linear.root, paths))
+                reason = self._why_ineligible(linear, stored[linear], ends, module_of(linear.root, paths))
             if reason:
                 found.misses.append(Miss(linear.root, "precision", f"it keeps its precision: {reason}", "declined"))
             else:
@@ -88,7 +88,7 @@ class Precision:
     def call(
         self, call: Call, linears: Sequence[Linear], spec: MatmulSpec, tensors: list[Any], new: Builder
     ) -> list[Node]:
-        """Puts a group of chosen `linears` into the graph, through `call`."""
+        """Adds the low-precision op for a group of `linears` to the graph, through `call`, and returns its outputs."""
         stored = [self._stored[linear.root] for linear in linears]
         if self.recipe:
             amaxes = [self._amaxes_of(each, new, self.recipe) for each in stored if self.recipe.scaling == "delayed"]
@@ -96,7 +96,7 @@ class Precision:
         tensors = list(tensors)
         for linear, each in zip(spec.linears(range(len(tensors))), stored, strict=True):
             tensors[linear.weight] = self._weight(each, new)
-        # Rounding has no gradient, so for a call that needs one only the frozen weights are in FP8.
+        # Rounding has no gradient, so a call that needs gradients has only its frozen weights in FP8, not its inputs.
         if self.options.precision == "fp8" and not self.trains:
             for x in range(spec.inputs):
                 plain = RowSpec((Operand(dtype(tensors[x])),), (Output(operand(0), dtype(tensors[x])),))
@@ -107,7 +107,7 @@ class Precision:
         return call(*rescaled(spec, tensors), new)
 
     def finish(self) -> ExtraInputs:
-        """Once the graph's dead nodes are gone. A freed weight that anything still reads is dequantised there."""
+        """Dequantises freed weights that torch still reads, and returns the new inputs. Call it after `remove_dead`."""
         for node, given in self.given.items():
             if isinstance(given, Quantised):
                 codes, scales = self._inputs_for(node, given.axis)
@@ -131,8 +131,8 @@ class Precision:
             self.weights.unfreed |= {self.weights.name_of(self.given[node]): axis for node, axis in unread}
         return self.extra_inputs
 
-    def _ends(self, parameters: Sequence[Node]) -> dict[Node, str]:
-        """The first and the last linear. A piece from the middle of a model with graph breaks has neither."""
+    def _first_and_last(self, parameters: Sequence[Node]) -> dict[Node, str]:
+        """Labels the weights of the model's first and last linear. After graph breaks, a graph may have neither."""
         if not parameters:
             return {}
         model, first = self.weights.model, self.weights.name_of(self.given[parameters[0]])
@@ -142,7 +142,7 @@ class Precision:
         has_last = any(given is matrix for matrix in matrices[-1:] for given in self.given.values())
         return {parameters[-1]: "last"} | ends if ends or has_last else ends
 
-    def _why_not(self, linear: Linear, stored: _Stored, ends: Mapping[Node, str], module: str) -> str | None:
+    def _why_ineligible(self, linear: Linear, stored: _Stored, ends: Mapping[Node, str], module: str) -> str | None:
         given, sizes = self.given[stored.parameter], shape(linear.weight)
         if isinstance(given, Quantised):
             return None if given.axis == stored.axis else "its weight was quantised along the other axis"
@@ -164,7 +164,7 @@ class Precision:
         return None
 
     def _amaxes_of(self, stored: _Stored, new: Builder, recipe: FP8Recipe) -> Node:
-        """The uses of one weight share a row, and record the sum of their amaxes, which costs a float format little."""
+        """Returns a weight's row of amaxes. Its uses share the row and so sum their amaxes, which costs FP8 little."""
         if self._amaxes is None:
             self.extra_inputs.scaled = list(
                 dict.fromkeys(self.places[each.parameter] for each in self._stored.values())
@@ -185,26 +185,26 @@ class Precision:
     def _inputs_for(self, parameter: Node, axis: int) -> tuple[Node, Node]:
         if (parameter, axis) not in self._codes:
             given, sizes = self.given[parameter], shape(parameter)[:: -1 if axis else 1]
-            held = given.codes.dtype if isinstance(given, Quantised) else FORMATS[str(self.options.precision)]
-            self.extra_inputs.weights.append((self.places[parameter], held, axis))
+            storage_dtype = given.codes.dtype if isinstance(given, Quantised) else FORMATS[str(self.options.precision)]
+            self.extra_inputs.weights.append((self.places[parameter], storage_dtype, axis))
             name = parameter.name + "_t" * axis  # a tied weight may be quantised along both axes
-            codes = self._input(f"{name}_codes", parameter, sizes, held)
+            codes = self._input(f"{name}_codes", parameter, sizes, storage_dtype)
             self._codes[parameter, axis] = codes, self._input(f"{name}_scales", parameter, sizes[:1], torch.float32)
         return self._codes[parameter, axis]
 
-    def _input(self, name: str, like: Node, sizes: Sequence[int], held: torch.dtype) -> Node:
+    def _input(self, name: str, like: Node, sizes: Sequence[int], storage_dtype: torch.dtype) -> Node:
         with self.graph.inserting_after(self.graph.find_nodes(op="placeholder")[-1]):
             node = self.graph.placeholder(name)
         with private.faking(value(like)), torch.inference_mode(False):
             node.meta.update(
-                val=torch.empty(sizes, dtype=held, device=value(like).device), is_parameter=name != "amaxes"
+                val=torch.empty(sizes, dtype=storage_dtype, device=value(like).device), is_parameter=name != "amaxes"
             )
         dynamo.mark_added_input(node)
         return node
 
 
 def excluded_by(globs: Iterable[str], path: str) -> list[str]:
-    """A glob names a module by its whole path or by the end of it, and with it all that the module holds."""
+    """Returns the globs that match `path` or one of its parent modules, by the whole name or by a dotted suffix."""
     return [glob for glob in globs if fnmatch.fnmatchcase(f".{path}.", f"*.{glob}.*")]
 
 

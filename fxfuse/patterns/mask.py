@@ -1,4 +1,4 @@
-"""Masks: which step of an attention hides keys, and what of it is a bound on the key's index."""
+"""Finds an attention's mask, and splits it into bounds on the key index (causal, window) and other boolean terms."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 
 from fxfuse.patterns.attention import Attention
-from fxfuse.patterns.factors import is_refolding
-from fxfuse.patterns.indices import looked_up, only_value
+from fxfuse.patterns.factors import is_batch_head_reshape
+from fxfuse.patterns.indices import as_arange_lookup, proven_constant
 from fxfuse.patterns.nodes import (
     agree,
     arguments,
@@ -39,9 +39,10 @@ _KEYS, _QUERIES = -1, -2
 
 @dataclass(frozen=True)
 class Bound:
-    """A key is seen if `sign * (left - right) + margin <= 0`, where that difference grows by `slope` with each key.
+    """A bound on the key index: a key is visible if `sign * (left - right) + margin <= 0`.
 
-    A `triangle` has no `left`: it compares the key's index with the query's plus `right`.
+    That expression grows by `slope` with each key. A bound that comes from a `tril` or `triu` has that node as its
+    `triangle` and no `left`: it compares the key's index with the query's index plus `right`.
     """
 
     left: Any
@@ -50,12 +51,12 @@ class Bound:
     margin: int
     slope: int
     triangle: Node | None = None
-    is_causal: bool = False  # it says that the key's index is at most the query's
+    is_causal: bool = False  # the bound is `key index <= query index`
 
 
 @dataclass(frozen=True)
 class Term:
-    """A boolean tensor that is `seen` where a key is."""
+    """One condition of a mask: a key is visible only where the boolean tensor `node` equals `seen`."""
 
     node: Node
     seen: bool = True
@@ -63,17 +64,17 @@ class Term:
 
 @dataclass(frozen=True)
 class Mask:
-    """The tensor `node`, which leaves a score as it is wherever it holds `clear`.
+    """An attention mask. The tensor `node` leaves a score unchanged wherever it holds the value `clear`.
 
-    If it `is_boolean_at_heart`, it holds `clear` where all `bounds` and `terms` hold, and `hidden` elsewhere.
-    Otherwise it is added to the scores, and may hold anything.
+    If the mask `is_two_valued`, it holds `clear` where all `bounds` and `terms` are true, and `hidden` elsewhere.
+    Otherwise it is added to the scores, and may hold any values.
     """
 
     node: Node
     clear: float
     hidden: float
-    is_finite: bool  # a row that it hides altogether may still weigh its keys
-    is_boolean_at_heart: bool = True
+    is_finite: bool  # it masks with a finite number, so a fully masked row still attends to its keys
+    is_two_valued: bool = True
     bounds: tuple[Bound, ...] = ()
     terms: tuple[Term, ...] = ()
 
@@ -83,26 +84,26 @@ class Mask:
 
     @property
     def hides_nothing(self) -> bool:
-        return self.is_boolean_at_heart and not self.bounds and not self.terms
+        return self.is_two_valued and not self.bounds and not self.terms
 
 
 def find_mask(attention: Attention) -> Mask | None:
-    """The mask that is applied last, if it lets keys be skipped."""
+    """Returns the last mask that is applied to the scores, or None unless it lets a kernel skip keys."""
     if attention.causal:
         return None
     if attention.scores is None:
         node, inputs = attention.mask, set()
-        found = node and (_selecting(node, True, -math.inf) if dtype(node) == torch.bool else _added(node))
+        found = node and (_boolean_mask(node, True, -math.inf) if dtype(node) == torch.bool else _additive_mask(node))
     else:
         step = last_step(attention.scores)
-        found = _applied_by(step, attention.inner)
+        found = _mask_applied_by(step, attention.inner)
         others = attention.inner - {step, attention.product}
         inputs = {s for node in others for s in node.all_input_nodes if s not in attention.inner and shape(s)}
         if attention.product is not None and is_op(attention.product, aten.baddbmm):
             inputs.add(first_input(attention.product))
     if not found or found.node in inputs or found.node in attention.folded or found.node.meta.get("is_written"):
         return None
-    # Behind a finite mask, an earlier mask or bias could leave the hidden keys as the likeliest.
+    # If the mask is finite, an earlier mask or bias could leave the masked keys with the highest scores.
     if found.is_finite and (inputs or _masks_earlier(attention)):
         return None
     if not agree(sizes(found.node)[-1:], attention.k.shape[-2:-1]) or shape(found.node)[-1] == 1:
@@ -111,53 +112,53 @@ def find_mask(attention: Attention) -> Mask | None:
 
 
 def _masks_earlier(attention: Attention) -> bool:
-    """Whether a step before the last selects among scores, by their own values."""
+    """Returns whether an op before the last one selects among the scores, as `where` and `masked_fill` do."""
     steps = attention.inner - {last_step(attention.scores)} if attention.scores else ()
     return any(is_op(step, aten.where, aten.masked_fill, aten.threshold) for step in steps)
 
 
 def last_step(scores: Node) -> Node:
-    """Of a written-out attention: the step that applies its mask, if `find_mask` finds one."""
-    while is_cast(scores) or is_refolding(scores):
+    """Returns the last op on the scores that is not a cast or a reshape. `find_mask` looks for the mask there."""
+    while is_cast(scores) or is_batch_head_reshape(scores):
         scores = first_input(scores)
     return scores
 
 
-def _applied_by(step: Node, inner: frozenset[Node]) -> Mask | None:
+def _mask_applied_by(step: Node, inner: frozenset[Node]) -> Mask | None:
     if not is_pointwise(step):
         return None
     named = arguments(step)
     if is_op(step, aten.add) and named["alpha"] == 1:
         outer = [side for side in step.all_input_nodes if is_tensor(side) and side not in inner]
-        return _added(outer[0]) if outer and dtype(outer[0]).is_floating_point else None
+        return _additive_mask(outer[0]) if outer and dtype(outer[0]).is_floating_point else None
     if (choice := _choice(step)) is not None and choice[0] not in inner:
         condition, *sides = choice
         for seen, fill in zip((False, True), map(constant, sides), strict=True):
-            if fill is not None and _hides(fill, dtype(step)):
-                return _selecting(condition, seen, fill)
+            if fill is not None and _is_masking_value(fill, dtype(step)):
+                return _boolean_mask(condition, seen, fill)
     return None
 
 
-def _selecting(node: Node, seen: bool, fill: float) -> Mask:
+def _boolean_mask(node: Node, seen: bool, fill: float) -> Mask:
     return _factored(Mask(node, float(seen), float(not seen), math.isfinite(fill)), Term(node, seen))
 
 
-def _added(node: Node) -> Mask:
+def _additive_mask(node: Node) -> Mask:
     built = node
     while _keeps_values(built):
         built = first_input(built)
     if (choice := _choice(built)) is not None:
         condition, then, otherwise = choice[0], constant(choice[1]), constant(choice[2])
         fill = otherwise if then == 0 else then if otherwise == 0 else None
-        if fill is not None and _hides(fill, dtype(node)):
+        if fill is not None and _is_masking_value(fill, dtype(node)):
             return _factored(Mask(node, 0.0, fill, math.isfinite(fill)), Term(condition, then == 0))
-    elif (triangle := _triangle(built)) and _hides(triangle[0], dtype(node)):
+    elif (triangle := _triangle(built)) and _is_masking_value(triangle[0], dtype(node)):
         return Mask(node, 0.0, triangle[0], math.isfinite(triangle[0]), bounds=(_negated(triangle[1]),))
-    return Mask(node, 0.0, -math.inf, is_finite=True, is_boolean_at_heart=False)
+    return Mask(node, 0.0, -math.inf, is_finite=True, is_two_valued=False)
 
 
 def _choice(node: Node) -> tuple[Node, Any, Any] | None:
-    """A selection as its condition, its value where that holds, and its value elsewhere."""
+    """Returns a `where` or a `masked_fill` as (condition, value if true, value if false), or None for other ops."""
     if node.meta.get("is_written") or not is_op(node, aten.where, aten.masked_fill) or not is_pointwise(node):
         return None
     named = arguments(node)
@@ -166,26 +167,26 @@ def _choice(node: Node) -> tuple[Node, Any, Any] | None:
     return None if condition.meta.get("is_written") or dtype(condition) != torch.bool else (condition, then, otherwise)
 
 
-def _hides(fill: float, held: torch.dtype) -> bool:
-    return fill == -math.inf or fill == torch.finfo(held).min
+def _is_masking_value(fill: float, fill_dtype: torch.dtype) -> bool:
+    return fill == -math.inf or fill == torch.finfo(fill_dtype).min
 
 
 def _keeps_values(node: Node) -> bool:
-    """An op whose input, broadcast, is its result."""
+    """Returns whether the op's result equals its input after broadcasting."""
     if node.meta.get("is_written") or not is_op(node, aten.expand, aten.unsqueeze, aten.clone, aten.contiguous):
         return False
     return not is_op(node, aten.unsqueeze) or shape(node) == (1, *shape(first_input(node)))
 
 
 def _factored(mask: Mask, whole: Term) -> Mask:
-    """Splits a conjunction into its bounds and its other terms."""
+    """Returns `mask` with the conjunction `whole` split into bounds on the key index and other terms."""
     bounds: list[Bound] = []
     terms: list[Term] = []
     waiting, done = [whole], set()
     while waiting:
         term = waiting.pop()
         node, seen = term.node, term.seen
-        if term in done or float(seen) in (constant(node), only_value(node)):
+        if term in done or float(seen) in (constant(node), proven_constant(node)):
             continue
         done.add(term)
         sources = node.all_input_nodes
@@ -224,7 +225,7 @@ def _bound(node: Node) -> Bound | None:
 
 
 def _triangle(node: Node) -> tuple[float, Bound] | None:
-    """`tril` or `triu` of one number: that number, and the bound within which it stays."""
+    """For `tril` or `triu` of a constant tensor, returns the constant and the bound of the triangle that is kept."""
     if not is_op(node, aten.tril, aten.triu) or node.meta.get("is_written") or shape(node)[-2] == 1:
         return None
     fill, sign = constant(first_input(node)), 1 if is_op(node, aten.tril) else -1
@@ -248,7 +249,7 @@ def _is_causal(bound: Bound) -> bool:
 
 @dataclass(frozen=True)
 class _Affine:
-    """`keys * key index + queries * query index + offset`. With no offset, the rest may be anything free of the key."""
+    """`keys * key index + queries * query index + offset`. An offset of None is unknown, but equal for all keys."""
 
     keys: int = 0
     queries: int = 0
@@ -256,7 +257,10 @@ class _Affine:
 
 
 def _affine(node: Any, axis_of: tuple[int, ...] = (_QUERIES, _KEYS)) -> _Affine | None:
-    """`axis_of` says which of the mask's axes the node's last axes become; 0 stands for any other."""
+    """Returns `node` as an affine function of the key and query indices, or None if it is not known to be one.
+
+    `axis_of` says which of the mask's axes the node's last axes become; 0 stands for any other axis.
+    """
     if not is_tensor(node):
         number = value(node) if isinstance(node, Node) else node
         return _Affine(offset=formula(number)) if isinstance(number, int | torch.SymInt) else None
@@ -273,7 +277,7 @@ def _affine_step(node: Node, axes: tuple[int, ...]) -> _Affine | None:
     if is_op(node, aten.arange) and named.get("step", 1) == 1 and axes[0] and shape(node) != (1,):
         start = _affine(named.get("start", 0))
         return start and _Affine(int(axes[0] == _KEYS), int(axes[0] == _QUERIES), start.offset)
-    if (lookup := looked_up(node)) and (index := _affine(lookup[0], axes)):
+    if (lookup := as_arange_lookup(node)) and (index := _affine(lookup[0], axes)):
         return replace(index, offset=None if index.offset is None else index.offset + lookup[1])
     if is_op(node, aten.unsqueeze):
         place = named["dim"] % rank(node)

@@ -1,4 +1,4 @@
-"""Reads nodes as `Expr`s."""
+"""Translates pointwise ops and row reductions from FX nodes into `Expr`s."""
 
 from __future__ import annotations
 
@@ -21,18 +21,18 @@ _SELECTIONS = (aten.where, aten.masked_fill)
 
 
 def constant(node: Any) -> float | None:
-    """The one number that fills a tensor, or the literal itself."""
+    """Returns the value of a Python number or of a constant-filled tensor, and None for anything else."""
     if not isinstance(node, Node):
         return float(node) if isinstance(node, bool | int | float) else None
     if not is_op(node, *_FILLS, *_FULLS) or node.meta.get("is_written") or not is_tensor(node):
         return None
     named = arguments(node)
     fill = _FILLS.get(node.target.overloadpacket, named.get("fill_value", named.get("s")))  # type: ignore[union-attr]
-    return _held_by(fill, dtype(node)) if isinstance(fill, bool | int | float) else None
+    return _round_to(fill, dtype(node)) if isinstance(fill, bool | int | float) else None
 
 
 def operands_of(node: Node) -> list[Node]:
-    """The inputs that a kernel would have to read."""
+    """Returns the node's inputs that are not constants, which a kernel would have to load."""
     return [source for source in node.all_input_nodes if constant(source) is None]
 
 
@@ -47,7 +47,7 @@ def is_readable(node: Node) -> bool:
 
 
 def is_row_reduction(node: Node) -> bool:
-    """A reduction over the last axis alone, which keeps that axis."""
+    """Returns whether the node is a supported reduction over only the last axis, with `keepdim=True`."""
     if not is_op(node, *REDUCTIONS):
         return False
     return (
@@ -64,14 +64,14 @@ def reduced_axes(node: Node) -> list[int]:
 
 
 def translate(node: Node, read: Callable[[Node], Expr], base: torch.dtype | None) -> Expr:
-    """The node's value, given its inputs'. Rounding to `base`, the dtype of the kernel's inputs, is skipped."""
+    """Returns the node as an `Expr`, given `read` for its inputs. Skips rounding to the kernel's input dtype `base`."""
     expr = _formula(node, read)
     assert expr is not None, f"{node.format_node()} is not expressible"
     return expr if dtype(node) == base and not is_cast(node) else rounded(expr, dtype(node))
 
 
 def between(source: Node, root: Node, position: Mapping[Node, int]) -> set[Node]:
-    """The nodes on a path from `source` to `root`, without the first and with the last."""
+    """Returns the nodes on any path from `source` (excluded) to `root` (included)."""
     ancestors, stack = {root}, [root]
     while stack:
         for parent in stack.pop().all_input_nodes:
@@ -93,9 +93,9 @@ def _is_expressible(node: Node) -> bool:
         return False
     if is_op(node, *LOGIC):
         return dtype(node) == torch.bool and all(dtype(source) == torch.bool for source in tensors)
-    if is_op(node, *COMPARISONS):  # fp32 does not hold every integer, so those stay with torch
-        return _compared_as(node) in FLOATS and _formula(node, _anything) is not None
-    return dtype(node) in FLOATS and _formula(node, _anything) is not None
+    if is_op(node, *COMPARISONS):  # fp32 cannot represent every integer, so torch compares integers
+        return _compared_as(node) in FLOATS and _formula(node, _dummy_operand) is not None
+    return dtype(node) in FLOATS and _formula(node, _dummy_operand) is not None
 
 
 def _formula(node: Node, read: Callable[[Node], Expr]) -> Expr | None:
@@ -108,7 +108,7 @@ def _formula(node: Node, read: Callable[[Node], Expr]) -> Expr | None:
         if fill is None:
             return read(argument) if isinstance(argument, Node) else argument
         if packet in _SELECTIONS:
-            return number(_held_by(fill, dtype(node)))
+            return number(_round_to(fill, dtype(node)))
         return number(fill) if isinstance(argument, Node) else argument
 
     if is_cast(node):
@@ -116,7 +116,7 @@ def _formula(node: Node, read: Callable[[Node], Expr]) -> Expr | None:
     named = {name: convert(argument) for name, argument in arguments(node).items()}
     if any(isinstance(argument, complex) for argument in named.values()):
         return None
-    if packet in COMPARISONS:  # a step function makes a skipped rounding visible
+    if packet in COMPARISONS:  # round first, because a skipped rounding could flip the result
         return COMPARISONS[packet](*(rounded(side, _compared_as(node)) for side in named.values()))
     if packet in REDUCTIONS or packet in NORMS:
         if named.get("dtype") is not None:
@@ -125,7 +125,7 @@ def _formula(node: Node, read: Callable[[Node], Expr]) -> Expr | None:
     return (POINTWISE | LOGIC)[packet](*named.values())
 
 
-def _anything(node: Node) -> Expr:
+def _dummy_operand(node: Node) -> Expr:
     return operand(0, dtype(node) if is_tensor(node) else torch.float32)
 
 
@@ -135,5 +135,5 @@ def _compared_as(node: Node) -> torch.dtype:
     return torch.promote_types(dtypes[0], dtypes[-1])
 
 
-def _held_by(fill: float, held: torch.dtype) -> float:
-    return float(torch.tensor(fill, dtype=torch.float64, device="cpu").to(held))
+def _round_to(fill: float, to_dtype: torch.dtype) -> float:
+    return float(torch.tensor(fill, dtype=torch.float64, device="cpu").to(to_dtype))

@@ -1,4 +1,4 @@
-"""What happens to an attention's probabilities on their way to its result: a sink, a second mask, a late division."""
+"""Follows an attention from its softmax to its result, through a sink, a second mask or a deferred division."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from fxfuse.patterns.factors import is_refolding
+from fxfuse.patterns.factors import is_batch_head_reshape
 from fxfuse.patterns.nodes import (
     Miss,
     agree,
@@ -28,27 +28,27 @@ from fxfuse.patterns.pointwise import between, constant, is_pointwise, reduced_a
 from fxfuse.patterns.softmax import Softmax
 
 DROPOUT = "the rate of dropout on the probabilities is not a fixed number under 1"
-_MAX_STEPS = 8  # from a logsumexp to the result
+_MAX_STEPS = 8  # the most ops allowed between a logsumexp and the result
 
 
 @dataclass(frozen=True)
 class Probabilities:
-    """`nodes` lead from the softmax to `root`, the attention's result. `mixed` is the product with the values."""
+    """The `nodes` from an attention's softmax to its result `root`. `pv` is the matmul with the values."""
 
     softmax: Softmax
     scores: Node
-    mixed: Node
+    pv: Node
     root: Node
     nodes: frozenset[Node]
-    start: Node  # each key's probability, before any factor
-    sink: Node | None = None  # one more score, which has no value
-    log_total: Node | None = None  # the scores' logsumexp, on which the steps after `mixed` depend
+    start: Node  # the probabilities, before dropout or any other factor
+    sink: Node | None = None  # an attention sink: an extra score that has no value vector
+    log_total: Node | None = None  # the scores' logsumexp, on which the steps after `pv` depend
     clears_nan: bool = False
-    zeroing: Node | None = None  # the step that selects zeros, even in the place of NaN
+    zeroing: Node | None = None  # the op that overwrites probabilities with zeros, even where they are NaN
 
 
 def split_sink(softmax: Softmax) -> tuple[Node, Node | None]:
-    """The scores of the keys, and the one column that has been put beside them."""
+    """Splits a softmax's input into the keys' scores and the sink column concatenated to them, or None."""
     joined = softmax.x
     if is_op(joined, aten.cat) and arguments(joined)["dim"] % rank(joined) == rank(joined) - 1:
         parts = arguments(joined)["tensors"]
@@ -59,7 +59,7 @@ def split_sink(softmax: Softmax) -> tuple[Node, Node | None]:
     return joined, None
 
 
-def follow(softmax: Softmax, position: Mapping[Node, int]) -> Probabilities | Miss:
+def follow_probabilities(softmax: Softmax, position: Mapping[Node, int]) -> Probabilities | Miss:
     def miss(reason: str) -> Miss:
         return Miss(softmax.root, "attention", reason)
 
@@ -70,14 +70,14 @@ def follow(softmax: Softmax, position: Mapping[Node, int]) -> Probabilities | Mi
         while is_cast(start) and only_user(start):
             steps.append(start)
             start = next(iter(start.users))
-        if softmax.late or softmax.unshifted or softmax.log_total or not _drops(start, softmax.x, scores):
+        if softmax.late_div or softmax.unshifted or softmax.log_total or not _slices_off_sink(start, softmax.x, scores):
             return miss("a column joins the scores, but is not just cut off the probabilities")
         steps.append(start)
-    while (user := _next(steps[-1], softmax)) is not None and (_keeps_values(user) or _weighs(user, steps[-1])):
+    while (user := _next(steps[-1], softmax)) is not None and (_keeps_values(user) or _reweights(user, steps[-1])):
         steps.append(user)
     if user is not None and sink is None and _clears_nan(user) and all(map(_keeps_values, steps[1:])):
         steps.append(start := user)
-        clears_nan = not softmax.late and not softmax.unshifted
+        clears_nan = not softmax.late_div and not softmax.unshifted
         while (user := only_user(steps[-1])) is not None and _keeps_values(user):
             steps.append(user)
         user = user if clears_nan else start
@@ -97,26 +97,26 @@ def follow(softmax: Softmax, position: Mapping[Node, int]) -> Probabilities | Mi
         return miss("zeros are put into the probabilities more than once")
 
     nodes, root, log_total = {*steps, user, *([softmax.x] if sink else [])}, user, None
-    if softmax.late is not None:
-        root = softmax.late
+    if softmax.late_div is not None:
+        root = softmax.late_div
         if only_user(user) is not root or dtype(root) != dtype(user):
             return miss("the product with the values is used or widened before its division")
         if softmax.unshifted:
             return miss("the softmax does not subtract the maximum, so its product overflows where a kernel's does not")
-    elif sink is None and not clears_nan and (rescaled := _rescaled(user, scores, softmax, position)):
+    elif sink is None and not clears_nan and (rescaled := _logsumexp_sink(user, scores, softmax, position)):
         root, log_total = rescaled
         nodes |= {log_total, *between(log_total, root, position)}
     return Probabilities(softmax, scores, user, root, frozenset(nodes), start, sink, log_total, clears_nan, zeroing)
 
 
 def _is_product(node: Node) -> bool:
-    """With a single key, the scores are one column too."""
+    """Returns whether the node comes from a matmul. That tells the scores of a single key from a sink column."""
     while is_pointwise(node) and node.all_input_nodes:
         node = first_input(node)
     return is_op(node, aten.matmul)
 
 
-def _drops(node: Node, joined: Node, scores: Node) -> bool:
+def _slices_off_sink(node: Node, joined: Node, scores: Node) -> bool:
     if not is_op(node, aten.slice) or not agree(sizes(node), sizes(scores)):
         return False
     named = arguments(node)
@@ -129,11 +129,11 @@ def _next(node: Node, softmax: Softmax) -> Node | None:
 
 
 def _keeps_values(node: Node) -> bool:
-    return is_cast(node) or is_refolding(node) or is_op(node, aten.clone, aten.contiguous)
+    return is_cast(node) or is_batch_head_reshape(node) or is_op(node, aten.clone, aten.contiguous)
 
 
-def _weighs(node: Node, probabilities: Node) -> bool:
-    """Whether each result is a multiple of its probability."""
+def _reweights(node: Node, probabilities: Node) -> bool:
+    """Returns whether `node` multiplies each probability by a factor or replaces it with zero."""
     if not is_pointwise(node) or not agree(sizes(node), sizes(probabilities)):
         return False
     if is_op(node, aten.mul, aten.div):
@@ -142,7 +142,7 @@ def _weighs(node: Node, probabilities: Node) -> bool:
 
 
 def zeroed_where(node: Node) -> tuple[Node, bool] | None:
-    """If `node` puts zeros into a tensor: its condition, and the value of that at which it does."""
+    """If `node` writes zeros where a condition has a certain truth value, returns the condition and that value."""
     named = arguments(node) if is_op(node, aten.masked_fill, aten.where) else {}
     for name, when in (("value", True), ("self", True), ("other", False)):
         if name in named and constant(named[name]) == 0 and ("mask" in named) == (name == "value"):
@@ -154,17 +154,17 @@ def _clears_nan(node: Node) -> bool:
     return is_op(node, aten.nan_to_num) and not arguments(node)["nan"]
 
 
-def _rescaled(mixed: Node, scores: Node, softmax: Softmax, position: Mapping[Node, int]) -> tuple[Node, Node] | None:
-    """A factor that is a function of the scores' logsumexp is another way to write a sink."""
-    root = only_user(mixed)
+def _logsumexp_sink(pv: Node, scores: Node, softmax: Softmax, position: Mapping[Node, int]) -> tuple[Node, Node] | None:
+    """Matches a sink written as `result * f(logsumexp(scores))`, and returns that product and the logsumexp."""
+    root = only_user(pv)
     others = [user for user in scores.users if user not in softmax.nodes]
-    if root is None or not is_op(root, aten.mul) or not is_pointwise(root) or dtype(root) != dtype(mixed):
+    if root is None or not is_op(root, aten.mul) or not is_pointwise(root) or dtype(root) != dtype(pv):
         return None
     if len(others) != 1 or not is_op(log_total := others[0], aten.logsumexp) or reduced_axes(log_total) != softmax.axes:
         return None
     steps = between(log_total, root, position) - {root}
-    sides = [side for node in (*steps, root) for side in node.all_input_nodes if is_tensor(side) and side is not mixed]
+    sides = [side for node in (*steps, root) for side in node.all_input_nodes if is_tensor(side) and side is not pv]
     is_private = all(steps.union([root]).issuperset(node.users) for node in (*steps, log_total))
-    by_row = all(shape(side)[-1:] in ((), (1,)) for side in sides) and agree(sizes(root), sizes(mixed))
+    by_row = all(shape(side)[-1:] in ((), (1,)) for side in sides) and agree(sizes(root), sizes(pv))
     fits = arguments(log_total)["keepdim"] and len(steps) <= _MAX_STEPS and all(map(is_pointwise, steps))
     return (root, log_total) if fits and is_private and by_row else None

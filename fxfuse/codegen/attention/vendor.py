@@ -18,7 +18,7 @@ from fxfuse.private import kernels
 
 
 def through_sdpa(device: Launcher, call: Call) -> list[Tensor]:
-    """Generated kernels write the cache and prepare the query. The reference then calls SDPA where it can."""
+    """Writes the cache and computes the query with generated kernels, then calls SDPA where possible."""
     spec, tensors = write_cache(functools.partial(run_default, device), call.spec, call.tensors)
     if spec.query is not None:
         named = spec.split(tensors)
@@ -28,7 +28,7 @@ def through_sdpa(device: Launcher, call: Call) -> list[Tensor]:
 
 
 def for_training(spec: AttentionSpec, q: Tensor, *, backward: bool) -> list[Schedule]:
-    """SDPA would hide the statistics, so these call its kernels by name. They know no mask but a causal one."""
+    """Returns schedules that call SDPA's kernels directly, to get the log-sum-exp. They allow only a causal mask."""
     if spec.statistics == "peak" or spec.operands or spec.solid_score or not (form := as_sdpa(spec)):
         return []
     names = _allowed_on_cuda() if q.is_cuda and spec.dtype != torch.float32 else ["cpu"] * q.is_cpu
@@ -37,7 +37,7 @@ def for_training(spec: AttentionSpec, q: Tensor, *, backward: bool) -> list[Sche
 
 
 def _allowed_on_cuda() -> list[str]:
-    """By torch's settings. As in SDPA, deterministic mode rules out cuDNN's kernel."""
+    """Returns the SDPA backends that torch's settings allow. As in SDPA, deterministic mode rules out cuDNN."""
     cudnn = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
     return ["cudnn"] * cudnn + ["flash"] * torch.backends.cuda.flash_sdp_enabled()
 
@@ -45,14 +45,14 @@ def _allowed_on_cuda() -> list[str]:
 def _forward(name: str, scale: float, device: Launcher, call: Call) -> list[Tensor]:
     q, k, v = _factors(call.spec, call.tensors)
     out, log_total = kernels.forward(name, q, k, v, call.spec.causal, scale)
-    return list(map(_laid_like, (out, F.pad(log_total, (0, 1), value=1.0)), call.outputs))
+    return list(map(_with_layout_of, (out, F.pad(log_total, (0, 1), value=1.0)), call.outputs))
 
 
 def _backward(name: str, scale: float, device: Launcher, call: Call) -> list[Tensor]:
     spec, named = call.spec.forward, call.spec.split(call.tensors)
-    log_total, d_out = named.statistics[..., :1].contiguous(), _laid_like(named.d_out, torch.empty_like(named.out))
+    log_total, d_out = named.statistics[..., :1].contiguous(), _with_layout_of(named.d_out, torch.empty_like(named.out))
     results = kernels.backward(name, d_out, _factors(spec, call.tensors), named.out, log_total, spec.causal, scale)
-    return list(map(_laid_like, results, call.outputs))
+    return list(map(_with_layout_of, results, call.outputs))
 
 
 def _factors(spec: AttentionSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -62,5 +62,5 @@ def _factors(spec: AttentionSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k, v)]
 
 
-def _laid_like(tensor: Tensor, empty: Tensor) -> Tensor:
+def _with_layout_of(tensor: Tensor, empty: Tensor) -> Tensor:
     return tensor if (tensor.stride(), tensor.dtype) == (empty.stride(), empty.dtype) else empty.copy_(tensor)

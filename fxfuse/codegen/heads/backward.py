@@ -1,4 +1,4 @@
-"""The backward pass of a head's formula, such as a rotary embedding: the same moves of columns, the other way."""
+"""The backward pass of a per-head formula, such as a rotary embedding: the same column moves in reverse."""
 
 from __future__ import annotations
 
@@ -47,9 +47,10 @@ def heads(run: Run, spec: HeadsSpec, tensors: Sequence[Tensor]) -> Tensor:
 
 @functools.cache
 def _plans(formula: HeadFormula, tensor: int, is_as_wide: bool) -> list[tuple[HeadFormula, list[int], Read | None]]:
-    """Formulas whose sum is a tensor's gradient, each with the tensors that it takes after the result's gradient.
+    """Returns formulas that sum to the gradient of input number `tensor`, each with the indices of its inputs.
 
-    One with a `Read` gives the gradient of what that has read, which torch must move back to where it came from.
+    The first input is always the result's gradient. If a formula comes with a `Read`, it gives the gradient of the
+    columns as they were read, and torch must scatter those back to their source columns.
     """
     reads = [*formula.reads, Read(len(formula.tensors), 0, formula.width)]
     own = {operand(index): read for index, read in enumerate(formula.reads) if read.tensor == tensor}
@@ -69,30 +70,30 @@ def _plans(formula: HeadFormula, tensor: int, is_as_wide: bool) -> list[tuple[He
 
 
 def _shifted(formula: HeadFormula, value: Expr, reads: list[Read], shift: int) -> Expr:
-    """In column c, what `value` is in column `c + shift`. Adds to `reads`."""
+    """Returns an expression whose column c is column `c + shift` of `value`, and appends its reads to `reads`."""
     moved = {expr: expr for expr in walk([value]) if expr.op == "row_sum"} | {COLUMN: COLUMN + shift}
     for index in operands_in(value):
-        old, held = reads[index], (*formula.tensors, formula.dtype)[reads[index].tensor]
+        old, read_dtype = reads[index], (*formula.tensors, formula.dtype)[reads[index].tensor]
         new = replace(old, first=max(old.first - shift, 0), end=min(old.end - shift, formula.width), shift=shift)
         if new.first >= new.end:  # the formula selects another read there
-            moved[operand(index, held)] = COLUMN < 0.0 if held == torch.bool else number(0.0)
+            moved[operand(index, read_dtype)] = COLUMN < 0.0 if read_dtype == torch.bool else number(0.0)
             continue
         reads.extend([new] * (new not in reads))
-        moved[operand(index, held)] = operand(reads.index(new), held)
+        moved[operand(index, read_dtype)] = operand(reads.index(new), read_dtype)
     return substitute(value, moved)
 
 
 def _pruned(
     formula: HeadFormula, value: Expr, reads: Sequence[Read], dtype: torch.dtype
 ) -> tuple[HeadFormula, list[int]]:
-    held, used = (*formula.tensors, formula.dtype), operands_in(value)
+    dtypes, used = (*formula.tensors, formula.dtype), operands_in(value)
     places = list(dict.fromkeys([len(formula.tensors), *(reads[index].tensor for index in used)]))
     renumbered = {
-        operand(old, held[reads[old].tensor]): operand(new, held[reads[old].tensor]) for new, old in enumerate(used)
+        operand(old, dtypes[reads[old].tensor]): operand(new, dtypes[reads[old].tensor]) for new, old in enumerate(used)
     }
     kept = tuple(replace(reads[index], tensor=places.index(reads[index].tensor)) for index in used)
     return HeadFormula(
-        substitute(value, renumbered), kept, tuple(held[i] for i in places), formula.width, dtype
+        substitute(value, renumbered), kept, tuple(dtypes[i] for i in places), formula.width, dtype
     ), places
 
 

@@ -1,4 +1,4 @@
-"""How a row spec runs."""
+"""Generates and launches the row kernel."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fxfuse.codegen.arguments import Matrix, matrix
 from fxfuse.codegen.kernel import Call, Kernel, Launcher, Run
 from fxfuse.codegen.row import backward
 from fxfuse.codegen.row.spec import RowSpec
-from fxfuse.codegen.tiles import Sizes, Tile, blocks, close_block, power_of_two, row_tiles, tallest_tile
+from fxfuse.codegen.tiles import Sizes, Tile, blocks, power_of_two, row_tiles, snug_block, tallest_tile
 from fxfuse.ir.expr import IN_ROW, WIDTH, evaluate, numbered, operand
 
 _SUMMING_PROGRAMS = 1024  # enough to keep a large GPU's memory busy, and few enough that their sums stay small
@@ -42,7 +42,7 @@ class RowKernel(Kernel[RowSpec]):
         arguments = {
             "operands": operands(tensors, rows),
             "outputs": tuple(outputs),
-            "partial_sums": tuple(outputs[index] for index in self.spec.summed),  # which `launch` replaces
+            "partial_sums": tuple(outputs[index] for index in self.spec.summed),  # `launch` replaces these
             "M": rows.numel(),
             "N": width,
         }
@@ -58,7 +58,7 @@ class RowKernel(Kernel[RowSpec]):
 
     def interpreter_tile(self, sizes: Sizes) -> Tile:
         (width,) = sizes.columns
-        return tallest_tile(sizes.rows, power_of_two(width) if self.spec.reduces else close_block(width, 1024))
+        return tallest_tile(sizes.rows, power_of_two(width) if self.spec.reduces else snug_block(width, 1024))
 
     def launch(self, device: Launcher, call: Call, tile: Tile) -> None:
         (width,) = call.sizes.columns
@@ -73,7 +73,7 @@ class RowKernel(Kernel[RowSpec]):
 
 
 def operands(tensors: Sequence[Tensor], rows: torch.Size) -> tuple[Matrix, ...]:
-    """One that varies along only some of the leading axes is expanded to all `rows`."""
+    """Returns the tensors as matrices. A tensor that varies along only some leading axes is expanded to all `rows`."""
 
     def is_partial(tensor: Tensor) -> bool:
         return tensor.dim() > 1 and tensor.numel() not in (tensor.shape[-1], tensor.shape[-1] * rows.numel())
@@ -82,7 +82,7 @@ def operands(tensors: Sequence[Tensor], rows: torch.Size) -> tuple[Matrix, ...]:
 
 
 def loads(spec: RowSpec, first: int = 0) -> dict[str, str]:
-    """The code for the spec's variables. The tuple `operands` starts with operand number `first`."""
+    """Returns the code that loads each variable. The kernel's `operands` tuple starts at operand number `first`."""
     variables = {WIDTH.name: "tl.full((1, 1), N, tl.float32)"}
     for place, each in enumerate(spec.operands[first:]):
         address, masks = f"operands[{place}].pointer", []
@@ -97,7 +97,7 @@ def loads(spec: RowSpec, first: int = 0) -> dict[str, str]:
 
 
 def formulas(spec: RowSpec, variables: dict[str, str]) -> list[str]:
-    """The code that evaluates the outputs and stores them."""
+    """Returns the Triton code that evaluates the outputs and stores them."""
     lines, results = source.statements([output.value for output in spec.outputs], variables)
     totals: list[str] = []
     for index, (output, result) in enumerate(zip(spec.outputs, results, strict=True)):

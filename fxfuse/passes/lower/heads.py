@@ -1,4 +1,4 @@
-"""A head's steps as one formula, in which each move of columns has been pushed down to the reads."""
+"""Lowers per-head ops to one formula, in which column rearrangements have become the indices of its loads."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ def lower_heads(heads: Heads) -> Lowered:
 
 def head_formula(heads: Heads) -> tuple[HeadFormula, list[Argument]]:
     root, reader = heads.root, _HeadReader(heads)
-    formula = reader.read(_View(root, _unmoved(root), tuple(range(rank(root)))))
+    formula = reader.read(_View(root, _identity(root), tuple(range(rank(root)))))
     used = {index: reader.reads[index] for index in operands_in(formula)}
-    # If an earlier kernel computes the source, its result has taken that node's place by now.
+    # If an earlier kernel computes `heads.source`, that node has been replaced by now, so look for it by shape.
     leading, loaded = Counter(shape(root)[:-1]), [tensor for tensor, _ in reader.reads]
     wholes = [tensor for tensor in loaded if Counter(shape(tensor.node)[: -tensor.tail]) == leading]
     whole = next((tensor for tensor in loaded if tensor.node is (heads.source or root)), None) or wholes[0]
@@ -35,20 +35,20 @@ def head_formula(heads: Heads) -> tuple[HeadFormula, list[Argument]]:
     reads: list[Read] = []
     renumbered = {}
     for index, (tensor, read) in used.items():
-        held = operand_dtype(tensor.node)
-        renumbered[operand(index, held)] = operand(len(reads), held)
+        read_dtype = operand_dtype(tensor.node)
+        renumbered[operand(index, read_dtype)] = operand(len(reads), read_dtype)
         reads.append(replace(read, tensor=tensors.index(tensor)))
     dtypes = tuple(operand_dtype(tensor.node) for tensor in tensors)
     return HeadFormula(substitute(formula, renumbered), tuple(reads), dtypes, width(root, 1), dtype(root)), tensors
 
 
-def _unmoved(root: Node) -> tuple[tuple[int, int], ...]:
+def _identity(root: Node) -> tuple[tuple[int, int], ...]:
     return tuple((column, column) for column in range(width(root, 1)))
 
 
 @dataclass(frozen=True)
 class _View:
-    """How a node lies under the head. `columns` pairs each of the head's that need it with the node's own."""
+    """A node as the head's result reads it. `columns` holds pairs of (result column, column of this node)."""
 
     node: Node
     columns: tuple[tuple[int, int], ...]
@@ -72,8 +72,8 @@ class _HeadReader:
             for column, own in view.columns:
                 pieces[places[own][0]][column] = places[own][1]
             for source in (source for source in moved[0] if source not in pieces and width(source, moved[1])):
-                self.read(_View(source, ((0, 0),), view.order, moved[1]))  # it may be the one that gives the shape
-            return _joined([(c, self.read(_View(s, (*c.items(),), view.order, moved[1]))) for s, c in pieces.items()])
+                self.read(_View(source, ((0, 0),), view.order, moved[1]))  # it may be the input that gives the shape
+            return _select([(c, self.read(_View(s, (*c.items(),), view.order, moved[1]))) for s, c in pieces.items()])
         if keeps_head_axis(node, view.tail):
             axes = arguments(node)["dims"]
             return self.read(replace(view, node=first_input(node), order=tuple(axes[axis] for axis in view.order)))
@@ -82,14 +82,14 @@ class _HeadReader:
         return self._over_whole_head(view)
 
     def _over_whole_head(self, view: _View) -> Expr:
-        """A norm's sums take every column in its own place, wherever the columns of its result are wanted."""
+        """Translates a norm. Its sums read all columns in their original order, even if its result is rearranged."""
         inputs = {source: Expr("variable", name=source.name) for source in operands_of(view.node)}
         formula = translate(view.node, inputs.__getitem__, dtype(self.heads.root))
 
         def seen_from(place: _View) -> dict[Expr, Expr]:
             return {variable: self.read(_broadcast(place, source)) for source, variable in inputs.items()}
 
-        in_place = seen_from(replace(view, columns=_unmoved(self.heads.root)))
+        in_place = seen_from(replace(view, columns=_identity(self.heads.root)))
         sums = {expr: substitute(expr, in_place) for expr in walk([formula]) if expr.op == "row_sum"}
         return substitute(formula, sums | seen_from(view))
 
@@ -99,7 +99,7 @@ class _HeadReader:
             if (tensor, read) not in self.reads:
                 self.reads.append((tensor, read))
             loads.append((columns, operand(self.reads.index((tensor, read)), operand_dtype(view.node))))
-        return _joined(loads)
+        return _select(loads)
 
 
 def _broadcast(view: _View, source: Node) -> _View:
@@ -108,20 +108,20 @@ def _broadcast(view: _View, source: Node) -> _View:
 
 
 def _as_reads(columns: Mapping[int, int]) -> Iterator[tuple[Mapping[int, int], Read]]:
-    """One read for all the columns if a formula fits them. Otherwise for the even and the odd, or for each run."""
-    if read := _fitted(columns):
+    """Covers `columns` with strided reads: one if possible, else one for each parity, else one for each run."""
+    if read := _single_read(columns):
         yield columns, read
         return
     halves = [{c: own for c, own in columns.items() if c % 2 == parity} for parity in (0, 1)]
-    if not all(half and _fitted(half) for half in halves):
+    if not all(half and _single_read(half) for half in halves):
         pairs = list(columns.items())
-        run = next(count for count in range(len(pairs), 0, -1) if _fitted(dict(pairs[:count])))
+        run = next(count for count in range(len(pairs), 0, -1) if _single_read(dict(pairs[:count])))
         halves = [dict(pairs[:run]), dict(pairs[run:])]
     for half in halves:
         yield from _as_reads(half)
 
 
-def _fitted(columns: Mapping[int, int]) -> Read | None:
+def _single_read(columns: Mapping[int, int]) -> Read | None:
     first, last = min(columns), max(columns)
     for repeat in (1, 2):
         apart = last // repeat - first // repeat
@@ -132,16 +132,16 @@ def _fitted(columns: Mapping[int, int]) -> Read | None:
     return None
 
 
-def _joined(pieces: list[tuple[Mapping[int, int], Expr]]) -> Expr:
-    """Each piece's value in its own columns."""
+def _select(pieces: list[tuple[Mapping[int, int], Expr]]) -> Expr:
+    """Returns an expression that selects each piece's value in that piece's columns."""
     (columns, expr), *others = sorted(pieces, key=lambda piece: min(piece[0]))
     if not others:
         return expr
-    return where(_test(set(columns), {column for theirs, _ in others for column in theirs}), expr, _joined(others))
+    return where(_condition(set(columns), {column for theirs, _ in others for column in theirs}), expr, _select(others))
 
 
-def _test(inside: set[int], outside: set[int]) -> Expr:
-    """A condition that holds for the columns `inside` and for none `outside`."""
+def _condition(inside: set[int], outside: set[int]) -> Expr:
+    """Returns a condition on `COLUMN` that is true for the columns `inside` and false for those `outside`."""
     parity = min(inside) % 2
     if max(inside) < min(outside):
         return max(inside) >= COLUMN
@@ -150,4 +150,4 @@ def _test(inside: set[int], outside: set[int]) -> Expr:
     first = min(inside)
     end = min((column for column in outside if column > first), default=max(inside) + 1)
     run, rest = (first <= COLUMN) & (end > COLUMN), {column for column in inside if column > end}
-    return run | _test(rest, outside) if rest else run
+    return run | _condition(rest, outside) if rest else run
