@@ -38,7 +38,7 @@ sweep-gpu: .venv/.installed
 guards: .venv/.installed
 	$(BIN)/python -m tests.guards
 
-# Resumes from build/zoo, and writes docs/models.md.
+# Resumes from build/zoo, and writes docs/internals/models.md.
 zoo: .venv/.installed
 	$(BIN)/python -m benchmarks.zoo
 

@@ -1,4 +1,4 @@
-"""Checks fxfuse on a GPU: every kernel, then whole models, then timings. See docs/performance.md."""
+"""Checks fxfuse on a GPU: every kernel, then whole models, then timings. See docs/internals/benchmarks.md."""
 
 from __future__ import annotations
 

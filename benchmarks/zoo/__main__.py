@@ -1,4 +1,4 @@
-"""`python -m benchmarks.zoo`: runs the architectures that have no result yet, and writes docs/models.md.
+"""`python -m benchmarks.zoo`: runs the architectures that have no result yet, and writes docs/internals/models.md.
 
 Each one's kernels are also compiled for sm_90, and one that fails to counts as a crash.
 """
@@ -21,13 +21,14 @@ from benchmarks.zoo.case import as_outcome
 from testbed import architectures, trial
 
 _CASE_TIMEOUT_S, _BUDGET_S = 900, 86_400
+_PAGE = Path("docs/internals/models.md")
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.zoo", description=__doc__)
     parser.add_argument("globs", nargs="*", default=["*"], help="such as 'causal/*' or '*/bert'; all by default")
     parser.add_argument("--output", type=Path, default=Path("build/zoo"), help="the folder of the results")
-    parser.add_argument("--page", type=Path, default=Path("docs/models.md"), help="written once all have a result")
+    parser.add_argument("--page", type=Path, default=_PAGE, help="written once all have a result")
     parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 8))
     options = parser.parse_args(argv)
     every = architectures.names()

@@ -1,4 +1,4 @@
-"""Writes the sweep's results as docs/models.md."""
+"""Writes the sweep's results as docs/internals/models.md."""
 
 from __future__ import annotations
 

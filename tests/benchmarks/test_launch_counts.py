@@ -34,6 +34,6 @@ def test_the_documented_launches_of_fxfuse_are_those_of_the_code(name):
     assert len(rows) == 1 + (name in models.DECODERS)
     for row in rows:
         ours, stock = row.removesuffix(" |").rsplit(" | ", 1)
-        assert f"{ours} |" in (ROOT / "docs/performance.md").read_text()
+        assert f"{ours} |" in (ROOT / "docs/internals/benchmarks.md").read_text()
         assert "generated" not in stock
         assert float(re.search(r"([\d.]+) library", stock)[1]) >= 5  # four products and an attention

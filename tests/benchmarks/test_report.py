@@ -95,7 +95,7 @@ def test_a_report_that_cannot_be_made_says_why(argv, message, capsys):
 
 
 def test_the_docs_list_every_target():
-    page = (Path(__file__).parents[2] / "docs/performance.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/internals/benchmarks.md").read_text()
     assert [
         target.name for target in TARGETS if f"| `{target.name}` | {target.title} | {target.ratio:g}x" not in page
     ] == []

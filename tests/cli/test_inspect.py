@@ -183,7 +183,7 @@ def test_dynamic_shapes_give_the_report_of_explain():
 
 def test_the_json_has_the_documented_fields():
     document = as_json("inspect", factory("branching"))
-    page = (FACTORIES.parents[2] / "docs/cli.md").read_text()
+    page = (FACTORIES.parents[2] / "docs/internals/cli-output.md").read_text()
     fields = [*document, *(key for name in ("remarks", "launches", "graph_breaks") for key in document[name][0])]
     assert [field for field in fields if f"`{field}`" not in page] == []
 

@@ -43,7 +43,7 @@ def test_without_triton_inspect_works_and_the_others_say_what_is_missing():
 
 
 def test_every_command_and_flag_is_documented():
-    page = (FACTORIES.parents[2] / "docs/cli.md").read_text()
+    page = (FACTORIES.parents[2] / "docs/guide/cli.md").read_text()
     for name, command in typer.main.get_command(app).commands.items():
         assert f"## {name}" in page
         assert f"fxfuse {name} " in command.epilog

@@ -35,7 +35,7 @@ def test_a_near_miss_names_its_module_its_line_and_its_reason(remarks, module, k
 
 
 def test_the_guide_shows_the_miss_of_its_own_example(tmp_path, monkeypatch):
-    guide = (FILE.parents[2] / "docs/not-fused.md").read_text()
+    guide = (FILE.parents[2] / "docs/guide/troubleshooting.md").read_text()
     monkeypatch.chdir(tmp_path)
     Path("model.py").write_text(guide.split("```python\n")[1].partition("```")[0])
     (miss,) = (part for part in fxfuse("inspect", "model.py:build").stdout.split("\n\n") if "model.py:12" in part)

@@ -1,4 +1,4 @@
-"""A simulated H100, for code that needs `torch.cuda` on a machine with no GPU. See docs/testing.md.
+"""A simulated H100, for code that needs `torch.cuda` on a machine with no GPU. See docs/internals/testing.md.
 
 `python -m tests.simgpu [--dry | --bare] ARGS...` runs `python ARGS...` on it.
 """

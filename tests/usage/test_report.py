@@ -155,7 +155,7 @@ def test_the_api_page_names_every_kind_and_rule():
                 given = [*call.args[1:2], *(keyword.value for keyword in call.keywords if keyword.arg == "rule")]
                 words = [node.value for each in given for node in ast.walk(each) if isinstance(node, ast.Constant)]
                 rules.update(word for word in words if str(word).isidentifier())
-    page = (ROOT / "docs/api.md").read_text()
+    page = (ROOT / "docs/guide/api.md").read_text()
 
     def first_column(title):
         table = page.partition(f"\n| {title} |")[2].partition("\n\n")[0]
