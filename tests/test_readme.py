@@ -15,17 +15,19 @@ ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("compiler", ["eager", swept(None, id="as printed")])
-def test_the_first_example_fuses_the_model(compiler, monkeypatch, capsys):
-    """Inductor's C++ takes most of the example's time, so only the sweep runs it."""
-    if compiler:
-        monkeypatch.setattr(fxfuse, "optimize", functools.partial(fxfuse.optimize, compiler=compiler))
+@pytest.mark.parametrize("shortened", [pytest.param(True, id="shortened"), swept(False, id="as printed")])
+def test_the_first_example_fuses_the_model(shortened, monkeypatch, capsys):
+    """Inductor and the trace of six layers take over a minute, so only the sweep runs those."""
+    auto = transformers.AutoModelForCausalLM
+    if shortened:
+        monkeypatch.setattr(fxfuse, "optimize", functools.partial(fxfuse.optimize, compiler="eager"))
+        monkeypatch.setattr(auto, "from_pretrained", functools.partial(auto.from_pretrained, n_layer=1))
     example = {}
     exec(README.split("```python\n")[1].partition("```")[0], example)
 
     fused = set(re.findall(r"^fused +(\w+)", capsys.readouterr().out, re.MULTILINE))
     assert fused >= {"norm", "projection", "attention", "mlp"}
-    untouched = transformers.AutoModelForCausalLM.from_pretrained(example["name"]).to(example["device"])
+    untouched = auto.from_pretrained(example["name"]).to(example["device"])
     with torch.no_grad():
         assert_same(example["logits"], untouched(**example["inputs"]).logits)
 
