@@ -28,7 +28,9 @@ def environment(bench: Bench) -> dict[str, str]:
         "device": torch.cuda.get_device_name(bench.device) if bench.gpu else "cpu (interpreter)",
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in ("torch", "triton", "transformers")},
-        "source": fingerprint("benchmarks/*.py", "tests/gpu/*.py", "fxfuse/**/*.py", "fxfuse/**/*.jinja"),
+        "source": fingerprint(
+            "benchmarks/**/*.py", "testbed/*.py", "tests/gpu/*.py", "fxfuse/**/*.py", "fxfuse/**/*.jinja"
+        ),
     }
 
 

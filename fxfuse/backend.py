@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,13 @@ from fxfuse.frontend import abilities
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Compiler, check_precision
 from fxfuse.options import Options
+from fxfuse.passes.native import may_drop_padding
 from fxfuse.private import dynamo
+
+_KEEPS_PADDING = (
+    "nn.TransformerEncoder returns zeros at right-padded positions if enable_nested_tensor is on, but under "
+    "torch.compile they hold ordinary values; fxfuse.optimize keeps the zeros"
+)
 
 
 def backend(
@@ -25,6 +32,8 @@ def backend(
     settings = dynamo.inductor_settings(mode) if parsed.compiler == "inductor" else {}
     check_precision(parsed, example_inputs, has_model=False)
     dynamo.add_skipped_guards(gm, example_inputs)
+    if may_drop_padding(gm.graph):
+        warnings.warn(_KEEPS_PADDING, stacklevel=2)
     compiler = Compiler(
         replace(parsed, cuda_graphs=False) if settings.get("triton.cudagraphs") else parsed, CompileLog(), settings
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import re
 from collections.abc import Collection, Iterable, Sequence
 
 from fxfuse.reports.remarks import Remark
@@ -16,13 +17,21 @@ def is_under(path: str, patterns: Iterable[str]) -> bool:
 
 
 def selected(remarks: Iterable[Remark], modules: Collection[str], rules: Collection[str]) -> list[Remark]:
-    """Filters remarks by module and rule. Those on a whole graph always stay, and `rules` keeps untraced modules."""
-    return [
-        remark
-        for remark in remarks
-        if remark.rule == "graph"
-        or ((not modules or is_under(remark.module, modules)) and (not rules or remark.rule in (*rules, "untraced")))
-    ]
+    """Filters remarks by module and rule. A skipped graph or module stays if it may hold what was asked for."""
+
+    def is_selected(remark: Remark) -> bool:
+        in_modules = not modules or is_under(remark.module, modules)
+        if remark.rule == "untraced":
+            return in_modules or any(_may_match_inside(remark.module, pattern) for pattern in modules)
+        return remark.rule == "graph" or (in_modules and (not rules or remark.rule in rules))
+
+    return list(filter(is_selected, remarks))
+
+
+def _may_match_inside(path: str, pattern: str) -> bool:
+    """Returns whether a glob may match a submodule of `path`. A wildcard can stand for any number of names."""
+    fixed = re.split(r"[*?[]", pattern)[0]
+    return fixed.startswith(f"{path}.") or (fixed != pattern and f"{path}.".startswith(fixed))
 
 
 def coverage(remarks: Sequence[Remark]) -> float | None:

@@ -30,6 +30,12 @@ def decompose_native_ops(graph: Graph) -> None:
                     user.replace_all_uses_with(result)
 
 
+def may_drop_padding(graph: Graph) -> bool:
+    """Returns whether a Dynamo graph has a layer with a padding mask, for which `zero_padding` needs the model."""
+    layers = (node for node in graph.nodes if getattr(node.target, "__name__", None) == ENCODER_LAYER.__name__)
+    return any(node.args[-1] == _PADDING for node in layers)
+
+
 def zero_padding(graph: Graph, model: torch.nn.Module | None) -> None:
     """Zeroes right-padded tokens after an `nn.TransformerEncoder`. Eager mode does that, but the trace does not."""
     layers = graph.find_nodes(op="call_function", target=ENCODER_LAYER.default)

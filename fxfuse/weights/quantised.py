@@ -163,7 +163,7 @@ class _View(Tensor):
 
 def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an op that reads freed weights or their views, and refuses one that writes to them."""
-    written = private.tree_leaves((args[0], kwargs.get("out")))
+    written = private.tree_leaves(kwargs["out"] if "out" in kwargs else args[0])
     if private.schema(op).is_mutable and any(isinstance(each, Quantised | _View) for each in written):
         raise _read_only(op)
     # A collective's schema does not say that it writes. DDP broadcasts into a view, and copies that to the weight.

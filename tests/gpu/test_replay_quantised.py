@@ -94,7 +94,7 @@ def test_dynamo_still_traces_data():
 
 @slow_when_simulated
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_inductors_code_leaves_the_weights_alone(mode):
+def test_code_from_inductor_leaves_the_weights_alone(mode):
     compiler = functools.partial(backend, mode=mode, options=INT8 | {"compiler": "inductor"})
     model, x = torch.compile(linears(), backend=compiler), randn(5, 8)
     first = model(x).clone()

@@ -6,7 +6,7 @@ from torch import nn
 
 import fxfuse
 from testbed.models import randomise
-from tests.support import Block, assert_same, check, observe
+from tests.support import STRICT, Block, assert_same, check, observe
 
 N = 8
 CAUSAL = torch.ones(N, N, dtype=torch.bool).triu(1)
@@ -49,6 +49,13 @@ def test_an_encoder_gives_zeros_for_the_padding_that_it_drops(inside):
     ran = observe(model, x, None, RIGHT.flip(1))
     assert_same(ran.output, expected[1])
     assert ran.kernels["attention"] == 2
+
+
+@pytest.mark.parametrize(("masks", "warns"), [((None, RIGHT), True), ((CAUSAL, None, False), False), ((), False)])
+def test_the_backend_warns_that_it_keeps_an_encoders_padding(recwarn, masks, warns):
+    compiled = torch.compile(encoder(nested=True), backend="fxfuse", options=STRICT)
+    assert observe(compiled, torch.randn(3, N, N), *masks).kernels["attention"] == 2
+    assert any("returns zeros at right-padded positions" in str(each.message) for each in recwarn) == warns
 
 
 def test_an_encoder_drops_nothing_for_a_mask_that_is_not_padding():

@@ -92,6 +92,13 @@ def test_a_write_that_would_be_lost_raises(freed_stack, write):
     assert row.tolist() == row.numpy().tolist() == copy.deepcopy(row).tolist() == before[0].tolist()
 
 
+def test_an_op_with_out_may_read_a_freed_weight(freed_stack):
+    weight = next(filter(is_freed, freed_stack.parameters()))
+    assert torch.equal(torch.mul(weight, 2, out=torch.empty(weight.shape)), weight * 2)
+    with pytest.raises(RuntimeError, match="cannot change a weight"):
+        torch.mul(weight.dequantised(), 2, out=weight)
+
+
 def test_a_freed_weight_takes_over_the_data_of_another(freed_stack):
     model = copy.deepcopy(freed_stack)
     model.up.weight.data = model.gate.weight.data
