@@ -18,8 +18,10 @@ from fxfuse.reports.remarks import GraphBreak, Remark
 
 _UNCAPTURED = "no captured graph holds it: it runs between graph breaks, or not at all"
 _IN_CHECKPOINT = "an activation checkpoint has a graph break inside, so Dynamo compiles none of it"
-_REASONS = {
-    "generic_jump": "Python branches on the value of a tensor",
+_BRANCH = "Python branches on the value of a tensor"
+_REASONS = {  # by the start of Dynamo's own reason
+    "generic_jump": _BRANCH,
+    "Data-dependent branching": _BRANCH,
     "step_unsupported": "Dynamo cannot trace this statement",
 }
 LIBRARY_FOLDERS = tuple(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, os.path.dirname(__file__)))
@@ -63,7 +65,8 @@ def uncaptured(weights: Mapping[str, Mapping[int, int]], captured: set[int]) -> 
 
 def _graph_break(reason: str, stack: Sequence[Any]) -> GraphBreak:
     headline = re.split(r"\s*\n", reason.strip())[0]
-    return GraphBreak(_source(stack), _REASONS.get(headline.partition(" ")[0], headline))
+    reworded = (ours for start, ours in _REASONS.items() if headline.startswith(start))
+    return GraphBreak(_source(stack), next(reworded, headline))
 
 
 def _source(stack: Sequence[Any]) -> str:

@@ -59,7 +59,10 @@ def inductor_settings(mode: str | None) -> dict[str, Any]:
 def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[str, Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(gm, list(example_inputs), batching.compile_graph, dict(settings))  # type: ignore[return-value]
+    compiled: Any = compile_fx(
+        gm, list(example_inputs), inner_compile=batching.compile_graph, config_patches=dict(settings)
+    )
+    return compiled
 
 
 @torch.fx.has_side_effect

@@ -33,7 +33,12 @@ def train(mesh, name, through, compiler, prepare):
     fxfuse.optimize(alone, **options)
     # Each of q, k, v, gate and up fills a bucket.
     wrapped = DistributedDataParallel(model, process_group=group, bucket_cap_mb=1 / 128)
-    wrapped.register_comm_hook(group, lambda *args: (reduced_after.append(len(ours)), allreduce_hook(*args))[1])
+
+    def reduce(state, bucket):
+        reduced_after.append(len(ours))
+        return allreduce_hook(state, bucket)
+
+    wrapped.register_comm_hook(group, reduce)
     if through == "optimize":
         fxfuse.optimize(model, **options)
     else:

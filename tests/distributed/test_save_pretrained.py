@@ -9,7 +9,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import fxfuse
-from fxfuse.checkpoints import saving
+from fxfuse.sharding import whole_state
 from testbed.models import build, padded_batch
 from tests.distributed import blocks
 from tests.distributed.checks import assert_same_outputs, own_part
@@ -30,7 +30,7 @@ def saved(mesh, name, folder):
 
     if is_first:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(saving, "RENDEZVOUS_SECONDS", 0.1)
+            patch.setattr(whole_state, "RENDEZVOUS_SECONDS", 0.1)
             with pytest.raises(RuntimeError, match=r"split this model among .* on every rank"):
                 model.save_pretrained(folder / "alone")
         assert not (folder / "alone").exists()

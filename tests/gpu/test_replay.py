@@ -68,7 +68,7 @@ def test_the_call_the_generator_and_the_allocator_survive_an_invalidated_capture
     untouched, x = stack(), rows(5)
     model = optimized(untouched, strict=False)
     with monkeypatch.context() as patch, pytest.warns(fxfuse.UnfusedWarning, match="the capture raised"):
-        patch.setattr(CompileLog, "watched", waiting)
+        patch.setattr(CompileLog, "with_decision_log", waiting)
         assert_same([model(x) for _ in range(3)], [untouched(x)] * 3)
     assert [remark.rule for remark in fxfuse.report(model).remarks if remark.kind == "failed"] == ["cuda_graphs"]
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxfuse.codegen.arguments import tensors_in
 from fxfuse.runtime import devices
 from tests.support import Block, check
 
@@ -100,7 +101,7 @@ def test_the_kernel_reads_the_parameters_themselves(monkeypatch):
     launch = devices.Interpreter.launch
 
     def spy(self, source, call, tile):
-        seen.update(value.data_ptr() for value in call.arguments.values() if isinstance(value, torch.Tensor))
+        seen.update(tensor.data_ptr() for tensor in tensors_in(call.arguments))
         launch(self, source, call, tile)
 
     monkeypatch.setattr(devices.Interpreter, "launch", spy)
