@@ -158,6 +158,6 @@ def _title(section: Section, every: list[Section]) -> str:
 
 
 def _shortened(source: str) -> str:
-    """Strips the `sys.path` prefix from a source location, because the page may be read on another machine."""
+    """Returns a source location, escaped and without its `sys.path` prefix, which means nothing on another machine."""
     roots = [os.path.join(os.path.abspath(folder), "") for folder in (*sys.path, ".")]
     return escaped(min((source.removeprefix(root) for root in roots), key=len))

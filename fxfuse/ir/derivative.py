@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation of `Expr`s. Each primitive has a rule, so any expression has a backward pass."""
+"""Reverse-mode differentiation of `Expr`s. Step functions pass no gradient, and `row_max` has no derivative."""
 
 from __future__ import annotations
 

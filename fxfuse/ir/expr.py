@@ -75,7 +75,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "sin": Primitive(torch.sin, "tl.sin({0})", lambda g, y, x: [g * apply("cos", x)]),
     "cos": Primitive(torch.cos, "tl.cos({0})", lambda g, y, x: [-g * apply("sin", x)]),
     "sigmoid": Primitive(torch.sigmoid, "1.0 / (1.0 + tl.exp(-{0}))", lambda g, y, x: [g * (y * (1.0 - y))]),
-    # The Triton code of the next four calls the functions in `codegen/primitives.py`.
+    # Triton code may call the functions in `codegen/primitives.py`, as these do.
     "uniform": Primitive(_uniform, "uniform({0}, {1})", None),
     "tanh": Primitive(torch.tanh, "tanh({0})", lambda g, y, x: [g * (1.0 - y * y)]),
     "expm1": Primitive(torch.expm1, "expm1({0})", lambda g, y, x: [_unless_zero(g, g * (y + 1.0))]),

@@ -16,6 +16,7 @@ from fxfuse.passes.modes import detach_into_no_grad
 from fxfuse.passes.moves import bypass_views
 from fxfuse.passes.native import decompose_native_ops, zero_padding
 from fxfuse.passes.spellings import RESPELLINGS
+from fxfuse.passes.spellings.elementary import SYNONYMS
 from fxfuse.patterns.effects import Storages, is_pure, written_by
 from fxfuse.patterns.formulas import POINTWISE
 from fxfuse.patterns.nodes import (
@@ -99,6 +100,7 @@ def remove_no_ops(graph: Graph) -> None:
 
 def make_functional(graph: Graph) -> None:
     """Rewrites `x += y` as `x + y` if x is an intermediate, and no earlier alias of it is read afterwards."""
+    # Untested: this only saves time.
     if not any(map(_out_of_place_op, graph.nodes)):
         return
     storages = Storages(graph)
@@ -234,4 +236,5 @@ def _out_of_place_op(node: Node) -> Any:
         return aten.pow.Tensor_Scalar
     name, _, overload = node.target.name().removeprefix("aten::").partition(".")  # type: ignore[union-attr]
     packet = getattr(aten, name[:-1], None) if name.endswith("_") and node.target.namespace == "aten" else None  # type: ignore[union-attr]
-    return getattr(packet, overload or "default", None) if packet in POINTWISE or packet is aten.dropout else None
+    is_fusible = SYNONYMS.get(packet, packet) in POINTWISE or packet is aten.dropout
+    return getattr(packet, overload or "default", None) if is_fusible else None

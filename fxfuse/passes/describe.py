@@ -43,6 +43,7 @@ def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
     if isinstance(match, Norm):
         name = "LayerNorm" if match.centred else "RMSNorm"
     else:
+        assert isinstance(match, Linear), f"describe() has no text for a {type(match).__name__}"
         count = sum(len(each.matches) for each in group.parts)
         name = "linear" if count == 1 else f"{count} linears in one launch"
         inside += f", in {match.root.meta['precision']}" if "precision" in match.root.meta else ""
@@ -56,7 +57,8 @@ def _is_residual_add(node: Node, part: Part) -> bool:
 
 
 def _attention(match: Attention, mask: Mask | None) -> str:
-    masked = match.mask is not None or any(len(operands_of(node)) > 1 for node in match.inner - {match.product})
+    before_softmax = (node for node in match.inner - {match.product} if match.scores and node <= match.scores)
+    masked = match.mask is not None or any(len(operands_of(node)) > 1 for node in before_softmax)
     traits = {
         "causal": match.causal or (mask is not None and mask.is_causal),
         "mask or bias": masked and mask is None,

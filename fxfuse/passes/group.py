@@ -27,6 +27,7 @@ MAX_PRODUCTS = 2  # accumulators that one tile holds
 MAX_BRANCHES = 8  # more would hoist every layer's projections of a shared input into one launch
 MAX_NODES = 48  # keeps an epilogue's operands within the registers
 _PRECEDENCE = (Attention, CacheWrite, Heads, Norm, Linear)  # each kind may absorb those after it
+WITH_EPILOGUE = (Norm, Linear)  # the matches that pointwise ops on their result may join
 
 
 @dataclass(eq=False)
@@ -194,7 +195,7 @@ class _Grouper:
         """Fuses `node` into the latest kernel that produces an input of it. Two linears that meet here are merged."""
         producers = {self.owner[source] for source in node.all_input_nodes if source in self.owner}
         parts = [part for part in producers if shape(part.root) == shape(node) and self.may_grow(part)]
-        parts = [part for part in parts if isinstance(part.matches[0], Norm | Linear)]
+        parts = [part for part in parts if isinstance(part.matches[0], WITH_EPILOGUE)]
         if not _broadcasts_without_copy(node, shape(node)):
             return
         parts.sort(key=lambda part: self.position[part.root])

@@ -8,7 +8,7 @@ import networkx as nx
 import torch
 from torch.fx import Graph, Node
 
-from fxfuse.passes.group import Group
+from fxfuse.passes.group import WITH_EPILOGUE, Group
 from fxfuse.passes.recognise import Match, Recognised
 from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.columns import is_shuffle
@@ -122,8 +122,8 @@ def _why_not_joined(run: Sequence[Node], owners: Mapping[Node, Match], activatio
         reason = "no kernel comes before it"
     elif (producer := _before_moves(source)) not in owners:
         reason = f"its input comes from {_name(producer)}, which is no kernel's"
-    elif not isinstance(owners[producer], Linear | Norm):
-        reason = "it follows an attention, and only a linear or a norm has an epilogue"
+    elif not isinstance(owners[producer], WITH_EPILOGUE):
+        reason = "the kernel of its input has no epilogue, as that of a linear or a norm has"
     elif source is not producer:
         reason = f"{_name(source)} comes between it and the kernel of its input"
     else:

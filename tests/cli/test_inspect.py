@@ -6,7 +6,6 @@ import pytest
 import transformers
 
 from fxfuse import explain
-from fxfuse.options import RULES
 from fxfuse.reports.text import escaped
 from tests.cli import factories
 from tests.cli.factories import MARKUP
@@ -172,7 +171,8 @@ def test_a_graph_that_several_layers_share_is_said_to():
 @pytest.mark.oldest
 def test_a_decode_step_is_inspected_without_weights(tmp_path):
     document = as_json("inspect", config_folder(tmp_path, "llama", intermediate_size=2**33), "--decode")
-    assert {(remark["kind"], remark["rule"]) for remark in document["remarks"]} == {("fused", rule) for rule in RULES}
+    rules = ("norm", "projection", "rotary", "attention", "cache", "mlp")
+    assert {(remark["kind"], remark["rule"]) for remark in document["remarks"]} == {("fused", rule) for rule in rules}
     assert document["launches"][0]["generated"] == 5
 
 

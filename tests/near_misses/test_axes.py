@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from tests.near_misses.tables import N, Outcome, assert_outcome, cases, mixed
+from tests.near_misses.tables import N, Outcome, assert_outcome, cases, mixed, peak, total
 
 
 def scale(x, axis=1):
@@ -19,6 +19,11 @@ TABLE = {
     Outcome(attention=1): {
         "control, keys first": lambda m, q, k, v: (k @ q.mT).softmax(-2).mT @ v,
         "control, shifted by max": lambda m, q, k, v: keys_first(q, k, v, lambda s: s.max(1).values.unsqueeze(1)),
+    },
+    Outcome(attention=1, said="written-out attention"): {
+        "control, a written-out softmax is no mask": lambda m, q, k, v: (
+            (e := ((s := q @ k.mT) - peak(s)).exp()) / total(e) @ v
+        ),
     },
     Outcome(attention=1, left={"unsqueeze": 0}): {
         "an attention in the usual order": lambda m, q, k, v: mixed(q @ k.mT + m.w, v),

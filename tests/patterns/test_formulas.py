@@ -28,6 +28,7 @@ FUNCTIONS = {
     "alpha": lambda y: torch.rsub(torch.add(y, y, alpha=2), 3, alpha=0.5),
     "addcmul": lambda y: torch.addcdiv(torch.addcmul(y, y, y, value=0.5), y, y.exp(), value=2),
     "clamps": lambda y: torch.min(y.clip(max=2), torch.maximum(y.clamp_min(-1), -y)),
+    "in-place aliases": lambda y: (y * 0.5).multiply_(3).absolute_().clip_(max=2).negative_(),
     "logic": lambda y: y * (((y >= 0.5) & ~(y == 3)) | (y != y) | (y <= -7)),
     "where": lambda y: torch.where(y < 0, torch.zeros_like(y), 0.1),
 }

@@ -116,7 +116,7 @@ def rotated(m, x):
     [
         (lambda m, x: F.linear(x, m.a)[1:].relu() * 2, "elementwise", "relu, mul: slice comes between", "relu"),
         (lambda m, x: F.linear(x, m.a).lgamma(), "elementwise", "no kernel computes this lgamma", "lgamma"),
-        (lambda m, x: attend(x) * x.sigmoid(), "elementwise", "it follows an attention", "mul"),
+        (lambda m, x: attend(x) * x.sigmoid(), "elementwise", "its input has no epilogue", "mul"),
         (lambda m, x: F.linear(x, m.a).cumsum(1).tanh(), "elementwise", "its input comes from cumsum", "tanh"),
         (lambda m, x: F.linear(x.tanh(), m.a), "elementwise", "no kernel comes before it", "tanh"),
         (lambda m, x: F.linear(x, m.a) * x[:, :1], "elementwise", "an operand has other rows", "mul"),

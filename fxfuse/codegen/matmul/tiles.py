@@ -52,9 +52,10 @@ def _least_depth(spec: MatmulSpec) -> int:
 
 
 def _one_row_tiles(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
-    """Returns the tiles for a single row. Each thread loads 64 bytes per step, and keeps a sum for each element.
+    """Returns the tiles for a single row. Each thread loads 64 bytes of weights per step.
 
-    Full memory bandwidth needs megabytes of loads in flight, so narrow weights get more threads per column.
+    Full memory bandwidth needs megabytes of loads in flight. With few output columns, narrow tiles therefore come
+    first, so that more programs run.
     """
     is_narrow = sum(sizes.columns) < 16 * WAVE
     if sizes.transposed:  # here 16 columns fill a 32-byte sector

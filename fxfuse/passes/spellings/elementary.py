@@ -13,7 +13,7 @@ from fxfuse.passes.spellings.registry import respells
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, rank, shape, value
 from fxfuse.patterns.pointwise import is_pointwise, operands_of
 
-_SYNONYMS = {
+SYNONYMS = {
     aten.mm: aten.matmul,
     aten.bmm: aten.matmul,
     aten.linalg_matmul: aten.matmul,
@@ -34,10 +34,10 @@ _SYNONYMS = {
 }
 
 
-@respells(*_SYNONYMS)
+@respells(*SYNONYMS)
 def synonym(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     packet, overload = node.target.overloadpacket, node.target.name().partition(".")[2]  # type: ignore[union-attr]
-    target = getattr(_SYNONYMS[packet], overload or "default", None)
+    target = getattr(SYNONYMS[packet], overload or "default", None)
     return new.call(target, *node.args, traced=value(node), **node.kwargs) if target else None
 
 
