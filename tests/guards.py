@@ -29,7 +29,7 @@ ROOT = Path(__file__).parents[1]
 GUARDED = sorted(path for folder in ("patterns", "passes") for path in (ROOT / "fxfuse" / folder).rglob("*.py"))
 TESTS = ["tests/near_misses", "tests/patterns", "tests/passes", "tests/usage/test_report.py"]
 MAX_UNNOTICED = 20
-TRIES_WITH_A_REASON = 5  # a guard that only saves time may refuse in every test
+TRIES, TRIES_WITH_A_REASON = 60, 5  # a guard that only saves time may refuse in every test
 LONGEST_TEST_S = 300
 SPARE_CPU_S = 5  # beyond twice a test's own time, before it counts as an endless loop
 REFUSALS = ("None", "False", "[]", "Miss", "miss", "declined", "_declined", "_CannotReorient")
@@ -123,7 +123,7 @@ class Trial:
 
     def pytest_addoption(self, parser):
         parser.addoption("--again", type=Path, help="break only the guards that this earlier output lists")
-        parser.addoption("--tries", type=int, help="the most tests to run against one guard; by default, all")
+        parser.addoption("--tries", type=int, default=TRIES, help="the most tests to run against one guard")
 
     def pytest_runtestloop(self, session):
         assert not session.testsfailed, "some tests could not be collected"
@@ -148,9 +148,9 @@ class Trial:
                 print(f"{verdict:24}{guard}\n{'':28}{reasons.get(number, 'It gives no reason.')}", flush=True)
                 continue
             witnesses[name] = witness
+            session.config.cache.set("guards/witnesses", witnesses)
             if option.verbose >= 0:
                 print(f"{witness} notices {guard.path.name}:{guard.line}: {guard.condition}", flush=True)
-        session.config.cache.set("guards/witnesses", witnesses)
         self.end_child()
         unexplained = len(unnoticed - reasons.keys())
         self.failed = unexplained > 0 or len(unnoticed) > MAX_UNNOTICED
