@@ -24,7 +24,7 @@ class Files:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}  # as safetensors spells them, such as BF16 or F8_E4M3
         self._places: dict[str, Path] = {}
-        for file in _files(Path(self.path).expanduser() if _is_local(self.path) else _downloaded(self.path)):
+        for file in _files(self._start()):
             try:
                 with safe_open(file, "pt") as opened:
                     slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
@@ -36,6 +36,16 @@ class Files:
                 raise ValueError(f"{twice[0]} is both in {file} and in {self._places[twice[0]]}")
             self.shapes |= shapes
             self._places |= dict.fromkeys(shapes, file)
+
+    def _start(self) -> Path:
+        """Returns the file or folder to read. A folder's config may name its weights, as `from_pretrained` allows."""
+        path = Path(self.path).expanduser()
+        if _is_local(self.path) and not path.is_dir():
+            return path
+        named = (self.config("config.json") or {}).get("transformers_weights")
+        if named is not None and (Path(str(named)).is_absolute() or ".." in Path(str(named)).parts):
+            raise ValueError(f"transformers_weights in the config of {self.path} names {named}, outside its folder")
+        return path / str(named or "") if _is_local(self.path) else _downloaded(self.path, named)
 
     def read(self, key: str, split: Split | None = None, rank: int = 0) -> Tensor:
         """Returns a copy of a tensor or of a rank's shard. The file is remapped, or all reads would stay resident."""
@@ -61,17 +71,17 @@ def _is_local(path: str) -> bool:
     return is_odd or os.path.exists(parts[0])
 
 
-def _downloaded(name: str) -> Path:
+def _downloaded(name: str, file_name: str | None) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     try:
         try:
-            return Path(hf_hub_download(name, SINGLE))
+            found = Path(hf_hub_download(name, file_name or SINGLE))
         except errors.EntryNotFoundError:
-            index = Path(hf_hub_download(name, INDEX))
-        for file in _listed(index):
+            found = Path(hf_hub_download(name, file_name or INDEX))
+        for file in _listed(found) if found.suffix == ".json" else ():
             hf_hub_download(name, file)
-        return index
+        return found
     except Exception as error:
         cause = type(error).__name__
         raise FileNotFoundError(

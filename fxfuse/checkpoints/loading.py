@@ -169,7 +169,7 @@ def _readers(model: Module, files: Files, rank: int) -> tuple[list[_Reader], dic
     copies = {name: place for place, name in enumerate(weights.tied_copies(model) if is_pretrained else ())}
     readers: list[_Reader] = []
     missing, misshapen, used = [], [], {}
-    for entry in tensors_of(model):
+    for entry in (tensors := list(tensors_of(model))):
         # The original of a tied weight comes before its copies.
         found = sorted((name for name in entry.names if name in sources), key=lambda name: copies.get(name, -1))
         dtype = entry.tensor.dtype
@@ -197,6 +197,11 @@ def _readers(model: Module, files: Files, rank: int) -> tuple[list[_Reader], dic
         problems += [f"has {some(spare)}, for which the model has no place"] if spare else []
         raise ValueError(f"the checkpoint {files.path} {'; it '.join(problems)}")
     warn_unused(files, unused)
+    buffers = [entry.names[0] for entry in tensors if entry.is_saved and sources.keys().isdisjoint(entry.names)]
+    if is_pretrained and (buffers := sorted(weights.missing(model, buffers))):
+        warnings.warn(
+            f"the checkpoint {files.path} lacks the buffers {some(buffers)}, so they are not loaded", stacklevel=1
+        )
     return readers, {} if any(source.convert for source in sources.values()) else used
 
 

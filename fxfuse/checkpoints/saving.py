@@ -29,6 +29,10 @@ from fxfuse.weights.quantised import Quantised
 MAX_FILE_BYTES = 5 * 10**9
 _MIN_FILE_BYTES = 2**25
 _ROUNDED = "keep_weights=False freed the original weights, so their quantised values are saved, in the original dtype"
+_HOLDS_ADAPTER = (
+    "the model holds a PEFT adapter, so only fxfuse.load into a model with that adapter can open this checkpoint; "
+    "for from_pretrained, call model.save_pretrained, or merge the adapter first"
+)
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -43,6 +47,8 @@ def save(model: Module, path: str | os.PathLike[str]) -> None:
             tensors = [entry for entry in tensors_of(model) if entry.is_saved]
             if not is_adapted and any(isinstance(entry.tensor, Quantised) for entry in tensors):
                 warnings.warn(_ROUNDED, stacklevel=3)
+            if not is_adapted and hasattr(model, "peft_config") and any(".base_layer." in e.names[0] for e in tensors):
+                warnings.warn(_HOLDS_ADAPTER, stacklevel=3)
             if writes:
                 folder.mkdir(parents=True, exist_ok=True)
                 scratch = tempfile.TemporaryDirectory(prefix=".fxfuse-", dir=folder)

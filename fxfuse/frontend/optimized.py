@@ -29,6 +29,8 @@ from fxfuse.weights.state import WeightState
 
 _MARK = "_fxfuse"
 _unfused = ContextVar("fxfuse_unfused", default=False)
+# Each is called with the module and its arguments, outside any graph. Sharding adds its check of the inputs here.
+before_each_call: list[Callable[[Module, Any, Any], object]] = []
 _by_key: weakref.WeakValueDictionary[str, Optimization] = weakref.WeakValueDictionary()
 
 
@@ -161,6 +163,8 @@ class OptimizedForward(Attribute):
     @torch.compiler.disable  # an outer trace must call this method, and not inline it
     def _run(self, optimization: Optimization, args: Any, kwargs: Any) -> Any:
         model, method = self.model, self.replaced if self.name == "forward" else self.__wrapped__
+        for check in before_each_call:
+            check(model, args, kwargs)
         if _unfused.get():
             return call(model, method, args, kwargs)
         if frames.is_switched_off():

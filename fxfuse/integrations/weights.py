@@ -63,6 +63,13 @@ def unexpected(model: Any, keys: Iterable[str]) -> set[str]:
     return set(info.unexpected_keys)
 
 
+def missing(model: Any, keys: Iterable[str]) -> set[str]:
+    """Returns the absent `keys` that the model does not declare optional."""
+    info = SimpleNamespace(missing_keys=set(keys), unexpected_keys=set())
+    model._adjust_missing_and_unexpected_keys(info)
+    return set(info.missing_keys)
+
+
 def loaded_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
     """Returns the dtype in which transformers loads `name`. Modules that overflow in half, like T5's `wo`, get fp32."""
     if not (plan := model._get_dtype_plan(dtype)):

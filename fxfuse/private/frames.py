@@ -266,6 +266,11 @@ def computes_tangents() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_transformed() -> bool:
+    """Returns whether a transform of `torch.func` is active."""
+    return torch._C._functorch.get_dynamic_layer_stack_depth() > 0
+
+
 def is_switched_off() -> bool:
     """Returns whether the stance is `force_eager` or torch.jit is tracing. This is cheap enough for every call."""
     return eval_frame._stance.stance == "force_eager" or torch.jit.is_tracing()
@@ -273,7 +278,7 @@ def is_switched_off() -> bool:
 
 def why_each_op_must_run() -> str | None:
     """Returns why this call must run op by op, which no guard checks, or None. This is cheap enough for every call."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._functorch.get_dynamic_layer_stack_depth():
+    if torch._C._len_torch_dispatch_stack() or is_transformed():
         return "a dispatch mode or a function transform is active, which must see each op"
     return "forward-mode AD is active, and kernels have no tangents" if computes_tangents() else None
 

@@ -111,3 +111,8 @@ def all_arrive(ranks: Ranks, seconds: float) -> bool:
 def exchange_first(ranks: Ranks, key: str, value: Any) -> Any:
     """Posts a JSON `value`, and returns that of the first rank to post under `key`. It waits for no other rank."""
     return json.loads(store_of(ranks.group).compare_set(f"fxfuse/{key}", "", json.dumps(value)))
+
+
+def withdraw(ranks: Ranks, key: str) -> None:
+    """Deletes what was posted under `key`, so that the store does not grow with each call."""
+    store_of(ranks.group).delete_key(f"fxfuse/{key}")

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from fxfuse.sharding.coordination import gather_tensors
+from fxfuse.sharding.misuse import check_copies
 from fxfuse.sharding.plan import Split
-from fxfuse.sharding.state import Ranks, find_shards
+from fxfuse.sharding.state import Ranks, find_shards, parameters_of
 
 
 def total_norm(
@@ -29,6 +30,7 @@ def total_norm(
     for place, (split, ranks) in find_shards(tensors).items():
         own[ranks][place] = _own_norm(tensors[place], split, ranks.rank, order)
     if not own:
+        check_copies(tensors)
         return stock(tensors, norm_type, error_if_nonfinite, foreach)
     for ranks, norms in own.items():
         gathered = gather_tensors(torch.stack([norm.to(ranks.device) for norm in norms.values()]), ranks)
@@ -49,7 +51,9 @@ def _own_norm(part: Tensor, split: Split, rank: int, order: float) -> Tensor:
     if split.overlaps:
         earlier = {row for before in range(rank) for row in split.rows(before)}
         counted = [place for place, row in enumerate(split.rows(rank)) if row not in earlier]
-        part = part.index_select(split.axis, torch.tensor(counted, dtype=torch.long, device=part.device))
+        part = part.view(split.local_shape).index_select(
+            split.axis, torch.tensor(counted, dtype=torch.long, device=part.device)
+        )
     part = part if part.numel() else part.new_full((), math.inf if order < 0 else 0)
     return vector_norm(part, order, dtype=torch.promote_types(part.dtype, torch.float32))
 
@@ -61,8 +65,3 @@ def unscale_gradients(stock: Callable[..., Any], scaler: Any, optimizer: Any, *a
         for flag in found_inf.values():
             flag.copy_(gather_tensors(flag, ranks).amax())
     return found_inf
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """Returns the optimiser's parameters, in the order in which its `state_dict` numbers them."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

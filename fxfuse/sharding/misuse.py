@@ -6,13 +6,15 @@ another makes. The ranks compare values through the process group's store instea
 
 from __future__ import annotations
 
+import enum
+import functools
 import hashlib
 import inspect
 import math
 import warnings
 import weakref
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,13 +24,12 @@ from torch import Tensor, optim
 from torch.nn import Module
 
 from fxfuse.compat import picklable
-from fxfuse.integrations.parts import is_custom, is_stock
-from fxfuse.private import forward_hooks
+from fxfuse.integrations.parts import derives_from, is_custom, is_stock
+from fxfuse.private import forward_hooks, frames, tree_leaves
 from fxfuse.private.distributed import collective_count, group_named, has_forward_hooks
-from fxfuse.sharding.coordination import exchange_first, rng_states
-from fxfuse.sharding.gradients import parameters_of
+from fxfuse.sharding.coordination import exchange_first, rng_states, withdraw
 from fxfuse.sharding.plan import Split, joined
-from fxfuse.sharding.state import Ranks, find_shards, ranks_of
+from fxfuse.sharding.state import Ranks, all_splits, find_shards, parameters_of, ranks_of, shard_of
 from fxfuse.sharding.tracing import tensor_arguments
 
 CHECKS = "_fxfuse_checks"
@@ -36,7 +37,11 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.ASGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam),  # AdamW is an Adam
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop),
 )
-_posts = Counter[str]()
+# The fast loop of `generate`, which only some ranks may run, passes these in other shapes than the stock loop.
+_ANY_SHAPE = ("attention_mask", "position_ids")
+_KEPT_POSTS = 64
+_posts: dict[str, deque[str]] = defaultdict(deque)  # the latest keys in each group's store
+_compared_at: dict[str, int] = {}  # each group's count of collectives when its inputs were last compared
 _steps: weakref.WeakKeyDictionary[optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 
@@ -48,9 +53,7 @@ class CallChecks:
     inner: Mapping[str, Module] = field(default_factory=dict)  # the modules whose input or output is split
     arguments: Mapping[str, Any] | None = None  # the flags among the traced call's arguments
     attributes: Sequence[tuple[str, Module, str, Any]] = ()  # module flags: path, module, name and traced value
-    calls: int = 0  # since the last switch between training and evaluation
-    is_training: bool = False
-    rng: str | None = None  # the random state before a call that is being compared
+    rng: str | None = None  # the random state before the current call
 
 
 def checks_for(model: Module, inner: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallChecks:
@@ -70,6 +73,15 @@ def check_calls(model: Module, checks: CallChecks) -> None:
     vars(model)[CHECKS] = checks
     model.register_forward_pre_hook(_before_call, with_kwargs=True)
     model.register_forward_hook(_after_call)
+    for inner in model.modules():  # users call a backbone directly, and PEFT skips the hooks of the model around it
+        if inner is not model and derives_from(inner, "PreTrainedModel"):
+            inner.register_forward_pre_hook(_before_inner_call, with_kwargs=True)
+
+
+@picklable
+def _before_inner_call(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    if not (torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()):
+        compare_inputs(model, args, kwargs)
 
 
 @picklable
@@ -79,11 +91,8 @@ def _before_call(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     checks = vars(model)[CHECKS]
     _check_flags(model, checks, args, kwargs)
     _check_observers(model, checks, kwargs)
-    checks.calls = checks.calls + 1 if checks.is_training == model.training else 1
-    checks.is_training, checks.rng = model.training, None
-    if _is_due(checks.calls) and (ranks := ranks_of(model)) and not _is_capturing(ranks):
-        checks.rng = _digest(*rng_states(ranks))
-        _compare_inputs(ranks, args, kwargs)
+    ranks = compare_inputs(model, args, kwargs) and ranks_of(model)
+    checks.rng = _digest(*rng_states(ranks)) if ranks else None
 
 
 @picklable
@@ -129,8 +138,8 @@ def _flags(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
 
 
 def _flag(value: Any) -> Any:
-    """Returns a boolean, a string or None unchanged, and `...` for any other value, as only its presence matters."""
-    return value if isinstance(value, bool | str | None) else ...
+    """Returns a value that could select a branch unchanged, and `...` for any other, as only its presence matters."""
+    return value if isinstance(value, int | str | enum.Enum | None) else ...
 
 
 def _check_observers(model: Module, checks: CallChecks, kwargs: Mapping[str, Any]) -> None:
@@ -141,21 +150,37 @@ def _check_observers(model: Module, checks: CallChecks, kwargs: Mapping[str, Any
             _warn(f"{path} is inside a block that fxfuse.shard has split, so its hook sees only this rank's channels")
 
 
-def _compare_inputs(ranks: Ranks, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Warns if the ranks' inputs differ. It skips those of another shape or dtype, like the fast loop's mask."""
+def compare_inputs(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ranks | None:
+    """Warns if the ranks' inputs differ. Returns the model's ranks, or None if they cannot be compared now."""
+    ranks = next((shard.ranks for shard in map(shard_of, model.modules()) if shard and shard.splits), None)
+    if ranks is None or ranks.size == 1 or not dist.is_initialized() or _is_capturing(ranks) or frames.is_transformed():
+        return None
+    count = collective_count(ranks.group)
+    if count and _compared_at.get(ranks.group) == count:  # a module around this one has just compared them
+        return ranks
+    _compared_at[ranks.group] = count
     own = {
-        f"{place[0]} {list(x.shape)} {x.dtype}": _sample(x) if x.is_floating_point() else _digest(x)
+        "/".join(map(str, place)): [f"{list(x.shape)} {x.dtype}", _sample(x) if x.is_floating_point() else _digest(x)]
         for place, x in tensor_arguments(args, kwargs)
         if _has_values(x)
     }
-    for name, theirs in _first_value(ranks, "inputs", own).items():
-        ours = own.get(name, theirs)
-        # Floats may be the activations of an earlier stage, which each rank has rounded in its own way.
-        if ours != theirs and (isinstance(ours, str) or math.dist(ours, theirs) > 0.1 * math.hypot(*ours)):
+    for name, theirs in _first_value(ranks, f"inputs/{type(model).__name__}", own).items():
+        if _differ(name, own.get(name, theirs), theirs):
             _warn(
                 f"the ranks of a sharded model were given different inputs (argument {name}), so its results are "
                 "wrong; give all ranks of the mesh the same batch, with no DistributedSampler among them"
             )
+    return ranks
+
+
+def _differ(name: str, ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    (kind, values), (their_kind, their_values) = ours, theirs
+    if kind != their_kind:
+        return not name.startswith(_ANY_SHAPE)
+    # Floats may be the activations of an earlier stage, which each rank has rounded in its own way.
+    return values != their_values and (
+        isinstance(values, str) or math.dist(values, their_values) > 0.1 * math.hypot(*values)
+    )
 
 
 def check_step(optimizer: optim.Optimizer, *_: Any) -> None:
@@ -176,13 +201,42 @@ def check_step(optimizer: optim.Optimizer, *_: Any) -> None:
     for state in optimizer.state.get(parameters[place], {}).values() if step == 1 else ():
         check_is_own_part(state, split, ranks, f"the state of {type(optimizer).__name__}")
     whole: list[Any] = [p.grad for place, p in enumerate(parameters) if place not in parts and _has_values(p.grad)]
-    norm = math.hypot(*(torch.linalg.vector_norm(gradient.float()).item() for gradient in whole))
-    first = _first_value(ranks, "gradients", norm)
-    if abs(norm - first) > 2e-3 * norm:  # more than rounding in half precision explains
+    if _norms_differ(whole, ranks, "gradients"):
         _warn(
             "the weights that all ranks of a sharded model hold have different gradients on each, so they drift apart. "
             "Give all ranks the same batch, and clip with torch.nn.utils.clip_grad_norm_ or get_total_norm"
         )
+
+
+def check_copies(tensors: Sequence[Tensor]) -> None:
+    """Warns if `tensors`, whose total norm is being taken, seem to hold copies of shards."""
+    sizes = {tensor.numel() for tensor in tensors}
+    for ranks in {ranks for split, ranks in all_splits() if math.prod(split.local_shape) in sizes}:
+        if not _is_capturing(ranks) and _norms_differ(list(filter(_has_values, tensors)), ranks, "norm"):
+            _warn(
+                "the total norm differs between the ranks of a sharded model, since copies of its gradients hold one "
+                "rank's parts; pass the model's own parameters or their .grad"
+            )
+
+
+def _norms_differ(tensors: Sequence[Tensor], ranks: Ranks, topic: str) -> bool:
+    norm = math.hypot(*(torch.linalg.vector_norm(tensor.float()).item() for tensor in tensors))
+    return abs(norm - _first_value(ranks, topic, norm)) > 2e-3 * norm  # more than half precision's rounding explains
+
+
+def checking_planner(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `set_up_planner` of `torch.distributed.checkpoint`, which takes every plain tensor for a replica."""
+
+    @functools.wraps(stock)  # torch reads the signature
+    def set_up_planner(planner: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if find_shards([leaf for leaf in tree_leaves(state_dict) if isinstance(leaf, Tensor)]):
+            _warn(
+                "torch.distributed.checkpoint keeps only one rank's parts of a model that fxfuse.shard has split, "
+                "unless each rank uses its own keys or folder; use fxfuse.save and fxfuse.load"
+            )
+        return stock(planner, state_dict, *args, **kwargs)
+
+    return set_up_planner
 
 
 def check_is_own_part(part: Any, split: Split, ranks: Ranks, name: str) -> None:
@@ -211,16 +265,19 @@ def refuse_data_parallel(parent: Module, name: str, child: Module | None) -> Non
 
 
 def _is_due(count: int) -> bool:
-    """Returns whether `count` is a power of two. Checks are this rare because each one synchronises the device."""
+    """Returns whether `count` is a power of two. Checks of steps are this rare because each reads many gradients."""
     return count.bit_count() == 1
 
 
 def _first_value(ranks: Ranks, topic: str, value: Any) -> Any:
     """Returns the first value that any rank posted on `topic` at this point of the run."""
     # The count of collectives pairs the posts up, even if a rank has skipped some.
-    key = f"{ranks.group}/{topic}/{collective_count(ranks.group)}"
-    _posts[key] += 1
-    return exchange_first(ranks, f"{key}/{_posts[key]}", value)
+    posts, point = _posts[ranks.group], f"{topic}/{collective_count(ranks.group)}/"
+    earlier = max((int(key.removeprefix(point)) for key in posts if key.startswith(point)), default=0)
+    posts.append(f"{point}{earlier + 1}")
+    if len(posts) > _KEPT_POSTS:
+        withdraw(ranks, posts.popleft())
+    return exchange_first(ranks, posts[-1], value)
 
 
 def _is_capturing(ranks: Ranks) -> bool:

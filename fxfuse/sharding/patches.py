@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fxfuse.frontend.optimized import before_each_call
 from fxfuse.private.distributed import wrap_inf_check, wrap_total_norm
 from fxfuse.sharding import gradients, trainer
 from fxfuse.sharding.adapters import adopt_new_child
-from fxfuse.sharding.misuse import check_step, refuse_data_parallel
+from fxfuse.sharding.misuse import check_step, checking_planner, compare_inputs, refuse_data_parallel
 from fxfuse.sharding.state import ranks_of
 from fxfuse.sharding.whole_state import save_pretrained
 
@@ -41,6 +42,7 @@ def patch_libraries() -> None:
     wrap_total_norm(gradients.total_norm)
     wrap_inf_check(gradients.unscale_gradients)
     register_optimizer_step_pre_hook(check_step)
+    before_each_call.append(compare_inputs)  # the model's hooks do not run inside a graph, or for `model.forward`
     for hook in (adopt_new_child, refuse_data_parallel):
         torch.nn.modules.module.register_module_module_registration_hook(hook)
     sys.meta_path.insert(0, _PatchOnImport())
@@ -79,12 +81,18 @@ def _patch_trainer(module: Any) -> None:
         _wrap(module.Trainer, name, wrapper)
 
 
+def _patch_planners(module: Any) -> None:
+    for planner in (module.DefaultSavePlanner, module.DefaultLoadPlanner):
+        planner.set_up_planner = checking_planner(planner.set_up_planner)
+
+
 def _patch_saving(class_name: str) -> Callable[[Any], None]:
     return lambda module: _wrap(getattr(module, class_name), "save_pretrained", save_pretrained)
 
 
 _PATCHES = {
     "transformers.generation.utils": _patch_generation,
+    "torch.distributed.checkpoint.default_planner": _patch_planners,
     "transformers.trainer": _patch_trainer,
     "transformers.modeling_utils": _patch_saving("PreTrainedModel"),
     "peft.peft_model": _patch_saving("PeftModel"),

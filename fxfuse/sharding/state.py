@@ -98,10 +98,16 @@ def find_shards(tensors: Sequence[Tensor]) -> dict[int, tuple[Split, Ranks]]:
     return {place: known[key] for place, key in enumerate(map(identity, tensors)) if key in known}
 
 
+def all_splits() -> Iterator[tuple[Split, Ranks]]:
+    """Yields the split of each sharded weight in this process."""
+    for shard in list(_shards):
+        yield from ((split, shard.ranks) for split in shard.splits.values() if shard.ranks.size > 1)
+
+
 def identity(tensor: Tensor) -> Hashable:
-    """Returns a key for the tensor's memory, which is the same for its `detach()` and its `data`."""
+    """Returns a key for the tensor's memory, which is the same for its `detach()`, `data` and `flatten()`."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
-    return (tensor.device, tensor.data_ptr(), tensor.shape) if is_plain else id(tensor)
+    return (tensor.device, tensor.data_ptr(), tensor.numel()) if is_plain else id(tensor)
 
 
 def split_of(model: Module, name: str) -> Split | None:
@@ -123,3 +129,8 @@ def saved_tensors(model: Module) -> dict[str, Tensor]:
         own = parameter_table(module) | {n: t for n, t in buffer_table(module).items() if is_persistent(module, n)}
         found |= {joined(path, name): tensor for name, tensor in own.items() if tensor is not None}
     return found
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Returns the optimiser's parameters, in the order in which its `state_dict` numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

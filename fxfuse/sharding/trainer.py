@@ -15,9 +15,8 @@ from torch import Tensor
 
 from fxfuse.private import tree_leaves
 from fxfuse.sharding.coordination import all_or_none, barrier, gather_objects, gather_whole
-from fxfuse.sharding.gradients import parameters_of
 from fxfuse.sharding.plan import Split
-from fxfuse.sharding.state import Ranks, find_shards
+from fxfuse.sharding.state import Ranks, find_shards, parameters_of
 from fxfuse.sharding.whole_state import with_whole_state
 
 _ADAPTED = "_fxfuse_adapted"

@@ -35,6 +35,9 @@ def clipped(mesh, name):
     for order in (2, -math.inf):
         ours, theirs = (get_total_norm([p.detach() for p in each.parameters()], order) for each in (model, whole))
         torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
+    torch.testing.assert_close(
+        *(get_total_norm([p.grad.flatten() for p in each.parameters()]) for each in (model, whole))
+    )
     torch.testing.assert_close(get_total_norm(model.z.weight.grad), whole.z.weight.grad.norm())
     return norms
 

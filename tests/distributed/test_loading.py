@@ -6,6 +6,7 @@ import json
 import warnings
 
 import huggingface_hub
+import peft
 import pytest
 import torch
 import transformers
@@ -190,6 +191,33 @@ def test_other_unused_tensors_warn_unless_transformers_expects_them(tmp_path):
     edit_weights(tmp_path, {"model.layers.0.self_attn.q_norm.weight": ONE})
     with pytest.warns(UserWarning, match="no place for model.layers.0.self_attn.q_norm.weight of"):
         assert_same_weights(fxfuse.load(llama(), tmp_path), whole)
+
+
+def test_a_missing_buffer_warns(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    transformers.ResNetModel(config).save_pretrained(tmp_path)
+    edit_weights(tmp_path, {"embedder.embedder.normalization.running_var": None})
+    with pytest.warns(UserWarning, match=r"lacks the buffers embedder.embedder.normalization.running_var,"):
+        fxfuse.load(transformers.ResNetModel(config), tmp_path)
+
+
+def test_the_config_may_name_the_file_of_the_weights(tmp_path):
+    llama().save_pretrained(tmp_path)
+    save_file((named := llama()).state_dict(), tmp_path / "other.safetensors", metadata={"format": "pt"})
+    edit_json(tmp_path / "config.json", transformers_weights="other.safetensors")
+    assert_same_weights(fxfuse.load(llama(), tmp_path), named)
+    edit_json(tmp_path / "config.json", transformers_weights="../other.safetensors")
+    with pytest.raises(ValueError, match="outside its folder"):
+        fxfuse.load(llama(), tmp_path)
+
+
+def test_saving_a_model_that_holds_an_adapter_warns_that_from_pretrained_cannot_open_it(tmp_path):
+    model, twin = llama(), llama()
+    for each in (model, twin):
+        each.add_adapter(peft.LoraConfig(init_lora_weights=False, target_modules=["v_proj"]))
+    with pytest.warns(UserWarning, match="holds a PEFT adapter"):
+        fxfuse.save(model, tmp_path)
+    assert_same_weights(fxfuse.load(twin, tmp_path), model)
 
 
 def test_an_adapter_beside_the_weights_warns(tmp_path):

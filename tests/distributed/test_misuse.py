@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
@@ -32,6 +33,19 @@ def inputs(model, rank, is_wrong):
     model(X + rank * (1 if is_wrong else 1e-3))
 
 
+def later_inputs(model, rank, is_wrong):
+    for call in range(70):  # more than the store keeps
+        model(X + call + 100 * rank * (is_wrong and call == 68))
+
+
+def inputs_of_an_optimised_forward(model, rank, is_wrong):
+    fxfuse.optimize(model, **ON_TORCH).forward(X + rank * is_wrong)
+
+
+def input_shapes(model, rank, is_wrong):
+    model(X[None] if is_wrong and rank else X)
+
+
 def inputs_through_peft(model, rank, is_wrong):
     inputs(adapted(model, target_modules=["a"]), rank, is_wrong)
 
@@ -43,6 +57,10 @@ def seeds(model, rank, is_wrong):
 
 def argument(model, rank, is_wrong):
     model(X, is_wrong)
+
+
+def integer_argument(model, rank, is_wrong):
+    model(X, 2 * is_wrong)
 
 
 def attribute(model, rank, is_wrong):
@@ -61,6 +79,16 @@ def clipping(model, rank, is_wrong):
     norm = torch.stack([g.norm() for g in gradients]).norm() if is_wrong else torch.nn.utils.get_total_norm(gradients)
     torch.nn.utils.clip_grads_with_norm_(model.parameters(), 0.1, norm)
     torch.optim.AdamW(model.parameters()).step()
+
+
+def clipping_copies(model, rank, is_wrong):
+    loss_of(model(X)).backward()
+    torch.nn.utils.get_total_norm([p.grad.clone() for p in (model if is_wrong else model.norm).parameters()])
+
+
+def distributed_checkpoint(model, rank, is_wrong):
+    for planner in (dcp.DefaultSavePlanner(), dcp.DefaultLoadPlanner()):
+        planner.set_up_planner((model if is_wrong else model.norm).state_dict())
 
 
 def optimiser(model, rank, is_wrong):
@@ -90,11 +118,17 @@ def both_ways(mesh, use):
     [
         pytest.param(inputs, "were given different inputs (argument 0", marks=pytest.mark.oldest),
         (inputs_through_peft, "were given different inputs"),
+        (later_inputs, "were given different inputs"),
+        (inputs_of_an_optimised_forward, "were given different inputs"),
+        (input_shapes, "were given different inputs"),
         (seeds, "drew different random numbers"),
         (argument, "centre is not what it was in the call that fxfuse.shard traced"),
+        (integer_argument, "centre is not what it was"),
         (attribute, "centres is not what it was"),
         (hook, "act is inside a block"),
         pytest.param(clipping, "have different gradients on each", marks=pytest.mark.oldest),
+        (clipping_copies, "the total norm differs between the ranks"),
+        (distributed_checkpoint, "torch.distributed.checkpoint keeps only one rank's parts"),
         (optimiser, "Adafactor sees only this rank's part"),
         (weights, "the same values for their different parts of a.weight"),
         (optimiser_state, "their different parts of the state of SGD"),
@@ -111,13 +145,16 @@ def on_a_transformers_model(mesh):
     batch = padded_batch(model)
     other = batch | {"input_ids": batch["input_ids"].roll(mesh.get_local_rank())}
     calls = (batch | {"output_hidden_states": True}, other, batch | {"output_attentions": True})
-    return [" ".join(warnings_of(model, **call)) for call in calls]
+    return [" ".join(warnings_of(model, **call)) for call in calls] + [
+        " ".join(warnings_of(model.transformer, **other))
+    ]
 
 
 @pytest.mark.sweep
 def test_other_tokens_and_attention_weights_warn(on_ranks):
-    right, tokens, attentions = map("".join, zip(*on_ranks(2, on_a_transformers_model), strict=True))
+    right, tokens, attentions, backbone = map("".join, zip(*on_ranks(2, on_a_transformers_model), strict=True))
     assert (right, "argument input_ids" in tokens, "its own heads only" in attentions) == ("", True, True)
+    assert "argument input_ids" in backbone
 
 
 def branching(mesh):

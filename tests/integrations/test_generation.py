@@ -150,7 +150,29 @@ def test_odd_criteria_and_streamers_do_what_they_do_in_the_stock_loop(calls, fla
     assert kinds(calls) == {"StaticCache"}
 
 
-@pytest.mark.parametrize("settings", [{}, swept({"num_beams": 2})], ids=["fast loop", "stock loop"])
+def test_a_length_limit_that_changes_during_the_call(calls):
+    def generate(model, new_limit):
+        def change(ids, scores):
+            limit.max_length = new_limit
+            return False
+
+        limit = transformers.MaxLengthCriteria(15)
+        return model.generate(
+            **padded_batch(model), eos_token_id=None, max_length=15, stopping_criteria=[change, limit]
+        )
+
+    ours, theirs = pair()
+    assert torch.equal(generate(ours, 12), generate(theirs, 12))
+    with pytest.warns(UserWarning, match="max_length was raised during generate"):
+        generate(ours, 20)
+    assert kinds(calls) == {"StaticCache"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, swept({"num_beams": 2}), swept({"trust_remote_code": True})],
+    ids=["fast loop", "stock loop", "own generate"],
+)
 def test_compiling_does_not_count_towards_max_time(monkeypatch, settings):
     def compile_slowly(*args, stock=backend.Compiler.__call__):
         clock.now += 100.0

@@ -15,11 +15,12 @@ from fxfuse.integrations.generation.caches import CachePool, ReusableCache
 from fxfuse.integrations.generation.eligibility import obstacles_in_call, obstacles_in_model
 from fxfuse.integrations.generation.loop import decode
 from fxfuse.integrations.generation.request import Request
-from fxfuse.integrations.generation.time_limit import excluding_compile_time
+from fxfuse.integrations.generation.time_limit import TimedCriteria
 from fxfuse.reports.remarks import Kind, Remark
 from fxfuse.reports.text import summary
 
 _STOCK = "generate runs its stock loop: "
+_CRITERIA = "_get_stopping_criteria"
 
 
 @picklable
@@ -43,6 +44,9 @@ class OptimizedGenerate(Attribute):
         optimization = optimization_of(self.model)
         if optimization is None:
             return self.__wrapped__(*args, **kwargs)
+        # It is set here and not by `install`, so that a model from an older pickle gets it too.
+        if not isinstance(own := vars(self.model).get(_CRITERIA), TimedCriteria):
+            vars(self.model)[_CRITERIA] = TimedCriteria(self.model, _CRITERIA, own)
         proxy = _FastLoopProxy(self.model, optimization, self.caches)
         if self._disables_compile(*args, **kwargs):
             proxy._note("declined", "disable_compile is set, so the model runs unfused too")
@@ -95,9 +99,6 @@ class _FastLoopProxy(metaclass=_StockLoopLookup):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._model)
-
-    def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
-        return excluding_compile_time(self._model._get_stopping_criteria(*args, **kwargs))
 
     def _sample(self, input_ids: Any, **kwargs: Any) -> Any:
         kv_cache = None

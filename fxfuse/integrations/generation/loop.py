@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -117,7 +118,9 @@ def decode(model: Any, request: Request, kv_cache: ReusableCache) -> Tensor:
         if finished.dtype != torch.bool:  # the stock loop reads the lowest bit of an integer flag
             finished = (finished & 1).bool()
 
-        continues = length < limit
+        if (now := request.max_length or limit) > limit:  # the caller's code may change its criterion
+            warnings.warn(f"max_length was raised during generate, but fxfuse's loop stops at {limit}", stacklevel=1)
+        continues = length < min(limit, now)
         if streamer is not None or (criteria and continues):
             host_copy = HostCopy(finished) if streamer is None else HostCopy(finished, tokens)
             # Start the next step before the stop flags arrive: a needless step changes only our cache. But it must not

@@ -7,19 +7,26 @@ from typing import Any
 
 from transformers import MaxTimeCriteria
 
+from fxfuse.compat import picklable
+from fxfuse.frontend.optimized import Attribute
 from fxfuse.runtime.tuning.progress import compile_time
 
 
 class TimeLimit:
     def __init__(self, stock: Any) -> None:
-        self._stock, self._start = copy.copy(stock), stock.initial_timestamp - compile_time.seconds
+        self._stock, self._compile_time = stock, compile_time.seconds
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._stock.initial_timestamp = self._start + compile_time.seconds
-        return self._stock(*args, **kwargs)
+        later = copy.copy(self._stock)
+        later.initial_timestamp += compile_time.seconds - self._compile_time
+        return later(*args, **kwargs)
 
 
-def excluding_compile_time(criteria: Any) -> Any:
-    criteria = copy.copy(criteria)
-    criteria[:] = [TimeLimit(each) if type(each) is MaxTimeCriteria else each for each in criteria]
-    return criteria
+@picklable
+class TimedCriteria(Attribute):
+    """Overrides `_get_stopping_criteria`, which every loop calls, even that of a model's own `generate`."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        criteria = copy.copy(self.__wrapped__(*args, **kwargs))
+        criteria[:] = [TimeLimit(each) if type(each) is MaxTimeCriteria else each for each in criteria]
+        return criteria
