@@ -27,9 +27,10 @@ from _pytest.runner import runtestprotocol
 
 ROOT = Path(__file__).parents[1]
 GUARDED = sorted(path for folder in ("patterns", "passes") for path in (ROOT / "fxfuse" / folder).rglob("*.py"))
-TESTS = ["tests/near_misses", "tests/patterns", "tests/passes", "tests/usage/test_report.py"]
+TESTS = ["tests/near_misses", "tests/patterns", "tests/passes", "tests/training/test_autograd.py"]
+TESTS += ["tests/usage/test_report.py", "tests/usage/test_unseen.py"]
 MAX_UNNOTICED = 20
-TRIES, TRIES_WITH_A_REASON = 60, 5  # a guard that only saves time may refuse in every test
+TRIES_WITH_A_REASON = 5  # a guard that only saves time may refuse in every test
 LONGEST_TEST_S = 300
 SPARE_CPU_S = 5  # beyond twice a test's own time, before it counts as an endless loop
 REFUSALS = ("None", "False", "[]", "Miss", "miss", "declined", "_declined", "_CannotReorient")
@@ -123,7 +124,7 @@ class Trial:
 
     def pytest_addoption(self, parser):
         parser.addoption("--again", type=Path, help="break only the guards that this earlier output lists")
-        parser.addoption("--tries", type=int, default=TRIES, help="the most tests to run against one guard")
+        parser.addoption("--tries", type=int, help="the most tests to run against one guard; by default, all")
 
     def pytest_runtestloop(self, session):
         assert not session.testsfailed, "some tests could not be collected"

@@ -188,8 +188,8 @@ class _Reorienter:
 
 
 def _is_along_last(node: Node, frame: Frame) -> bool:
-    """Returns whether a reduction keeps its axis, and that axis comes last in `frame`."""
-    return arguments(node).get("keepdim", True) and reduced_axes(node) == [*frame[-1]]
+    """Returns whether the axis of a reduction comes last in `frame`."""
+    return reduced_axes(node) == [*frame[-1]]
 
 
 def _view(new: Builder, node: Node, reader: Node, frame: Frame) -> Node:

@@ -122,17 +122,15 @@ def make_functional(graph: Graph) -> None:
 
 def respell_assignments(graph: Graph) -> None:
     """Rewrites `cache[:, :, positions] = new` as `index_copy_`, and makes later reads of the cache use its result."""
-    if not (assignments := graph.find_nodes(op="call_function", target=aten.index_put_.default)):
-        return
     storages, position = Storages(graph), {node: index for index, node in enumerate(graph.nodes)}
     wrapped: dict[Node, tuple[Any, Node]] = {}  # positions -> (cache length, positions with negatives wrapped)
-    for node in assignments:
+    for node in graph.find_nodes(op="call_function", target=aten.index_put_.default):
         cache, (*whole, positions), source, accumulates = arguments(node).values()
-        if not accumulates and not any(whole) and positions is not None and dtype(positions) == torch.bool:
+        if not accumulates and not any(whole) and dtype(positions) == torch.bool:
             _respell_masking(node, len(whole))
             _read_result(node, position)
             continue
-        if accumulates or any(whole) or positions is None or dtype(positions) not in (torch.int64, torch.int32):
+        if accumulates or any(whole) or dtype(positions) not in (torch.int64, torch.int32):
             continue
         axis, full = len(whole), sizes(cache)
         if rank(positions) != 1 or not agree(sizes(source), (*full[:axis], *sizes(positions), *full[axis + 1 :])):
@@ -169,7 +167,10 @@ def respell(graph: Graph) -> None:
     frozen, waiting = _frozen(graph), list(reversed(graph.nodes))
     while waiting:
         node = waiting.pop()
-        if not node.users or not isinstance(node.target, OpOverload) or not is_pure(node):
+        # Untested: this only saves time, since what a rule makes of an unused node is removed again.
+        if not node.users:
+            continue
+        if not isinstance(node.target, OpOverload) or not is_pure(node):
             continue
         before, rules = node.prev, RESPELLINGS.get(node.target.overloadpacket, ())
         replacement = next(filter(None, (rule(node, Builder(node), frozen) for rule in rules)), None)

@@ -21,6 +21,7 @@ from fxfuse.private import FOREACH_ADD, FOREACH_ADD_, formula, switches_mode
 
 def batch_counters(graph: Graph) -> None:
     """Merges the layers' counter updates into `foreach` ops. Call it after fusion, and only on inference graphs."""
+    # Untested: this only saves time.
     if sum(map(_is_update, graph.find_nodes(op="call_function", target=aten.add_.Tensor))) < 2:
         return
     storages = Storages(graph)

@@ -113,7 +113,11 @@ class _Grouper:
             if match.root in self.owner:  # absorbed by another match, or a second statistic of one norm
                 continue
             nodes = set(match.nodes).difference(self.owner.keys() & match.nodes)
-            if isinstance(match, CacheWrite) or not self.is_legal(nodes):
+            if (
+                isinstance(match, CacheWrite)
+                # Untested: `group` declines an illegal match too, but groups the whole graph again for each one.
+                or not self.is_legal(nodes)
+            ):
                 _decline(self.found, match)
                 continue
             self.join(part := Part([match, *getattr(match, "norms", ())], set()), nodes)

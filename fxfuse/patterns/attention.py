@@ -79,7 +79,7 @@ def find_attention(graph: Graph, position: Mapping[Node, int]) -> Iterator[Atten
 def _is_attention_without_softmax(node: Node, position: Mapping[Node, int]) -> bool:
     """Returns whether the `exp` or sigmoid of one matmul feeds another: an attention that lacks a true softmax."""
     weights, pv = first_input(node) if is_op(node, aten.div) else node, only_user(node)
-    if not is_op(weights, aten.exp, aten.sigmoid) or as_softmax(weights) or not pv or not is_op(pv, aten.matmul):
+    if not is_op(weights, aten.exp, aten.sigmoid) or as_softmax(weights) or not is_op(pv, aten.matmul):
         return False
     product = product_before(weights, position)
     return product is not None and not any(map(is_parameter, (*product.all_input_nodes, *pv.all_input_nodes)))

@@ -44,7 +44,7 @@ def is_split(node: Node) -> bool:
 def moved_from(node: Node, tail: int) -> tuple[list[Node], int] | None:
     """If `node` only rearranges the columns in its last `tail` axes, returns its input tensors and their tail."""
     op = _op_of(node)
-    if not is_tensor(node) or not is_op(op, *RESHAPES, *_SELECTIONS, *_SHUFFLES):
+    if not is_op(op, *RESHAPES, *_SELECTIONS, *_SHUFFLES):
         return None
     sources = [source for source in op.all_input_nodes if is_tensor(source)]
     their_tail = tail + rank(sources[0]) - rank(node)

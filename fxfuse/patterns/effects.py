@@ -46,7 +46,10 @@ def is_ordered(node: Node) -> bool:
 def written_by(node: Node) -> list[Node]:
     if is_op(node, *_UNDECLARED_WRITERS):
         return [n for name, n in arguments(node).items() if name.startswith("running_") and n is not None]
-    if not isinstance(node.target, OpOverload) or not schema(node.target).is_mutable:
+    if not isinstance(node.target, OpOverload):
+        return []
+    # Untested: this only saves time.
+    if not schema(node.target).is_mutable:
         return []
     named = arguments(node)
     written = [named[a.name] for a in schema(node.target).arguments if a.alias_info and a.alias_info.is_write]
@@ -80,7 +83,10 @@ class Storages:
         return self._sets[node]
 
     def is_written(self, node: Node) -> bool:
-        return bool(self._written) and self.of(node) in self._written
+        # Untested: this only saves building the alias sets.
+        if not self._written:
+            return False
+        return self.of(node) in self._written
 
     def is_from_outside(self, node: Node) -> bool:
         return self.of(node) in self._outside

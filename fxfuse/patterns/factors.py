@@ -86,7 +86,7 @@ def _constant_factor(node: Node) -> float | None:
 
 def _repeated_heads(node: Node) -> list[Node]:
     """Returns the nodes, last first, that repeat each head as GQA's `repeat_kv` does, or [] if `node` does not."""
-    if rank(node) != 4 or not operands_of(node) or rank(first_input(node)) < 4:
+    if not operands_of(node):
         return []
     source, steps = first_input(node), [node]
     if is_op(node, aten.repeat_interleave):
@@ -103,4 +103,4 @@ def _repeated_heads(node: Node) -> list[Node]:
     if not repeats:
         return []
     before, after = shape(first_input(steps[-1])), shape(node)
-    return steps if len(before) == 4 and (before[0], *before[2:]) == (after[0], *after[2:]) else []
+    return steps if len(before) == len(after) == 4 and (before[0], *before[2:]) == (after[0], *after[2:]) else []

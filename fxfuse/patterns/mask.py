@@ -26,7 +26,7 @@ from fxfuse.patterns.nodes import (
     sizes,
     value,
 )
-from fxfuse.patterns.pointwise import constant, is_pointwise
+from fxfuse.patterns.pointwise import constant
 from fxfuse.private import formula
 
 _AND = (aten.__and__, aten.logical_and, aten.bitwise_and)
@@ -89,6 +89,7 @@ class Mask:
 
 def find_mask(attention: Attention) -> Mask | None:
     """Returns the last mask that is applied to the scores, or None unless it lets a kernel skip keys."""
+    # Untested: only the CUDA kernels of SDPA take a mask beside `is_causal`.
     if attention.causal:
         return None
     if attention.scores is None:
@@ -125,8 +126,6 @@ def last_step(scores: Node) -> Node:
 
 
 def _mask_applied_by(step: Node, inner: frozenset[Node]) -> Mask | None:
-    if not is_pointwise(step):
-        return None
     named = arguments(step)
     if is_op(step, aten.add) and named["alpha"] == 1:
         outer = [side for side in step.all_input_nodes if is_tensor(side) and side not in inner]
@@ -159,12 +158,12 @@ def _additive_mask(node: Node) -> Mask:
 
 def _choice(node: Node) -> tuple[Node, Any, Any] | None:
     """Returns a `where` or a `masked_fill` as (condition, value if true, value if false), or None for other ops."""
-    if node.meta.get("is_written") or not is_op(node, aten.where, aten.masked_fill) or not is_pointwise(node):
+    if node.meta.get("is_written") or not is_op(node, aten.where, aten.masked_fill):
         return None
     named = arguments(node)
     names = ("condition", "self", "other") if is_op(node, aten.where) else ("mask", "value", "self")
     condition, then, otherwise = map(named.__getitem__, names)
-    return None if condition.meta.get("is_written") or dtype(condition) != torch.bool else (condition, then, otherwise)
+    return None if condition.meta.get("is_written") else (condition, then, otherwise)
 
 
 def _is_masking_value(fill: float, fill_dtype: torch.dtype) -> bool:
@@ -186,7 +185,10 @@ def _factored(mask: Mask, whole: Term) -> Mask:
     while waiting:
         term = waiting.pop()
         node, seen = term.node, term.seen
-        if term in done or float(seen) in (constant(node), proven_constant(node)):
+        # Untested: this only saves time, since a repeated term hides the same keys.
+        if term in done:
+            continue
+        if float(seen) in (constant(node), proven_constant(node)):
             continue
         done.add(term)
         sources = node.all_input_nodes
@@ -230,6 +232,7 @@ def _triangle(node: Node) -> tuple[float, Bound] | None:
         return None
     fill, sign = constant(first_input(node)), 1 if is_op(node, aten.tril) else -1
     bound = Bound(None, arguments(node)["diagonal"], sign, 0, sign, node)
+    # Untested: this only narrows the type, since the callers compare the fill with a number.
     return None if fill is None else (fill, replace(bound, is_causal=_is_causal(bound)))
 
 
@@ -239,7 +242,8 @@ def _is_causal(bound: Bound) -> bool:
         right = right and replace(right, queries=1)
     else:
         left, right = _affine(bound.left), _affine(bound.right)  # type: ignore[assignment]
-    if left is None or right is None or left.offset is None or right.offset is None:
+    assert left is not None and right is not None
+    if left.offset is None or right.offset is None:
         return False
     queries, offset = (
         bound.sign * difference for difference in (left.queries - right.queries, left.offset - right.offset)
@@ -276,7 +280,7 @@ def _affine_step(node: Node, axes: tuple[int, ...]) -> _Affine | None:
     named = arguments(node) if is_op(node, aten.arange, aten.unsqueeze, aten.add, aten.sub) else {}
     if is_op(node, aten.arange) and named.get("step", 1) == 1 and axes[0] and shape(node) != (1,):
         start = _affine(named.get("start", 0))
-        return start and _Affine(int(axes[0] == _KEYS), int(axes[0] == _QUERIES), start.offset)
+        return None if start is None else _Affine(int(axes[0] == _KEYS), int(axes[0] == _QUERIES), start.offset)
     if (lookup := as_arange_lookup(node)) and (index := _affine(lookup[0], axes)):
         return replace(index, offset=None if index.offset is None else index.offset + lookup[1])
     if is_op(node, aten.unsqueeze):

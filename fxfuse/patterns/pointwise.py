@@ -24,7 +24,7 @@ def constant(node: Any) -> float | None:
     """Returns the value of a Python number or of a constant-filled tensor, and None for anything else."""
     if not isinstance(node, Node):
         return float(node) if isinstance(node, bool | int | float) else None
-    if not is_op(node, *_FILLS, *_FULLS) or node.meta.get("is_written") or not is_tensor(node):
+    if not is_op(node, *_FILLS, *_FULLS) or node.meta.get("is_written"):
         return None
     named = arguments(node)
     fill = _FILLS.get(node.target.overloadpacket, named.get("fill_value", named.get("s")))  # type: ignore[union-attr]

@@ -70,7 +70,7 @@ def follow_probabilities(softmax: Softmax, position: Mapping[Node, int]) -> Prob
         while is_cast(start) and only_user(start):
             steps.append(start)
             start = next(iter(start.users))
-        if softmax.late_div or softmax.unshifted or softmax.log_total or not _slices_off_sink(start, softmax.x, scores):
+        if softmax.unshifted or softmax.log_total or not _slices_off_sink(start, softmax.x, scores):
             return miss("a column joins the scores, but is not just cut off the probabilities")
         steps.append(start)
     while (user := _next(steps[-1], softmax)) is not None and (_keeps_values(user) or _reweights(user, steps[-1])):
@@ -138,7 +138,7 @@ def _reweights(node: Node, probabilities: Node) -> bool:
         return False
     if is_op(node, aten.mul, aten.div):
         return node.args[0] is not node.args[1] and (is_op(node, aten.mul) or node.args[0] is probabilities)
-    return (choice := zeroed_where(node)) is not None and choice[0] is not probabilities
+    return zeroed_where(node) is not None
 
 
 def zeroed_where(node: Node) -> tuple[Node, bool] | None:
@@ -158,13 +158,12 @@ def _logsumexp_sink(pv: Node, scores: Node, softmax: Softmax, position: Mapping[
     """Matches a sink written as `result * f(logsumexp(scores))`, and returns that product and the logsumexp."""
     root = only_user(pv)
     others = [user for user in scores.users if user not in softmax.nodes]
-    if root is None or not is_op(root, aten.mul) or not is_pointwise(root) or dtype(root) != dtype(pv):
+    if not is_op(root, aten.mul) or dtype(root) != dtype(pv):
         return None
     if len(others) != 1 or not is_op(log_total := others[0], aten.logsumexp) or reduced_axes(log_total) != softmax.axes:
         return None
     steps = between(log_total, root, position) - {root}
     sides = [side for node in (*steps, root) for side in node.all_input_nodes if is_tensor(side) and side is not pv]
-    is_private = all(steps.union([root]).issuperset(node.users) for node in (*steps, log_total))
     by_row = all(shape(side)[-1:] in ((), (1,)) for side in sides) and agree(sizes(root), sizes(pv))
     fits = arguments(log_total)["keepdim"] and len(steps) <= _MAX_STEPS and all(map(is_pointwise, steps))
-    return (root, log_total) if fits and is_private and by_row else None
+    return (root, log_total) if fits and by_row else None

@@ -1,5 +1,7 @@
 """What looks as if it could join an attention's kernel: steps on its factors, sinks, cache writes and rotations."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -47,10 +49,65 @@ def stored(k, v, new):
     return k[None].index_copy_(2, positions, new[None]), v[None].index_copy_(2, positions, new[None] * 2)
 
 
+def swapped_inside_pairs(q):
+    return q.view(N, N, 2, 2).permute(2, 1, 0, 3).flatten(-2)
+
+
 TABLE = {
+    Outcome(): {
+        "weights from a relu": lambda m, q, k, v: (q @ k.mT).relu() @ v,
+        "exponentials that are added": lambda m, q, k, v: (q @ k.mT).exp() + v,
+        "exponentials of no product": lambda m, q, k, v: q.exp() @ v,
+    },
+    Outcome(matmul=2): {
+        "an MLP with a sigmoid": lambda m, q, k, v: (q @ m.w).sigmoid() @ m.w,
+    },
+    Outcome("the values are also a factor of the probabilities"): {
+        "the scores as values": lambda m, q, k, v: mixed((scores := q @ k.mT) * 2, scores),
+    },
+    Outcome("the scores are also used elsewhere"): {
+        "a sink that widens the result": lambda m, q, k, v: rescaled(
+            q.half(), k.half(), v.half(), lambda s: s.logsumexp(-1, True).float().sigmoid()
+        ),
+    },
+    Outcome("view.default between the product and the softmax", matmul=1): {
+        "scores that gain a batch": lambda m, q, k, v: mixed((q[0] @ k[0].mT).view(1, N, N), v[:1]),
+    },
+    Outcome(attention=1, left={"to": 2}): {
+        "queries narrowed from fp64": lambda m, q, k, v: sdpa(q.double().float(), k, v),
+    },
+    Outcome(attention=1, left={"mul": 1}): {
+        "queries times infinity": lambda m, q, k, v: mixed(q * math.inf @ k.mT, v),
+        "constant queries": lambda m, q, k, v: sdpa(torch.ones(N, N, N) * 2, k, v),
+        "a factor on the result": lambda m, q, k, v: mixed(q @ k.mT, v) * k,
+    },
+    Outcome(attention=1, left={"expand": 2}): {
+        "one key repeated, with no heads": lambda m, q, k, v: sdpa(q, *(t[:, :1].expand(N, N, N) for t in (k, v))),
+    },
+    Outcome(attention=1, left={"view": 1}): {
+        "a rotation scaled by a viewed number": lambda m, q, k, v: sdpa(q.flip(-1) * k.sum().view(1), k, v),
+    },
+    Outcome(attention=1, left={"sin": 1}): {
+        "a table cut into other heads": lambda m, q, k, v: sdpa(q.flip(-1) * k.view(2, 8, N).sin().view(N, N, N), k, v),
+        "a table read as a head and as a row": lambda m, q, k, v: sdpa(
+            (table := q.sin()).flip(-1) * table.flatten(-2)[..., :N] * k, k, v
+        ),
+    },
+    Outcome(attention=1, left={"slice": 1}): {
+        "queries cut from a wide row": lambda m, q, k, v: sdpa(q.repeat(1, 1, 200)[..., :N].flip(-1), k, v),
+    },
+    Outcome(attention=1, left={"permute": 1}): {
+        "axes swapped inside a view as pairs": lambda m, q, k, v: sdpa(
+            (swapped_inside_pairs(q) * (other := k.view(1, 2, N, 8))).flip(-1), other, other
+        ),
+    },
+    Outcome(attention=1, left={"flip": 1}): {
+        "rotated queries written": lambda m, q, k, v: sdpa(poked((q * k).flip(-1)), k, v),
+    },
     Outcome(attention=1): {
         "control, rotated": lambda m, q, k, v: sdpa((q * k).flip(-1), k, v),
         "control, cached": lambda m, q, k, v: cached(q[None], k[None] * 2, v[None] * 2, arange(N), q[None] * 2),
+        "control, probabilities halved": lambda m, q, k, v: ((s := q @ k.mT) - s.logsumexp(-1, True)).exp() / 2 @ v,
         "queries rounded": lambda m, q, k, v: sdpa(q.bfloat16().float(), k, v),
         "queries from integers": lambda m, q, k, v: sdpa((q * 2).long().float(), k, v),
         "queries divided by zero": lambda m, q, k, v: mixed(q / 0.0 @ k.mT, v),
@@ -169,6 +226,10 @@ TABLE = {
         "a norm around the same writes": norm_around_writes,
     },
     Outcome(attention=2, heads=1, left={"index_copy_": 0}): {
+        "new keys alone from an attention that divides late": lambda m, q, k, v: last(
+            new := late_by_hand(q[None], q[None], q[None]).flip(-1),
+            sdpa(q[None], k[None].index_copy_(2, at := arange(N), new), v[None].index_copy_(2, at, q[None] * 2)),
+        ),
         "new keys from an attention that divides late": lambda m, q, k, v: cached(
             q[None], k[None], v[None], arange(N), late_by_hand(q[None], q[None], q[None]).flip(-1)
         ),

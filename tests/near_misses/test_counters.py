@@ -27,6 +27,11 @@ def second_offsets_written(m, x, first, second):
     return layers(lambda counter: (poked(arange(N)) if counter is second else arange(N)) + counter)(m, x, first, second)
 
 
+def one_tensor_as_the_step(m, x, first, second):
+    step = arange(3)[2]
+    return layers(advance=lambda counter: counter.add_(step))(m, x, first, second), step.mul_(2)
+
+
 def counters_returned(m, x, first, second):
     return linear(linear(x, m.w), m.w), first.add_(1), second.add_(1)
 
@@ -44,6 +49,7 @@ TABLE = {
     },
     Outcome(matmul=2, left=APART): {
         "counters returned": counters_returned,
+        "one tensor as the step of both": one_tensor_as_the_step,
         "a tensor as the step": layers(advance=lambda counter: counter.add_(arange(3)[2])),
     },
 }

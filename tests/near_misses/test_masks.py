@@ -53,7 +53,6 @@ TABLE = {
         "written indices": lambda m, q, k, v: sdpa(q, k, v, poked(keys()) <= queries()),
         "one flag for each query": lambda m, q, k, v: sdpa(q, k, v, added(v[..., :1] > 0).clone() + 1),
         "a literal added": lambda m, q, k, v: mixed(q @ k.mT + 1, v),
-        "booleans added": lambda m, q, k, v: mixed(q @ k.mT + (v > 0), v),
         "a triangle of zeros": lambda m, q, k, v: hiding(q, k, v, torch.zeros(N, N, dtype=torch.bool).tril()),
         "a triangle of one row": lambda m, q, k, v: sdpa(q, k, v, torch.ones(1, N, dtype=torch.bool).tril()),
         "a triangle of data": lambda m, q, k, v: sdpa(q, k, v, (v > 0).tril()),
@@ -64,6 +63,15 @@ TABLE = {
         "an offset from the data": lambda m, q, k, v: sdpa(q, k, v, keys() + (v.sum() < 99).long() <= queries()),
         "a fractional bound": lambda m, q, k, v: sdpa(q, k, v, keys() < 1.5),
         "a fractional bound from the data": lambda m, q, k, v: sdpa(q, k, v, arange(4.0) < v[..., :1].abs() + 1),
+    },
+    Outcome(attention=1, said="written-out attention, mask or bias"): {
+        "booleans added": lambda m, q, k, v: mixed(q @ k.mT + (v > 0), v),
+        "one mask added twice": lambda m, q, k, v: mixed(q @ k.mT + (mask := added(causal())) + mask, v),
+        "one number added": lambda m, q, k, v: mixed(q @ k.mT + v.sum(), v),
+        "a mask of one key": lambda m, q, k, v: mixed(q @ k[:, :1].mT + v[..., :1], v[:, :1]),
+    },
+    Outcome(attention=1, said="SDPA, summarised mask"): {
+        "indices from floats": lambda m, q, k, v: sdpa(q, k, v, arange(0.0, 4.0, dtype=torch.int64) <= queries()),
     },
 }
 

@@ -37,6 +37,13 @@ def test_no_precision_is_lowered_unasked(precision):
     assert middle_linear(lambda weight, _: weight, precision=precision) == {"linear"}
 
 
+def test_a_freed_weight_that_is_read_along_its_own_axis():
+    weight, x = torch.randn(WIDTH, WIDTH), torch.randn(WIDTH, WIDTH)
+    freed = Quantised(*quantise(weight, torch.int8, 0), 0, weight.dtype)
+    _, remarks = fused(lambda weight, x: linear(x, weight), [weight], [x], given=[freed, x], precision="int8")
+    assert [remark.reason for remark in remarks] == ["linear, in int8"]
+
+
 def test_a_freed_weight_that_is_read_along_its_other_axis():
     weight, x = torch.randn(WIDTH, WIDTH), torch.randn(WIDTH, WIDTH)
     freed = Quantised(*quantise(weight, torch.int8, 0), 0, weight.dtype)

@@ -118,6 +118,7 @@ def rotated(m, x):
         (lambda m, x: F.linear(x, m.a).lgamma(), "elementwise", "no kernel computes this lgamma", "lgamma"),
         (lambda m, x: attend(x) * x.sigmoid(), "elementwise", "its input has no epilogue", "mul"),
         (lambda m, x: F.linear(x, m.a).cumsum(1).tanh(), "elementwise", "its input comes from cumsum", "tanh"),
+        (lambda m, x: F.linear(x, m.a).cumsum_(1).tanh(), "elementwise", "its input comes from cumsum_", "tanh"),
         (lambda m, x: F.linear(x.tanh(), m.a), "elementwise", "no kernel comes before it", "tanh"),
         (lambda m, x: F.linear(x, m.a) * x[:, :1], "elementwise", "an operand has other rows", "mul"),
         (rotated, "rotary", "does not go straight to a fused attention", "cat"),
@@ -129,6 +130,13 @@ def test_steps_that_a_layer_leaves_to_torch_have_a_remark(function, rule, reason
     assert (remark.kind, remark.rule, remark.module) == ("declined", rule, "0")
     assert reason in remark.reason and remark.source.startswith(__file__)
     assert left in ran.work
+
+
+def test_a_layer_has_no_remark_for_copies_constants_or_integers():
+    def function(m, x):
+        return attend(x).clone(), F.linear(torch.ones_like(x), m.a).argmax(-1) + 1, torch.frexp(F.linear(x, m.a))[0]
+
+    assert unfused(check(nn.Sequential(Block(function, a=(N, N))), torch.randn(3, N, N)).remarks) == []
 
 
 def test_a_layer_has_no_remark_for_its_tables_or_for_a_part_of_a_missed_formula():
