@@ -16,7 +16,7 @@ from tests import random_programs
 from tests.random_programs import SHAPE, N
 from tests.support import STRICT, assert_same, swept
 
-BLOCKS_IN_SWEEP, BLOCKS_IN_TEST = 2000, 20
+BLOCKS_IN_SWEEP, BLOCKS_IN_TEST, BLOCKS_UNDER_INDUCTOR = 2000, 20, 40
 
 
 @dataclass
@@ -69,14 +69,14 @@ def _is_well_conditioned(single, double):
     return all(a is None or (a.isfinite().all() and relative_error(a, b) < 1e-5) for a, b in pairs)
 
 
-def check_block(seed):
+def check_block(seed, compiler="eager"):
     """Returns whether anything was fused. Odd seeds run the generated kernels, and even ones their references."""
     text, model, expected = drawn(seed)
     print(f"seed {seed}:\n{text}")
     torch.compiler.reset()
     kernels = "triton" if seed % 2 else "torch"
     with launches() as launched:
-        actual = two_steps(fxfuse.optimize(model, **STRICT | {"kernels": kernels}), seed)
+        actual = two_steps(fxfuse.optimize(model, **STRICT | {"kernels": kernels, "compiler": compiler}), seed)
     assert_same(actual.tensors, expected.tensors)
     assert actual.need_gradients == expected.need_gradients
     if any(gradient is not None for gradient in (*expected.gradients.values(), *actual.gradients.values())):
@@ -91,3 +91,9 @@ def check_block(seed):
 def test_a_random_block_trains_as_in_eager(first):
     fused = [check_block(seed) for seed in range(first, first + BLOCKS_IN_TEST)]
     assert sum(fused) >= BLOCKS_IN_TEST // 2  # in the others, no result depends on a linear
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(BLOCKS_UNDER_INDUCTOR))
+def test_a_random_block_trains_as_in_eager_under_inductor(seed):
+    check_block(seed, "inductor")

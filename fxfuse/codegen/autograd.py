@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxfuse.private import base_of
+from fxfuse.codegen.snapshot import SNAPSHOT
+from fxfuse.private import base_of, formula
+from fxfuse.private.backward import refuse_tangents
 from fxfuse.private.batching import for_each_sample
 
 Gradients = Sequence[Tensor | None]
@@ -51,6 +53,7 @@ class FusedOp(torch.autograd.Function):
                 "fxfuse's kernels have no second derivative (double backward), so create_graph=True cannot pass "
                 "through them; call fxfuse.restore(model) first"
             )
+        refuse_tangents(gradients)
         saved = ctx.saved_tensors
 
         def of_inputs(given: Gradients) -> Gradients:
@@ -61,12 +64,15 @@ class FusedOp(torch.autograd.Function):
 
 
 def _unshared(found: dict[int, Tensor], given: Gradients) -> dict[int, Tensor]:
-    """Clones each gradient that aliases another, since autograd may keep one as a `.grad` and add to it in place.
+    """Copies each gradient that aliases another, since autograd may keep one as a `.grad` and add to it in place.
 
-    Inductor drops each of these copies that does not leave its graph.
+    Inductor drops a clone, which saves copying a residual's gradient; `private/backward.py` restores one that leaves
+    the graph. A bias's gradient is small, so it gets a copy that Inductor keeps, even under the user's torch.compile.
     """
-    taken, own = {id(base_of(gradient)) for gradient in given if gradient is not None}, {}
+    taken, own = {id(base_of(gradient)) for gradient in given if gradient is not None}, dict(found)
     for place, gradient in found.items():
-        own[place] = gradient.clone() if id(base_of(gradient)) in taken else gradient
+        if id(base_of(gradient)) in taken:
+            is_vector = all(formula(size) == 1 for size in gradient.shape[:-1])
+            own[place] = SNAPSHOT(gradient) if is_vector else gradient.clone()
         taken.add(id(base_of(gradient)))
     return own

@@ -25,6 +25,7 @@ from fxfuse.weights.packing import pack
 from fxfuse.weights.quantised import why_no_fp8
 
 _SHARES_MEMORY = "its inputs share memory, which they did not when it was compiled"
+_REPEATS_WRITES = "the graph runs without Inductor, which would not repeat a checkpoint's writes in the backward pass"
 
 
 @dataclass(eq=False)
@@ -55,7 +56,9 @@ class Compiler:
         cut, pieces = fused, 1
         if buckets and dynamo.needs_gradients(gm):
             cut, pieces = cut_into_buckets(fused, inputs, *buckets)
-        if self.options.compiler == "eager" or dynamo.trains_dtensors(gm):
+        if outcome.repeats_writes and self.options.compiler != "eager":
+            outcome.remarks.append(Remark("declined", "checkpoint", "", "", _REPEATS_WRITES))
+        if self.options.compiler == "eager" or dynamo.trains_dtensors(gm) or outcome.repeats_writes:
             compiled = run_eagerly(cut)
         else:
             inductor = functools.partial(dynamo.inductor, settings=self.inductor_settings)

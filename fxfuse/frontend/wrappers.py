@@ -38,7 +38,7 @@ def reaches(module: Module, is_wanted: Callable[[object], bool]) -> bool:
 
 
 def _held_by(function: FunctionType, attributes: Mapping[str, Any]) -> list[Any]:
-    """Returns the objects that `function` refers to, including the globals and `attributes` that its code names."""
-    tables = (function.__globals__, attributes)
+    """Returns the objects that `function` refers to, including any global or attribute that its code names."""
+    tables = (function.__globals__, attributes, vars(function))
     named = [table[name] for table in tables for name in function.__code__.co_names if name in table]
-    return [function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function), *named]
+    return [function.__closure__, function.__defaults__, function.__kwdefaults__, *named]

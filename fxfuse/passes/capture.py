@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from fxfuse import private
 from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
-from fxfuse.passes.checkpoints import fold_checkpoints
+from fxfuse.passes.checkpoints import fold_checkpoints, repeats_writes
 from fxfuse.passes.opaque import vmaps_hidden, writes_inside_vmap
 from fxfuse.passes.pipeline import Outcome, fuse
 from fxfuse.passes.standalone import Standalone, UnlikeExampleError
@@ -61,6 +61,7 @@ def rewrite_graph(
             outcome = fuse(
                 traced, options, weights, inputs, grad_mode=grad_mode, trains=trains, keeps_history=keeps_history
             )
+        outcome.repeats_writes = trains and repeats_writes(traced.graph)
         fold_checkpoints(traced)
         if outcome.extra_inputs and guarded:
             _drop_originals(traced, outcome.extra_inputs, len(inputs))

@@ -9,7 +9,19 @@ from typing import Any
 import torch.utils.checkpoint
 from torch.fx import Graph, GraphModule, Node
 
+from fxfuse.patterns.effects import Storages, written_by
+from fxfuse.patterns.nodes import arguments
 from fxfuse.private import tracing
+
+
+def repeats_writes(graph: Graph) -> bool:
+    """Returns whether a checkpoint writes to a buffer or an input, which its recomputation must then do again."""
+    depth, written = 0, []
+    for node in graph.nodes:
+        depth += (node.target is tracing.enter_checkpoint) - (node.target is tracing.leave_checkpoint)
+        if depth and written_by(node) and arguments(node).get("training", True):  # a batch norm in eval mode only reads
+            written += written_by(node)
+    return bool(written) and any(map(Storages(graph).is_from_outside, written))
 
 
 def fold_checkpoints(gm: GraphModule) -> None:
@@ -56,7 +68,15 @@ def run_eagerly(gm: GraphModule) -> Callable[..., Any]:
 
 
 def _checkpoint(body: GraphModule, *args: Any) -> Any:
-    return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False)
+    """Passes only the tensors that need gradients as arguments, since `checkpoint` refuses a write to any argument."""
+    places = [place for place, each in enumerate(args) if getattr(each, "requires_grad", False)]
+    others = [None if place in places else each for place, each in enumerate(args)]
+
+    def run(*tensors: Any) -> Any:
+        given = dict(zip(places, tensors, strict=True))
+        return body(*(given.get(place, each) for place, each in enumerate(others)))
+
+    return torch.utils.checkpoint.checkpoint(run, *(args[place] for place in places), use_reentrant=False)
 
 
 def _outlined(gm: GraphModule, inside: dict[Node, None]) -> tuple[GraphModule, list[Node], list[Node]]:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.fx import Node
 
+from fxfuse.codegen.snapshot import SNAPSHOT
 from fxfuse.passes.edit import Builder, inverse
 from fxfuse.passes.lower import Lowered
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, rank, value
 from fxfuse.private import faking, storage_of
 from fxfuse.runtime.ops import Op
-from fxfuse.runtime.snapshot import SNAPSHOT
 
 
 def hand_over(
@@ -56,6 +56,8 @@ def hand_over(
     replacements = {}
     for old, node in zip(lowered.results, outputs, strict=True):
         node = cloned_if_written(node, old)
+        if trains and lowered.saves_result and _is_returned(old):  # the caller may write to it
+            node = new.call(SNAPSHOT, node)
         if lowered.folds_result:
             node = new.call(aten.flatten.using_ints, node, 0, 1)
         node = node if order is None else new.permute(node, inverse(order))
@@ -72,15 +74,22 @@ def hand_over(
 
 
 def _views_an_input(node: Node) -> bool:
-    """Returns whether the tensor aliases a graph input that is not a parameter and needs no gradient."""
-    if not is_tensor(node) or value(node).requires_grad:
+    """Returns whether the tensor aliases a graph input other than a bias or a norm's weight."""
+    if not is_tensor(node):
         return False
     storage = storage_of(value(node))
     while node.all_input_nodes:
         node = node.all_input_nodes[0]
         if is_tensor(node) and storage_of(value(node)) != storage:
             return False
-    return node.op == "placeholder" and is_tensor(node) and not node.meta.get("is_parameter")
+    if node.op != "placeholder" or not is_tensor(node):
+        return False
+    return not (node.meta.get("is_parameter") and rank(node) <= 1 and value(node).is_floating_point())
+
+
+def _is_returned(node: Node) -> bool:
+    views = (user for user in node.users if is_tensor(user) and storage_of(value(user)) == storage_of(value(node)))
+    return any(user.op == "output" for user in node.users) or any(map(_is_returned, views))
 
 
 def _snapshot(node: Node, new: Builder) -> Node:

@@ -1,7 +1,7 @@
-"""Warns if a gradient hook is registered, after the call, on a returned intermediate such as a hidden state.
+"""Warns if the caller asks for the gradient of a returned intermediate, such as a hidden state.
 
-Such a hook misses part of the gradient: the compiled backward pass does not expose the part that comes from the
-tensor's uses inside the graph.
+A hook, `retain_grad` or `torch.autograd.grad` gets only part of that gradient: the compiled backward pass does not
+expose the part that comes from the tensor's uses inside the graph.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+
+from fxfuse.private.backward import is_gradient_requested
 
 
 def watch_intermediates(gm: GraphModule, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
@@ -38,8 +40,8 @@ def watch_intermediates(gm: GraphModule, compiled: Callable[..., Sequence[Any]])
     return run if places else compiled
 
 
-def _needs_gradient(node: Any) -> bool:
-    return isinstance(node, Node) and getattr(node.meta.get("example_value"), "requires_grad", False)
+def _needs_gradient(node: Node) -> bool:
+    return getattr(node.meta.get("example_value"), "requires_grad", False)
 
 
 def _watch(tensor: Tensor) -> None:
@@ -48,10 +50,12 @@ def _watch(tensor: Tensor) -> None:
     @torch.utils.hooks.unserializable_hook
     def check(_: Tensor | None) -> None:
         later = [hook for key, hook in (handle.hooks_dict_ref() or {}).items() if key > handle.id]
-        if getattr(reference(), "retains_grad", False) or any(map(_is_user_hook, later)):
+        is_asked = (own := reference()) is not None and (own.retains_grad or is_gradient_requested(own))
+        if is_asked or any(map(_is_user_hook, later)):
             warnings.warn(
-                "a hook or retain_grad was put on a returned tensor that the compiled graph also uses itself, and it "
-                "misses the gradient from those uses; register the hook in forward, or call fxfuse.restore first",
+                "a hook, retain_grad or torch.autograd.grad was used on a returned tensor that the compiled graph also "
+                "uses itself, and it misses the gradient from those uses; register a hook in forward, or call "
+                "fxfuse.restore first",
                 stacklevel=1,
             )
 

@@ -43,6 +43,7 @@ class Outcome:
     kept_apart: list[int] = field(default_factory=list)  # indices of the inputs that are assumed not to alias
     history: History | None = None
     trains: bool = False
+    repeats_writes: bool = False  # whether the backward pass must recompute a checkpoint's writes
     extra_inputs: ExtraInputs = field(default_factory=ExtraInputs)  # inputs added by the passes
 
 
@@ -111,7 +112,7 @@ def fuse(
             lowered = lower(each, position, summary_of(mask) if mask and policy.kernels != "torch" else None)
             calls, linears = _Calls(policy, remarks), [match for match in each.matches if isinstance(match, Linear)]
             call = functools.partial(precision.call, calls, linears) if "precision" in root.meta else calls
-            hand_over(lowered, call, each.nodes, current, trains=trains)
+            hand_over(lowered, call, each.nodes, current, trains=grad_mode is not None)
             outcome.uses += calls.uses
             history.record_rewrite(outcome.uses[-1], each, current)
         except Exception as error:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from fxfuse.private import tracing, tree_flatten, tree_leaves, tree_unflatten
+from fxfuse.codegen.snapshot import SNAPSHOT, snapshot_if
+from fxfuse.private import frames, tracing, tree_flatten, tree_leaves, tree_unflatten
 from fxfuse.reports.remarks import UnfusedWarning
 
 
@@ -54,6 +55,8 @@ class Standalone:
                 graph.output(tree_unflatten(map_arg(node.args[0], copies.__getitem__), self.output_structure))
             elif tracing.leaves_no_grad(node):
                 copies[node] = graph.call_function(node.target, (grad_mode,))
+            elif node.target is SNAPSHOT:
+                copies[node] = graph.call_function(snapshot_if, (grad_mode, copies[node.all_input_nodes[0]]))
             elif node.op != "placeholder":
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         module.graph = graph
@@ -83,6 +86,8 @@ def _guard(gm: GraphModule, examples: list[Any], sizes_fit: Callable[[Sequence[T
 
     @torch.compiler.allow_in_graph
     def check_inputs(*inputs: Any) -> None:
+        if frames.is_transformed():
+            raise UnlikeExampleError("a function transform such as vmap is active, which must see each op")
         if facts(inputs) != expected or not sizes_fit(_tensors(inputs)):
             raise UnlikeExampleError(
                 "the dtypes, devices, strides, fixed sizes or modes of this call differ from those that "

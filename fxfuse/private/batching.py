@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,27 +49,3 @@ def _unbatched(tensor: Tensor, level: int) -> Tensor | None:
         return None if axis is None else stack.movedim(axis, 0)
     stack = torch._remove_batch_dim(tensor, level, 0, 0)  # a tensor with no such level gets a first axis of size 0
     return stack if len(stack) else None
-
-
-def compile_graph(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Compiles one graph with Inductor, and makes a backward graph accept batched gradients."""
-    from torch._inductor.compile_fx import compile_fx_inner
-
-    gradients = [i for i, node in enumerate(gm.graph.find_nodes(op="placeholder")) if node.name.startswith("tangents")]
-    compiled: Any = compile_fx_inner(gm, *args, **kwargs)
-    if kwargs.get("is_backward") and hasattr(compiled, "current_callable"):
-        compiled.current_callable = functools.partial(_run_backward, compiled.current_callable, gradients)
-    return compiled
-
-
-def _run_backward(run: Callable[[list[Any]], Any], gradients: Sequence[int], inputs: list[Any]) -> Any:
-    if not any(is_batched(inputs[place]) for place in gradients):
-        return run(inputs)
-    # The graph may overwrite its inputs, and under CUDA graphs the next run overwrites its results.
-    return for_each_sample(lambda sample: _copies(run(_copies(sample))), inputs)
-
-
-def _copies(values: Sequence[Any]) -> list[Any]:
-    from torch._inductor.utils import clone_preserve_strides
-
-    return [clone_preserve_strides(value) if isinstance(value, Tensor) else value for value in values]

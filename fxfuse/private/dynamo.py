@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from fxfuse.private import batching, dtensors, tree_leaves
+from fxfuse.private import backward, dtensors, tree_leaves
 from fxfuse.private.names import find
 
 
@@ -60,7 +60,7 @@ def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[s
     from torch._inductor.compile_fx import compile_fx
 
     compiled: Any = compile_fx(
-        gm, list(example_inputs), inner_compile=batching.compile_graph, config_patches=dict(settings)
+        gm, list(example_inputs), inner_compile=backward.compile_graph, config_patches=dict(settings)
     )
     return compiled
 

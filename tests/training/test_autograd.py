@@ -1,10 +1,12 @@
 """What a user does with autograd around and between fused ops."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fxfuse
@@ -171,3 +173,85 @@ def test_an_input_that_eager_does_not_keep_may_be_refilled_before_the_backward_p
         fxfuse.optimize(model, **STRICT | {"compiler": compiler})
     assert seen
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def rewritten(model, *inputs):
+    return fxfuse.rewrite(torch.export.export(model, inputs).module(), list(inputs), kernels="triton", strict=True)
+
+
+@pytest.mark.parametrize("entry", ["optimize", "rewrite"])
+@pytest.mark.parametrize("is_parameter", [False, True])
+def test_a_frozen_mask_may_be_refilled_behind_autograds_back(entry, is_parameter):
+    def block(m, x, given):
+        return F.scaled_dot_product_attention(h := F.linear(x, m.a), h, h, m.mask if is_parameter else given)
+
+    model, x, causal = Block(block, a=(8, 8)), torch.randn(2, 8, 8), torch.ones(8, 8, dtype=torch.bool).tril()
+    model.mask, given, found = torch.nn.Parameter(causal.clone(), requires_grad=False), causal.clone(), []
+    for fuse in (lambda m, *_: m, rewritten if entry == "rewrite" else lambda m, *_: fxfuse.optimize(m, **STRICT)):
+        for mask in (model.mask, given):
+            mask.data.copy_(causal)
+        with launches() as seen:
+            output = fuse(model, x, given)(x, given)
+        for mask in (model.mask, given):
+            mask.data.copy_(causal.T)
+        found.append(torch.autograd.grad(output.square().sum(), model.a))
+    assert seen
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_only_the_callers_tensors_are_copied_for_the_backward_pass():
+    def made(x):
+        return torch.arange(len(x))[:, None]
+
+    def block(m, x, shift, residual):
+        return (
+            F.layer_norm(F.linear(x, m.a) + shift.cumsum(0) + residual + x.shape[0], (8,), m.gain)
+            + shift[0]
+            + made(x)
+            + made(m.a).T
+        )
+
+    model = Block(block, a=(8, 8), gain=(8,))
+    model.gain.requires_grad_(False)
+    inputs = torch.randn(4, 8), torch.randn(4, 8), torch.randn(4, 8, requires_grad=True)
+    graph = rewritten(model, *inputs)
+    for function, trains, copies in ((graph, True, 2), (graph, False, 0), (fxfuse.optimize(model, **STRICT), True, 2)):
+        function(*inputs)
+        with torch.set_grad_enabled(trains), torch.profiler.profile() as trace:
+            function(*inputs)
+        assert sum(event.name.startswith("fxfuse::snapshot") for event in trace.events()) == copies
+
+
+@pytest.mark.parametrize("compiler", ["eager", swept("inductor")])
+def test_the_result_of_a_written_out_attention_may_be_written_to(compiler):
+    model = Block(lambda m, x: (((h := F.linear(x, m.a)) @ h.mT).softmax(-1) @ h).mT, a=(8, 8))
+    x, found = torch.randn(2, 8, 8), []
+    for _ in range(2):
+        with launches() as seen:
+            found.append(torch.autograd.grad(model(x).add_(1).square().sum(), model.a))
+        fxfuse.optimize(model, **STRICT | {"compiler": compiler})
+    assert "attention" in {launch.spec.skeleton for launch in seen}
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_a_checkpoint_updates_a_batch_norms_statistics_as_often_as_in_eager(compiler):
+    theirs = Block(lambda m, x: checkpoint(lambda x: m.norm(F.linear(x, m.a)).sin(), x, use_reentrant=False), a=(8, 8))
+    theirs.norm, x = torch.nn.BatchNorm1d(8), torch.randn(5, 8)
+    ours = fxfuse.optimize(copy.deepcopy(theirs), **STRICT | {"compiler": compiler})
+    with launches() as seen:
+        for model in (theirs, ours) * 2:
+            model(x).sum().backward()
+    assert seen and ours.norm.num_batches_tracked == 4
+    torch.testing.assert_close(
+        [ours.state_dict(), ours.a.grad], [theirs.state_dict(), theirs.a.grad], rtol=1e-4, atol=1e-4
+    )
+    assert ("without Inductor" in str(fxfuse.report(ours))) == (compiler == "inductor")
+
+
+@pytest.mark.parametrize("compiler", ["eager", swept("inductor")])
+def test_a_dual_gradient_is_refused(compiler):
+    model = fxfuse.optimize(Block(lambda m, x: F.linear(x, m.a).tanh(), a=(8, 8)), **STRICT | {"compiler": compiler})
+    output = model(x := torch.randn(3, 8))
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode AD cannot pass"):
+        torch.autograd.grad(output, model.a, forward_ad.make_dual(x, x))

@@ -47,8 +47,8 @@ def test_what_is_frozen_costs_no_launch(frozen, matmuls):
 def test_a_weights_gradient_has_one_kernel_for_every_number_of_tokens(watched):
     check_step(Block(BLOCKS["input-major, with a residual"][0], **SHAPES), *leaves((5, 24)))
     call, _, _ = watched.last("matmul")
-    assert call.arguments["K0"] == 5
-    assert "K0: tl.constexpr" not in call.source.text
+    (group,) = call.arguments["groups"]
+    assert (group.inputs[0].depth, type(group.inputs[0].depth)) == (5, int)  # a `Constant` would specialise the kernel
 
 
 def test_autocast_keeps_fp32_gradients():

@@ -49,8 +49,24 @@ def test_a_call_after_a_plain_one_runs_unfused_and_says_so(entry, ask, reason, g
     assert observe(model, x).kernels
 
 
-def test_a_rewritten_graph_gives_tangents():
+def rewritten(model, x, **options):
+    graph = fxfuse.rewrite(torch.export.export(model, (x,)).module(), [x], kernels="triton", strict=True, **options)
+    assert observe(graph, x).kernels
+    return graph
+
+
+@pytest.mark.parametrize("precision", [None, fxfuse.FP8Recipe()])
+def test_a_rewritten_graph_gives_tangents(precision):
     untouched, x = block(), torch.randn(5, 16)
-    rewritten = fxfuse.rewrite(torch.export.export(untouched, (x,)).module(), [x], kernels="triton", strict=True)
-    assert observe(rewritten, x).kernels
-    torch.testing.assert_close(tangent(rewritten, x), tangent(untouched, x))
+    torch.testing.assert_close(tangent(rewritten(untouched, x, precision=precision), x), tangent(untouched, x))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f: lambda x: torch.vmap(f)(x.expand(2, 5, 16)), lambda f: torch.func.grad(lambda x: f(x).sum())],
+)
+def test_a_rewritten_graph_runs_unfused_under_a_transform(transform):
+    untouched, x = block(), torch.randn(5, 16)
+    graph = rewritten(untouched, x)
+    with pytest.warns(fxfuse.UnfusedWarning, match="a function transform"):
+        torch.testing.assert_close(transform(graph)(x), transform(untouched)(x))

@@ -53,6 +53,23 @@ def test_a_later_hook_on_a_returned_intermediate_warns(compiler):
             last.sum().backward()
 
 
+@pytest.mark.parametrize("compiler", ["eager", swept("inductor")])
+def test_asking_for_the_gradient_of_a_returned_intermediate_warns(compiler):
+    model = fxfuse.optimize(Block(two_layers, a=(8, 32), b=(8, 8)), **FAST | {"compiler": compiler})
+    hidden, last = model(X)
+    with warnings.catch_warnings(action="error"):
+        torch.autograd.grad(hidden.sum() + last.sum(), [last, model.a])
+    for others in ([], [model.a]):
+        hidden, last = model(X)
+        with pytest.warns(UserWarning, match="misses the gradient from those uses"):
+            torch.autograd.grad(last.sum(), [hidden, *others], allow_unused=True)
+
+
+def test_a_returned_number_or_mask_is_not_watched():
+    model = Block(lambda m, x: (mask := x > 0, rows := x.shape[0] + 1, F.linear(x * mask, m.a) * rows), a=(8, 32))
+    assert_same(model(X), fxfuse.optimize(model, **FAST)(X))
+
+
 def compile_beside(work, monkeypatch, **options):
     """Another thread does `work` in the middle of a compilation."""
 

@@ -58,7 +58,13 @@ def saved_but_not_called(model):
     model.saved, model.forward = model.forward, lambda x: nn.Sequential.forward(model, x)
 
 
-@pytest.mark.parametrize("replace", [put_back, saved_but_not_called, lambda model: delattr(model, "forward")])
+def named_after_it(model):
+    model.forward = functools.wraps(model.forward)(lambda x: nn.Sequential.forward(model, x))
+
+
+@pytest.mark.parametrize(
+    "replace", [put_back, saved_but_not_called, named_after_it, lambda model: delattr(model, "forward")]
+)
 def test_a_model_whose_forward_was_replaced_is_not_optimized(replace):
     model = optimize(mlp())
     assert observe(rows, model).kernels

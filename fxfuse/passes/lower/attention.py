@@ -84,7 +84,8 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
         finish=finish,
     )
     folds_result = match.folded_heads is not None and rank(match.root) == 3
-    return Lowered(spec, tensors.flat(), [match.root], folds_result, writes, tuple(draws))
+    saves_result = match.product is not None  # SDPA saves its result too, but a plain matmul does not
+    return Lowered(spec, tensors.flat(), [match.root], folds_result, saves_result, writes, tuple(draws))
 
 
 def _sdpa_dropout(match: Attention, operands: list[Node], draws: list[Node]) -> Expr:

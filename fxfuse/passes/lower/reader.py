@@ -30,6 +30,7 @@ class Lowered:
     arguments: list[Argument]
     results: list[Node]
     folds_result: bool = False  # flatten the result's batch and heads into one axis
+    saves_result: bool = False  # the backward pass reads the result, though torch's would not
     writes: tuple[Node, ...] = ()  # in-place nodes whose work the op takes over
     draws: tuple[Node, ...] = ()  # random ops that the fused op replaces with its own random numbers
     order: list[int] | None = None  # permute the op's tensors into this order of axes, and its results back
