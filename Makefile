@@ -7,10 +7,18 @@ PYTEST := -m pytest -n 2
 gpu_tests = $(1)/bin/python $$($(1)/bin/python -c 'import torch; torch.cuda.is_available() or print("-m tests.simgpu")') \
 	$(PYTEST) tests/gpu -m "gpu and $(2)"
 
-.PHONY: demo test test-gpu lint test-oldest sweep sweep-gpu zoo guards check-install
+# Every guard's near miss, every skeleton, and the core patterns with their gradients.
+QUICK := tests/near_misses tests/codegen/test_skeletons.py tests/passes/test_effects.py tests/runtime/test_ops.py \
+	$(addprefix tests/patterns/test_,formulas.py norm.py projections.py) tests/training/test_derivative.py \
+	$(addprefix tests/test_,docs.py random_gradients.py readme.py)
+
+.PHONY: demo quick test test-gpu lint test-oldest sweep sweep-gpu zoo guards check-install
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
+
+quick: lint
+	$(BIN)/python $(PYTEST) $(QUICK)
 
 test: .venv/.installed
 	$(BIN)/python $(PYTEST)

@@ -13,7 +13,7 @@ from fxfuse.passes.spellings.registry import respells
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, rank, shape, value
 from fxfuse.patterns.pointwise import is_pointwise, operands_of
 
-SYNONYMS = {
+SYNONYMS: dict[Any, Any] = {
     aten.mm: aten.matmul,
     aten.bmm: aten.matmul,
     aten.linalg_matmul: aten.matmul,
