@@ -21,7 +21,7 @@ def repeats_writes(graph: Graph) -> bool:
         depth += (node.target is tracing.enter_checkpoint) - (node.target is tracing.leave_checkpoint)
         if depth and written_by(node) and arguments(node).get("training", True):  # a batch norm in eval mode only reads
             written += written_by(node)
-    return bool(written) and any(map(Storages(graph).is_from_outside, written))
+    return any(map(Storages(graph).is_from_outside, written))
 
 
 def fold_checkpoints(gm: GraphModule) -> None:

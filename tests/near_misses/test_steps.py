@@ -35,7 +35,7 @@ TABLE = {
         ),
         "steps that fork and join": lambda m, q, k, v: linear(repeated(lambda x: x.cos() * x.tanh(), 19, q), m.w),
     },
-    Outcome(matmul=1, row=1): {
+    Outcome(matmul=1, row=1, said="linear"): {
         "a norm after a linear": lambda m, q, k, v: normed(linear(q, m.w)),
     },
     Outcome(left={"mul": 1}): {
@@ -44,9 +44,9 @@ TABLE = {
     Outcome("not torch.float64"): {
         "a norm in fp64": lambda m, q, k, v: normed(q.double()),
     },
-    Outcome("pow.Tensor_Tensor is not a step"): {
-        "a square that widens its row": lambda m, q, k, v: (
-            k * q[..., :1].pow(torch.full((N, N, N), 2.0)).mean(-1, True).rsqrt()
+    Outcome("mul.Tensor is not a step"): {
+        "a factor that widens its row": lambda m, q, k, v: (
+            k * (q[..., :1] * torch.full((N, N, N), 2.0)).square().mean(-1, True).rsqrt()
         ),
     },
 }
@@ -57,9 +57,9 @@ DYNAMIC = {
     Outcome(): {
         "a computed weight": lambda m, q, k, v: q @ (k[0] * 2),
     },
-    Outcome(matmul=1): {
+    Outcome(matmul=1, said="linear"): {
         "chunks of a linear": lambda m, q, k, v: torch.mul(*linear(q, torch.cat([k[0], v[0]])).chunk(2, -1)),
-        "slices of a linear": lambda m, q, k, v: gated(h := linear(q, torch.cat([k[0], k[1]])), h.shape[-1] // 2),
+        "slices of a linear": lambda m, q, k, v: gated(h := linear(q, torch.cat([k[0], k[1]] * 2)), h.shape[-1] // 2),
     },
 }
 
@@ -75,7 +75,7 @@ def test_it_keeps_its_meaning_with_dynamic_sizes(outcome, function):
 
 
 def test_linears_around_a_norm_are_no_mlp():
-    assert_outcome(Outcome(matmul=2), lambda m, q, k, v: linear(normed(linear(q, m.w)), m.w), disable=["mlp"])
+    assert_outcome(Outcome(matmul=2), lambda m, q, k, v: linear(normed(linear(q, m.w)).relu(), m.w), disable=["mlp"])
 
 
 def result_of(function):
@@ -109,6 +109,7 @@ QUESTIONS = {
     },
     proven_constant: {
         "control": lambda x: torch.arange(N) >= 0,
+        "indices": lambda x: torch.arange(1, N),
         "a higher bound": lambda x: torch.arange(N) >= 1,
         "a fractional bound": lambda x: torch.arange(1, N) >= 0.5,
         "another comparison": lambda x: torch.arange(N) != 0,
