@@ -105,7 +105,10 @@ def packed_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | Non
     """Splits a packed gate and up projection, whose halves feed only pointwise ops, into two linears on views."""
     linear, halves = first_input(node), value(node)
     width = shape(linear)[-1]
-    if not isinstance(width, int) or not width:
+    # Untested: the bounds must be plain numbers. Each dynamic split that the tests know fails a later check too.
+    if not isinstance(width, int):
+        return None
+    if not width:
         return None
     # If every part is half as wide as the linear, this is a split of the last axis in two.
     if all(2 * half.shape[-1] == width for half in halves) and all(map(is_getitem, node.users)):
@@ -122,7 +125,10 @@ def sliced_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | Non
         if not is_op(half, aten.slice) or len(linear.users) != 2 or 2 * shape(half)[-1] != shape(linear)[-1]:
             return None
         _, axis, *bounds = arguments(half).values()
-        if axis % rank(linear) != rank(linear) - 1 or any(isinstance(bound, Node) for bound in bounds):
+        if axis % rank(linear) != rank(linear) - 1:
+            return None
+        # Untested: a bound may be computed after the linear. Such slices in the tests fail a later check too.
+        if any(isinstance(bound, Node) for bound in bounds):
             return None
         halves[half] = tuple(bounds)
     _as_two_linears(linear, halves, frozen, list(halves))
