@@ -12,7 +12,6 @@ from transformers.pytorch_utils import Conv1D
 
 from benchmarks.bench import Bench
 from benchmarks.workloads import Workload
-from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.kernel import Spec
 from fxfuse.inspection.timing import time_interleaved
 from testbed.calls import extent
@@ -98,16 +97,15 @@ def kernel_work(spec: Spec, tensors: Sequence[Tensor]) -> Work:
     """Of one op: each tensor moved once, and the products. An attention counts only the keys inside its spans."""
     flops = sum(2 * each.x.shape[:-1].numel() * each.weight.numel() for each in spec.linears(tensors))
     work = Work(flops, sum(map(_bytes, spec.allocate(tensors))))
-    if not isinstance(spec, AttentionSpec):
+    if (parts := spec.attention(tensors)) is None:
         return work + Work(bytes=sum(map(_bytes, tensors)))
-    parts, (*_, queries, _) = spec.split(tensors), tensors[0].shape
-    keys = parts.k.shape[-2]
+    queries, keys = parts.q.shape[-2], parts.k.shape[-2]
     seen = parts.k.new_ones((queries, keys), dtype=torch.bool)
-    seen = seen.tril() if spec.causal else seen
+    seen = seen.tril() if parts.causal else seen
     seen = seen if parts.spans is None else seen & spanned_keys(parts.spans, keys)
     pairs = tensors[0].shape[:-1].numel() * keys * seen.float().mean().item()
     cache = (_bytes(parts.k) + _bytes(parts.v)) * seen.any(-2).float().mean().item()
-    others = sum(map(_bytes, [parts.q, *parts.tables, *parts.new_key, *parts.new_value]))
+    others = sum(map(_bytes, [parts.q, *parts.others]))
     return work + Work(2 * pairs * (parts.k.shape[-1] + parts.v.shape[-1]), cache + others)
 
 

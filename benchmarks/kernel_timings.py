@@ -16,8 +16,7 @@ from benchmarks.attention import masked_sdpa
 from benchmarks.bench import Bench
 from benchmarks.ceilings import Ceilings, kernel_work, spanned_keys
 from benchmarks.workloads import Workload, prepare
-from fxfuse.codegen.attention.spec import AttentionSpec
-from fxfuse.codegen.kernel import Linear, Spec, bind, candidates
+from fxfuse.codegen.kernel import Attention, Linear, Spec, bind, candidates
 from fxfuse.runtime.ops import Policy, op_for
 from fxfuse.runtime.tuning import tuner
 from testbed.calls import Sample, samples
@@ -54,8 +53,8 @@ class Kernel:
             require(error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed")
         if linears := spec.linears(tensors):
             runs[BARE] = _products(linears, call.kernel.product_dtype)
-        elif isinstance(spec, AttentionSpec):
-            runs[BARE] = _sdpa(spec, tensors)
+        elif attention := spec.attention(tensors):
+            runs[BARE] = _sdpa(attention)
         self.name, self._bench, self._runs, self._work = str(sample), bench, runs, kernel_work(spec, tensors)
         self._details = {"kernel": sample.kernel, "bucket": str(call.kernel.bucket(call)), "errors": errors}
 
@@ -85,14 +84,13 @@ def _products(linears: Sequence[Linear[Tensor]], dtype: Any) -> Run:
     return lambda: [F.linear(x, weight) for x, weight in factors]
 
 
-def _sdpa(spec: AttentionSpec, tensors: Sequence[Tensor]) -> Run:
+def _sdpa(parts: Attention) -> Run:
     """One call of SDPA, with no rotary embedding or cache write, and with its mask at hand."""
-    parts = spec.split(tensors)
-    k, v = parts.k.to(spec.dtype), parts.v.to(spec.dtype)
-    q = k.new_empty((*tensors[0].shape[:-1], k.shape[-1])).normal_()
+    k, v = parts.k.to(parts.dtype), parts.v.to(parts.dtype)
+    q = k.new_empty((*parts.q.shape[:-1], k.shape[-1])).normal_()
     group = q.shape[-3] // k.shape[-3]
     if parts.spans is None:
-        return lambda: [F.scaled_dot_product_attention(q, k, v, is_causal=spec.causal, enable_gqa=group > 1)]
+        return lambda: [F.scaled_dot_product_attention(q, k, v, is_causal=parts.causal, enable_gqa=group > 1)]
     mask = torch.where(spanned_keys(parts.spans, k.shape[-2]), 0.0, -torch.inf).to(q.dtype)
     return lambda: [masked_sdpa(q, k, v, mask)]
 

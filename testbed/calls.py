@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 import fxfuse
-from fxfuse.codegen.attention.spec import AttentionGradSpec, AttentionSpec
 from fxfuse.codegen.kernel import Call, Spec, reference
 from fxfuse.ir.limits import FLOATS
 from fxfuse.runtime.tuning import tuner
@@ -62,7 +61,7 @@ class Sample:
 
     @classmethod
     def of(cls, call: Call) -> Sample:
-        drawn = 3 if isinstance(call.spec, AttentionSpec | AttentionGradSpec) else len(call.tensors)
+        drawn = call.spec.free_tensors or len(call.tensors)
         layouts = (
             Layout.of(t, keep=i >= drawn or not (t.is_floating_point() or t.dtype == torch.int8))
             for i, t in enumerate(call.tensors)

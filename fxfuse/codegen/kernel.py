@@ -36,10 +36,24 @@ class CacheWrite:
     caches: tuple[Tensor, ...]
 
 
+@dataclass(frozen=True)
+class Attention:
+    """`softmax(q @ k.T) @ v` in `dtype`, over the keys inside `spans`. The op also reads all of `others`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    spans: Tensor | None
+    others: Sequence[Tensor]
+    dtype: torch.dtype
+    causal: bool
+
+
 class Spec(ABC):
     """What a kernel computes, as a frozen dataclass. It holds no sizes or strides, so layers and batches share it."""
 
     skeleton: ClassVar[str]  # the name of the kind, and of its Triton function
+    free_tensors: ClassVar[int | None] = None  # if set, later tensors must agree with each other, as a mask's spans do
 
     @abstractmethod
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -56,6 +70,10 @@ class Spec(ABC):
     def linears(self, tensors: Sequence[T]) -> list[Linear[T]]:
         """Returns the op's products with a weight, for the passes that pack or quantise weights."""
         return []
+
+    def attention(self, tensors: Sequence[Tensor]) -> Attention | None:
+        """Returns the op's attention, for the benchmarks that count its work and time it against SDPA."""
+        return None
 
 
 S = TypeVar("S", bound=Spec)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen.heads.spec import HeadFormula
-from fxfuse.codegen.kernel import CacheWrite, Spec, T
+from fxfuse.codegen.kernel import Attention, CacheWrite, Spec, T
 from fxfuse.codegen.row.spec import Operand
 from fxfuse.ir.derivative import gradients
 from fxfuse.ir.expr import D_COUNT, DELTA, RESULT, WEIGHT, Expr, operand
@@ -67,6 +67,7 @@ class AttentionSpec(Spec):
     """
 
     skeleton = "attention"
+    free_tensors = 3
     score: Expr
     operands: tuple[Operand, ...]
     key_dtype: torch.dtype  # the dtype of q and k in their matmul
@@ -92,6 +93,11 @@ class AttentionSpec(Spec):
     def cache_write(self, tensors: Sequence[Tensor]) -> CacheWrite | None:
         named = self.split(tensors)
         return None if named.positions is None else CacheWrite(named.positions, (named.k, named.v))
+
+    def attention(self, tensors: Sequence[Tensor]) -> Attention:
+        named = self.split(tensors)
+        others = [*named.tables, *named.new_key, *named.new_value]
+        return Attention(named.q, named.k, named.v, named.spans, others, self.dtype, self.causal)
 
     def split(self, tensors: Sequence[T]) -> AttentionTensors[T]:
         q, k, v, *others = tensors
@@ -130,6 +136,7 @@ class AttentionGradSpec(Spec):
     """
 
     skeleton = "attention_grad"
+    free_tensors = 3
     forward: AttentionSpec
     wanted: tuple[int, ...] = ()
     plain_delta: bool = True  # `delta` includes no gradient of the statistics, so vendor kernels can be used
