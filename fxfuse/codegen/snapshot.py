@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,10 @@ def snapshot_if(needs_gradients: bool, tensor: Tensor) -> Tensor:
     return SNAPSHOT(tensor) if needs_gradients else tensor
 
 
+def _keep_none(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.set_materialize_grads(False)
+
+
 def _define(name: str, function: Callable[[Tensor], Tensor], dispatch_key: str) -> OpOverload:
     _library.define(f"{name}(Tensor tensor) -> Tensor")
     _library.impl(name, function, dispatch_key)
@@ -29,7 +34,7 @@ def _define(name: str, function: Callable[[Tensor], Tensor], dispatch_key: str) 
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")
 _OPAQUE = _define("opaque_snapshot", snapshot, "CompositeExplicitAutograd")
-torch.library.register_autograd(_OPAQUE, lambda _, gradient: gradient, lib=_library)
+torch.library.register_autograd(_OPAQUE, lambda _, gradient: gradient, setup_context=_keep_none, lib=_library)
 # The opaque op would drop a tangent.
 SNAPSHOT = _define(
     "snapshot", lambda t: t.clone() if frames.computes_tangents() else _OPAQUE(t), "CompositeImplicitAutograd"

@@ -67,6 +67,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "div": Primitive(torch.div, "{0} / {1}", _div_gradient),
     "abs": Primitive(torch.abs, "tl.abs({0})", lambda g, y, x: [g * (number(x > 0.0) - (x < 0.0))]),
     "floor": Primitive(torch.floor, "tl.floor({0})", None),
+    "sign": Primitive(torch.sign, "tl.where({0} > 0.0, 1.0, tl.where({0} < 0.0, -1.0, 0.0))", None),
     "exp": Primitive(torch.exp, "tl.exp({0})", lambda g, y, x: [_unless_zero(g, g * y)]),
     "log": Primitive(torch.log, "tl.log({0})", lambda g, y, x: [_unless_zero(g, g / x)]),
     "sqrt": Primitive(torch.sqrt, "tl.sqrt({0})", lambda g, y, x: [_unless_zero(g, g * 0.5 / y)]),

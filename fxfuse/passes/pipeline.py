@@ -22,6 +22,7 @@ from fxfuse.passes.history import History, OpCall
 from fxfuse.passes.leftovers import left_to_torch
 from fxfuse.passes.lookups import batch_tables, embedding_sums, per_layer_tables
 from fxfuse.passes.lower import lower
+from fxfuse.passes.modes import reattach_views
 from fxfuse.passes.precision import Precision
 from fxfuse.passes.recognise import recognise
 from fxfuse.passes.summarise import summarise
@@ -129,6 +130,8 @@ def fuse(
         reasons = map(_why_too_old, dict.fromkeys(value(each.parts[0].root).device for each in groups))
         outcome.remarks += [Remark("declined", "device", "", "", reason) for reason in reasons if reason]
 
+    if grad_mode is not None:
+        reattach_views(graph, enabled=grad_mode)
     remove_dead(graph)
     if grad_mode is None:
         batch_counters(graph)

@@ -104,7 +104,7 @@ POINTWISE: dict[Any, Callable[..., Expr | None]] = {
     aten.square: lambda x: x * x,
     aten.pow: lambda x, exponent: _power(x, exponent) if isinstance(x, Expr) else None,
     aten.abs: absolute,
-    aten.sign: lambda x: number(x > 0.0) - (x < 0.0),
+    aten.sign: partial(apply, "sign"),
     aten.floor: partial(apply, "floor"),
     aten.ceil: lambda x: -apply("floor", -x),
     aten.exp: exp,

@@ -298,7 +298,12 @@ def test_a_failed_capture_warns_once_and_the_call_still_runs(graphs):
         (lambda model: fxfuse.optimize(model, **FAST, cuda_graphs=False), 0),
         (lambda model: torch.compile(model, backend="fxfuse", options=FAST), 0),
         (lambda model: torch.compile(model, backend="fxfuse", options=FAST | {"cuda_graphs": True}), 1),
-        (lambda model: torch.compile(model, backend=backend_with(**FAST, cuda_graphs=True), mode="reduce-overhead"), 0),
+        (
+            lambda model: torch.compile(
+                model, backend=backend_with(kernels="torch", cuda_graphs=True), mode="reduce-overhead"
+            ),
+            0,
+        ),
     ],
 )
 def test_the_backend_captures_only_when_asked(graphs, wrap, captures):

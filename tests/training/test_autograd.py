@@ -255,3 +255,37 @@ def test_a_dual_gradient_is_refused(compiler):
     output = model(x := torch.randn(3, 8))
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode AD cannot pass"):
         torch.autograd.grad(output, model.a, forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize(
+    ("function", "is_none"),
+    [
+        (lambda h, limit: torch.where(h > limit, h, 0.0), True),
+        (lambda h, limit: (h @ h.mT).masked_fill(limit > 1, -1e4).softmax(-1) @ h, True),
+        (lambda h, limit: torch.where(limit.expand(8, 8) > 0, h, 0.0), True),
+        (lambda h, limit: h * limit.sign(), False),
+    ],
+    ids=["an epilogue", "a mask", "a copied matrix", "a step function"],
+)
+def test_a_parameter_that_is_only_compared_gets_no_gradient(function, is_none):
+    """An optimiser would decay it if it got zeros."""
+    model = Block(lambda m, x: function(F.linear(x, m.a), m.limit), a=(8, 8), limit=(1, 8))
+    for _ in range(2):
+        model.zero_grad()
+        with launches() as seen:
+            model(torch.randn(2, 8, 8)).sum().backward()
+        assert (model.limit.grad is None) == is_none
+        fxfuse.optimize(model, **STRICT)
+    assert seen
+
+
+def test_a_view_made_under_no_grad_keeps_the_flag_of_its_base():
+    def block(m, x):
+        h = F.linear(x, m.a)
+        with torch.no_grad():
+            return h, h[:1], h * 2
+
+    model = Block(block, a=(8, 8))
+    for _ in range(2):
+        assert [(t.requires_grad, bool(t.grad_fn)) for t in model(torch.randn(3, 8))] == [(1, 1), (1, 0), (0, 0)]
+        fxfuse.optimize(model, **STRICT)

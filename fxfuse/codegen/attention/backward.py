@@ -17,6 +17,7 @@ from fxfuse.codegen.heads.spec import HeadsSpec
 from fxfuse.codegen.kernel import Run, reference
 from fxfuse.codegen.row.backward import row, summed_to
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
+from fxfuse.ir.derivative import differentiable_operands
 from fxfuse.ir.expr import PEAK, RESULT, TOTAL, apply, operand, operands_in, row_sum, substitute, where
 
 
@@ -40,7 +41,7 @@ def attention(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor]) -> Tenso
 
 
 def _forward(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor], wanted: list[int]) -> Forward:
-    read = operands_in(spec.score, spec.weight)
+    read = differentiable_operands(spec.score, spec.weight)
     operands = tuple(place - 2 for place in wanted if place > 2 and place - 2 in read)
 
     def backward(saved: Sequence[Tensor], given: Gradients) -> dict[int, Tensor]:

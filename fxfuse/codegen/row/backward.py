@@ -12,7 +12,7 @@ from torch import Tensor
 from fxfuse.codegen.autograd import Forward, Gradients, differentiate
 from fxfuse.codegen.kernel import Run
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
-from fxfuse.ir.derivative import gradients
+from fxfuse.ir.derivative import differentiable_operands, gradients
 from fxfuse.ir.expr import Expr, number, operand, operands_in, substitute, walk
 
 
@@ -48,7 +48,8 @@ class Derivative:
         return [i for i in operands_in(*formulas.values()) if i < len(self.spec.operands) + len(self.spec.outputs)]
 
     def is_constant(self, output: int) -> bool:
-        return {request.index for request in self.requests}.isdisjoint(operands_in(self.spec.outputs[output].value))
+        read = differentiable_operands(self.spec.outputs[output].value)
+        return all(request.index not in read for request in self.requests)
 
     def __call__(self, run: Run, saved: Mapping[int, Tensor], given: Gradients, width: int) -> dict[Request, Tensor]:
         first = len(self.spec.operands) + len(self.spec.outputs)
@@ -98,7 +99,7 @@ def _formulas(derivative: Derivative, present: tuple[int, ...]) -> dict[int, Exp
         for i, out in enumerate(spec.outputs)
         if out.value.op == "add" and out.value in summed
     }
-    read = operands_in(*(spec.outputs[index].value for index in present))
+    read = differentiable_operands(*(spec.outputs[index].value for index in present))
     return {i: substitute(found.get(variable, number(0.0)), stored) for i, variable in wanted.items() if i in read}
 
 
