@@ -92,8 +92,10 @@ def remove_no_ops(graph: Graph) -> None:
         storages = Storages(graph)
         changed = set(map(storages.of, reshapes))
         reshaped = {node for node in graph.nodes if storages.of(node) in changed}
-    for node in graph.nodes:
-        if _is_no_op(node) and node not in reshaped:
+    for node in reversed(graph.nodes):
+        # A returned view is a tensor of its own, with its own hooks and `grad_fn`.
+        is_returned_view = is_op(node, *_VIEWS) and any(user.op == "output" for user in node.users)
+        if _is_no_op(node) and node not in reshaped and not is_returned_view:
             node.replace_all_uses_with(first_input(node))
             graph.erase_node(node)
 
