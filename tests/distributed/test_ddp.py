@@ -50,7 +50,10 @@ def train(mesh, name, through, compiler, prepare):
             wrapped(**batch).logits.square().mean().backward()
         with launches() as theirs:
             alone(**batch).logits.square().mean().backward()
-        assert Counter(launch.spec for launch in ours) == Counter(launch.spec for launch in theirs)
+        under_ddp, without = (Counter(launch.spec for launch in each) for each in (ours, theirs))
+        # A cut after a checkpoint saves its result, so the backward pass need not recompute its last product.
+        spared = [spec.skeleton for spec in (without - under_ddp).elements()]
+        assert (under_ddp - without, spared) == ({}, ["matmul"] * (prepare is with_checkpoints))
         assert_same(*([parameter.grad for parameter in each.parameters()] for each in (model, alone)))
     assert len(set(reduced_after)) >= 3 and reduced_after[0] < len(ours) * 0.6, (reduced_after, len(ours))
     if through == "optimize":
