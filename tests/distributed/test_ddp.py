@@ -29,7 +29,8 @@ def under_autocast(model):
 def train(mesh, name, through, compiler, prepare):
     """Two steps, beside the same model without DDP. The ranks have one batch, so the mean of their gradients is its."""
     options, group, reduced_after = STRICT | {"compiler": compiler}, mesh.get_group(), []
-    model, alone = (prepare(build(name, layers=1)) for _ in range(2))
+    checkpoints = 2 * (prepare is with_checkpoints)  # no cut goes through one, so three pieces take two layers
+    model, alone = (prepare(build(name, layers=checkpoints or 1)) for _ in range(2))
     fxfuse.optimize(alone, **options)
     # Each of q, k, v, gate and up fills a bucket.
     wrapped = DistributedDataParallel(model, process_group=group, bucket_cap_mb=1 / 128)
@@ -53,7 +54,7 @@ def train(mesh, name, through, compiler, prepare):
         under_ddp, without = (Counter(launch.spec for launch in each) for each in (ours, theirs))
         # A cut after a checkpoint saves its result, so the backward pass need not recompute its last product.
         spared = [spec.skeleton for spec in (without - under_ddp).elements()]
-        assert (under_ddp - without, spared) == ({}, ["matmul"] * (prepare is with_checkpoints))
+        assert (under_ddp - without, spared) == ({}, ["matmul"] * checkpoints)
         assert_same(*([parameter.grad for parameter in each.parameters()] for each in (model, alone)))
     assert len(set(reduced_after)) >= 3 and reduced_after[0] < len(ours) * 0.6, (reduced_after, len(ours))
     if through == "optimize":
