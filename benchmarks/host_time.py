@@ -78,7 +78,13 @@ def measure(layers: int = 16, tokens: int = 200, repeats: int = 10) -> dict[str,
         "stock loop, static cache": functools.partial(stock, cache_implementation="static"),
         "fxfuse's loop": ours,
     }
-    with mock.patch.object(OptimizedForward, "__call__", lambda *_, **__: CausalLMOutputWithPast(logits=logits)):
+    real = OptimizedForward.__call__
+
+    def stub(self: OptimizedForward, /, *args: Any, **kwargs: Any) -> Any:
+        """Leaves the backbone alone, since the fast loop runs it once to learn the cache's shapes."""
+        return CausalLMOutputWithPast(logits=logits) if self.model is model else real(self, *args, **kwargs)
+
+    with mock.patch.object(OptimizedForward, "__call__", stub):
         results = {f"{name}, stub step": host_time(run, tokens, repeats) for name, run in runs.items()}
     device = NoDevice()
     with mock.patch.object(cuda, "recorder_for", lambda _: device):
