@@ -19,12 +19,12 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 class Files:
     """The files of a safetensors checkpoint. `path` is a file, an index, a folder with either, or a Hub id."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, has_config: bool) -> None:
         self.path = os.fspath(path)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}  # as safetensors spells them, such as BF16 or F8_E4M3
         self._places: dict[str, Path] = {}
-        for file in _files(self._start()):
+        for file in _files(self._start(has_config)):
             try:
                 with safe_open(file, "pt") as opened:
                     slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
@@ -37,12 +37,12 @@ class Files:
             self.shapes |= shapes
             self._places |= dict.fromkeys(shapes, file)
 
-    def _start(self) -> Path:
-        """Returns the file or folder to read. A folder's config may name its weights, as `from_pretrained` allows."""
+    def _start(self, has_config: bool) -> Path:
+        """Returns the file or folder to read. The config of a transformers model may name the file of its weights."""
         path = Path(self.path).expanduser()
         if _is_local(self.path) and not path.is_dir():
             return path
-        named = (self.config("config.json") or {}).get("transformers_weights")
+        named = (self.config("config.json") or {}).get("transformers_weights") if has_config else None
         if named is not None and (Path(str(named)).is_absolute() or ".." in Path(str(named)).parts):
             raise ValueError(f"transformers_weights in the config of {self.path} names {named}, outside its folder")
         return path / str(named or "") if _is_local(self.path) else _downloaded(self.path, named)

@@ -81,8 +81,9 @@ def load(model: Module, path: str | os.PathLike[str]) -> None:
     device = torch.device("cpu") if device.type == "meta" else device
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         with all_or_none(ranks):
-            files, generation = Files(path), None
-            if is_pretrained := derives_from(model, "PreTrainedModel"):
+            is_pretrained = derives_from(model, "PreTrainedModel")
+            files, generation = Files(path, has_config=is_pretrained), None
+            if is_pretrained:
                 from fxfuse.integrations import weights
 
                 if method := weights.quantisation(model, files.config):
