@@ -34,7 +34,7 @@ _DEFINED_IN = {
     "sharding.adapters": ("_AddsSplit",),
     "sharding.forwards": ("Overlay", "Scope", "SplitLinear", "Surrounded"),
     "sharding.install": ("_SamplesAlike", "_take_parts"),
-    "sharding.misuse": ("CallChecks", "_after_call", "_before_call", "_before_inner_call"),
+    "sharding.call_checks": ("CallChecks", "_after_call", "_before_call", "_before_inner_call"),
     "sharding.plan": ("Cut", "Form", "Projection", "Sizes", "Split"),
     "sharding.state": ("Ranks", "Shard"),
 }

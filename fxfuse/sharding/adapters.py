@@ -9,10 +9,10 @@ from torch.nn import Module
 
 from fxfuse.compat import picklable
 from fxfuse.private import child_table
+from fxfuse.sharding.call_checks import CHECKS, CallChecks, check_calls
 from fxfuse.sharding.coordination import sync_rng
 from fxfuse.sharding.forwards import SplitLinear, split_forward
 from fxfuse.sharding.install import keep_split, split_linear, surround
-from fxfuse.sharding.misuse import CHECKS, CallChecks, check_calls
 from fxfuse.sharding.plan import Form, Projection, Split
 from fxfuse.sharding.state import Ranks, shard_of
 

@@ -15,9 +15,9 @@ from torch.nn import Module
 from fxfuse.integrations.parts import is_custom
 from fxfuse.reports.report import Report
 from fxfuse.sharding.adapters import adopt_earlier
+from fxfuse.sharding.call_checks import check_calls, checks_for
 from fxfuse.sharding.coordination import all_or_none, gather_objects, sync_rng
 from fxfuse.sharding.install import install, keep_split
-from fxfuse.sharding.misuse import check_calls, checks_for
 from fxfuse.sharding.patches import patch_libraries
 from fxfuse.sharding.plan import joined, owner_of
 from fxfuse.sharding.planner import make_plan

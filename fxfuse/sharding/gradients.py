@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from fxfuse.sharding.coordination import gather_tensors
-from fxfuse.sharding.misuse import check_copies
 from fxfuse.sharding.plan import Split
 from fxfuse.sharding.state import Ranks, find_shards, parameters_of
+from fxfuse.sharding.state_checks import check_copies
 
 
 def total_norm(

@@ -11,9 +11,9 @@ from torch.nn import Module
 from fxfuse.compat import picklable
 from fxfuse.frontend.optimized import OptimizedForward
 from fxfuse.sharding.forwards import Scope, SplitLinear, Surrounded, set_attribute
-from fxfuse.sharding.misuse import check_is_own_part
 from fxfuse.sharding.plan import Plan, Split, owner_of
 from fxfuse.sharding.state import Ranks, mark, shard_of
+from fxfuse.sharding.state_checks import check_is_own_part
 
 # Where torch's and transformers' linears keep their sizes, for adapters and for `repr`.
 _WIDTHS = {"rows": ("in_features", "nx"), "columns": ("out_features", "nf")}

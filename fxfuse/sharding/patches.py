@@ -20,8 +20,9 @@ from fxfuse.frontend.optimized import before_each_call
 from fxfuse.private.distributed import wrap_inf_check, wrap_total_norm
 from fxfuse.sharding import gradients, trainer
 from fxfuse.sharding.adapters import adopt_new_child
-from fxfuse.sharding.misuse import check_step, checking_planner, compare_inputs, refuse_data_parallel
+from fxfuse.sharding.call_checks import compare_inputs
 from fxfuse.sharding.state import ranks_of
+from fxfuse.sharding.state_checks import check_step, checking_planner, refuse_data_parallel
 from fxfuse.sharding.whole_state import save_pretrained
 
 _TRAINER: dict[str, Callable[..., Any]] = {
