@@ -18,10 +18,6 @@ def snapshot(tensor: Tensor) -> Tensor:
     return copy.expand(tensor.shape) if 0 in tensor.stride() else copy  # autograd refuses a write to an op's view
 
 
-def snapshot_if(needs_gradients: bool, tensor: Tensor) -> Tensor:
-    return SNAPSHOT(tensor) if needs_gradients else tensor
-
-
 def _keep_none(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.set_materialize_grads(False)
 

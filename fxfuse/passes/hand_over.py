@@ -12,7 +12,7 @@ from fxfuse.codegen.snapshot import SNAPSHOT
 from fxfuse.passes.edit import Builder, inverse
 from fxfuse.passes.lower import Lowered
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, rank, value
-from fxfuse.private import faking, storage_of
+from fxfuse.private import OpOverload, faking, storage_of
 from fxfuse.runtime.ops import Op
 
 
@@ -32,9 +32,8 @@ def hand_over(
 
     def cloned_if_written(node: Node, old: Node) -> Node:
         """Clones a tensor that is written in place, since the fused op may save it for backward when torch did not."""
-        return (
-            new.call(aten.clone.default, node) if trains and old.meta.get("is_written") and not lowered.writes else node
-        )
+        is_needed = trains and old.meta.get("is_written") and not lowered.writes
+        return _for_backward(aten.clone.default, node, new) if is_needed else node
 
     tensors = []
     for argument in lowered.arguments:
@@ -57,7 +56,7 @@ def hand_over(
     for old, node in zip(lowered.results, outputs, strict=True):
         node = cloned_if_written(node, old)
         if trains and lowered.saves_result and _is_returned(old):  # the caller may write to it
-            node = new.call(SNAPSHOT, node)
+            node = _for_backward(SNAPSHOT, node, new)
         if lowered.folds_result:
             node = new.call(aten.flatten.using_ints, node, 0, 1)
         node = node if order is None else new.permute(node, inverse(order))
@@ -94,9 +93,16 @@ def _is_returned(node: Node) -> bool:
 
 def _snapshot(node: Node, new: Builder) -> Node:
     """Returns a copy, shared by all layers, of an input such as a mask that the caller may refill before backward."""
-    if "snapshot" not in node.meta:
-        node.meta["snapshot"] = new.call(SNAPSHOT, node)
+    if "snapshot" not in node.meta or node.meta.get("is_written"):
+        node.meta["snapshot"] = _for_backward(SNAPSHOT, node, new)
     return node.meta["snapshot"]
+
+
+def _for_backward(copy: OpOverload, node: Node, new: Builder) -> Node:
+    """Adds a copy of `node`, which a graph from `rewrite` skips in a call without gradients."""
+    made = new.call(copy, node)
+    made.meta["is_for_backward"] = True
+    return made
 
 
 def call_op(op: Op, tensors: Sequence[Node], new: Builder, extras: Sequence[Node] = ()) -> list[Node]:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from fxfuse.codegen.snapshot import SNAPSHOT, snapshot_if
 from fxfuse.private import frames, tracing, tree_flatten, tree_leaves, tree_unflatten
 from fxfuse.reports.remarks import UnfusedWarning
 
@@ -55,14 +54,18 @@ class Standalone:
                 graph.output(tree_unflatten(map_arg(node.args[0], copies.__getitem__), self.output_structure))
             elif tracing.leaves_no_grad(node):
                 copies[node] = graph.call_function(node.target, (grad_mode,))
-            elif node.target is SNAPSHOT:
-                copies[node] = graph.call_function(snapshot_if, (grad_mode, copies[node.all_input_nodes[0]]))
+            elif node.meta.get("is_for_backward"):
+                copies[node] = graph.call_function(_copy_if, (grad_mode, node.target, copies[node.all_input_nodes[0]]))
             elif node.op != "placeholder":
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         module.graph = graph
         tracing.adopt(module, self.gm)
         module.forward = _with_fallback(module, self.gm)  # type: ignore[method-assign]
         return module
+
+
+def _copy_if(needs_gradients: bool, copy: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    return copy(tensor) if needs_gradients else tensor
 
 
 def _tensors(values: Any) -> list[Tensor]:

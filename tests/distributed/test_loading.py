@@ -214,7 +214,7 @@ def test_the_config_may_name_the_file_of_the_weights(tmp_path):
 def test_the_config_beside_a_plain_modules_weights_is_not_read(tmp_path):
     fxfuse.save(saved := nn.Linear(2, 2), tmp_path)
     (tmp_path / "config.json").write_text("[1, 2]")
-    assert_same_weights(fxfuse.load(nn.Linear(2, 2), tmp_path), saved)
+    assert_equal(fxfuse.load(nn.Linear(2, 2), tmp_path).state_dict(), saved.state_dict())
 
 
 def test_saving_a_model_that_holds_an_adapter_warns_that_from_pretrained_cannot_open_it(tmp_path):
