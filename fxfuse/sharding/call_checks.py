@@ -58,9 +58,8 @@ def check_calls(model: Module, checks: CallChecks) -> None:
     model.register_forward_pre_hook(_before_call, with_kwargs=True)
     model.register_forward_hook(_after_call)
     for inner in model.modules():  # users also call a backbone directly
-        if derives_from(inner, "PreTrainedModel") and not {_before_call, _before_inner_call} & {
-            *forward_hooks([inner])
-        }:
+        is_checked = any(hook in (_before_call, _before_inner_call) for hook in forward_hooks([inner]))
+        if derives_from(inner, "PreTrainedModel") and not is_checked:
             inner.register_forward_pre_hook(_before_inner_call, with_kwargs=True)
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxfuse
 from fxfuse.runtime.schedules import launches
-from tests.support import STRICT, Block, check, swept
+from tests.support import STRICT, Block, check, observe, swept
 from tests.training.support import check_step, leaves
 
 pytestmark = pytest.mark.oldest
@@ -295,3 +295,15 @@ def test_a_returned_view_of_an_input_is_not_the_input_itself():
     model = fxfuse.optimize(Block(lambda m, x: (F.linear(x, m.a), x[:].contiguous(), x.float()), a=(8, 8)), **STRICT)
     _, view, same = model(x := torch.randn(3, 8, requires_grad=True))
     assert view.grad_fn is not None and same is x
+
+
+def test_a_rewritten_graph_copies_a_written_input_only_for_gradients():
+    model, x = (
+        Block(lambda m, x, shift: (F.gelu(F.linear(x, m.a) + shift), shift.add_(1))[0], a=(8, 8)),
+        torch.randn(4, 8),
+    )
+    graph = rewritten(model, x, x.clone())
+    found = [torch.autograd.grad(each(x, x.clone()).sum(), model.a) for each in (model, graph)]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    ran = observe(graph, x, x.clone())
+    assert (ran.kernels, ran.work) == ({"matmul": 1}, {"add_": 1})
