@@ -35,7 +35,7 @@ class Stub:
     def __init__(self) -> None:
         self.graphs = self.calls = 0
 
-    def __call__(self, gm: torch.fx.GraphModule, *_: Any) -> Callable[..., Any]:
+    def __call__(self, gm: torch.fx.GraphModule, *_: Any, **__: Any) -> Callable[..., Any]:
         self.graphs += 1
         kept: list[Any] = []
 
