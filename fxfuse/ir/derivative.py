@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable
 
 from fxfuse.ir.expr import PRIMITIVES, WIDTH, Expr, number, operands_in, row_sum, substitute, walk
 
 
+@functools.cache  # each forward pass without Inductor asks again
 def differentiable_operands(*roots: Expr) -> list[int]:
     """Returns the operands to which autograd gives a gradient, even of zero. One that is only compared gets None."""
     comparisons = {expr: number(0.0) for expr in walk(roots) if expr.args and PRIMITIVES[expr.op].boolean}

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 from fxfuse.private import tree_leaves
 from fxfuse.private.batching import for_each_sample, is_batched
+from fxfuse.private.frames import computes_tangents
 
 
 def compile_graph(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +55,7 @@ def _copies(values: Sequence[Any]) -> list[Any]:
 
 def refuse_tangents(gradients: Sequence[Tensor | None]) -> None:
     """Raises if a gradient is a dual tensor, since a kernel would drop its tangent."""
-    if forward_ad._current_level >= 0 and any(
+    if computes_tangents() and any(
         gradient is not None and forward_ad.unpack_dual(gradient).tangent is not None for gradient in gradients
     ):
         raise RuntimeError(

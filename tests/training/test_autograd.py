@@ -289,12 +289,14 @@ def test_a_view_made_under_no_grad_keeps_the_flag_of_its_base():
     for _ in range(2):
         assert [(t.requires_grad, bool(t.grad_fn)) for t in model(torch.randn(3, 8))] == [(1, 1), (1, 0), (0, 0)]
         fxfuse.optimize(model, **STRICT)
+    assert observe(model, torch.randn(3, 8)).kernels == {"matmul": 1}
 
 
 def test_a_returned_view_of_an_input_is_not_the_input_itself():
     model = fxfuse.optimize(Block(lambda m, x: (F.linear(x, m.a), x[:].contiguous(), x.float()), a=(8, 8)), **STRICT)
     _, view, same = model(x := torch.randn(3, 8, requires_grad=True))
     assert view.grad_fn is not None and same is x
+    assert [remark.kind for remark in fxfuse.report(model).remarks] == ["fused"]
 
 
 def test_a_rewritten_graph_copies_a_written_input_only_for_gradients():

@@ -68,6 +68,7 @@ def test_asking_for_the_gradient_of_a_returned_intermediate_warns(compiler):
 def test_a_returned_number_or_mask_is_not_watched():
     model = Block(lambda m, x: (mask := x > 0, rows := x.shape[0] + 1, F.linear(x * mask, m.a) * rows), a=(8, 32))
     assert_same(model(X), fxfuse.optimize(model, **FAST)(X))
+    assert [remark.kind for remark in fxfuse.report(model).remarks] == ["fused"]
 
 
 def compile_beside(work, monkeypatch, **options):
