@@ -11,16 +11,21 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fxfuse import private
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.options import Options
+from fxfuse.passes.assemble import Compile, assemble
 from fxfuse.passes.buckets import cut_into_buckets
 from fxfuse.passes.capture import are_apart, rewrite_graph
 from fxfuse.passes.checkpoints import run_eagerly
 from fxfuse.passes.intermediates import watch_intermediates
+from fxfuse.passes.pieces import cut_into_pieces
+from fxfuse.passes.pipeline import Outcome
 from fxfuse.private import ddp, dynamo, frames
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import summary
 from fxfuse.runtime.cuda_graphs.replayer import with_cuda_graphs
+from fxfuse.runtime.program import Program
 from fxfuse.weights.packing import pack
 from fxfuse.weights.quantised import why_no_fp8
 
@@ -63,7 +68,12 @@ class Compiler:
         else:
             inductor = functools.partial(dynamo.inductor, settings=self.inductor_settings)
             try:
-                compiled = ddp.compile_pieces(cut, inputs, inductor) if pieces > 1 else inductor(fused, inputs)
+                if pieces > 1:
+                    compiled = ddp.compile_pieces(cut, inputs, inductor)
+                elif (program := self._in_pieces(gm, fused, inputs, outcome, inductor)) is not None:
+                    compiled = program.load()
+                else:
+                    compiled = inductor(fused, inputs)
             except Exception as error:
                 if self.options.strict or dynamo.is_dynamo_signal(error):
                     raise
@@ -82,6 +92,17 @@ class Compiler:
         compiled = replayed(compiled)
         with_extras = (lambda *args: compiled(*extra_inputs(args))) if extra_inputs else compiled
         return self._with_fallback(with_extras, gm, outcome.kept_apart)
+
+    def _in_pieces(
+        self, gm: GraphModule, fused: GraphModule, inputs: Sequence[Any], outcome: Outcome, inductor: Compile
+    ) -> Program | None:
+        if fused is gm or not dynamo.is_from_dynamo(gm) or dynamo.needs_whole_graph(self.inductor_settings):
+            return None
+        kernels = {use.op.overload: use.op.function for use in outcome.uses if use.op.runs_kernel}
+        if outcome.trains or private.is_any_autocast_enabled():  # Inductor's code runs with autocast off
+            kernels = {}
+        pieces = cut_into_pieces(fused, kernels)
+        return assemble(fused, inputs, pieces, kernels, inductor) if pieces else None
 
     def _with_fallback(
         self, compiled: Callable[..., Any], gm: GraphModule, kept_apart: Sequence[int]

@@ -90,10 +90,10 @@ def _hoist_positions(counters: set[Node], nodes: Sequence[Node], storages: Stora
                 batches[shape(node)].append((node, counter, kernels))
     for size, batch in batches.items():
         first, read = batch[0][0], [counter for _, counter, _ in batch]
-        new = Builder(first)
         if size == (1,):  # the kernel can read the counter itself, since its update now comes later
-            hoisted = [new.call(aten.unsqueeze.default, counter, 0) for counter in read]
+            hoisted = [Builder(node).call(aten.unsqueeze.default, counter, 0) for node, counter, _ in batch]
         else:
+            new = Builder(first)
             offsets = next(source for source in first.all_input_nodes if source not in counters)
             sums = new.call(FOREACH_ADD, [offsets] * len(read), read)
             hoisted = [new.call(operator.getitem, sums, index) for index in range(len(read))]

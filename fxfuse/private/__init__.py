@@ -115,6 +115,10 @@ def faking(values: Any) -> Iterator[None]:
         yield
 
 
+def is_any_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
 def under_autocast(graph: torch.fx.Graph, device_type: str) -> Iterator[Node]:
     """Yields the nodes that ran under autocast, whether the caller or the graph turned it on."""
     states = [torch.is_autocast_enabled(device_type)]
@@ -146,6 +150,10 @@ def new_fake_mode() -> FakeTensorMode:
 def has_static_address(placeholder: Node) -> bool:
     """Returns whether Dynamo read this input from a module, or the user marked it with `mark_static_address`."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def switches_grad_mode(node: Node) -> bool:
+    return node.target is torch._C._set_grad_enabled
 
 
 def switches_mode(node: Node) -> bool:

@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from fxfuse.private import backward, dtensors, tree_leaves
+from fxfuse.private import backward, dtensors, enable_python_dispatcher, no_saved_tensor_hooks, tree_leaves
 from fxfuse.private.names import find
+
+# Takes a tensor, sizes, strides and an offset from the tensor's own. It is several times as fast as `as_strided`.
+reinterpret = find("torch._C._dynamo.guards._reinterpret_tensor")
 
 
 def is_from_dynamo(gm: GraphModule) -> bool:
@@ -63,6 +66,32 @@ def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[s
         gm, list(example_inputs), inner_compile=backward.compile_graph, config_patches=dict(settings)
     )
     return compiled
+
+
+def needs_whole_graph(settings: Mapping[str, Any]) -> bool:
+    """Returns whether Inductor replays or freezes its graphs, for which it must know each weight."""
+    config = torch._inductor.config
+    return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs) or config.freezing)
+
+
+def run_on_fakes(gm: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Returns the values of the graph's inputs and calls, in order. Call it only from a Dynamo backend."""
+    interpreter = torch.fx.Interpreter(gm, garbage_collect_values=False)
+    with torch._guards.TracingContext.get().fake_mode, enable_python_dispatcher(), no_saved_tensor_hooks():  # type: ignore[union-attr]
+        interpreter.run(*inputs)
+    wanted = (n for n in gm.graph.nodes if n.op not in ("get_attr", "output") and n.target is not bypass_autograd_cache)
+    return [interpreter.env[node] for node in wanted]
+
+
+def as_python(expr: Any, names: Mapping[Any, str]) -> str:
+    """Returns the source of a formula of sizes, with these `names` for its symbols."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    class Printer(PythonPrinter):
+        def _print_Symbol(self, symbol: Any) -> str:
+            return names[symbol]
+
+    return f"({Printer().doprint(expr)})"
 
 
 @torch.fx.has_side_effect

@@ -7,6 +7,7 @@ turns off the checks of `torch.distributions` for good, and does not say whether
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -18,8 +19,11 @@ from typing import Any
 import torch
 
 from fxfuse.private import ddp
+from fxfuse.private.layers import LayerCopier, find_layers
 from fxfuse.private.names import find, is_missing
 from fxfuse.private.threads import RandomDraws, compiling_here_only
+
+log = logging.getLogger("fxfuse")
 
 c_frames = find("torch._C._dynamo.eval_frame")
 convert_frame = find("torch._dynamo.convert_frame")
@@ -106,10 +110,18 @@ class Frame:
         The hook tables in `watched` get no guard, so the caller must check them. Only axis 0 of `fixed` is dynamic.
         """
         self._converter.watched = set(map(id, watched))
-        with _settings(dynamic), _sizes_fixed(fixed), _encoder_layer_traceable(), compiling_here_only():
+        copier = LayerCopier(find_layers(self.arguments))
+        with (
+            _settings(dynamic),
+            _sizes_fixed(fixed),
+            _encoder_layer_traceable(),
+            compiling_here_only(),
+            copier.installed(),
+        ):
             (draws := self._converter.draws).start()
             verdict = self._converter.stock(*self._callback_args)
             draws.warn_if_undone()
+        log.debug("Dynamo traced %d layers, and copied %d", copier.traced, copier.copied)
         if verdict.guarded_code is None:
             return None
         graph = Graph(verdict, self.code, dict(self._callback_args[0].f_locals))

@@ -22,6 +22,7 @@ from fxfuse.private import (
     version_of,
 )
 from fxfuse.private.dynamo import is_from_dynamo, needs_gradients
+from fxfuse.private.layer_retraces import LayerRetracer
 from fxfuse.private.names import find
 
 TracingContext = find("torch._guards.TracingContext")
@@ -120,6 +121,7 @@ class _Replay(torch.fx.Interpreter):
         self.extra_traceback = False
         self.regions: list[Any] = []
         self.early = dtensors.local_weights(gm.graph)
+        self.layers: LayerRetracer | None = None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -159,6 +161,10 @@ class _Replay(torch.fx.Interpreter):
         return dtensors.recorded(node, [self.env[source] for source in node.all_input_nodes])
 
     def run_node(self, node: Node) -> Any:
+        self.layers = self.layers or LayerRetracer(node.graph, self.env)
+        return self._run_node(node) if self.early else self.layers.run(node, self._run_node)
+
+    def _run_node(self, node: Node) -> Any:
         # Under dynamic=True a float such as eps arrives as a tensor input. A guard makes it a literal again.
         value = node.meta.get("example_value")
         is_item = node.op == "call_method" and node.target == "item" and node.all_input_nodes[0].op == "placeholder"

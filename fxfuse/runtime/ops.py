@@ -41,19 +41,25 @@ class Op:
         self.failures: dict[str, None] = {}
         self.parts: dict[Spec, Op] = {}  # the ops that a differentiable op has called
         content = repr((fingerprint(), spec, policy))
+        self.runs_kernel = not policy.differentiable and policy.kernels != "torch"
         self.name = f"{spec.skeleton}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
 
         schema = _WRITING_SCHEMA if spec.writes_cache else _SCHEMA
         _library.define(self.name + schema)
         self.overload = getattr(torch.ops.fxfuse, self.name).default
-        if policy.differentiable or policy.kernels == "torch":
+        if not self.runs_kernel:
             # Inductor decomposes an implicit op, and can then fuse its parts.
             run = self._run_for_autograd if policy.differentiable else self.kernel.reference
             _library.impl(self.name, self._in_schema(run), "CompositeImplicitAutograd")
             return
         _library.impl(self.name, self._in_schema(self.run), "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._in_schema(spec.allocate), lib=_library)
-        fallbacks.register(self.overload, self._in_schema(self.run) if spec.writes_cache else self.run)
+        fallbacks.register(self.overload, self.function)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """Takes the op's arguments, and runs its kernel without torch's dispatcher."""
+        return self._run_writing if self.spec.writes_cache else self.run
 
     @property
     def problems(self) -> list[tuple[Kind, str]]:
@@ -82,6 +88,9 @@ class Op:
                 raise
             self._fell_back(summary(error))
         return self.kernel.reference(tensors)
+
+    def _run_writing(self, q: Tensor, k: Tensor, v: Tensor, others: Sequence[Tensor]) -> Tensor:
+        return self.run([q, k, v, *others])[0]
 
     def _run_for_autograd(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if frames.computes_tangents():  # in a graph from `rewrite`, which has no original to fall back to

@@ -1,0 +1,216 @@
+"""Compiles each distinct piece of a fused graph once, and writes the program that calls the pieces in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from fxfuse import private
+from fxfuse.passes.pieces import Piece, is_size, layout_of, outline, structure
+from fxfuse.patterns.effects import written_by
+from fxfuse.patterns.nodes import first_input, is_getitem, is_tensor, value
+from fxfuse.private import dynamo, formula, storage_of
+from fxfuse.runtime.program import Program
+
+Compile = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+class _Function:
+    """The source of one function. It frees each tensor after the last line that reads it."""
+
+    def __init__(self, name: str, inputs: Sequence[Node], constants: list[Any], sizes: Mapping[Node, Any]) -> None:
+        self.names = {node: f"a{number}" for number, node in enumerate(inputs)}
+        self._head, self._constants = f"def {name}({', '.join(self.names.values())}):", constants
+        self._symbols = {sizes[node]: self.names[node] for node in reversed(inputs) if node in sizes}
+        self._lines: list[tuple[str, list[str]]] = []
+        self._reads: list[str] = []
+        self._made: list[str] = []
+
+    def assign(self, nodes: Iterable[Node], call: str, *, unpacks: bool = False) -> None:
+        names = [self.names.setdefault(node, f"t{len(self.names)}") for node in nodes]
+        self._made += names
+        self._reads += names
+        self.add(f"[{', '.join(names)}] = {call}" if unpacks else f"{names[0]} = {call}")
+
+    def add(self, line: str) -> None:
+        self._lines.append((line, self._reads))
+        self._reads = []
+
+    def code(self, each: Any) -> str:
+        if isinstance(each, Node) and is_size(each):
+            return self.number(value(each))
+        if isinstance(each, Node):
+            self._reads.append(self.names[each])
+            return self.names[each]
+        if isinstance(each, list | tuple):
+            items = "".join(f"{self.code(item)}, " for item in each)
+            return f"[{items}]" if isinstance(each, list) else f"({items})"
+        if each is None or type(each) in (int, bool, torch.SymInt):
+            return self.number(each)
+        index = next((i for i, known in enumerate(self._constants) if known is each), len(self._constants))
+        self._constants[index : index + 1] = [each]
+        return f"c{index}"
+
+    def number(self, size: Any) -> str:
+        expr = formula(size)
+        if not isinstance(expr, sympy.Basic):
+            return repr(expr)
+        if expr not in self._symbols:
+            self._symbols[expr] = dynamo.as_python(expr, {each: self._symbols[each] for each in expr.free_symbols})
+        return self._symbols[expr]
+
+    def call(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] = {}) -> str:
+        arguments = [*map(self.code, args), *(f"{name}={self.code(each)}" for name, each in kwargs.items())]
+        return f"{self.code(target)}({', '.join(arguments)})"
+
+    def finish(self, results: Sequence[Any]) -> str:
+        lines, unfreed = [f"return {self.code(tuple(results))}"], set(self._made) - set(self._reads)
+        for line, reads in reversed(self._lines):
+            lines += [f"del {name}" for name in dict.fromkeys(reads) if name in unfreed] + [line]
+            unfreed -= set(reads)
+        return "\n    ".join([self._head, *reversed(lines)])
+
+
+@dataclass(frozen=True)
+class _Built:
+    """One distinct piece: the name of its function, the traced values of its results, and the grad mode after it."""
+
+    name: str
+    results: Sequence[Any]
+    grad_mode: bool
+
+
+def assemble(
+    gm: GraphModule,
+    given: Sequence[Any],
+    pieces: Sequence[Piece],
+    kernels: Mapping[Any, Callable[..., Any]],
+    compile_piece: Compile,
+) -> Program:
+    """`given` are the graph's real inputs, and `kernels` has the function that runs each op of an eager piece."""
+    placeholders = list(gm.graph.find_nodes(op="placeholder"))
+    sizes = {node: formula(value(node)) for node in gm.graph.nodes if is_size(node)}
+    symbols = {sizes[node]: node for node in reversed(placeholders) if isinstance(sizes.get(node), sympy.Symbol)}
+    trained = {node for node, each in zip(placeholders, given, strict=True) if getattr(each, "requires_grad", False)}
+    # The passes leave stale strides on the nodes behind a fused op, so each distinct piece is run on fake tensors.
+    traced: dict[Node, Any] = {node: value(node) for node in (*placeholders, *sizes)}
+    returned = set(gm.graph.output_node().all_input_nodes)
+    constants: list[Any] = []
+    functions: list[str] = []
+    built: dict[Hashable, _Built] = {}
+    main, grad_mode = _Function("run", placeholders, constants, sizes), torch.is_grad_enabled()
+
+    for piece in pieces:
+        inputs, outputs = piece.inputs(), piece.outputs()
+        layouts = tuple((layout_of(traced[node]), node in trained) for node in inputs)
+        used = {symbol for layout, _ in layouts for symbol in _symbols_in(layout)}
+        all_inputs = [*(symbols[symbol] for symbol in sorted(used, key=str) if symbols[symbol] not in inputs), *inputs]
+        places = tuple(all_inputs.index(symbols[symbol]) for symbol in sorted(used, key=str))
+        is_returned = tuple(node in returned for node in outputs)
+        key = (structure(gm, piece.nodes, inputs, outputs), layouts, places, is_returned, grad_mode)
+        if key not in built:
+            function = _Function(f"piece{len(built)}", all_inputs, constants, sizes)
+            module = outline(gm, piece, all_inputs, outputs)
+            fakes = [_input(traced[node], node in trained) for node in all_inputs]
+            with torch.set_grad_enabled(grad_mode):
+                values = dict(zip([*all_inputs, *piece.nodes], dynamo.run_on_fakes(module, fakes), strict=True))
+                after = torch.is_grad_enabled()
+            if piece.is_eager:
+                _write_calls(function, piece, values, kernels, outputs, returned)
+            else:
+                with torch.set_grad_enabled(grad_mode):
+                    compiled = compile_piece(module, [_input(traced[node], node in trained) for node in all_inputs])
+                function.assign(outputs, function.call(compiled, all_inputs), unpacks=True)
+                for node in (node for node in outputs if any(user.op != "output" for user in node.users)):
+                    function.assign([node], f"with_strides({function.code([node, values[node].stride()])[1:-1]})")
+            functions.append(function.finish(outputs))
+            built[key] = _Built(f"piece{len(built)}", [values[node] for node in outputs], after)
+        traced.update(zip(outputs, built[key].results, strict=True))
+        grad_mode = built[key].grad_mode
+        main.assign(outputs, f"{built[key].name}{main.code(tuple(all_inputs))}", unpacks=True)
+
+    writes = (target for piece in pieces if piece.is_eager for node in piece.nodes for target in written_by(node))
+    if written := _inputs_behind(writes):
+        main.add(f"torch.autograd.graph.increment_version({main.code(written)})")
+    results: Any = gm.graph.output_node().args[0]
+    return Program("\n\n".join([*functions, main.finish(results)]), constants)
+
+
+def _write_calls(
+    function: _Function,
+    piece: Piece,
+    values: Mapping[Node, Any],
+    kernels: Mapping[Any, Callable[..., Any]],
+    outputs: Sequence[Node],
+    returned: set[Node],
+) -> None:
+    """Writes an eager piece. A chain of views becomes one call, unless the caller gets the view and so sees its base."""
+    is_real = {node for node in piece.nodes if node in returned}
+    for node in reversed(piece.nodes):
+        if node in is_real and node.target not in kernels:
+            is_real.update(node.all_input_nodes)
+    bases: dict[Node, Node] = {}
+
+    def define(node: Node) -> None:
+        if node in bases and node not in function.names:
+            own, base = values[node], values[bases[node]]
+            layout = [bases[node], tuple(own.shape), own.stride(), own.storage_offset() - base.storage_offset()]
+            function.assign([node], f"view{function.code(tuple(layout))}")
+
+    for node in piece.nodes:
+        source = next(filter(lambda each: not is_size(each), node.all_input_nodes), node)
+        base = bases.get(source, source)
+        if node not in is_real and node.target not in kernels and base is not node and _views(values, node, base):
+            bases[node] = base
+            continue
+        for each in node.all_input_nodes:
+            define(each)
+        if is_getitem(node):
+            function.assign([node], f"{function.code(node.args[0])}[{function.code(node.args[1])}]")
+        else:
+            function.assign([node], function.call(kernels.get(node.target, node.target), node.args, node.kwargs))
+    for node in outputs:
+        define(node)
+
+
+def _views(values: Mapping[Node, Any], node: Node, base: Node) -> bool:
+    """Returns whether the node's tensors are plain views of the tensor `base`."""
+    whole, parts = values[base], private.tree_leaves(values[node])
+    if not isinstance(whole, Tensor) or not parts or written_by(node):
+        return False
+    return all(
+        isinstance(part, Tensor)
+        and storage_of(part) == storage_of(whole)
+        and part.dtype == whole.dtype
+        and not (part.is_conj() or part.is_neg())
+        for part in parts
+    )
+
+
+def _input(traced: Any, is_trained: bool) -> Any:
+    if not isinstance(traced, Tensor):
+        return traced
+    with private.faking(traced):
+        return traced.detach().requires_grad_(is_trained or traced.requires_grad)
+
+
+def _symbols_in(layout: Any) -> Iterable[sympy.Symbol]:
+    if isinstance(layout, tuple):
+        return (symbol for each in layout for symbol in _symbols_in(each))
+    return getattr(layout, "free_symbols", ())
+
+
+def _inputs_behind(written: Iterable[Node]) -> list[Node]:
+    found = {}
+    for node in written:
+        while node.op != "placeholder" and (is_getitem(node) or node.target.is_view):  # type: ignore[union-attr]
+            node = first_input(node)
+        if node.op == "placeholder" and is_tensor(node):
+            found[node] = None
+    return list(found)

@@ -1,0 +1,397 @@
+"""Proves that a call of a layer would trace as an earlier one did, and copies that trace instead.
+
+Dynamo's guards list all that a trace depends on. So two calls trace alike if each guard on the first layer would read
+the same of the second, their arguments are alike, and nothing else that the trace read has changed since.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, Proxy
+
+from fxfuse.private import formula, hint, sources, storage_of
+from fxfuse.private.layer_traces import (
+    Builder,
+    Constant,
+    LayerTrace,
+    Layout,
+    TensorVariable,
+    Watcher,
+    Write,
+    layout,
+    tensor_layouts,
+)
+from fxfuse.private.names import find
+
+Guard: Any = find("torch._guards.Guard")
+GuardBuilder: Any = find("torch._dynamo.guards.GuardBuilder")
+_Dict: Any = find("torch._dynamo.variables.dicts.ConstDictVariable")
+_List: Any = find("torch._dynamo.variables.lists.ListVariable")
+_Object: Any = find("torch._dynamo.variables.user_defined.UserDefinedObjectVariable")
+_Size: Any = find("torch._dynamo.variables.tensor.SymNodeVariable")
+_Tuple: Any = find("torch._dynamo.variables.lists.TupleVariable")
+_TypeSource: Any = find("torch._dynamo.source.TypeSource")
+_is_literal = find("torch._dynamo.variables.constant.ConstantVariable.is_literal")
+_wrap_result = find("torch._dynamo.variables.builder.handle_traced_output")
+
+# These guards check only an object's type, length or keys, which `_pair_objects` compares.
+_SHALLOW_GUARDS = {"TYPE_MATCH", "SEQUENCE_LENGTH", "DICT_KEYS_MATCH", "NOT_PRESENT_IN_GENERIC_DICT"}
+_SHALLOW_GUARDS |= {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "EMPTY_NN_MODULE_HOOKS_DICT", "TENSOR_MATCH"}
+
+
+class UnlikeError(Exception):
+    """The call may trace differently, for the reason given."""
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UnlikeError(reason)
+
+
+def is_visible(write: Write, trace: LayerTrace) -> bool:
+    """Returns whether the write is to an object that existed before the traced call, and that the call can reach."""
+    return type(write.target.mutation_type).__name__.endswith("Existing") or id(write.target) in trace.visible
+
+
+def is_paired(variable: Any) -> bool:
+    """Returns whether `Copy` compares this argument by its contents. Any other must be one object for all layers."""
+    return type(variable) in (TensorVariable, _Size, Constant, _Tuple, _List, _Dict)
+
+
+class Copy:
+    """Pairs one call with `trace`, or raises `UnlikeError`. That may add inputs and guards, but changes nothing else."""
+
+    def __init__(
+        self, tx: Any, scope: sources.Scope, watcher: Watcher, trace: LayerTrace, module: Any, arguments: Any
+    ) -> None:
+        self._tx, self._scope, self._watcher, self._trace, self._move = tx, scope, watcher, trace, sources.Mover()
+        self._nodes: dict[Node, Node] = {}
+        self._variables: dict[int, Any] = {}  # by the id of a variable of the trace
+        self._objects: dict[int, Any] = {}  # by the id of a real object of the trace
+        self._guards: list[Any] = []
+        self._inputs: dict[str, Any] = {}
+        self._shared: dict[str, bool] = {}
+        self._roots: list[Any] = []
+        self._add_root(trace.module, module)
+        self._pair(trace.arguments, arguments)
+        for source, passes in trace.tests:
+            _require(passes(self._number(source)), f"a comparison of {source.name} has another result")
+        for lookup in trace.lookups:
+            index = self._number(lookup.number)
+            _require(0 <= index < len(lookup.items.items), "its index is out of range")
+            found = lookup.items.items[index].realize()
+            is_shared = id(lookup.items) in trace.used_lists or id(lookup.found) in trace.held
+            _require(not is_shared or found is lookup.found or type(found) is Constant, "it reads other layers' items")
+            self._pair_found(lookup.found, lookup.attributes, found)
+        # The trace may have reached such a tensor in a second way, which is the same for every layer.
+        pinned = tensor_layouts(trace.held.values())
+        for old, new in self._nodes.items():
+            _require(old is new or (old.op != "placeholder" and old not in pinned), "its argument is also shared")
+        for guard in trace.guards:
+            self._pair_guard(guard)
+        self._check_writes()
+        _require(len(set(map(id, self._objects.values()))) == len(self._objects), "it holds one object twice")
+        for source in self._inputs.values():
+            self._pair_input(source)
+        _require(len(set(self._nodes.values())) == len(self._nodes), "it is given one tensor twice")
+        self._made = set(trace.nodes)
+        self._results: dict[Any, Node] = {}
+        for each in (trace.result, *(write.store[0][1] for write in trace.writes if write.store)):
+            self._check_result(each)
+
+    def _add_root(self, old: Any, new: Any) -> None:
+        _require(type(old.source) is type(new.source), "it is reached in another way")
+        self._roots.append(root := sources.bare(old.source))
+        known = self._move.roots.setdefault(root.name, sources.bare(new.source))
+        _require(known.name == new.source.name, "it looks up two objects where the trace found one")
+        self._variables[id(old)] = new
+
+    def _number(self, source: Any) -> int:
+        number = self._scope[self._move(source)]
+        _require(type(number) is int, f"{source.name} is no int")
+        return number
+
+    def _pair(self, old: Any, new: Any) -> None:
+        """Pairs two arguments, or containers of them."""
+        if isinstance(old, dict):
+            _require(list(old) == list(new), "it has other arguments")
+            return self._pair(list(old.values()), list(new.values()))
+        if type(old) in (list, tuple):
+            _require(len(old) == len(new), "it has other arguments")
+            for pair in zip(old, new, strict=True):
+                self._pair(*pair)
+            return None
+        if old is not new:
+            old, new = old.realize(), new.realize()
+        old, new = old.unwrap(), new.unwrap()
+        _require(type(old) is type(new), "an argument has another type")
+        if type(old) in (TensorVariable, _Size):
+            node = old.proxy.node
+            expected = self._trace.before.get(node) or layout(node.meta["example_value"])
+            _require(expected == layout(new.proxy.node.meta["example_value"]), "an argument has another layout")
+            _require(old is new or not self._attributes(old) | self._attributes(new), "a tensor has attributes")
+            _require(self._nodes.setdefault(node, new.proxy.node) is new.proxy.node, "it is given other tensors")
+            self._variables[id(old)] = new
+        elif type(old) in (_Tuple, _List):
+            self._pair(old.items, new.items)
+        elif type(old) is _Dict:
+            self._pair(*({key.vt.as_python_constant(): each for key, each in d.items.items()} for d in (old, new)))
+        elif old is not new:
+            _require(type(old) is Constant and _is_same(old.value, new.value), "an argument differs")
+        return None
+
+    def _attributes(self, variable: Any) -> dict[str, Any]:
+        return self._tx.output.side_effects.store_attr_mutations.get(variable, {})
+
+    def _pair_found(self, old: Any, attributes: dict[str, Any], new: Any) -> None:
+        """Pairs what the two layers find at their indices in a list."""
+        if type(old) is not _Object or old is new:
+            return self._pair(old, new)
+        if id(old) in self._variables:
+            return _require(self._variables[id(old)] is new, "it looks up two objects where the trace found one")
+        _require(type(new) is _Object and type(old.value) is type(new.value), "it looks up another kind of object")
+        _require(all(new is not each for each in self._variables.values()), "it looks up one object twice")
+        _require(id(new) not in self._trace.read, "the trace read the object that it looks up")
+        _require((old.source is None) == (new.source is None), "only one of the objects existed before the frame")
+        self._pair(attributes, self._attributes(new))
+        if old.source is not None:
+            self._add_root(old, new)
+        self._variables[id(old)] = new
+        return None
+
+    def _pair_guard(self, guard: Any) -> None:
+        source, create = guard.originating_source, guard.create_fn
+        if guard.create_fn_name() == "HASATTR":
+            return self._pair_presence(guard)
+        if self._is_shared(source) or self._is_shared(getattr(source, "base", None)):
+            if guard.create_fn_name() != "DUPLICATE_INPUT" or self._is_shared(getattr(source, "base", None)):
+                return None
+        moved, kind = self._move(source), guard.create_fn_name()
+        old, new = self._scope[source], self._scope[moved]
+        if kind == "DUPLICATE_INPUT":
+            other = self._move(create.keywords["source_b"])
+            _require(self._scope[other] is new, f"{source.name} is no longer {other.name}")
+            create = functools.partial(create.func, source_b=other)
+        elif type(self._watcher.built.get(source.name)) in (TensorVariable, _Size):
+            _require(kind in _SHALLOW_GUARDS or not isinstance(old, Tensor), f"{source.name} has the guard {kind}")
+            _require(_summary(old) == _summary(new), f"{source.name} differs")
+            self._inputs[source.name] = source
+            if kind == "TENSOR_MATCH":
+                return None
+        elif type(old) is int:
+            _require(old == new or source.name not in self._trace.used_numbers, f"{source.name} differs")
+        elif _is_literal(old) and not isinstance(old, list | set):
+            _require(_is_same(old, new), f"{source.name} differs")
+        else:
+            _require(kind in _SHALLOW_GUARDS or _is_literal(old) and _is_same(old, new), f"{source.name} has {kind}")
+        return self._guards.append(Guard(moved, create))
+
+    def _pair_presence(self, guard: Any) -> None:
+        source, name = guard.originating_source, getattr(guard.create_fn, "keywords", {}).get("attr")
+        owner, name = (source, name) if name else (sources.bare(source).base, sources.bare(source).member)
+        if not self._is_shared(owner):
+            has = {hasattr(self._scope[each], name) for each in (owner, self._move(owner))}
+            _require(len(has) == 1, f"only one has the attribute {name}")
+            self._guards.append(Guard(self._move(source), guard.create_fn))
+
+    def _is_shared(self, source: Any) -> bool:
+        """Returns whether both layers reach one object here. Pairs the objects on the way, and guards where they meet."""
+        if source is None or (moved := self._move(source)) is source:
+            return source is not None
+        if (name := source.name) not in self._shared:
+            base = getattr(sources.bare(source), "base", None)
+            is_root = any(root.name == name for root in self._roots)
+            self._shared[name] = (not is_root and self._is_shared(base)) or self._meet(source, moved)
+        return self._shared[name]
+
+    def _meet(self, source: Any, moved: Any) -> bool:
+        old, new = self._scope[source], self._scope[moved]
+        _require(type(old) is type(new), f"{source.name} has another type")
+        if type(old) in (list, set) or not _is_literal(old):
+            if old is not new:
+                self._pair_objects(old, new, source.name)
+            elif isinstance(source, _TypeSource):
+                self._guards.append(Guard(moved.base, GuardBuilder.TYPE_MATCH))
+            elif source.name != moved.name:
+                self._guards.append(Guard(moved, functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=source)))
+            return old is new
+        return False
+
+    def _pair_objects(self, old: Any, new: Any, name: str) -> None:
+        if isinstance(old, types.MethodType):  # made anew on each access
+            return _require(old.__func__ is new.__func__, f"{name} is another method")
+        is_data = isinstance(old, torch.nn.Module | Tensor | dict | list | tuple | set) or not callable(old)
+        _require(is_data and not isinstance(old, types.ModuleType), f"{name} is another function")
+        # Code that can reach an object in two ways may test its identity, as in `if self in special`.
+        _require(self._watcher.met_twice.isdisjoint(map(id, (old, new))), f"{name} is also reached in another way")
+        _require(self._objects.setdefault(id(old), new) is new, f"{name} is held once more")
+        keys = [
+            list(each) if isinstance(each, dict | set) else list(getattr(each, "__dict__", ())) for each in (old, new)
+        ]
+        if isinstance(old, dict) and not _is_literal(tuple(keys[0])):
+            raise UnlikeError(f"{name} has objects for keys")
+        _require(_is_same(*keys), f"{name} has other keys")
+        return _require(not isinstance(old, list | tuple) or len(old) == len(new), f"{name} has another length")
+
+    def _check_writes(self) -> None:
+        """Checks that no pending write changes what the copy would read, and that the trace's own can be repeated."""
+        trace, new_roots = self._trace, list(self._move.roots.values())
+        found = {
+            id(each.found)
+            for each in trace.lookups
+            if self._variables.get(id(each.found), each.found) is not each.found
+        }
+        for write in (write for write in trace.writes if id(write.target) not in found):
+            is_own = any(sources.is_under(write.target.source, root) for root in self._roots)
+            _require(not is_own and type(write.target) is not TensorVariable, "it writes to itself or to a tensor")
+        for place, write in enumerate(self._watcher.writes):
+            target, is_old = write.target, place < trace.first_write
+            roots = new_roots + self._roots * is_old
+            _require(not any(sources.is_under(target.source, root) for root in roots), "the frame has written to it")
+            if not is_old and id(target) not in found and is_visible(write, trace):
+                is_unread = write.store and id(target) not in trace.read
+                _require(is_unread or self._is_restored(write), "something that the trace read has changed")
+
+    def _is_restored(self, write: Write) -> bool:
+        """Returns whether the attribute has the value again that it had when the trace began."""
+        if not write.store:
+            return False
+        target, name = write.target, write.store[0][0]
+        then, now = self._trace.attributes.get(id(target), {}).get(name), self._attributes(target).get(name)
+        if then is now or type(now := now.unwrap()) is not Constant:
+            return then is now
+        if then is None:
+            held = getattr(getattr(target, "value", None), "__dict__", {})
+            return name in held and _is_literal(held[name]) and _is_same(held[name], now.value)
+        return type(then.unwrap()) is Constant and _is_same(then.unwrap().value, now.value)
+
+    def _pair_input(self, source: Any) -> None:
+        """Makes a graph input of one of the layer's tensors or sizes, with the symbols of its counterpart."""
+        old = self._watcher.built[source.name]
+        moved = self._move(old.source if old.source.name == source.name else source)
+        new = Builder(self._tx, moved)(self._scope[moved]).realize()
+        _require(type(old) is type(new), f"{source.name} has another type")
+        layouts = [layout(each.proxy.node.meta["example_value"]) for each in (old, new)]
+        if type(old) is _Size:
+            pairs = [(old.sym_num, new.sym_num)]
+        else:
+            _require(layouts[0].kind == layouts[1].kind, f"{source.name} differs")
+            pairs = [
+                pair for a, b in zip(*(e.numbers for e in layouts), strict=True) for pair in zip(a, b, strict=True)
+            ]
+        for theirs, ours in pairs:  # a comparison adds a guard
+            is_same = formula(theirs) == formula(ours) or (hint(theirs) == hint(ours) and ours == theirs)
+            _require(is_same, f"{source.name} has other sizes")
+        _require(self._nodes.setdefault(old.proxy.node, new.proxy.node) is new.proxy.node, "it has other tensors")
+        self._variables[id(old)] = new
+
+    def _check_result(self, variable: Any) -> None:
+        variable = variable.unwrap()
+        if type(variable) is _Tuple:
+            for each in variable.items:
+                self._check_result(each)
+        elif type(variable) is TensorVariable and (node := variable.proxy.node) in self._made:
+            _require(not self._attributes(variable), "it sets an attribute of a tensor")
+            own = self._trace.after[node]
+            _require(formula(own.numbers[2][0]) == 0 and not any(own.kind[6:8]), "it returns an odd view")
+            storage = storage_of(node.meta["example_value"])
+            _require(self._results.setdefault(storage, node) is node, "two of its results share memory")
+        elif type(variable) is Constant:
+            _require(variable.source is None or type(variable.value) is not int, "it returns one of its ints")
+        elif type(variable) is _Size:
+            _require(variable.proxy.node not in self._made, "it returns a size")
+        else:
+            is_shared = id(variable) in self._trace.held and not is_paired(variable)
+            _require(is_shared or type(variable) is TensorVariable, f"it returns a {type(variable).__name__}")
+
+    def emit(self, call: int) -> Any:
+        """Adds the copy to the graph, with its guards and writes, and returns its result. `call` numbers the copy."""
+        output, trace = self._tx.output, self._trace
+        for guard in self._guards:
+            guard.user_stack = trace.guards[0].user_stack
+            output.guards.add(guard, collect_debug_stack=False)
+        paths = [_dotted(root.name) for root in (self._roots[0], self._move.roots[self._roots[0].name])]
+        for node in trace.nodes:
+            made = self._nodes[node] = output.graph.node_copy(node, lambda each: self._nodes.get(each, each))
+            made.meta["layer_call"] = (call, node.meta["layer_call"][0])
+            stack = node.meta.get("nn_module_stack", {})
+            made.meta["nn_module_stack"] = {
+                self._key(key): (path.replace(*paths, 1), kind) for key, (path, kind) in stack.items()
+            }
+        for write in trace.writes:
+            (name, value, *args), kwargs = write.store  # type: ignore[misc]
+            target = self._variables.get(id(write.target), write.target)
+            output.side_effects.store_attr(target, name, self._copy(value), *args, **kwargs)
+        return self._copy(trace.result)
+
+    def _key(self, key: str) -> str:
+        """Returns the counterpart of a key of a module stack, which is a module's id and the count of its calls."""
+        identity, at, count = key.partition("@")
+        return f"{id(self._objects[int(identity)])}{at}{count}" if int(identity) in self._objects else key
+
+    def _copy(self, variable: Any) -> Any:
+        variable = variable.unwrap()
+        if type(variable) is _Tuple:
+            return _Tuple([self._copy(each) for each in variable.items])
+        if type(variable) is Constant:
+            return Constant.create(variable.value)
+        is_unseen = type(variable) is TensorVariable and id(variable) not in self._variables
+        if is_unseen and (node := variable.proxy.node) in self._made:
+            with self._tx.fake_mode:
+                fake = new_like(self._trace.after[node])
+            proxy = Proxy(self._nodes[node], self._tx.output.current_tracer)
+            self._variables[id(variable)] = _wrap_result(fake, self._tx, proxy, {}, None, TensorVariable)
+        return self._variables.get(id(variable), variable)
+
+
+def new_like(model: Layout) -> Tensor:
+    """Returns a new tensor with this layout. Call it in a fake mode."""
+    (sizes, strides, (offset,)), (_, dtype, device, _, requires_grad, is_leaf, _, _, is_view) = (
+        model.numbers,
+        model.kind,
+    )
+    with torch.enable_grad():
+        made = torch.empty_strided(sizes, strides, dtype=dtype, device=device, requires_grad=requires_grad)
+        made = made if is_leaf else _Unchanged.apply(made)
+        return made.as_strided(sizes, strides, offset) if is_view else made
+
+
+class _Unchanged(torch.autograd.Function):
+    """Makes a tensor that is no leaf, and has exactly the strides of its input."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient
+
+
+def _summary(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return (
+        type(value),
+        value.shape,
+        value.stride(),
+        value.dtype,
+        value.device,
+        value.requires_grad,
+        value.is_inference(),
+    )
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return repr(old) == repr(new)  # which tells 1 from True and 0.0 from -0.0
+
+
+def _dotted(name: str) -> str:
+    """Returns a source's name as a module stack spells it."""
+    return re.sub(r"\._modules\['([^']+)'\]", r".\1", name)

@@ -1,0 +1,196 @@
+"""Makes Dynamo trace one of each kind of layer, and copy that trace for the others."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fxfuse.private import sources, storage_of, tree_leaves
+from fxfuse.private.layer_copies import Copy, UnlikeError, is_paired, is_visible
+from fxfuse.private.layer_traces import LayerTrace, Watcher, layout, reachable, tensor_layouts
+from fxfuse.private.names import find
+
+_Module: Any = find("torch._dynamo.variables.nn_module.UnspecializedNNModuleVariable")
+log = logging.getLogger("fxfuse")
+
+_WITHOUT_RESULT = re.compile("setitem|assert|^_check|_log_api_usage|_set_grad_enabled|_autocast$")
+_MIN_SIBLINGS = 3
+_MAX_TRACES = 8  # for each class; layers that keep differing are no longer compared
+
+
+def find_layers(arguments: Iterable[Any]) -> dict[int, set[int]]:
+    """Maps the id of each module that has children and several siblings of its class to the ids of its ancestors."""
+    layers: dict[int, set[int]] = {}
+    waiting = [(each, set[int]()) for each in arguments if isinstance(each, torch.nn.Module)]
+    while waiting:
+        module, ancestors = waiting.pop()
+        children, ancestors = list(module.children()), ancestors | {id(module)}
+        counts = Counter(map(type, children))
+        waiting += [(child, ancestors) for child in children if id(child) not in ancestors]
+        for child in children:
+            if counts[type(child)] >= _MIN_SIBLINGS and next(child.children(), None) is not None:
+                layers[id(child)] = layers.get(id(child), set()) | ancestors
+    return layers
+
+
+class LayerCopier:
+    """Handles the calls of `layers` in one frame. `traced` and `copied` count them."""
+
+    def __init__(self, layers: dict[int, set[int]]) -> None:
+        self._layers, self._watcher = layers, Watcher()
+        self._start(None)
+
+    def _start(self, output: Any) -> None:
+        """Forgets an earlier attempt, since Dynamo starts a frame again after it meets a graph break."""
+        self._output, self.traced, self.copied = output, 0, 0
+        self._traces: dict[type, list[LayerTrace]] = defaultdict(list)
+        self._misses: Counter[type] = Counter()
+        self._last: Node | None = None
+        self._scope = output and sources.Scope(output.local_scope, output.global_scope)
+        self._watcher.reset()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Patches Dynamo. Hold its lock."""
+        stock, translator = _Module.call_function, find("torch._dynamo.symbolic_convert.InstructionTranslator")
+
+        def call_function(module: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            is_plain = type(module) is _Module and module.source is not None and tx.output.is_root_tracer()
+            if not is_plain or id(module.value) not in self._layers or self._watcher.trace is not None:
+                return stock(module, tx, args, kwargs)
+            return self._call(tx, module, [list(args), dict(kwargs)], lambda: stock(module, tx, args, kwargs))
+
+        def run(tx: Any, stock: Any = translator.run) -> Any:
+            self._start(tx.output)
+            return stock(tx)
+
+        with contextlib.ExitStack() as stack:
+            if self._layers:
+                stack.enter_context(self._watcher.installed())
+                stack.enter_context(mock.patch.object(_Module, "call_function", call_function))
+                stack.enter_context(mock.patch.object(translator, "run", run))
+            try:
+                yield
+            finally:
+                counts = self.traced, self.copied
+                self._start(None)  # the traces refer to the model
+                self.traced, self.copied = counts
+
+    def _call(self, tx: Any, module: Any, arguments: Any, inline: Callable[[], Any]) -> Any:
+        graph, kind, number = tx.output.graph, type(module.value), self.traced + self.copied
+        if any(map(_may_switch_state, _nodes_after(self._last, graph))):
+            self._traces.clear()
+        try:
+            if (copy := self._copy_for(tx, module, arguments)) is not None:
+                self.copied += 1
+                return copy.emit(number)
+            self.traced += 1
+            self._misses[kind] += 1
+            if self._misses[kind] > _MAX_TRACES:
+                self._traces.clear()  # this call is not watched for a switch of state
+                return inline()
+            return self._record(tx, module, arguments, inline, number)
+        finally:
+            self._last = _last_call(graph)
+
+    def _copy_for(self, tx: Any, module: Any, arguments: Any) -> Copy | None:
+        for trace in reversed(self._traces[type(module.value)]):
+            try:
+                if trace.modes == _modes(tx):
+                    return Copy(tx, self._scope, self._watcher, trace, module, arguments)
+            except (UnlikeError, AttributeError, LookupError, NotImplementedError) as error:  # a source may be absent
+                log.debug("%s is unlike %s: %s", module.source.name, trace.module.source.name, error)
+        return None
+
+    def _record(self, tx: Any, module: Any, arguments: Any, inline: Callable[[], Any], number: int) -> Any:
+        output, effects, watcher = tx.output, tx.output.side_effects, self._watcher
+        given, last, records = reachable(arguments), _last_call(output.graph), _other_effects(output)
+        attributes = {id(owner): dict(held) for owner, held in effects.store_attr_mutations.items()}
+        visible = set(reachable([arguments, list(effects.id_to_variable.values()), effects.store_attr_mutations]))
+        layouts = tensor_layouts(given.values())
+        trace = LayerTrace(module, arguments, _modes(tx), len(watcher.writes), visible, layouts, attributes)
+        with watcher.recording(trace):
+            trace.result = inline()
+        trace.nodes = list(_nodes_after(last, output.graph))
+        writes = [write for write in watcher.writes[trace.first_write :] if is_visible(write, trace)]
+        trace.writes = list({(id(each.target), each.store and each.store[0][0]): each for each in writes}.values())
+        results = reachable([trace.result, [write.store for write in trace.writes]]).values()
+        trace.after = tensor_layouts(results)
+        found = {id(lookup.found) for lookup in trace.lookups}
+        shared = [attributes.get(owner) for owner in trace.read if owner not in found]
+        shared += [
+            write.target for write in watcher.writes[: trace.first_write] if not write.store and write.target.source
+        ]
+        shared += [each for each in given.values() if not is_paired(each)]
+        trace.held = reachable(shared, barred=[lookup.items for lookup in trace.lookups])
+        met = (*given.values(), *trace.read.values(), *trace.held.values())
+        modules = (id(each.value) for each in met if issubclass(type(each), _Module))
+        others = {each for each in self._layers if self._layers[each] == self._layers[id(module.value)]}
+        if switches := any(map(_may_switch_state, trace.nodes)):
+            self._traces.clear()
+        if (
+            switches
+            or trace.modes != _modes(tx)
+            or records != _other_effects(output)
+            or any(not write.store or write.store[1].get("mutated_source") for write in trace.writes)
+            or any(node.op == "get_attr" or node.meta.get("unbacked_bindings") for node in trace.nodes)
+            or any(layout(node.meta["example_value"]) != before for node, before in trace.before.items())
+            or not (self._layers[id(module.value)] | others - {id(module.value)}).isdisjoint(modules)
+            or _returns_view_of_input(trace)
+        ):
+            log.debug("the trace of %s cannot be copied", module.source.name)
+            return trace.result
+        roots = [
+            sources.bare(each.source) for each in (module, *(lookup.found for lookup in trace.lookups)) if each.source
+        ]
+        trace.guards = [g for g in output.guards if any(sources.is_under(g.originating_source, root) for root in roots)]
+        for node in trace.nodes:
+            node.meta["layer_call"] = (number, number)
+        self._traces[type(module.value)].append(trace)
+        return trace.result
+
+
+def _modes(tx: Any) -> Any:
+    autocast = [(torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", "cuda")]
+    return torch.is_grad_enabled(), autocast, list(map(id, tx.symbolic_torch_function_state.mode_stack))
+
+
+def _other_effects(output: Any) -> Any:
+    """Counts the effects that Dynamo keeps outside the graph and outside its record of writes."""
+    kept = (output.side_effects.tensor_hooks, output.random_calls, output.backward_state, output.root_tx.debug_locals)
+    return [*map(len, kept), output.should_exit]
+
+
+def _last_call(graph: torch.fx.Graph) -> Node | None:
+    return next((node for node in reversed(graph.nodes) if node.op != "placeholder"), None)
+
+
+def _nodes_after(last: Node | None, graph: torch.fx.Graph) -> list[Node]:
+    found = []
+    for node in reversed(graph.nodes):
+        if node is last:
+            break
+        found += [node] * (node.op != "placeholder")
+    return found[::-1]
+
+
+def _may_switch_state(node: Node) -> bool:
+    """Returns whether the call may change a setting that `_modes` does not see. Such a call has no traced result."""
+    is_known = _WITHOUT_RESULT.search(getattr(node.target, "__name__", ""))
+    return node.op == "call_function" and node.meta.get("example_value") is None and not is_known
+
+
+def _returns_view_of_input(trace: LayerTrace) -> bool:
+    own = set(trace.nodes)
+    read = [source.meta.get("example_value") for node in own for source in node.all_input_nodes if source not in own]
+    outside = {storage_of(leaf) for leaf in tree_leaves(read) if isinstance(leaf, Tensor)}
+    return any(node in own and storage_of(node.meta["example_value"]) in outside for node in trace.after)

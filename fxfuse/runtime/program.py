@@ -1,0 +1,41 @@
+"""A fused graph as Python source that calls our kernels and Inductor's pieces."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse.private import dynamo
+
+
+@dataclass(frozen=True)
+class Program:
+    """`source` defines the function `run`. It holds only our own names and numbers; all else is a constant `c<i>`."""
+
+    source: str
+    constants: Sequence[Any]
+
+    def load(self) -> Callable[..., Any]:
+        namespace = {f"c{index}": each for index, each in enumerate(self.constants)} | {
+            "math": math,
+            "torch": torch,
+            "view": dynamo.reinterpret,
+            "with_strides": with_strides,
+        }
+        exec(compile(self.source, "<fxfuse program>", "exec", dont_inherit=True), namespace)
+        return namespace["run"]
+
+
+def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Returns a result of Inductor's with the strides that later pieces were built for. It nearly always has them."""
+    if tensor.stride() == strides:
+        return tensor
+    if all(size <= 1 or got == want for size, got, want in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        return tensor
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    return tensor.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(tensor.shape)
