@@ -6,8 +6,9 @@ An op takes its tensors as one flat list, as `torch.library` and autograd requir
 from __future__ import annotations
 
 import functools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, get_args
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen.source import Source
-from fxfuse.codegen.tiles import Bucket, Sizes, Tile, power_of_two
+from fxfuse.codegen.tiles import Bucket, Sizes, Tile, Work, power_of_two
 from fxfuse.ir.limits import FLOATS
 
 T = TypeVar("T")  # a tensor, or what stands for one: an FX node, or an index into the flat list
@@ -126,6 +127,7 @@ class Schedule:
     run: Callable[[Launcher, Call], list[Tensor]] = field(compare=False)
     tile: Tile | None = None
     reads_addresses: bool = False  # its work depends on the tensors' addresses, and not only on their layouts
+    is_staged: bool = False
 
     def __str__(self) -> str:
         return self.name
@@ -201,6 +203,14 @@ class Kernel(ABC, Generic[S]):
         batches, rows = power_of_two(sizes.batches), power_of_two(sizes.rows)
         return Bucket(batches, rows, sizes.columns, sizes.depth, unit_strides, sizes.element_bytes, None, ())
 
+    def family(self, bucket: Bucket) -> Hashable:
+        """Returns a key of the buckets whose calls share compiled kernels. Decoding has its own, to be tuned in full."""
+        return bucket._replace(batches=0, rows=0)
+
+    def work(self, sizes: Sizes, tile: Tile) -> Work | None:
+        """Returns what the tuner estimates a tile's time from. With None, it goes by the order of the tiles."""
+        return None
+
     def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """Returns inputs for checking schedules. Activations are random, since a warm-up's zeros would hide bugs."""
         return [random_like(tensors[0]), *(t if is_finite(t) else random_like(t) for t in tensors[1:])]
@@ -250,7 +260,9 @@ def needs_gradients(tensors: Sequence[Tensor]) -> bool:
 
 def is_finite(tensor: Tensor) -> bool:
     """Returns whether all elements are finite. Correct schedules can disagree on an input that has overflowed."""
-    return bool((tensor if tensor.dtype in FLOATS else tensor.bfloat16()).isfinite().all())
+    if not tensor.is_floating_point():
+        return True
+    return all(map(math.isfinite, torch.aminmax(tensor if tensor.dtype in FLOATS else tensor.bfloat16())))
 
 
 def without_autocast(like: Tensor) -> torch.autocast:
@@ -276,7 +288,11 @@ def fused(tile: Tile) -> Schedule:
 def staged(tile: Tile, first_stage: Callable[[Launcher, Call], tuple[Spec, Sequence[Tensor]]]) -> Schedule:
     """Returns a schedule that runs `first_stage` in separate launches, then the spec that `first_stage` returns."""
     rest = fused(tile).run
-    return Schedule(f"staged, tile {tile}", lambda on, call: rest(on, bind(*first_stage(on, call), call.outputs)), tile)
+
+    def run(device: Launcher, call: Call) -> list[Tensor]:
+        return rest(device, bind(*first_stage(device, call), call.outputs))
+
+    return Schedule(f"staged, tile {tile}", run, tile, is_staged=True)
 
 
 def run_default(device: Launcher, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -41,6 +41,14 @@ class Sizes:
     transposed: bool = False  # a matmul's weights lie in memory as [in, out]
 
 
+class Work(NamedTuple):
+    """The bytes that one program loads and its floating-point operations, and the distinct bytes of the whole call."""
+
+    loaded: float
+    flops: float
+    distinct: float
+
+
 class Bucket(NamedTuple):
     """The key of the calls that share one tuned schedule. It is stored on disk, so it holds only numbers and text."""
 

@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from fxfuse.passes.history import OpCall
 from fxfuse.reports.remarks import GraphBreak, Remark, UnfusedWarning
 from fxfuse.reports.report import Report
 from fxfuse.runtime.tuning.chooser import Decision, recording
+from fxfuse.runtime.tuning.progress import progress
 from fxfuse.weights.state import WeightState
 
 logger = logging.getLogger("fxfuse")
@@ -33,6 +35,10 @@ class CompileLog:
         self.uses: list[OpCall] = []
         self.graphs = 0
         self.breaks: list[GraphBreak] = []
+        self._seconds: dict[str, float] = {}
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        return progress.phase(self._seconds, name)
 
     def add_graph(self, remarks: Iterable[Remark], uses: Iterable[OpCall], pieces: int = 1) -> None:
         self.graphs += pieces
@@ -80,4 +86,8 @@ class CompileLog:
         in_training = (decision for use in self.uses for decision in use.op.decisions_of_parts)
         decisions = sorted({*self._decisions, *in_training}, key=lambda decision: (decision.kernel, decision.bucket))
         choices = [decision.choice() for decision in decisions]
-        return Report([*self._remarks.elements(), *at_run_time], self.graphs, choices, list(self.breaks))
+        seconds = dict(self._seconds)
+        for name, spent in (item for decision in decisions for item in list(decision.seconds.items())):
+            seconds[name] = seconds.get(name, 0.0) + spent
+        remarks = [*self._remarks.elements(), *at_run_time]
+        return Report(remarks, self.graphs, choices, list(self.breaks), seconds=seconds)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
@@ -29,6 +28,8 @@ from fxfuse.runtime.program import Program
 from fxfuse.weights.packing import pack
 from fxfuse.weights.quantised import why_no_fp8
 
+# A graph this small has only a few kernels, which compile sooner than Inductor's worker processes start.
+_FEW_CALLS = 200
 _SHARES_MEMORY = "its inputs share memory, which they did not when it was compiled"
 _REPEATS_WRITES = "the graph runs without Inductor, which would not repeat a checkpoint's writes in the backward pass"
 
@@ -44,7 +45,8 @@ class Compiler:
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         buckets = ddp.take_over_buckets()
-        fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.log.weights, guarded=True)
+        with self.log.phase("fusing"):
+            fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.log.weights, guarded=True)
         extra_inputs, inputs = outcome.extra_inputs, example_inputs
         if extra_inputs:
             added = [node.meta["val"] for node in fused.graph.find_nodes(op="placeholder")]
@@ -66,7 +68,7 @@ class Compiler:
         if self.options.compiler == "eager" or dynamo.trains_dtensors(gm) or outcome.repeats_writes:
             compiled = run_eagerly(cut)
         else:
-            inductor = functools.partial(dynamo.inductor, settings=self.inductor_settings)
+            inductor = self._inductor
             try:
                 if pieces > 1:
                     compiled = ddp.compile_pieces(cut, inputs, inductor)
@@ -92,6 +94,14 @@ class Compiler:
         compiled = replayed(compiled)
         with_extras = (lambda *args: compiled(*extra_inputs(args))) if extra_inputs else compiled
         return self._with_fallback(with_extras, gm, outcome.kept_apart)
+
+    def _inductor(self, gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        settings = dict(self.inductor_settings)
+        is_on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
+        if is_on_gpu and sum(node.op == "call_function" for node in gm.graph.nodes) <= _FEW_CALLS:
+            settings = {"compile_threads": 1, "triton.autotune_pointwise": self.options.tune} | settings
+        with self.log.phase("compiling with Inductor"):
+            return dynamo.inductor(gm, inputs, settings)
 
     def _in_pieces(
         self, gm: GraphModule, fused: GraphModule, inputs: Sequence[Any], outcome: Outcome, inductor: Compile

@@ -207,7 +207,7 @@ class Dispatcher:
         """Compiles `frame` with the sizes of likely images fixed, which is quick, and retries if one is no image."""
         pending.images = images.candidates(frame.arguments) if self._compiled[frame.code] < FIXED_IMAGE_GRAPHS else []
         while True:
-            with contextlib.suppress(_NotAnImage), pending.breaks.recording():
+            with contextlib.suppress(_NotAnImage), pending.breaks.recording(), self._log.phase("tracing"):
                 # A frame after a graph break keeps its hook guards, because the call may have added a hook by then.
                 return frame.compile(self._current[0].empty if is_entry else (), fixed=pending.images)
 

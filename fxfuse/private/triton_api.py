@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -73,7 +72,7 @@ def compile_together(launches: Sequence[tuple[Any, Mapping[str, Any]]]) -> None:
     """Compiles kernels for the current device in parallel. A kernel's compile error is raised when it is launched."""
 
     def compile_all() -> None:
-        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        with ThreadPoolExecutor(len(launches) or 1) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
             for kernel, keywords in launches:
                 kernel.warmup(grid=(1,), **keywords)
 

@@ -22,7 +22,8 @@ _STYLES = {"fused": "green", "missed": "yellow", "declined": "yellow", "failed":
 class Report:
     """Holds a model's `remarks`, its number of `graphs`, the tuner's `choices` so far, and its `graph_breaks`.
 
-    When it is printed, or displayed in a notebook, identical layers share one row.
+    `seconds` has the time that each phase of its start took. When it is printed, or displayed in a notebook,
+    identical layers share one row.
     """
 
     remarks: list[Remark] = field(default_factory=list)
@@ -31,6 +32,7 @@ class Report:
     graph_breaks: list[GraphBreak] = field(default_factory=list)
     # Only a running model's graphs add up from call to call, so only its report prints their number.
     _is_running: bool = field(default=False, repr=False, compare=False)
+    seconds: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
 
     def __rich__(self) -> Group:
         alike = _folded(self.remarks)
@@ -41,6 +43,9 @@ class Report:
         parts += [_unfused_line(remark, count) for remark, count in alike if remark.kind != "fused"]
         parts += map(_graph_break, self.graph_breaks)
         parts += [self._choice_table()] if self.choices else []
+        if self._is_running and self.seconds:
+            phases = ", ".join(f"{spent:.1f} {name}" for name, spent in self.seconds.items())
+            parts.append(Text(f"Starting took {sum(self.seconds.values()):.1f} seconds: {phases}."))
         if self._is_running and (self.graphs or self.graph_breaks):
             parts.append(
                 Text(f"{counted(self.graphs, 'graph')}, with {counted(len(self.graph_breaks), 'graph break')}.")

@@ -14,6 +14,7 @@ from fxfuse.codegen.kernel import Call, Launcher, Schedule, Spec, kernel_for
 from fxfuse.codegen.source import Source
 from fxfuse.codegen.tiles import Sizes, Tile
 from fxfuse.runtime.cuda_graphs.capture import TIMER_PRIORITY, capture
+from fxfuse.runtime.garbage_collector import collection_paused
 from fxfuse.runtime.loader import TRITON_LOCK, keywords_for, load
 from fxfuse.runtime.schedules import Launch, announce
 
@@ -87,6 +88,10 @@ class Gpu:
         properties = torch.cuda.get_device_properties(self.device)
         return getattr(properties, "shared_memory_per_block_optin", None) or properties.shared_memory_per_block
 
+    @property
+    def multiprocessors(self) -> int:
+        return torch.cuda.get_device_properties(self.device).multi_processor_count
+
     def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
         return kernel_for(spec).gpu_tiles(sizes, self.shared_bytes)
 
@@ -107,7 +112,8 @@ class Gpu:
         """Compiles the kernels of `launches` in parallel, without running them."""
         from fxfuse.private import triton_api
 
-        with TRITON_LOCK, torch.cuda.device(self.device):
+        # In Python 3.11, `ast.parse` fails if a collection's finalisers let another thread parse meanwhile.
+        with TRITON_LOCK, torch.cuda.device(self.device), collection_paused():
             triton_api.compile_together([(load(call.source), keywords_for(call, tile)) for call, tile in launches])
 
     def identity(self) -> str | None:

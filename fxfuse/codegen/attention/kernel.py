@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -35,7 +35,7 @@ from fxfuse.codegen.kernel import (
     without_autocast,
 )
 from fxfuse.codegen.row.spec import Operand
-from fxfuse.codegen.tiles import Bucket, Sizes, Tile, blocks, dot_size, power_of_two
+from fxfuse.codegen.tiles import Bucket, Sizes, Tile, Work, blocks, dot_size, power_of_two
 from fxfuse.ir.expr import COLUMN, IN_SPAN, RESULT, WEIGHT, operand, operands_in
 
 _SKELETON = "fxfuse.codegen.attention.skeleton"
@@ -168,6 +168,12 @@ class AttentionKernel(Kernel[AttentionSpec]):
     def bucket(self, call: Call) -> Bucket:
         return super().bucket(call)._replace(columns=(power_of_two(call.sizes.columns[0]),), precision=dot_precision())
 
+    def family(self, bucket: Bucket) -> Hashable:
+        return super().family(bucket._replace(columns=())), bucket.rows <= tiles.DECODE_PAIRS
+
+    def work(self, sizes: Sizes, tile: Tile) -> Work:
+        return tiles.work(sizes, tile)
+
     def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
         named = self.spec.split(tensors)
         return replace(named, q=random_like(named.q), k=random_like(named.k), v=random_like(named.v)).flat()
@@ -249,6 +255,9 @@ class AttentionGradKernel(Kernel[AttentionGradSpec]):
 
     def bucket(self, call: Call) -> Bucket:
         return kernel_for(self.spec.forward).bucket(call)
+
+    def family(self, bucket: Bucket) -> Hashable:
+        return kernel_for(self.spec.forward).family(bucket)
 
     def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """Returns random inputs, with the forward results and `delta` recomputed to match them."""

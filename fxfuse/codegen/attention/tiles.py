@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fxfuse.codegen.attention.spec import AttentionSpec
-from fxfuse.codegen.tiles import WAVE, Sizes, Tile, dot_size, fitting, power_of_two
+from fxfuse.codegen.tiles import WAVE, Sizes, Tile, Work, dot_size, fitting, power_of_two
 
 DECODE_PAIRS = 32  # up to this many (query, head) pairs, attention is bound by reading K and V
 
@@ -26,6 +26,12 @@ def backward_for_gpu(spec: AttentionSpec, sizes: Sizes, shared_bytes: int) -> li
         return (tile.m + (tile.stages + 1) * tile.n) * sum(map(dot_size, sizes.depth)) * sizes.element_bytes
 
     return fitting(_backward(spec, sizes), shared_estimate, shared_bytes)
+
+
+def work(sizes: Sizes, tile: Tile) -> Work:
+    elements = power_of_two(sizes.columns[0]) * sum(sizes.depth)  # in one head's keys and values
+    share = elements / tile.splits
+    return Work(share * sizes.element_bytes, 2 * tile.m * share, sizes.batches * elements * sizes.element_bytes)
 
 
 def for_interpreter(spec: AttentionSpec, sizes: Sizes) -> Tile:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ from fxfuse.codegen.kernel import (
 from fxfuse.codegen.matmul import backward, fp8, packed, tiles, vendor
 from fxfuse.codegen.matmul.spec import Branch, MatmulSpec
 from fxfuse.codegen.row import kernel as row
-from fxfuse.codegen.tiles import Bucket, Sizes, Tile, blocks, power_of_two
+from fxfuse.codegen.tiles import Bucket, Sizes, Tile, Work, blocks, power_of_two
 from fxfuse.ir.expr import Expr, operand, substitute, walk
 from fxfuse.ir.limits import FP8
 
@@ -163,6 +163,13 @@ class MatmulKernel(Kernel[MatmulSpec]):
         depth = tuple(map(power_of_two, call.sizes.depth)) if self.spec.any_depth else call.sizes.depth
         adjacency = packed.adjacency(self.spec, call.tensors)
         return super().bucket(call)._replace(depth=depth, precision=dot_precision(), packed=adjacency)
+
+    def family(self, bucket: Bucket) -> Hashable:
+        regime = bucket.rows == 1, bucket.rows <= tiles.DECODE_ROWS
+        return super().family(bucket._replace(depth=()) if self.spec.any_depth else bucket), regime
+
+    def work(self, sizes: Sizes, tile: Tile) -> Work:
+        return tiles.work(self.spec, sizes, tile)
 
     def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
         return [random_like(t) if i < self.spec.inputs or not is_finite(t) else t for i, t in enumerate(tensors)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fxfuse.codegen.matmul.spec import MatmulSpec
-from fxfuse.codegen.tiles import WAVE, Sizes, Tile, dot_size, fitting, power_of_two, snug_block
+from fxfuse.codegen.tiles import WAVE, Sizes, Tile, Work, dot_size, fitting, power_of_two, snug_block
 from fxfuse.ir.limits import FP8
 
 DECODE_ROWS = 16  # up to this many rows, a matmul is bound by reading its weights
@@ -17,6 +17,14 @@ def for_gpu(spec: MatmulSpec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
         return tile.stages * tile.k * (tile.m + tile.n * _accumulators(spec)) * sizes.element_bytes
 
     return fitting(_candidates(spec, sizes), shared_estimate, shared_bytes)
+
+
+def work(spec: MatmulSpec, sizes: Sizes, tile: Tile) -> Work:
+    depth, weights = sum(sizes.depth), _accumulators(spec)
+    loaded = min(tile.m, sizes.rows) + tile.n * weights
+    distinct = sizes.rows + sum(sizes.columns) * weights
+    flops = 2 * tile.m * tile.n * weights * depth
+    return Work(loaded * depth * sizes.element_bytes, flops, distinct * depth * sizes.element_bytes)
 
 
 def for_interpreter(spec: MatmulSpec, sizes: Sizes) -> Tile:

@@ -19,14 +19,13 @@ from fxfuse.reports.text import summary
 from fxfuse.runtime import launch_cache
 from fxfuse.runtime.cuda_graphs.capture import DEVICE_LOCK
 from fxfuse.runtime.devices import Device, Gpu
-from fxfuse.runtime.tuning import store, tuner
-from fxfuse.runtime.tuning.progress import Progress
+from fxfuse.runtime.tuning import shortlist, store, tuner
+from fxfuse.runtime.tuning.progress import progress as _progress
 from fxfuse.runtime.tuning.store import Measurements
 
 log = logging.getLogger("fxfuse")
 
 _MAX_LAYOUTS = 512  # for each op; a dynamic cache brings a new one with every token
-_progress = Progress()
 
 
 @dataclass(eq=False)
@@ -40,6 +39,8 @@ class Decision:
     milliseconds: dict[str, float] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
     awaits_tuning: bool = False
+    seconds: dict[str, float] = field(default_factory=dict)  # what it cost, by phase
+    has_run: bool = False
 
     def adopt(self, offered: Sequence[Schedule], known: Measurements, origin: Origin) -> None:
         """Ranks the `offered` schedules by their `known` times. Other names, as from a stale file, are ignored."""
@@ -96,7 +97,11 @@ class Chooser:
             used[decision] = None
         for schedule in decision.ranking:
             try:
-                return self._run(decision, schedule, device, call)
+                if decision.has_run or not isinstance(device, Gpu):
+                    return self._run(decision, schedule, device, call)
+                decision.has_run = True
+                with _progress.phase(decision.seconds, "compiling kernels"):
+                    return self._run(decision, schedule, device, call)
             except torch.OutOfMemoryError:  # this is not the schedule's fault
                 raise
             except Exception as error:
@@ -141,20 +146,38 @@ class Chooser:
         names = {str(schedule) for schedule in offered}
         gpu = device.identity()
         stored = Measurements() if gpu is None else store.load(store.key_for(gpu, _kernel(call), sizes))
-        if names.isdisjoint(stored.milliseconds):
+        if isinstance(device, Gpu) and not names >= stored.milliseconds.keys():
+            offered += [each for each in shortlist.borrowable(device, call) if str(each) in stored.milliseconds]
+        if not any(str(schedule) in stored.milliseconds for schedule in offered):
             stored = Measurements()
         decision.adopt(offered, stored, "stored")
         # Times are comparable only within one tuning, so a candidate that is missing means timing all of them again.
-        decision.awaits_tuning = self._tune and not names <= {*stored.milliseconds, *stored.dropped}
+        decision.awaits_tuning = self._tune and not names <= {*stored.milliseconds, *stored.dropped, *stored.skipped}
         return decision
 
+    def _worth_timing(self, gpu: Gpu, call: Call, bucket: Bucket, offered: Sequence[Schedule]) -> list[Schedule]:
+        """Returns the shortlist of generated schedules, and the vendor's. It starts from the nearest bucket's fastest."""
+        family, own = call.kernel.family, [schedule for schedule in offered if schedule.tile]
+        kin = [
+            each for (on, *_), each in self._decisions.items() if on is gpu and family(each.bucket) == family(bucket)
+        ]
+        kin.sort(key=lambda each: abs(each.bucket.rows.bit_length() - bucket.rows.bit_length()))
+        named = {str(schedule): schedule for schedule in (*own, *shortlist.borrowable(gpu, call))} if kin else {}
+        compiled = dict.fromkeys(named[name] for each in kin for name in each.milliseconds if name in named)
+        chosen = shortlist.shortlist(call, own, compiled, gpu.multiprocessors)
+        return [*chosen, *(schedule for schedule in offered if not schedule.tile)]
+
     def _measure(self, decision: Decision, device: Device, call: Call) -> None:
-        offered = candidates(device, call, vendor=self._vendor)
+        chosen = offered = candidates(device, call, vendor=self._vendor)
         try:
-            with _progress.over(offered, f"{decision.kernel} at {decision.bucket}") as schedules:
+            if isinstance(device, Gpu):
+                chosen = self._worth_timing(device, call, decision.bucket, offered)
+            with _progress.over(chosen, f"{decision.kernel} at {decision.bucket}") as schedules:
                 if isinstance(device, Gpu):
-                    tuner.compile_ahead(device, call)
-                measured = tuner.measure(device, call, schedules)
+                    with _progress.phase(decision.seconds, "compiling kernels"):
+                        tuner.compile_ahead(device, call, [schedule for schedule in chosen if schedule.tile])
+                with _progress.phase(decision.seconds, "tuning"):
+                    measured = tuner.measure(device, call, schedules, [each for each in offered if each not in chosen])
         except torch.OutOfMemoryError:  # the reference stores intermediates that the kernel does not
             self._untuned["there was no memory to tune in, so the default tile runs"] = None
             return
@@ -163,10 +186,10 @@ class Chooser:
                 raise
             self._untuned[f"tuning failed, so the default tile runs: {summary(error)}"] = None
             return
-        decision.adopt(offered, measured, "measured")
+        decision.adopt([*offered, *chosen], measured, "measured")
         log.info("%s", decision.choice())
         # If no generated kernel runs, the fault is likely this machine's, such as a missing C compiler.
-        compiles = any(str(schedule) in measured.milliseconds for schedule in candidates(device, call, vendor=False))
+        compiles = any(schedule.tile and str(schedule) in measured.milliseconds for schedule in decision.ranking)
         if compiles and (gpu := device.identity()) is not None:
             store.save(store.key_for(gpu, _kernel(call), decision.bucket), measured)
 

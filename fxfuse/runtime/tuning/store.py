@@ -12,7 +12,7 @@ import logging
 import math
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,10 +31,11 @@ _MAX_BYTES = 1 << 20  # a real file has a few hundred bytes
 
 @dataclass(frozen=True)
 class Measurements:
-    """The time of each schedule that passed its check, and why each of the others was dropped, by `str(schedule)`."""
+    """The time of each schedule that passed its check, and why each that failed was dropped, by `str(schedule)`."""
 
     milliseconds: dict[str, float] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)  # those that were not worth compiling
 
 
 def key_for(gpu: str, kernel: str, bucket: Bucket) -> dict[str, Any]:
@@ -62,14 +63,19 @@ def load(key: Mapping[str, Any]) -> Measurements:
 
 
 def save(key: Mapping[str, Any], measurements: Measurements) -> None:
-    """Writes the measurements atomically. If two processes race, the later one wins, and either result is valid."""
+    fields = {name: held for name, held in asdict(measurements).items() if held or name != "skipped"}
+    write(lambda: _path(key), json.dumps({"key": key, **fields}, indent=1).encode())
+
+
+def write(find_path: Callable[[], Path], content: bytes) -> None:
+    """Writes a file of the cache atomically. If two processes race, the later one wins, and either result is valid."""
     try:
-        path = _path(key)
+        path = find_path()
         path.parent.mkdir(parents=True, exist_ok=True)
         # We avoid `tempfile`, whose files only their owner can read: a service may run as another user.
         draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         try:
-            draft.write_text(json.dumps({"key": key, **asdict(measurements)}, indent=1))
+            draft.write_bytes(content)
             draft.replace(path)
         finally:
             with contextlib.suppress(OSError):
@@ -94,11 +100,13 @@ def _canonical(key: object) -> str:
 
 def _parse(content: bytes, key: Mapping[str, Any]) -> Measurements:
     match json.loads(content):
-        case {"key": found, "milliseconds": dict(times), "dropped": dict(dropped)} if (
+        case {"key": found, "milliseconds": dict(times), "dropped": dict(dropped), **rest} if (
             _canonical(found) == _canonical(key)
             and all(isinstance(time, float) and 0 <= time < math.inf for time in times.values())
             and all(isinstance(reason, str) for reason in dropped.values())
             and times.keys().isdisjoint(dropped)
+            and isinstance(skipped := rest.get("skipped", []), list)
+            and all(isinstance(name, str) for name in skipped)
         ):
-            return Measurements(times, dropped)
+            return Measurements(times, dropped, skipped)
     raise ValueError("the file is for another key, or in another format")

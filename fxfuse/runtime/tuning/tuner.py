@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen.arguments import dot_precision
-from fxfuse.codegen.kernel import Call, Schedule, Spec, candidates, kernel_for
+from fxfuse.codegen.kernel import Call, Schedule, Spec, kernel_for
 from fxfuse.ir.limits import FLOATS, FP8
 from fxfuse.reports.text import summary
 from fxfuse.runtime.accuracy import relative_error
@@ -21,17 +22,18 @@ from fxfuse.runtime.tuning.store import Measurements
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2} | dict.fromkeys(FP8, 3e-2)
 
 
-def compile_ahead(gpu: Gpu, call: Call) -> None:
-    """Compiles all candidates' kernels in parallel. Compiling takes most of the tuning time, and releases the GIL."""
-    gpu.compile(DryRun(gpu.shared_bytes).launches_of(call, candidates(gpu, call, vendor=False)))
+def compile_ahead(gpu: Gpu, call: Call, schedules: Sequence[Schedule]) -> None:
+    """Compiles the schedules' kernels in parallel. Compiling takes most of the tuning time, and releases the GIL."""
+    gpu.compile(DryRun(gpu.shared_bytes).launches_of(call, schedules))
 
 
-def measure(device: Device, call: Call, offered: Iterable[Schedule]) -> Measurements:
+def measure(device: Device, call: Call, chosen: Iterable[Schedule], reserves: Sequence[Schedule] = ()) -> Measurements:
+    """Checks and times the `chosen` schedules, and then `reserves` for as long as no generated kernel has passed."""
     spec, kernel = call.spec, call.kernel
     tensors = test_inputs(spec, call.tensors)
     wanted = expected(spec, tensors)
-    milliseconds, dropped = {}, {}
-    for schedule in offered:
+    milliseconds, dropped, has_own = {}, {}, False
+    for schedule in itertools.chain(chosen, itertools.takewhile(lambda _: not has_own, reserves)):
         trial = kernel.bind(tensors)
         fill_with_nan(trial)
         try:
@@ -39,13 +41,16 @@ def measure(device: Device, call: Call, offered: Iterable[Schedule]) -> Measurem
             if error <= tolerance(spec, [*tensors, *wanted]):
                 run = functools.partial(schedule.run, device, kernel.timed_call(trial))
                 milliseconds[str(schedule)] = device.time(run)
+                has_own |= schedule.tile is not None
             else:
                 dropped[str(schedule)] = f"its result is off by {error:.1e}"
         except torch.OutOfMemoryError:  # this is not the candidate's fault
             raise
         except Exception as failure:
             dropped[str(schedule)] = summary(failure)
-    return Measurements(milliseconds, dropped)
+    return Measurements(
+        milliseconds, dropped, [name for name in map(str, reserves) if name not in milliseconds | dropped]
+    )
 
 
 def test_inputs(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -89,6 +94,16 @@ def tolerance(spec: Spec, tensors: Sequence[Tensor]) -> float:
 def disagreement(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """Returns the largest relative error of any output, or infinity if the non-finite elements differ in position."""
     pairs = [tuple(t.float() if t.dtype in FP8 else t for t in pair) for pair in zip(actual, expected, strict=True)]
+    # Two norms are quicker than the masks below, and are finite only if all elements are.
+    norms = [[_norm(each) for each in (got.float() - want, want)] for got, want in pairs]
+    if all(map(math.isfinite, itertools.chain(*norms))):
+        return max(error / size if size else math.inf if error else 0.0 for error, size in norms)
     if not all(torch.equal(got.isfinite(), want.isfinite()) for got, want in pairs):
         return math.inf
     return max(relative_error(got, want) for got, want in pairs)
+
+
+def _norm(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(
+        tensor if tensor.is_floating_point() else tensor.float(), dtype=torch.float64
+    ).item()
