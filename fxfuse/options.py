@@ -55,6 +55,10 @@ class Options:
             raise ImportError("kernels='triton' needs Triton, which is not installed; kernels='torch' runs without it")
         return options
 
+    def key(self) -> str:
+        """Returns text that is equal for equal options, in any process."""
+        return repr(vars(self) | {"disable": sorted(self.disable)})
+
 
 def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None

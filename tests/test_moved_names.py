@@ -65,7 +65,7 @@ def private_names(abilities):
 @pytest.mark.oldest
 def test_this_release_lacks_nothing(abilities):
     every = [each for each in vars(abilities).values() if isinstance(each, abilities.Ability)]
-    assert [abilities.why_not(each) for each in every] == [None] * 5
+    assert [abilities.why_not(each) for each in every] == [None] * 6
 
 
 @pytest.mark.oldest

@@ -29,13 +29,20 @@ SHARDING = Ability("shard a model")
 INDUCTOR = Ability("compile with Inductor", {"compiler": "eager"})
 KERNELS = Ability("run generated kernels", {"kernels": "torch"})
 WEIGHTS = Ability("quantise or pack weights", {"precision": None, "keep_weights": True, "pack_weights": False})
+QUICK_START = Ability("copy the trace of a layer or store a graph")
 _BY_FILE = dict.fromkeys(("kernels", "launching", "triton_api"), KERNELS)
 _BY_FILE |= {"distributed": SHARDING, "storages": WEIGHTS}
+_BY_FILE |= dict.fromkeys(("layers", "layer_traces", "layer_copies", "layer_retraces", "factors"), QUICK_START)
+_BY_FILE |= dict.fromkeys(("frame_records", "descriptions"), QUICK_START)
 _warned: set[str] = set()
 
 
 def ability_of(file: Path, name: str) -> Ability:
     return INDUCTOR if name.startswith("torch._inductor") else _BY_FILE.get(file.stem, FUSING)
+
+
+def starts_quickly() -> bool:
+    return why_not(QUICK_START) is None
 
 
 @functools.cache
@@ -58,6 +65,7 @@ def usable(options: Options, *, to_run: bool = True) -> tuple[Options | None, li
     """
     wanted = {
         FUSING: True,
+        QUICK_START: to_run,
         INDUCTOR: to_run and options.compiler == "inductor",
         KERNELS: to_run and options.kernels != "torch" and has_triton(),
         WEIGHTS: to_run and (isinstance(options.precision, str) or options.pack_weights),
@@ -70,7 +78,8 @@ def usable(options: Options, *, to_run: bool = True) -> tuple[Options | None, li
             return None, [_warn_once(f"{why_not(ability)}, and runs it as it is", "graph")]
         changes = {name: value for name, value in ability.fallback.items() if getattr(options, name) != value}
         settings = ", ".join(f"{name}={value!r}" for name, value in changes.items())
-        remarks.append(_warn_once(f"{why_not(ability)}, and runs with {settings}", "device"))
+        outcome = f"runs with {settings}" if changes else "takes longer to start"
+        remarks.append(_warn_once(f"{why_not(ability)}, and {outcome}", "device"))
         options = replace(options, **changes)
     return options, remarks
 

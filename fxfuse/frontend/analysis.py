@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxfuse import private
+from fxfuse.frontend import abilities
 from fxfuse.frontend.breaks import BreakRecorder, own_weights, uncaptured
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.dispatch import new_entry
@@ -89,6 +90,7 @@ def analyse(
 
     forward = vars(model).get("forward")
     replaced = forward.replaced if isinstance(forward, OptimizedForward) else forward
+    settings = {"dynamic": dynamic, "copies_layers": abilities.starts_quickly()}
     gpus = {p.device for p in model.parameters() if p.is_cuda and mode is None}
     try:
         with (
@@ -97,7 +99,7 @@ def analyse(
             torch.random.fork_rng(gpus),
             mode or contextlib.nullcontext(),
         ):
-            frames.run_once(record, entry, model, replaced, tuple(args), dict(kwargs), dynamic=dynamic)
+            frames.run_once(record, entry, model, replaced, tuple(args), dict(kwargs), **settings)
         if breaks.places:
             found.note(uncaptured({path: own_weights(module) for path, module in model.named_modules()}, captured))
     except _Finished:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
@@ -13,17 +14,17 @@ from torch.fx import GraphModule
 from fxfuse import private
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.options import Options
-from fxfuse.passes.assemble import Compile, assemble
+from fxfuse.passes.assemble import assemble
 from fxfuse.passes.buckets import cut_into_buckets
 from fxfuse.passes.capture import are_apart, rewrite_graph
 from fxfuse.passes.checkpoints import run_eagerly
 from fxfuse.passes.intermediates import watch_intermediates
 from fxfuse.passes.pieces import cut_into_pieces
 from fxfuse.passes.pipeline import Outcome
-from fxfuse.private import ddp, dynamo, frames
+from fxfuse.private import ddp, dynamo, factors, frames
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import summary
-from fxfuse.runtime.cuda_graphs.replayer import with_cuda_graphs
+from fxfuse.runtime.cuda_graphs.replayer import Replays, plan_replays
 from fxfuse.runtime.program import Program
 from fxfuse.weights.packing import pack
 from fxfuse.weights.quantised import why_no_fp8
@@ -32,6 +33,17 @@ from fxfuse.weights.quantised import why_no_fp8
 _FEW_CALLS = 200
 _SHARES_MEMORY = "its inputs share memory, which they did not when it was compiled"
 _REPEATS_WRITES = "the graph runs without Inductor, which would not repeat a checkpoint's writes in the backward pass"
+
+
+@dataclass(frozen=True)
+class Built:
+    """All that compiling one graph gave. It refers to no model, so another process can use it."""
+
+    program: Program
+    outcome: Outcome
+    replays: Replays | None
+    factors: dict[int, torch.device]  # the places of the inputs that arrive as floats
+    pieces: int = 1
 
 
 @dataclass(eq=False)
@@ -44,6 +56,9 @@ class Compiler:
     entry: CodeType | None = None  # the code of the function through which `optimize` calls a model
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return self.finish(self.build(gm, example_inputs), gm)
+
+    def build(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Built:
         buckets = ddp.take_over_buckets()
         with self.log.phase("fusing"):
             fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.log.weights, guarded=True)
@@ -55,79 +70,76 @@ class Compiler:
         if self.options.precision and self.entry and not dynamo.is_whole_frame(gm, self.entry):
             # Without identity guards, all layers would share this graph, and so its choice of weights to quantise.
             for node, given in zip(gm.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
-                if isinstance(given, torch.nn.Parameter):
+                if isinstance(given, torch.nn.Parameter) and not node.meta.get("is_factor"):
                     dynamo.guard_identity(node)
         # A CUDA graph replay would overwrite the tensors that the last call saved for its backward pass.
         options = replace(self.options, cuda_graphs=False) if outcome.trains else self.options
-        replayed = with_cuda_graphs(gm, fused, options, self.log.note, self.entry)
+        replays = plan_replays(gm, fused, options, self.entry)
         cut, pieces = fused, 1
         if buckets and dynamo.needs_gradients(gm):
             cut, pieces = cut_into_buckets(fused, inputs, *buckets)
         if outcome.repeats_writes and self.options.compiler != "eager":
             outcome.remarks.append(Remark("declined", "checkpoint", "", "", _REPEATS_WRITES))
         if self.options.compiler == "eager" or dynamo.trains_dtensors(gm) or outcome.repeats_writes:
-            compiled = run_eagerly(cut)
+            program = Program.of(run_eagerly(cut))
         else:
-            inductor = self._inductor
+            is_storable = self.entry is not None and not dynamo.needs_gradients(gm)
             try:
-                if pieces > 1:
-                    compiled = ddp.compile_pieces(cut, inputs, inductor)
-                elif (program := self._in_pieces(gm, fused, inputs, outcome, inductor)) is not None:
-                    compiled = program.load()
-                else:
-                    compiled = inductor(fused, inputs)
+                with dynamo.storable() if is_storable else contextlib.nullcontext():
+                    if pieces > 1:
+                        program = Program.of(ddp.compile_pieces(cut, inputs, lambda *a: self._inductor(*a).function))
+                    else:
+                        program = self._in_pieces(gm, fused, inputs, outcome)
             except Exception as error:
                 if self.options.strict or dynamo.is_dynamo_signal(error):
                     raise
                 failure = Remark("failed", "graph", "", "", f"Inductor raised {summary(error)}")
-                compiled, outcome.remarks, outcome.uses = run_eagerly(gm), [failure], []
+                program, outcome = Program.of(run_eagerly(gm)), Outcome([failure])
         if self.options.pack_weights and outcome.uses:
             specs = {use.op.overload: use.op.spec for use in outcome.uses}
             outcome.remarks += pack(fused, inputs, specs, self.log.weights.model, strict=self.options.strict)
-        # The graph is logged last, because Dynamo may abandon it and restart in any step above.
-        self.log.add_graph(outcome.remarks, outcome.uses, pieces)
-        compiled = self.log.with_decision_log(compiled)
-        if dynamo.needs_gradients(gm):
-            compiled = watch_intermediates(gm, compiled)
-        if not outcome.uses:
-            return self._with_fallback(compiled, gm, kept_apart=())
-        compiled = replayed(compiled)
-        with_extras = (lambda *args: compiled(*extra_inputs(args))) if extra_inputs else compiled
-        return self._with_fallback(with_extras, gm, outcome.kept_apart)
+        return Built(program, outcome, replays, factors.places_in(gm), pieces)
 
-    def _inductor(self, gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        settings = dict(self.inductor_settings)
-        is_on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
-        if is_on_gpu and sum(node.op == "call_function" for node in gm.graph.nodes) <= _FEW_CALLS:
-            settings = {"compile_threads": 1, "triton.autotune_pointwise": self.options.tune} | settings
-        with self.log.phase("compiling with Inductor"):
-            return dynamo.inductor(gm, inputs, settings)
-
-    def _in_pieces(
-        self, gm: GraphModule, fused: GraphModule, inputs: Sequence[Any], outcome: Outcome, inductor: Compile
-    ) -> Program | None:
-        if fused is gm or not dynamo.is_from_dynamo(gm) or dynamo.needs_whole_graph(self.inductor_settings):
-            return None
-        kernels = {use.op.overload: use.op.function for use in outcome.uses if use.op.runs_kernel}
-        if outcome.trains or private.is_any_autocast_enabled():  # Inductor's code runs with autocast off
-            kernels = {}
-        pieces = cut_into_pieces(fused, kernels)
-        return assemble(fused, inputs, pieces, kernels, inductor) if pieces else None
-
-    def _with_fallback(
-        self, compiled: Callable[..., Any], gm: GraphModule, kept_apart: Sequence[int]
-    ) -> Callable[..., Any]:
-        """Wraps `compiled`, to fall back to `gm` in a call that breaks an assumption which Dynamo does not guard."""
-        log, original = self.log, run_eagerly(gm)
+    def finish(self, built: Built, original: GraphModule | Callable[..., Any]) -> Callable[..., Any]:
+        """Logs the graph and returns its function, which runs `original` in a call that the graph cannot serve."""
+        outcome, log = built.outcome, self.log
+        compiled = log.with_decision_log(built.program.load())
+        # The graph is logged last, because Dynamo may abandon it and restart in any earlier step.
+        log.add_graph(outcome.remarks, outcome.uses, built.pieces)
+        if isinstance(original, GraphModule):
+            compiled = watch_intermediates(original, compiled) if dynamo.needs_gradients(original) else compiled
+            original = run_eagerly(original)
+        if built.replays and outcome.uses:
+            compiled = built.replays.wrap(compiled, log.note, strict=self.options.strict)
+        with_extras = (lambda *args: compiled(*outcome.extra_inputs(args))) if outcome.extra_inputs else compiled
+        whole, kept_apart = factors.with_tensors(with_extras, built.factors), outcome.kept_apart
 
         def run(*args: Any) -> Any:
-            reason = frames.why_each_op_must_run()
+            reason = frames.why_each_op_must_run()  # Dynamo guards neither of these
             if reason is None and (not kept_apart or are_apart(args, kept_apart)):
-                return compiled(*args)
+                return whole(*args)
             log.note([Remark("declined", "graph", "", "", reason or _SHARES_MEMORY)])
             return original(*args)
 
         return run
+
+    def _inductor(self, gm: GraphModule, inputs: Sequence[Any]) -> dynamo.InductorCode:
+        settings = dict(self.inductor_settings)
+        is_on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
+        if is_on_gpu and sum(node.op == "call_function" for node in gm.graph.nodes) <= _FEW_CALLS:
+            settings = {"compile_threads": 1} | ({} if self.options.tune else dynamo.UNTUNED) | settings
+        with self.log.phase("compiling with Inductor"):
+            return dynamo.InductorCode(dynamo.inductor(gm, inputs, settings))
+
+    def _in_pieces(self, gm: GraphModule, fused: GraphModule, inputs: Sequence[Any], outcome: Outcome) -> Program:
+        if fused is gm or not dynamo.is_from_dynamo(gm) or dynamo.needs_whole_graph(self.inductor_settings):
+            return Program.of(self._inductor(fused, inputs))
+        kernels = {use.op.overload: use.op for use in outcome.uses if use.op.runs_kernel}
+        if outcome.trains or private.is_any_autocast_enabled():  # Inductor's code runs with autocast off
+            kernels = {}
+        if pieces := cut_into_pieces(fused, kernels):
+            return assemble(fused, inputs, pieces, kernels, self._inductor)
+        return Program.of(self._inductor(fused, inputs))
 
 
 def check_precision(options: Options, tensors: Iterable[Any], *, has_model: bool) -> None:

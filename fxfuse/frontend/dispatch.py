@@ -16,16 +16,17 @@ from typing import Any, cast
 import torch
 from torch.fx import GraphModule
 
-from fxfuse.frontend import images
+from fxfuse.frontend import abilities, graph_cache, images
 from fxfuse.frontend.breaks import BreakRecorder, own_weights, uncaptured
 from fxfuse.frontend.compile_log import CompileLog
-from fxfuse.frontend.compiler import Compiler
+from fxfuse.frontend.compiler import Built, Compiler
 from fxfuse.frontend.hooks import HookSnapshot
 from fxfuse.options import Options
-from fxfuse.private import ddp, dynamo, frames
+from fxfuse.private import ddp, dynamo, factors, frame_records, frames
 from fxfuse.private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
 from fxfuse.reports.remarks import Kind, Remark
 from fxfuse.reports.text import summary
+from fxfuse.runtime.garbage_collector import collection_paused
 from fxfuse.runtime.tuning.progress import compile_time
 from fxfuse.weights.meta_device import check_loaded
 
@@ -55,6 +56,14 @@ class _Retry(Exception):
     """Restarts a call that waited for another thread's compilation, which may have made the graph that it needs."""
 
 
+class _RunEagerly(Exception):
+    """Ends a call that a stored graph cannot serve. The frame has done nothing but fetch the graph's inputs."""
+
+
+def _run_eagerly(*_: Any) -> None:
+    raise _RunEagerly
+
+
 class _NotAnImage(BaseException):
     """Aborts a trace that fixed the sizes of a non-image. Dynamo would take an `Exception` for a failure."""
 
@@ -74,6 +83,8 @@ class _PendingCall:
     # By id: the weights of each module whose `forward` Dynamo met as a frame, and the inputs of the graphs that ran.
     weights: dict[int, dict[int, int]] = field(default_factory=dict)
     captured: set[int] = field(default_factory=set)
+    built: Built | None = None  # the last graph, if it covers the whole call and another process can use it
+    unsaved: list[Callable[[], None]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -97,6 +108,12 @@ class _Compiler(Compiler):
             return compiled(*inputs)
 
         return compiled if self.entry and dynamo.is_whole_frame(gm, self.entry) else run
+
+    def build(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Built:
+        built = super().build(gm, example_inputs)
+        is_whole = self.entry is not None and dynamo.is_whole_frame(gm, self.entry)
+        self.pending[threading.get_ident()].built = built if is_whole and graph_cache.takes(gm, built) else None
+        return built
 
 
 class Dispatcher:
@@ -128,6 +145,8 @@ class Dispatcher:
                 output = converter.run(self._entry, model, method, args, kwargs)
             except _Retry:
                 continue
+            except _RunEagerly:
+                output = call(model, method, args, kwargs)
             except BaseException:
                 if pending := self._pending.pop(threading.get_ident(), None):
                     self._roll_back(pending)
@@ -189,7 +208,8 @@ class Dispatcher:
             return SKIP_WITH_CALLEES
         pending = self._pending.setdefault(threading.get_ident(), _PendingCall(self._log.graphs))
         try:
-            graph = self._trace(frame, is_entry, pending)
+            with collection_paused():  # collections over a trace's objects would take a tenth of its time
+                graph = self._restore_or_trace(frame, pending) if is_entry else self._trace(frame, False, pending)
         except Exception as error:
             if self._strict and frames.is_backend_failure(error):
                 raise
@@ -203,15 +223,36 @@ class Dispatcher:
         self._guards.append(graph.guards)
         return graph.verdict
 
+    def _restore_or_trace(self, frame: Frame, pending: _PendingCall) -> frames.Graph | None:
+        compiler, places = self._compiler, sorted(self._current[0].places)
+        path = self._log.weights.module_paths().get(id(self._model()))
+        with self._log.phase("reading its cache"):
+            key = abilities.starts_quickly() and graph_cache.key_for(compiler.options, frame.arguments, path, places)
+            if key and (graph := graph_cache.restore(key, frame, lambda built: compiler.finish(built, _run_eagerly))):
+                return graph
+        if not key:
+            return self._trace(frame, True, pending)
+        pending.built = None
+        with frame_records.constant_calls() as calls:
+            graph = self._trace(frame, True, pending)
+        if graph and pending.built and not graph.breaks:
+            with self._log.phase("writing its cache"):
+                pending.unsaved.append(graph_cache.prepare(key, lambda: frame.record(graph, calls), pending.built))
+        return graph
+
     def _trace(self, frame: Frame, is_entry: bool, pending: _PendingCall) -> frames.Graph | None:
         """Compiles `frame` with the sizes of likely images fixed, which is quick, and retries if one is no image."""
         pending.images = images.candidates(frame.arguments) if self._compiled[frame.code] < FIXED_IMAGE_GRAPHS else []
-        while True:
-            with contextlib.suppress(_NotAnImage), pending.breaks.recording(), self._log.phase("tracing"):
-                # A frame after a graph break keeps its hook guards, because the call may have added a hook by then.
-                return frame.compile(self._current[0].empty if is_entry else (), fixed=pending.images)
+        # A frame after a graph break keeps its hook guards, because the call may have added a hook by then.
+        watched, is_quick = self._current[0].empty if is_entry else (), abilities.starts_quickly()
+        with self._log.phase("tracing"), factors.as_inputs() if is_quick else contextlib.nullcontext():
+            while True:
+                with contextlib.suppress(_NotAnImage), pending.breaks.recording():
+                    return frame.compile(watched, fixed=pending.images, copies_layers=is_quick)
 
     def _commit(self, pending: _PendingCall, model: torch.nn.Module) -> None:
+        for save in pending.unsaved:
+            save()
         compile_time.seconds = pending.compile_time_offset + time.monotonic()
         is_single_use = self._current[0].affected and not all(graph.guards_pass() for graph in pending.graphs)
         self._recompiles = self._recompiles + 1 if is_single_use else 0

@@ -23,6 +23,7 @@ from fxfuse.frontend.dispatch import new_entry as new_entry
 from fxfuse.frontend.wrappers import INSIDE_HOOK, reaches, slot_of
 from fxfuse.options import Options
 from fxfuse.private import REPLICATION, frames
+from fxfuse.private.descriptions import PROCESS_LOCAL
 from fxfuse.weights.freeing import free
 from fxfuse.weights.quantised import FORMATS
 from fxfuse.weights.state import WeightState
@@ -40,7 +41,8 @@ class Optimization:
 
     def __init__(self, options: Options) -> None:
         usable, self.remarks = abilities.usable(options)
-        self.asked, self.options, self.key = options, usable or options, uuid.uuid4().hex
+        self.asked, self.options = options, usable or options
+        self.key = f"{self.options.key()}{PROCESS_LOCAL}{uuid.uuid4().hex}"  # a graph that inlines the model guards it
         self.can_run = usable is not None
         self.recompiling: set[int] = set()
         self.log: CompileLog | None = None

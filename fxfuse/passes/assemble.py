@@ -16,9 +16,11 @@ from fxfuse.passes.pieces import Piece, is_size, layout_of, outline, structure
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import first_input, is_getitem, is_tensor, value
 from fxfuse.private import dynamo, formula, storage_of
+from fxfuse.private.dynamo import InductorCode
+from fxfuse.runtime.ops import Op
 from fxfuse.runtime.program import Program
 
-Compile = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+Compile = Callable[[GraphModule, Sequence[Any]], InductorCode]
 
 
 class _Function:
@@ -90,10 +92,10 @@ def assemble(
     gm: GraphModule,
     given: Sequence[Any],
     pieces: Sequence[Piece],
-    kernels: Mapping[Any, Callable[..., Any]],
+    kernels: Mapping[Any, Op],
     compile_piece: Compile,
 ) -> Program:
-    """`given` are the graph's real inputs, and `kernels` has the function that runs each op of an eager piece."""
+    """`given` are the graph's real inputs, and `kernels` has the ops that an eager piece may call, by target."""
     placeholders = list(gm.graph.find_nodes(op="placeholder"))
     sizes = {node: formula(value(node)) for node in gm.graph.nodes if is_size(node)}
     symbols = {sizes[node]: node for node in reversed(placeholders) if isinstance(sizes.get(node), sympy.Symbol)}
@@ -146,7 +148,7 @@ def _write_calls(
     function: _Function,
     piece: Piece,
     values: Mapping[Node, Any],
-    kernels: Mapping[Any, Callable[..., Any]],
+    kernels: Mapping[Any, Op],
     outputs: Sequence[Node],
     returned: set[Node],
 ) -> None:
@@ -195,7 +197,7 @@ def _views(values: Mapping[Node, Any], node: Node, base: Node) -> bool:
 
 def _input(traced: Any, is_trained: bool) -> Any:
     if not isinstance(traced, Tensor):
-        return traced
+        return dynamo.simplified(traced)
     with private.faking(traced):
         return traced.detach().requires_grad_(is_trained or traced.requires_grad)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from fxfuse.private.names import find
 
 # Takes a tensor, sizes, strides and an offset from the tensor's own. It is several times as fast as `as_strided`.
 reinterpret = find("torch._C._dynamo.guards._reinterpret_tensor")
+UNTUNED = {"triton.autotune_pointwise": False}  # the setting with which Inductor times none of its pointwise kernels
 
 
 def is_from_dynamo(gm: GraphModule) -> bool:
@@ -68,6 +70,30 @@ def inductor(gm: GraphModule, example_inputs: Sequence[Any], settings: Mapping[s
     return compiled
 
 
+class InductorCode:
+    """A graph that Inductor has compiled, which can be pickled with its kernels if `storable` was on."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (serialize := getattr(self.function, "serialize", None)) is None:
+            raise pickle.PicklingError("AOTAutograd cannot store this graph")
+        with storable():
+            return _load_inductor_code, (serialize(),)
+
+
+def storable() -> Any:
+    return torch._functorch.config.patch(bundled_autograd_cache=True)
+
+
+def _load_inductor_code(entry: Any) -> InductorCode:
+    from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+
+    with torch._inductor.config.patch(compile_threads=1):  # its kernels are compiled already
+        return InductorCode(deserialize_bundled_cache_entry(entry))
+
+
 def needs_whole_graph(settings: Mapping[str, Any]) -> bool:
     """Returns whether Inductor replays or freezes its graphs, for which it must know each weight."""
     config = torch._inductor.config
@@ -81,6 +107,13 @@ def run_on_fakes(gm: GraphModule, inputs: Sequence[Any]) -> list[Any]:
         interpreter.run(*inputs)
     wanted = (n for n in gm.graph.nodes if n.op not in ("get_attr", "output") and n.target is not bypass_autograd_cache)
     return [interpreter.env[node] for node in wanted]
+
+
+def simplified(size: Any) -> Any:
+    """Returns a size in the symbols that guards have left. Inductor defines only those that its inputs spell."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    return size.node.shape_env.create_symintnode(size.node.expr, hint=size.node.hint)
 
 
 def as_python(expr: Any, names: Mapping[Any, str]) -> str:

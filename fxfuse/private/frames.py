@@ -15,10 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
+from unittest import mock
 
 import torch
 
-from fxfuse.private import ddp
+from fxfuse.private import ddp, frame_records, sources
 from fxfuse.private.layers import LayerCopier, find_layers
 from fxfuse.private.names import find, is_missing
 from fxfuse.private.threads import RandomDraws, compiling_here_only
@@ -33,6 +34,7 @@ trace_rules = find("torch._dynamo.trace_rules")
 shapes_config = find("torch.fx.experimental._config")
 DeletedGuardManagerWrapper = find("torch._dynamo.guards.DeletedGuardManagerWrapper")
 _get_closure_vars = find("torch._dynamo.guards._get_closure_vars")
+CheckFunctionManager = find("torch._dynamo.convert_frame.CheckFunctionManager")
 Hooks = find("torch._dynamo.hooks.Hooks")
 InstructionTranslator = find("torch._dynamo.symbolic_convert.InstructionTranslator")
 Verdict: Any = find("torch._dynamo.types.ConvertFrameReturn")
@@ -103,30 +105,60 @@ class Frame:
         return list(self._callback_args[0].f_locals.values())
 
     def compile(
-        self, watched: Sequence[dict[Any, Any]] = (), *, dynamic: bool = True, fixed: Sequence[torch.Tensor] = ()
+        self,
+        watched: Sequence[dict[Any, Any]] = (),
+        *,
+        dynamic: bool = True,
+        fixed: Sequence[torch.Tensor] = (),
+        copies_layers: bool = False,
     ) -> Graph | None:
         """Compiles the frame, or returns None if Dynamo skips it.
 
         The hook tables in `watched` get no guard, so the caller must check them. Only axis 0 of `fixed` is dynamic.
         """
-        self._converter.watched = set(map(id, watched))
-        copier = LayerCopier(find_layers(self.arguments))
-        with (
-            _settings(dynamic),
-            _sizes_fixed(fixed),
-            _encoder_layer_traceable(),
-            compiling_here_only(),
-            copier.installed(),
-        ):
+
+        def build_guards(code: CodeType, output: Any, *args: Any, **kwargs: Any) -> Any:
+            _drop_hook_guards(output, set(map(id, watched)))
+            self._output = frame_records.Traced.of(output)
+            return CheckFunctionManager(code, output, *args, **kwargs)
+
+        copier = LayerCopier(find_layers(self.arguments) if copies_layers else {})
+        with contextlib.ExitStack() as stack:
+            for context in (_settings(dynamic), _sizes_fixed(fixed), _encoder_layer_traceable(), compiling_here_only()):
+                stack.enter_context(context)
+            stack.enter_context(copier.installed())
+            stack.enter_context(mock.patch.object(convert_frame, "CheckFunctionManager", build_guards))
             (draws := self._converter.draws).start()
             verdict = self._converter.stock(*self._callback_args)
             draws.warn_if_undone()
-        log.debug("Dynamo traced %d layers, and copied %d", copier.traced, copier.copied)
         if verdict.guarded_code is None:
             return None
+        if copier.traced:
+            log.debug("Dynamo traced %d layers, and copied %d", copier.traced, copier.copied)
         graph = Graph(verdict, self.code, dict(self._callback_args[0].f_locals))
         _drop_temporaries(graph.guards.closure_vars or {})
         return graph
+
+    def record(self, graph: Graph, calls: list[frame_records.Call]) -> frame_records.FrameRecord:
+        """Returns a record of the graph that `compile` has just returned, for another process to `restore`."""
+        return frame_records.record(self._output, graph.verdict.guarded_code.code, calls)
+
+    def restore(self, stored: frame_records.FrameRecord, load: Callable[[], Callable[..., Any]]) -> Graph:
+        """Returns the stored frame with the graph that `load` gives. Raises if it does not serve this call."""
+        frame = self._callback_args[0]
+        with _settings(dynamic=True):
+            guards = frame_records.guards_for(stored, frame)
+        _drop_temporaries(guards.closure_vars or {})
+        return Graph(frame_records.verdict_for(stored, frame, guards, load()), self.code, dict(frame.f_locals))
+
+
+def _drop_hook_guards(output: Any, watched: set[int]) -> None:
+    scope = sources.Scope(output.local_scope, output.global_scope)
+    on_hooks = (guard for guard in output.guards if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT")
+    dropped = {guard.name for guard in on_hooks if watched and id(scope[guard.originating_source]) in watched}
+    # `_forward_hooks_with_kwargs` and its like only describe another table's hooks, so their guards go with it.
+    for guard in [guard for guard in output.guards if guard.name.removesuffix("_with_kwargs") in dropped]:
+        output.guards.inner.discard(guard)
 
 
 @dataclass(eq=False)
@@ -148,9 +180,8 @@ class Converter:
 
     def __init__(self, backend: Callable[..., Any], on_frame: Callable[[Frame], Verdict]) -> None:
         self._on_frame = on_frame
-        self.watched: set[int] = set()
         self.draws = RandomDraws()
-        hooks = Hooks(guard_filter_fn=self._kept)
+        hooks = Hooks()
         converter = convert_frame.convert_frame(_Backend(backend, self.draws), hooks)
         self.stock = convert_frame.catch_errors_wrapper(converter, hooks)
         self._torchdynamo_orig_backend = self.stock
@@ -173,21 +204,14 @@ class Converter:
             return Verdict()
         return self._on_frame(Frame(self, callback_args))
 
-    def _kept(self, guards: Sequence[Any]) -> list[bool]:
-        dropped = {
-            g.name for g in guards if g.guard_type == "EMPTY_NN_MODULE_HOOKS_DICT" and id(g.value) in self.watched
-        }
-        # `_forward_hooks_with_kwargs` and its like only describe another table's hooks, so their guards go with it.
-        return [guard.name.removesuffix("_with_kwargs") not in dropped for guard in guards]
 
-
-def run_once(backend: Callable[..., Any], function: FunctionType, *args: Any, dynamic: bool = True) -> Any:
-    """Works like `torch.compile(function, backend=backend, dynamic=dynamic)(*args)`, but caches no graph."""
+def run_once(backend: Callable[..., Any], function: FunctionType, *args: Any, **settings: bool) -> Any:
+    """Works like `torch.compile(function, backend=backend)(*args)`, but caches no graph. See `Frame.compile`."""
     guards: list[Any] = []
     skipped: set[CodeType] = set()
 
     def on_frame(frame: Frame) -> Verdict:
-        if frame.code in skipped or (graph := frame.compile(dynamic=dynamic)) is None:
+        if frame.code in skipped or (graph := frame.compile(**settings)) is None:
             skipped.add(frame.code)
             return SKIP_FRAME
         guards.append(graph.guards)
@@ -259,7 +283,7 @@ def _settings(dynamic: bool) -> Iterator[None]:
 
 
 def _drop_temporaries(scope: dict[str, Any]) -> None:
-    """Deletes the `tmp` variables that filtering guards leaves in Dynamo's scopes, which would keep the model alive."""
+    """Deletes the `tmp` variables that building guards leaves in Dynamo's scopes, which would keep the model alive."""
     for name in [name for name in scope if name.rstrip("0123456789") == "tmp"]:
         del scope[name]
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, Proxy
 
-from fxfuse.private import formula, hint, sources, storage_of
+from fxfuse.private import factors, formula, hint, sources, storage_of
 from fxfuse.private.layer_traces import (
     Builder,
     Constant,
@@ -76,6 +76,7 @@ class Copy:
         self._objects: dict[int, Any] = {}  # by the id of a real object of the trace
         self._guards: list[Any] = []
         self._inputs: dict[str, Any] = {}
+        self._factors: dict[Node, tuple[Any, torch.device]] = {}
         self._shared: dict[str, bool] = {}
         self._roots: list[Any] = []
         self._add_root(trace.module, module)
@@ -184,17 +185,19 @@ class Copy:
             self._inputs[source.name] = source
             if kind == "TENSOR_MATCH":
                 return None
+        elif kind == "TYPE_MATCH" and (factor := factors.known(self._tx.output).get(source.name)):
+            self._factors[factor.proxy.node] = moved, factor.device
         elif type(old) is int:
             _require(old == new or source.name not in self._trace.used_numbers, f"{source.name} differs")
         elif _is_literal(old) and not isinstance(old, list | set):
             _require(_is_same(old, new), f"{source.name} differs")
         else:
-            _require(kind in _SHALLOW_GUARDS or _is_literal(old) and _is_same(old, new), f"{source.name} has {kind}")
+            _require(kind in _SHALLOW_GUARDS or (_is_literal(old) and _is_same(old, new)), f"{source.name} has {kind}")
         return self._guards.append(Guard(moved, create))
 
     def _pair_presence(self, guard: Any) -> None:
-        source, name = guard.originating_source, getattr(guard.create_fn, "keywords", {}).get("attr")
-        owner, name = (source, name) if name else (sources.bare(source).base, sources.bare(source).member)
+        source = guard.originating_source
+        owner, name = sources.attribute_tested(source, getattr(guard.create_fn, "keywords", {}))
         if not self._is_shared(owner):
             has = {hasattr(self._scope[each], name) for each in (owner, self._move(owner))}
             _require(len(has) == 1, f"only one has the attribute {name}")
@@ -317,6 +320,7 @@ class Copy:
             guard.user_stack = trace.guards[0].user_stack
             output.guards.add(guard, collect_debug_stack=False)
         paths = [_dotted(root.name) for root in (self._roots[0], self._move.roots[self._roots[0].name])]
+        self._nodes |= {node: factors.input_for(self._tx, *each).proxy.node for node, each in self._factors.items()}
         for node in trace.nodes:
             made = self._nodes[node] = output.graph.node_copy(node, lambda each: self._nodes.get(each, each))
             made.meta["layer_call"] = (call, node.meta["layer_call"][0])

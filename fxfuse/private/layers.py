@@ -61,6 +61,9 @@ class LayerCopier:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Patches Dynamo. Hold its lock."""
+        if not self._layers:
+            yield
+            return
         stock, translator = _Module.call_function, find("torch._dynamo.symbolic_convert.InstructionTranslator")
 
         def call_function(module: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -73,11 +76,8 @@ class LayerCopier:
             self._start(tx.output)
             return stock(tx)
 
-        with contextlib.ExitStack() as stack:
-            if self._layers:
-                stack.enter_context(self._watcher.installed())
-                stack.enter_context(mock.patch.object(_Module, "call_function", call_function))
-                stack.enter_context(mock.patch.object(translator, "run", run))
+        calls = mock.patch.object(_Module, "call_function", call_function)
+        with self._watcher.installed(), calls, mock.patch.object(translator, "run", run):
             try:
                 yield
             finally:

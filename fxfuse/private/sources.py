@@ -41,6 +41,11 @@ def bare(source: Any) -> Any:
     return source
 
 
+def attribute_tested(source: Any, keywords: Mapping[str, Any]) -> tuple[Any, str]:
+    """Returns the owner's source and the name that a HASATTR guard tests. torch 2.11 puts both into its source."""
+    return (source, keywords["attr"]) if "attr" in keywords else (bare(source).base, bare(source).member)
+
+
 def chain(source: Any) -> Iterator[Any]:
     """Yields the source and each one that it is reached through, back to a variable of the frame."""
     while source is not None:

@@ -56,6 +56,9 @@ class Op:
         torch.library.register_fake(self.overload, self._in_schema(spec.allocate), lib=_library)
         fallbacks.register(self.overload, self.function)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return op_for, (self.spec, self.policy)
+
     @property
     def function(self) -> Callable[..., Any]:
         """Takes the op's arguments, and runs its kernel without torch's dispatcher."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.private import dynamo
+from fxfuse.private import OpOverload, dynamo
+from fxfuse.private.dynamo import InductorCode
+from fxfuse.runtime.ops import Op
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,19 @@ class Program:
     source: str
     constants: Sequence[Any]
 
+    @classmethod
+    def of(cls, whole: Callable[..., Any] | InductorCode) -> Program:
+        return cls("run = c0", [whole])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (
+            self.source,
+            [_Named(each) if isinstance(each, OpOverload) else each for each in self.constants],
+        )
+
     def load(self) -> Callable[..., Any]:
-        namespace = {f"c{index}": each for index, each in enumerate(self.constants)} | {
+        functions = (each.function if isinstance(each, Op | InductorCode) else each for each in self.constants)
+        namespace = {f"c{index}": each for index, each in enumerate(functions)} | {
             "math": math,
             "torch": torch,
             "view": dynamo.reinterpret,
@@ -29,6 +43,20 @@ class Program:
         }
         exec(compile(self.source, "<fxfuse program>", "exec", dont_inherit=True), namespace)
         return namespace["run"]
+
+
+@dataclass(frozen=True)
+class _Named:
+    """Pickles one of torch's ops by its name."""
+
+    op: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _op_named, (str(self.op),)
+
+
+def _op_named(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)
 
 
 def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import threading
 import warnings
 import weakref
@@ -60,6 +61,11 @@ class ExtraInputs:
     name_of: Callable[[Tensor], str] = lambda weight: str(id(weight))
     records: bool = False
     _own: dict[tuple[object, ...], tuple[_Copy, object]] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.scaled:
+            raise pickle.PicklingError("amax histories belong to one model")
+        return ExtraInputs, (self.weights, self.dropped)
 
     def __bool__(self) -> bool:
         return bool(self.weights or self.scaled)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
@@ -29,38 +30,43 @@ MAX_KEYS = 256
 CALLS_PER_EVICTION = 32
 
 Note = Callable[[list[Remark]], None]  # receives the remarks that arise at run time
-Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def with_cuda_graphs(
-    gm: GraphModule, fused: GraphModule, options: Options, note: Note, entry: CodeType | None
-) -> Wrapper:
-    """Plans the CUDA graphs of `fused`, the rewritten `gm`, and returns a wrapper for its compiled form.
+@dataclass(frozen=True)
+class Replays:
+    """How a graph on `device` is replayed, or a remark on why it is not. `is_whole` means it covers all `forward`."""
+
+    device: torch.device
+    outcome: Plan | Remark
+    is_whole: bool
+
+    def wrap(self, compiled: Callable[..., Any], note: Note, *, strict: bool) -> Callable[..., Any]:
+        if isinstance(self.outcome, Remark):
+            note([self.outcome])
+            return compiled
+        recorder = cuda.recorder_for(self.device)
+        assert recorder is not None
+        return Replayer(compiled, self.outcome, recorder, note, strict=strict, is_whole=self.is_whole)
+
+
+def plan_replays(gm: GraphModule, fused: GraphModule, options: Options, entry: CodeType | None) -> Replays | None:
+    """Plans the CUDA graphs of `fused`, the rewritten `gm`, or returns None if they do not apply.
 
     Call it before Inductor changes `fused`. `entry` is the code of the function that calls the model, if known.
     """
     if not options.cuda_graphs or fused is gm:  # only a rewritten graph is in ATen, where its effects show
-        return lambda compiled: compiled
+        return None
     values = [node.meta.get("val") for node in fused.graph.find_nodes(op="placeholder")]
-    recorders = (cuda.recorder_for(device) for device in {v.device for v in values if isinstance(v, Tensor)})
-    if (recorder := next(filter(None, recorders), None)) is None:
-        return lambda compiled: compiled
-    kind: Kind = "declined"
+    if (device := next(filter(cuda.recorder_for, {v.device for v in values if isinstance(v, Tensor)}), None)) is None:
+        return None
     try:
         is_whole = entry is not None and dynamo.is_whole_frame(gm, entry)
         outcome = plan(fused.graph, folds_constants=options.compiler == "inductor")
     except Exception as error:
         if options.strict:
             raise
-        kind, outcome = "failed", summary(error)
-
-    def wrap(compiled: Callable[..., Any]) -> Callable[..., Any]:
-        if isinstance(outcome, Plan):
-            return Replayer(compiled, outcome, recorder, note, strict=options.strict, is_whole=is_whole)
-        note([_remark(kind, outcome)])
-        return compiled
-
-    return wrap
+        return Replays(device, _remark("failed", summary(error)), is_whole=False)
+    return Replays(device, outcome if isinstance(outcome, Plan) else _remark("declined", outcome), is_whole)
 
 
 def _remark(kind: Kind, reason: str) -> Remark:

@@ -84,7 +84,7 @@ def write(find_path: Callable[[], Path], content: bytes) -> None:
         if (setting := os.environ.get("FXFUSE_CACHE_DIR")) not in _unwritable:
             _unwritable.add(setting)
             advice = "set FXFUSE_CACHE_DIR to a folder that can be written"
-            log.warning("fxfuse cannot store its tuning, so the next process repeats it (%s); %s", error, advice)
+            log.warning("fxfuse cannot write its cache, so the next process repeats the work (%s); %s", error, advice)
 
 
 _unwritable: set[str | None] = set()
