@@ -204,7 +204,7 @@ class Kernel(ABC, Generic[S]):
         return Bucket(batches, rows, sizes.columns, sizes.depth, unit_strides, sizes.element_bytes, None, ())
 
     def family(self, bucket: Bucket) -> Hashable:
-        """Returns a key of the buckets whose calls share compiled kernels. Decoding has its own, to be tuned in full."""
+        """Returns a key of the buckets whose calls share compiled kernels."""
         return bucket._replace(batches=0, rows=0)
 
     def work(self, sizes: Sizes, tile: Tile) -> Work | None:

@@ -7,6 +7,7 @@ cache, which can run code too. That also rejects a damaged file.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import hmac
 import importlib
@@ -121,7 +122,7 @@ def _newest_first(key: str) -> list[Path]:
 
 def _signature(key: str, content: bytes) -> bytes:
     path = frame_records.inductor_folder() / "fxfuse-secret"
-    with contextlib.suppress(FileExistsError), open(path, "xb", opener=lambda *a: os.open(*a, 0o600)) as file:
+    with contextlib.suppress(FileExistsError), open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
         file.write(secrets.token_bytes(_SECRET_BYTES))
     if len(secret := path.read_bytes()) != _SECRET_BYTES:
         path.unlink()

@@ -152,7 +152,7 @@ def _write_calls(
     outputs: Sequence[Node],
     returned: set[Node],
 ) -> None:
-    """Writes an eager piece. A chain of views becomes one call, unless the caller gets the view and so sees its base."""
+    """Writes an eager piece. A chain of views becomes one call, unless the caller gets it and can see its base."""
     is_real = {node for node in piece.nodes if node in returned}
     for node in reversed(piece.nodes):
         if node in is_real and node.target not in kernels:
@@ -209,7 +209,7 @@ def _symbols_in(layout: Any) -> Iterable[sympy.Symbol]:
 
 
 def _inputs_behind(written: Iterable[Node]) -> list[Node]:
-    found = {}
+    found: dict[Node, None] = {}
     for node in written:
         while node.op != "placeholder" and (is_getitem(node) or node.target.is_view):  # type: ignore[union-attr]
             node = first_input(node)

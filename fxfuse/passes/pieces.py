@@ -122,7 +122,9 @@ def _starts_of_repeats(calls: Sequence[Node], live: dict[int, int]) -> list[int]
     for start, period, stop in _tandem_repeats(units):
         choices = ([ends[i] for i in range(first, stop, period)] for first in range(start - 1, start + period - 1))
         allowed = [[border for border in choice if border in live] for choice in choices]
-        best = max(allowed, key=lambda choice: (len(choice) > MIN_REPEATS, -max(map(live.get, choice), default=0)))
+        best = max(
+            allowed, key=lambda choice: (len(choice) > MIN_REPEATS, -max(map(live.__getitem__, choice), default=0))
+        )
         borders |= set(best if len(best) > MIN_REPEATS else ())
     return sorted(borders - {0, len(calls)})
 
@@ -166,7 +168,7 @@ def structure(gm: GraphModule, nodes: Sequence[Node], inputs: Sequence[Node], ou
     """Returns a key that is equal for two pieces only if they make the same calls on their inputs."""
     numbers = {node: number for number, node in enumerate((*inputs, *nodes))}
 
-    def described(each: Any) -> Hashable:
+    def described(each: Any) -> Any:
         if isinstance(each, Node):
             return _constant(getattr(gm, str(each.target))) if each.op == "get_attr" else numbers[each]
         is_plain = each is None or isinstance(each, int | float | str | torch.dtype | torch.device)

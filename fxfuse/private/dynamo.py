@@ -113,7 +113,8 @@ def simplified(size: Any) -> Any:
     """Returns a size in the symbols that guards have left. Inductor defines only those that its inputs spell."""
     if not isinstance(size, torch.SymInt):
         return size
-    return size.node.shape_env.create_symintnode(size.node.expr, hint=size.node.hint)
+    node: Any = size.node
+    return node.shape_env.create_symintnode(node.expr, hint=node.hint)
 
 
 def as_python(expr: Any, names: Mapping[Any, str]) -> str:

@@ -108,8 +108,8 @@ def constant_calls() -> Iterator[list[Call]]:
 
 
 def record(output: Traced, code: types.CodeType, calls: list[Call]) -> FrameRecord:
-    """Records the frame that Dynamo compiled from `output` to `code`, before it runs. May raise `UndescribableError`."""
-    scope, guards, shape_guards = sources.Scope(output.local_scope, output.global_scope), [], []
+    """Records the frame that Dynamo compiled from `output` to `code`, or raises `UndescribableError`."""
+    scope, guards, shape_guards = sources.Scope(output.local_scope, output.global_scope), [], list[str]()
     for guard in output.guards:
         kind, keywords = guard.create_fn_name(), dict(getattr(guard.create_fn, "keywords", {}))
         if getattr(guard.create_fn, "args", ()) or not (guard.name or kind in _GLOBAL_GUARDS):

@@ -7,7 +7,6 @@ turns off the checks of `torch.distributions` for good, and does not say whether
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import sys
 import threading
@@ -23,8 +22,6 @@ from fxfuse.private import ddp, frame_records, sources
 from fxfuse.private.layers import LayerCopier, find_layers
 from fxfuse.private.names import find, is_missing
 from fxfuse.private.threads import RandomDraws, compiling_here_only
-
-log = logging.getLogger("fxfuse")
 
 c_frames = find("torch._C._dynamo.eval_frame")
 convert_frame = find("torch._dynamo.convert_frame")
@@ -133,8 +130,6 @@ class Frame:
             draws.warn_if_undone()
         if verdict.guarded_code is None:
             return None
-        if copier.traced:
-            log.debug("Dynamo traced %d layers, and copied %d", copier.traced, copier.copied)
         graph = Graph(verdict, self.code, dict(self._callback_args[0].f_locals))
         _drop_temporaries(graph.guards.closure_vars or {})
         return graph
@@ -205,7 +200,7 @@ class Converter:
         return self._on_frame(Frame(self, callback_args))
 
 
-def run_once(backend: Callable[..., Any], function: FunctionType, *args: Any, **settings: bool) -> Any:
+def run_once(backend: Callable[..., Any], function: FunctionType, *args: Any, **settings: Any) -> Any:
     """Works like `torch.compile(function, backend=backend)(*args)`, but caches no graph. See `Frame.compile`."""
     guards: list[Any] = []
     skipped: set[CodeType] = set()

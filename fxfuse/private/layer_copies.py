@@ -6,14 +6,18 @@ the same of the second, their arguments are alike, and nothing else that the tra
 
 from __future__ import annotations
 
+import copy
+import enum
 import functools
 import re
 import types
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, Proxy
+from torch.fx import GraphModule, Node, Proxy
 
 from fxfuse.private import factors, formula, hint, sources, storage_of
 from fxfuse.private.layer_traces import (
@@ -21,6 +25,7 @@ from fxfuse.private.layer_traces import (
     Constant,
     LayerTrace,
     Layout,
+    Object,
     TensorVariable,
     Watcher,
     Write,
@@ -33,7 +38,6 @@ Guard: Any = find("torch._guards.Guard")
 GuardBuilder: Any = find("torch._dynamo.guards.GuardBuilder")
 _Dict: Any = find("torch._dynamo.variables.dicts.ConstDictVariable")
 _List: Any = find("torch._dynamo.variables.lists.ListVariable")
-_Object: Any = find("torch._dynamo.variables.user_defined.UserDefinedObjectVariable")
 _Size: Any = find("torch._dynamo.variables.tensor.SymNodeVariable")
 _Tuple: Any = find("torch._dynamo.variables.lists.TupleVariable")
 _TypeSource: Any = find("torch._dynamo.source.TypeSource")
@@ -54,6 +58,32 @@ def _require(condition: object, reason: str) -> None:
         raise UnlikeError(reason)
 
 
+@dataclass(frozen=True)
+class LayerCall:
+    """Marks the nodes of call `number`, which are a copy of those of call `original` unless that is the same."""
+
+    number: int
+    original: int
+    modules: Mapping[str, str] = field(default_factory=dict)  # from the ids of the original's modules to its own
+    paths: tuple[str, str] = ("", "")  # of the two layers
+
+    def rename(self, node: Node) -> None:
+        """Makes the module stack of a node that was copied from the original name this layer's modules."""
+        stack = {}
+        for key, (path, kind) in node.meta.get("nn_module_stack", {}).items():
+            identity, at, count = key.partition("@")
+            stack[f"{self.modules.get(identity, identity)}{at}{count}"] = path.replace(*self.paths, 1), kind
+        node.meta["nn_module_stack"] = stack
+
+
+def _renamed(body: GraphModule, call: LayerCall) -> GraphModule:
+    made = GraphModule(torch.nn.Module(), copy.deepcopy(body.graph))
+    made.meta.update(body.meta)
+    for node in made.graph.nodes:
+        call.rename(node)
+    return made
+
+
 def is_visible(write: Write, trace: LayerTrace) -> bool:
     """Returns whether the write is to an object that existed before the traced call, and that the call can reach."""
     return type(write.target.mutation_type).__name__.endswith("Existing") or id(write.target) in trace.visible
@@ -65,7 +95,7 @@ def is_paired(variable: Any) -> bool:
 
 
 class Copy:
-    """Pairs one call with `trace`, or raises `UnlikeError`. That may add inputs and guards, but changes nothing else."""
+    """Pairs one call with `trace`, or raises `UnlikeError`. That only adds inputs and guards."""
 
     def __init__(
         self, tx: Any, scope: sources.Scope, watcher: Watcher, trace: LayerTrace, module: Any, arguments: Any
@@ -96,6 +126,9 @@ class Copy:
             _require(old is new or (old.op != "placeholder" and old not in pinned), "its argument is also shared")
         for guard in trace.guards:
             self._pair_guard(guard)
+        for source in trace.unguarded.values():
+            if not self._is_shared(source) and _is_literal(self._scope[source]) and self._move(source) is not source:
+                self._pair_literal(source)
         self._check_writes()
         _require(len(set(map(id, self._objects.values()))) == len(self._objects), "it holds one object twice")
         for source in self._inputs.values():
@@ -152,11 +185,11 @@ class Copy:
 
     def _pair_found(self, old: Any, attributes: dict[str, Any], new: Any) -> None:
         """Pairs what the two layers find at their indices in a list."""
-        if type(old) is not _Object or old is new:
+        if type(old) is not Object or old is new:
             return self._pair(old, new)
         if id(old) in self._variables:
             return _require(self._variables[id(old)] is new, "it looks up two objects where the trace found one")
-        _require(type(new) is _Object and type(old.value) is type(new.value), "it looks up another kind of object")
+        _require(type(new) is Object and type(old.value) is type(new.value), "it looks up another kind of object")
         _require(all(new is not each for each in self._variables.values()), "it looks up one object twice")
         _require(id(new) not in self._trace.read, "the trace read the object that it looks up")
         _require((old.source is None) == (new.source is None), "only one of the objects existed before the frame")
@@ -170,16 +203,11 @@ class Copy:
         source, create = guard.originating_source, guard.create_fn
         if guard.create_fn_name() == "HASATTR":
             return self._pair_presence(guard)
-        if self._is_shared(source) or self._is_shared(getattr(source, "base", None)):
-            if guard.create_fn_name() != "DUPLICATE_INPUT" or self._is_shared(getattr(source, "base", None)):
-                return None
+        if self._is_shared(source):
+            return None
         moved, kind = self._move(source), guard.create_fn_name()
         old, new = self._scope[source], self._scope[moved]
-        if kind == "DUPLICATE_INPUT":
-            other = self._move(create.keywords["source_b"])
-            _require(self._scope[other] is new, f"{source.name} is no longer {other.name}")
-            create = functools.partial(create.func, source_b=other)
-        elif type(self._watcher.built.get(source.name)) in (TensorVariable, _Size):
+        if type(self._watcher.built.get(source.name)) in (TensorVariable, _Size):
             _require(kind in _SHALLOW_GUARDS or not isinstance(old, Tensor), f"{source.name} has the guard {kind}")
             _require(_summary(old) == _summary(new), f"{source.name} differs")
             self._inputs[source.name] = source
@@ -187,13 +215,18 @@ class Copy:
                 return None
         elif kind == "TYPE_MATCH" and (factor := factors.known(self._tx.output).get(source.name)):
             self._factors[factor.proxy.node] = moved, factor.device
-        elif type(old) is int:
-            _require(old == new or source.name not in self._trace.used_numbers, f"{source.name} differs")
         elif _is_literal(old) and not isinstance(old, list | set):
-            _require(_is_same(old, new), f"{source.name} differs")
+            self._pair_literal(source)
+        elif isinstance(old, types.FunctionType):
+            _require(kind == "CLOSURE_MATCH" or kind in _SHALLOW_GUARDS, f"{source.name} has {kind}")  # checks its code
         else:
             _require(kind in _SHALLOW_GUARDS or (_is_literal(old) and _is_same(old, new)), f"{source.name} has {kind}")
         return self._guards.append(Guard(moved, create))
+
+    def _pair_literal(self, source: Any) -> None:
+        old, new = self._scope[source], self._scope[self._move(source)]
+        is_index = type(old) is int and source.name not in self._trace.used_numbers
+        _require(is_index or _is_same(old, new), f"{source.name} differs")
 
     def _pair_presence(self, guard: Any) -> None:
         source = guard.originating_source
@@ -204,7 +237,7 @@ class Copy:
             self._guards.append(Guard(self._move(source), guard.create_fn))
 
     def _is_shared(self, source: Any) -> bool:
-        """Returns whether both layers reach one object here. Pairs the objects on the way, and guards where they meet."""
+        """Returns whether both layers reach one object here. Pairs those on the way, and guards where they meet."""
         if source is None or (moved := self._move(source)) is source:
             return source is not None
         if (name := source.name) not in self._shared:
@@ -221,6 +254,9 @@ class Copy:
                 self._pair_objects(old, new, source.name)
             elif isinstance(source, _TypeSource):
                 self._guards.append(Guard(moved.base, GuardBuilder.TYPE_MATCH))
+            elif source.name != moved.name and not _is_mutable(old):
+                # Dynamo skips a function's guards while its owner's dict is unchanged, and so half of an alias guard.
+                self._guards += [Guard(each, GuardBuilder.ID_MATCH) for each in (source, moved)]
             elif source.name != moved.name:
                 self._guards.append(Guard(moved, functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=source)))
             return old is new
@@ -229,7 +265,9 @@ class Copy:
     def _pair_objects(self, old: Any, new: Any, name: str) -> None:
         if isinstance(old, types.MethodType):  # made anew on each access
             return _require(old.__func__ is new.__func__, f"{name} is another method")
-        is_data = isinstance(old, torch.nn.Module | Tensor | dict | list | tuple | set) or not callable(old)
+        is_data = isinstance(old, torch.nn.Module | functools.partial) or not callable(old)
+        is_closure = isinstance(old, types.FunctionType) and old.__code__ is new.__code__
+        is_data |= is_closure and old.__globals__ is new.__globals__
         _require(is_data and not isinstance(old, types.ModuleType), f"{name} is another function")
         # Code that can reach an object in two ways may test its identity, as in `if self in special`.
         _require(self._watcher.met_twice.isdisjoint(map(id, (old, new))), f"{name} is also reached in another way")
@@ -266,7 +304,7 @@ class Copy:
         if not write.store:
             return False
         target, name = write.target, write.store[0][0]
-        then, now = self._trace.attributes.get(id(target), {}).get(name), self._attributes(target).get(name)
+        then, now = self._trace.attributes.get(id(target), {}).get(name), self._attributes(target)[name]
         if then is now or type(now := now.unwrap()) is not Constant:
             return then is now
         if then is None:
@@ -319,25 +357,20 @@ class Copy:
         for guard in self._guards:
             guard.user_stack = trace.guards[0].user_stack
             output.guards.add(guard, collect_debug_stack=False)
-        paths = [_dotted(root.name) for root in (self._roots[0], self._move.roots[self._roots[0].name])]
         self._nodes |= {node: factors.input_for(self._tx, *each).proxy.node for node, each in self._factors.items()}
+        modules = {str(old): str(id(new)) for old, new in self._objects.items() if isinstance(new, torch.nn.Module)}
+        old, new = (_dotted(root.name) for root in (self._roots[0], self._move.roots[self._roots[0].name]))
         for node in trace.nodes:
             made = self._nodes[node] = output.graph.node_copy(node, lambda each: self._nodes.get(each, each))
-            made.meta["layer_call"] = (call, node.meta["layer_call"][0])
-            stack = node.meta.get("nn_module_stack", {})
-            made.meta["nn_module_stack"] = {
-                self._key(key): (path.replace(*paths, 1), kind) for key, (path, kind) in stack.items()
-            }
+            made.meta["layer_call"] = own = LayerCall(call, node.meta["layer_call"].number, modules, (old, new))
+            own.rename(made)
+            if node.op == "get_attr":  # the body of a checkpoint
+                made.target = output.install_subgraph("layer_body", _renamed(output.nn_modules[node.target], own))
         for write in trace.writes:
             (name, value, *args), kwargs = write.store  # type: ignore[misc]
             target = self._variables.get(id(write.target), write.target)
             output.side_effects.store_attr(target, name, self._copy(value), *args, **kwargs)
         return self._copy(trace.result)
-
-    def _key(self, key: str) -> str:
-        """Returns the counterpart of a key of a module stack, which is a module's id and the count of its calls."""
-        identity, at, count = key.partition("@")
-        return f"{id(self._objects[int(identity)])}{at}{count}" if int(identity) in self._objects else key
 
     def _copy(self, variable: Any) -> Any:
         variable = variable.unwrap()
@@ -376,6 +409,12 @@ class _Unchanged(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
         return gradient
+
+
+def _is_mutable(value: Any) -> bool:
+    if isinstance(value, torch.nn.Module | Tensor | dict | list | set):
+        return True
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, types.ModuleType | enum.Enum)
 
 
 def _summary(value: Any) -> Any:

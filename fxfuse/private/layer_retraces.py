@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -39,14 +40,18 @@ class LayerRetracer:
         self._calls: dict[int, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             if "layer_call" in node.meta:
-                self._calls[node.meta["layer_call"][0]].append(node)
+                self._calls[node.meta["layer_call"].number].append(node)
+        for number, nodes in list(self._calls.items()):
+            if any(node.next is not following for node, following in itertools.pairwise(nodes)):
+                del self._calls[number]  # Dynamo's clean-up has put another node among them
         self._retraces: dict[int, _Retrace] = {}
         self._copied: dict[Node, Any] = {}
 
     def run(self, node: Node, run_node: Callable[[Node], Any]) -> Any:
-        if "layer_call" not in node.meta:
+        if "layer_call" not in node.meta or node.meta["layer_call"].number not in self._calls:
             return run_node(node)
-        (call, original), tracer = node.meta["layer_call"], proxy_tensor.get_proxy_mode().tracer
+        call, original = node.meta["layer_call"].number, node.meta["layer_call"].original
+        tracer = proxy_tensor.get_proxy_mode().tracer
         nodes = self._calls[call]
         if call != original:
             if node is nodes[0] and original in self._retraces:
@@ -68,10 +73,8 @@ class LayerRetracer:
         return result
 
     def _copy(self, nodes: list[Node], originals: list[Node], retrace: _Retrace, tracer: Any) -> None:
-        """Copies the layer's ATen nodes, unless Dynamo's clean-up or the tracer has treated the two calls differently."""
-        if [(n.target, len(n.all_input_nodes)) for n in nodes] != [
-            (n.target, len(n.all_input_nodes)) for n in originals
-        ]:
+        """Copies the layer's ATen nodes, unless Dynamo's clean-up or the tracer has made the calls differ."""
+        if list(map(_call, nodes)) != list(map(_call, originals)):
             return
         own, pairs = set(nodes), list(zip(originals, nodes, strict=True))
         made = [each for old in originals for each in retrace.made[old]]
@@ -90,11 +93,9 @@ class LayerRetracer:
 
         # By the id of a storage of the original layer, a tensor on the storage that takes its place.
         bases = {storage_of(old.meta["val"]): new.meta["val"] for old, new in copies.items()}
-        for old, new in pairs:
-            for each in retrace.made[old]:
-                copies[each] = tracer.graph.node_copy(each, lambda source: copies.get(source, source))
-                if "nn_module_stack" in each.meta:
-                    copies[each].meta["nn_module_stack"] = new.meta["nn_module_stack"]
+        for each in made:
+            copies[each] = tracer.graph.node_copy(each, lambda source: copies.get(source, source))
+            nodes[0].meta["layer_call"].rename(copies[each])
         self._copied = dict.fromkeys(nodes)
         for old, new in results:
             source, wanted = retrace.results[old]
@@ -107,6 +108,10 @@ class LayerRetracer:
             for each in made:
                 if "val" in each.meta:
                     copies[each].meta["val"] = tree_map(lambda leaf: _moved(leaf, bases), each.meta["val"])
+
+
+def _call(node: Node) -> tuple[Any, int]:
+    return node.target, len(node.all_input_nodes)
 
 
 def _traced(value: Any, tracer: Any) -> Node | None:

@@ -21,6 +21,8 @@ ListLike: Any = find("torch._dynamo.variables.lists.BaseListVariable")
 Lazy: Any = find("torch._dynamo.variables.lazy.LazyVariableTracker")
 TensorVariable: Any = find("torch._dynamo.variables.tensor.TensorVariable")
 Builder: Any = find("torch._dynamo.variables.builder.VariableBuilder")
+Object: Any = find("torch._dynamo.variables.user_defined.UserDefinedObjectVariable")
+_AttrSource = find("torch._dynamo.source.AttrSource")
 _SideEffects: Any = find("torch._dynamo.side_effects.SideEffects")
 _Translator: Any = find("torch._dynamo.symbolic_convert.InstructionTranslatorBase")
 _PATCHED = (
@@ -59,13 +61,14 @@ class LayerTrace:
     arguments: Any
     modes: Any
     first_write: int  # its place in the `Watcher`'s list
-    visible: set[int]  # the ids of the variables that existed before the call and that it can reach
+    visible: dict[int, Any]  # by id, the variables that existed before the call and that it can reach
     before: dict[Node, Any]  # the layout of each tensor among those
     attributes: dict[int, dict[str, Any]]  # by a variable's id, the attributes that the frame had set on it by then
     nodes: list[Node] = field(default_factory=list)
     result: Any = None
     writes: list[Write] = field(default_factory=list)
     guards: list[Any] = field(default_factory=list)
+    unguarded: dict[str, Any] = field(default_factory=dict)  # the sources that it read, if Dynamo guards none there
     read: dict[int, Any] = field(default_factory=dict)  # the objects whose attributes it read
     lookups: list[Lookup] = field(default_factory=list)
     tests: list[tuple[Any, Callable[[int], bool]]] = field(default_factory=list)  # comparisons of the layer's ints
@@ -137,6 +140,8 @@ class Watcher:
             if value in effects and getattr(effects[value].source, "name", None) != name:
                 self.met_twice.add(id(value))
             self._use(builder.source, value)
+            if self.trace is not None:
+                self.trace.unguarded[name] = builder.source
             made = self.built[name] = stock["__call__"](builder, value)
             return made
 
@@ -146,9 +151,16 @@ class Watcher:
 
     @contextlib.contextmanager
     def recording(self, trace: LayerTrace) -> Iterator[None]:
-        def has_pending(effects: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
+        def has_pending(effects: Any, item: Any, name: str, *args: Any, **kwargs: Any) -> Any:
             trace.read[id(item)] = item
-            return stock["has_pending_mutation_of_attr"](effects, item, *args, **kwargs)
+            if (
+                item.source is not None
+                and issubclass(type(item), Object)
+                and name in getattr(item.value, "__dict__", ())
+            ):
+                source = _AttrSource(item.source, name)
+                trace.unguarded[source.name] = source
+            return stock["has_pending_mutation_of_attr"](effects, item, name, *args, **kwargs)
 
         def step(tx: Any) -> Any:
             outer, self._explained = self._explained, ("", None)

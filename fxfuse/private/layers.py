@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxfuse.private import sources, storage_of, tree_leaves
-from fxfuse.private.layer_copies import Copy, UnlikeError, is_paired, is_visible
+from fxfuse.private.layer_copies import Copy, LayerCall, UnlikeError, is_paired, is_visible
 from fxfuse.private.layer_traces import LayerTrace, Watcher, layout, reachable, tensor_layouts
 from fxfuse.private.names import find
 
 _Module: Any = find("torch._dynamo.variables.nn_module.UnspecializedNNModuleVariable")
-log = logging.getLogger("fxfuse")
+_CHECKPOINT = find("torch._higher_order_ops.wrap.tag_activation_checkpoint")
+log = logging.getLogger("fxfuse.layers")
 
 _WITHOUT_RESULT = re.compile("setitem|assert|^_check|_log_api_usage|_set_grad_enabled|_autocast$")
 _MIN_SIBLINGS = 3
@@ -43,7 +44,7 @@ def find_layers(arguments: Iterable[Any]) -> dict[int, set[int]]:
 
 
 class LayerCopier:
-    """Handles the calls of `layers` in one frame. `traced` and `copied` count them."""
+    """Handles the calls of `layers` in one frame."""
 
     def __init__(self, layers: dict[int, set[int]]) -> None:
         self._layers, self._watcher = layers, Watcher()
@@ -51,7 +52,7 @@ class LayerCopier:
 
     def _start(self, output: Any) -> None:
         """Forgets an earlier attempt, since Dynamo starts a frame again after it meets a graph break."""
-        self._output, self.traced, self.copied = output, 0, 0
+        self._output, self._traced, self._copied = output, 0, 0
         self._traces: dict[type, list[LayerTrace]] = defaultdict(list)
         self._misses: Counter[type] = Counter()
         self._last: Node | None = None
@@ -80,20 +81,19 @@ class LayerCopier:
         with self._watcher.installed(), calls, mock.patch.object(translator, "run", run):
             try:
                 yield
+                log.debug("Dynamo traced %d layers, and copied %d", self._traced, self._copied)
             finally:
-                counts = self.traced, self.copied
                 self._start(None)  # the traces refer to the model
-                self.traced, self.copied = counts
 
     def _call(self, tx: Any, module: Any, arguments: Any, inline: Callable[[], Any]) -> Any:
-        graph, kind, number = tx.output.graph, type(module.value), self.traced + self.copied
+        graph, kind, number = tx.output.graph, type(module.value), self._traced + self._copied
         if any(map(_may_switch_state, _nodes_after(self._last, graph))):
             self._traces.clear()
         try:
             if (copy := self._copy_for(tx, module, arguments)) is not None:
-                self.copied += 1
+                self._copied += 1
                 return copy.emit(number)
-            self.traced += 1
+            self._traced += 1
             self._misses[kind] += 1
             if self._misses[kind] > _MAX_TRACES:
                 self._traces.clear()  # this call is not watched for a switch of state
@@ -113,50 +113,79 @@ class LayerCopier:
 
     def _record(self, tx: Any, module: Any, arguments: Any, inline: Callable[[], Any], number: int) -> Any:
         output, effects, watcher = tx.output, tx.output.side_effects, self._watcher
-        given, last, records = reachable(arguments), _last_call(output.graph), _other_effects(output)
-        attributes = {id(owner): dict(held) for owner, held in effects.store_attr_mutations.items()}
-        visible = set(reachable([arguments, list(effects.id_to_variable.values()), effects.store_attr_mutations]))
-        layouts = tensor_layouts(given.values())
-        trace = LayerTrace(module, arguments, _modes(tx), len(watcher.writes), visible, layouts, attributes)
+        given, last, other_effects = reachable(arguments), _last_call(output.graph), _other_effects(output)
+        trace = LayerTrace(
+            module,
+            arguments,
+            _modes(tx),
+            first_write=len(watcher.writes),
+            visible=reachable([arguments, list(effects.id_to_variable.values()), effects.store_attr_mutations]),
+            before=tensor_layouts(given.values()),
+            attributes={id(owner): dict(held) for owner, held in effects.store_attr_mutations.items()},
+        )
         with watcher.recording(trace):
             trace.result = inline()
-        trace.nodes = list(_nodes_after(last, output.graph))
-        writes = [write for write in watcher.writes[trace.first_write :] if is_visible(write, trace)]
-        trace.writes = list({(id(each.target), each.store and each.store[0][0]): each for each in writes}.values())
-        results = reachable([trace.result, [write.store for write in trace.writes]]).values()
-        trace.after = tensor_layouts(results)
-        found = {id(lookup.found) for lookup in trace.lookups}
-        shared = [attributes.get(owner) for owner in trace.read if owner not in found]
-        shared += [
-            write.target for write in watcher.writes[: trace.first_write] if not write.store and write.target.source
-        ]
-        shared += [each for each in given.values() if not is_paired(each)]
-        trace.held = reachable(shared, barred=[lookup.items for lookup in trace.lookups])
-        met = (*given.values(), *trace.read.values(), *trace.held.values())
-        modules = (id(each.value) for each in met if issubclass(type(each), _Module))
-        others = {each for each in self._layers if self._layers[each] == self._layers[id(module.value)]}
-        if switches := any(map(_may_switch_state, trace.nodes)):
+        trace.nodes = _nodes_after(last, output.graph)
+        self._complete(trace, given.values(), output)
+        if any(map(_may_switch_state, trace.nodes)) or trace.modes != _modes(tx):
             self._traces.clear()
-        if (
-            switches
-            or trace.modes != _modes(tx)
-            or records != _other_effects(output)
-            or any(not write.store or write.store[1].get("mutated_source") for write in trace.writes)
-            or any(node.op == "get_attr" or node.meta.get("unbacked_bindings") for node in trace.nodes)
-            or any(layout(node.meta["example_value"]) != before for node, before in trace.before.items())
-            or not (self._layers[id(module.value)] | others - {id(module.value)}).isdisjoint(modules)
-            or _returns_view_of_input(trace)
-        ):
-            log.debug("the trace of %s cannot be copied", module.source.name)
-            return trace.result
-        roots = [
-            sources.bare(each.source) for each in (module, *(lookup.found for lookup in trace.lookups)) if each.source
-        ]
-        trace.guards = [g for g in output.guards if any(sources.is_under(g.originating_source, root) for root in roots)]
-        for node in trace.nodes:
-            node.meta["layer_call"] = (number, number)
-        self._traces[type(module.value)].append(trace)
+            reason: str | None = "it switches a setting of torch"
+        elif other_effects != _other_effects(output):
+            reason = "it draws a Python random number, logs or registers a hook"
+        else:
+            reason = self._why_unique(trace, given.values(), output)
+        if reason:
+            log.debug("the trace of %s cannot be copied: %s", module.source.name, reason)
+        else:
+            for node in trace.nodes:
+                node.meta["layer_call"] = LayerCall(number, number)
+            self._traces[type(module.value)].append(trace)
         return trace.result
+
+    def _complete(self, trace: LayerTrace, given: Iterable[Any], output: Any) -> None:
+        """Fills in what a trace wrote, returned and could reach, and the sources that it depends on."""
+        earlier, own = self._watcher.writes[: trace.first_write], self._watcher.writes[trace.first_write :]
+        last_writes = {(id(write.target), write.store and write.store[0][0]): write for write in own}
+        trace.writes = [write for write in last_writes.values() if is_visible(write, trace)]
+        trace.after = tensor_layouts(reachable([trace.result, [write.store for write in trace.writes]]).values())
+
+        found = {id(lookup.found) for lookup in trace.lookups}
+        shared = [trace.attributes.get(owner) for owner in trace.read if owner not in found]
+        shared += [write.target for write in earlier if not write.store and write.target.source]
+        shared += [each for each in given if not is_paired(each)]
+        trace.held = reachable(shared, barred=[lookup.items for lookup in trace.lookups])
+
+        owners = (trace.module, *(lookup.found for lookup in trace.lookups))
+        roots = {each.source.name: sources.bare(each.source) for each in owners if each.source}
+
+        def is_own(source: Any) -> bool:
+            return any(sources.is_under(source, root) for root in roots.values())
+
+        trace.guards = [guard for guard in output.guards if is_own(guard.originating_source)]
+        guarded = {guard.name for guard in trace.guards}
+        trace.unguarded = {name: each for name, each in trace.unguarded.items() if is_own(each) and name not in guarded}
+
+    def _why_unique(self, trace: LayerTrace, given: Iterable[Any], output: Any) -> str | None:
+        if any(not write.store or write.store[1].get("mutated_source") for write in trace.writes):
+            return "it changes a list or a dict that layers share"
+        if not all(_can_copy(node, output) for node in trace.nodes):
+            return "it has a size that depends on the data, or a subgraph"
+        if any(layout(node.meta["example_value"]) != before for node, before in trace.before.items()):
+            return "it changes the layout of an argument"
+        own = id(trace.module.value)
+        siblings = {layer for layer, ancestors in self._layers.items() if ancestors == self._layers[own]} - {own}
+        met = (*given, *trace.read.values(), *trace.held.values())
+        if any(id(each.value) in self._layers[own] | siblings for each in met if issubclass(type(each), _Module)):
+            return "it can reach the other layers"
+        return "it returns a view of an input" if _returns_view_of_input(trace) else None
+
+
+def _can_copy(node: Node, output: Any) -> bool:
+    if node.op != "get_attr":
+        return not node.meta.get("unbacked_bindings")
+    is_checkpoint = all(user.target is _CHECKPOINT for user in node.users) and node.users
+    steps = output.nn_modules[node.target].graph.nodes if is_checkpoint else [node]
+    return not any(step.op == "get_attr" or step.meta.get("unbacked_bindings") for step in steps)
 
 
 def _modes(tx: Any) -> Any:

@@ -35,7 +35,7 @@ class Program:
 
     def load(self) -> Callable[..., Any]:
         functions = (each.function if isinstance(each, Op | InductorCode) else each for each in self.constants)
-        namespace = {f"c{index}": each for index, each in enumerate(functions)} | {
+        namespace: dict[str, Any] = {f"c{index}": each for index, each in enumerate(functions)} | {
             "math": math,
             "torch": torch,
             "view": dynamo.reinterpret,

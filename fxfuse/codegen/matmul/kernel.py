@@ -165,6 +165,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
         return super().bucket(call)._replace(depth=depth, precision=dot_precision(), packed=adjacency)
 
     def family(self, bucket: Bucket) -> Hashable:
+        """Keeps decoding apart from prompts, which come first and would otherwise pass their tiles on to it."""
         regime = bucket.rows == 1, bucket.rows <= tiles.DECODE_ROWS
         return super().family(bucket._replace(depth=()) if self.spec.any_depth else bucket), regime
 

@@ -156,7 +156,7 @@ class Chooser:
         return decision
 
     def _worth_timing(self, gpu: Gpu, call: Call, bucket: Bucket, offered: Sequence[Schedule]) -> list[Schedule]:
-        """Returns the shortlist of generated schedules, and the vendor's. It starts from the nearest bucket's fastest."""
+        """Returns the vendor's schedules and a shortlist of ours, which starts from the nearest bucket's fastest."""
         family, own = call.kernel.family, [schedule for schedule in offered if schedule.tile]
         kin = [
             each for (on, *_), each in self._decisions.items() if on is gpu and family(each.bucket) == family(bucket)

@@ -17,7 +17,7 @@ MARGIN = 1.3  # a schedule whose estimate is this many times the best one's is t
 
 
 def cycles(call: Call, schedule: Schedule, multiprocessors: int) -> float:
-    """Estimates the schedule's time as that of its busiest multiprocessor, or of reading its tensors if that is more."""
+    """Estimates the time of the busiest multiprocessor, or that of reading the call's tensors if that is longer."""
     assert schedule.tile is not None
     tile, work = schedule.tile, call.kernel.work(call.sizes, schedule.tile)
     if work is None:

@@ -33,7 +33,9 @@ def measure(device: Device, call: Call, chosen: Iterable[Schedule], reserves: Se
     tensors = test_inputs(spec, call.tensors)
     wanted = expected(spec, tensors)
     milliseconds, dropped, has_own = {}, {}, False
-    for schedule in itertools.chain(chosen, itertools.takewhile(lambda _: not has_own, reserves)):
+    for schedule in itertools.chain(chosen, reserves):
+        if has_own and schedule in reserves:
+            break
         trial = kernel.bind(tensors)
         fill_with_nan(trial)
         try:
