@@ -42,11 +42,10 @@ class Sizes:
 
 
 class Work(NamedTuple):
-    """The bytes that one program loads and its floating-point operations, and the distinct bytes of the whole call."""
-
-    loaded: float
-    flops: float
-    distinct: float
+    step: float  # the bytes that one program loads in one step of its loop
+    loaded: float  # and in all steps
+    flops: float  # of one program
+    distinct: float  # the bytes that the whole call reads, each counted once
 
 
 class Bucket(NamedTuple):

@@ -29,6 +29,8 @@ _BY_VALUE |= {"FUNCTION_MATCH", "CLOSURE_MATCH", "CLASS_MATCH", "MODULE_MATCH"}
 # These hold what they expect in their own arguments, so they are simply built and checked again.
 _SELF_CONTAINED = {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS", "DUPLICATE_INPUT"}
 _SELF_CONTAINED |= {"NOT_PRESENT_IN_GENERIC_DICT"}
+# The marks on a tensor's sizes. Dynamo itself marks the address of each parameter that it meets.
+_IS_MARK = re.compile("_dynamo_(?!static_input_type)").match
 
 
 class UndescribableError(Exception):
@@ -57,7 +59,7 @@ class Describer:
         if kind in _BY_VALUE:
             return self.value(value)
         if kind == "TENSOR_MATCH" and type(value) in (Tensor, torch.nn.Parameter):
-            marks = sorted((name, repr(mark)) for name, mark in vars(value).items() if name.startswith("_dynamo"))
+            marks = sorted((name, repr(mark)) for name, mark in vars(value).items() if _IS_MARK(name))
             flags = (value.dtype, value.device, value.dim(), value.requires_grad, torch._C._dispatch_keys(value))
             return f"{type(value).__name__} {flags} {marks}"
         raise UndescribableError(f"{source.name} has the guard {kind}")

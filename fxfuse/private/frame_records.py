@@ -68,11 +68,11 @@ class Traced(types.SimpleNamespace):
 
     @classmethod
     def of(cls, output: Any) -> Traced:
-        names = ["guards", "aotautograd_guards", "functorch_layers", "dual_level", "guard_on_key_order", "global_scope"]
-        names += ["name_of_builtins_dict_key_in_fglobals"]
-        copied = ("local_scope", "import_sources", "installed_globals", "input_source_to_sizes_strides")
+        names = ["dual_level", "global_scope", "name_of_builtins_dict_key_in_fglobals"]
+        copied = ["local_scope", "import_sources", "installed_globals", "input_source_to_sizes_strides"]
+        copied += ["aotautograd_guards", "functorch_layers", "guard_on_key_order"]
         kept = {name: getattr(output, name) for name in names} | {name: getattr(output, name).copy() for name in copied}
-        return cls(**kept, traced_code=list(output.tracing_context.traced_code))
+        return cls(**kept, guards=list(output.guards), traced_code=list(output.tracing_context.traced_code))
 
 
 def global_state() -> str | None:

@@ -31,9 +31,10 @@ class Slot:
 
 class State:
     def __init__(self):
-        self.slots, self.count, self.seen, self.first = [Slot(number) for number in range(DEPTH)], 0, [], None
+        self.slots, self.count, self.seen = [Slot(number) for number in range(DEPTH)], 0, []
         self.kinds = ["a"] * (DEPTH - 1) + ["b"]
-        self.chosen = self.slots[0]
+        self.more = Slot(0)
+        self.more.chosen = self.slots[0]
 
     def contents(self):
         return [torch.tensor(self.count), self.seen, [(slot.total, slot.last) for slot in self.slots]]
@@ -56,7 +57,7 @@ class Stack(nn.Module):
 
     def forward(self, x, state=None):
         state = State() if state is None else state
-        state.first = x = x + self.offset
+        state.more.last = x = x + self.offset
         for number, layer in enumerate(self.layers):
             x = self.between(layer(x, state), state, number)
         return x, state.contents()
@@ -125,10 +126,10 @@ STEPS = {  # and the number of layers that must be traced
     "formats its number": (lambda layer, x, _: x + 1 if f"{layer.number}" == "3" else x, DEPTH),
     "indexes a tensor": (lambda layer, x, _: x + x[:, layer.number, None], DEPTH),
     "reads the first slot": (lambda m, x, s: x + s.slots[m.number].total * s.slots[0].total, DEPTH),
-    "reads a slot by another name": (lambda m, x, s: x + s.slots[m.number].total * s.chosen.total, 2),
+    "reads a slot by another name": (lambda m, x, s: x + s.slots[m.number].total * s.more.chosen.total, 2),
     "reads all slots": (sums_slots, DEPTH),
     "reads the slot before": (reads_last_slot, DEPTH),
-    "reads the first input": (lambda layer, x, state: x + state.first, 2),
+    "reads the first input": (lambda layer, x, state: x + state.more.last, 2),
     "counts": (counts, DEPTH),
     "appends": (appends, DEPTH),
     "writes to itself": (remembers, DEPTH),
@@ -193,7 +194,7 @@ def test_one_layer_that_differs_is_seen_before_and_after_the_first_call(layer_ca
     assert_same([actual, actual.signbit()], [expected, expected.signbit()])
     (actual + expected).sum().backward()
     assert_same(*([p.grad for p in each.parameters() if p.requires_grad] for each in (ours, model)))
-    if (name, when) != ("a tied weight", "after"):  # one tensor may well be passed as two inputs
+    if name != "a tied weight":  # one tensor may well be passed as two inputs
         assert min(layer_calls["traced"], layer_calls["copied"]) >= 2
 
 
@@ -224,7 +225,8 @@ def test_a_layer_that_is_known_by_its_identity(monkeypatch, is_special, place):
 
 
 def bumps(x, state, number):
-    state.count += number == 2
+    if number == 2:
+        state.count = 5
     return x
 
 

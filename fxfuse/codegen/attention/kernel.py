@@ -123,7 +123,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
         return arguments, sizes
 
     def constants(self, sizes: Sizes, tile: Tile) -> dict[str, Any]:
-        return {"BLOCK_M": tile.m, "SPLITS": tile.splits, "SHAPE": _shape(sizes, tile)}
+        return {"BLOCK_M": tile.m, "splits": tile.splits, "SHAPE": _shape(sizes, tile)}
 
     def programs(self, sizes: Sizes, tile: Tile) -> int:
         return sizes.batches * blocks(sizes.rows, tile.m) * tile.splits
@@ -206,7 +206,7 @@ class MergeKernel(Kernel[MergeSpec]):
         partials, statistics, *operands, out = tensors
         batch, heads, queries, value = (1, 1, *out.shape)[-4:]
         arguments = {"partials": partials, "statistics": statistics, "operands": _all_strided(operands)}
-        arguments.update(out=strided(out), QUERIES=queries, HEADS=heads, VALUE=value)
+        arguments.update(out=strided(out), QUERIES=queries, HEADS=heads, SPLITS=partials.shape[-2], VALUE=value)
         return arguments, Sizes(partials.shape[-2], (value,), batches=batch * heads * queries)
 
     def programs(self, sizes: Sizes, tile: Tile) -> int:
@@ -216,7 +216,7 @@ class MergeKernel(Kernel[MergeSpec]):
         return [self.interpreter_tile(sizes)]
 
     def interpreter_tile(self, sizes: Sizes) -> Tile:
-        return Tile(sizes.rows, power_of_two(sizes.columns[0]))
+        return Tile(max(sizes.rows, tiles.MAX_SPLITS), power_of_two(sizes.columns[0]))
 
 
 class AttentionGradKernel(Kernel[AttentionGradSpec]):

@@ -145,7 +145,7 @@ def one_head(tensor, batch, head):
     return tensor.pointer + (batch * tensor.batch + head * tensor.head), tensor.row, tensor.column
 
 
-@triton.jit(do_not_specialize=["QUERIES"])
+@triton.jit(do_not_specialize=["QUERIES", "splits"])
 def attention(
     q,
     k,
@@ -162,11 +162,12 @@ def attention(
     KEY_HEADS,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    SPLITS: tl.constexpr,
+    splits,
     SHAPE: tl.constexpr,
 ):
     # The last queries start first: under a causal mask they have the most work.
-    program, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
+    count = 1 if partials is None else splits  # not compiled in, so that one kernel serves every length and batch
+    program, split = tl.program_id(0) // count, tl.program_id(0) % count
     tiles = tl.cdiv(QUERIES * GROUP, BLOCK_M)
     first = (tiles - 1 - program % tiles) * BLOCK_M
     batch, key_head = (program // tiles).to(tl.int64) // KEY_HEADS, (program // tiles).to(tl.int64) % KEY_HEADS
@@ -184,8 +185,8 @@ def attention(
         high = tl.minimum(tl.minimum((first + BLOCK_M - 1) // GROUP + 1, QUERIES), KEYS)
         solid_high = tl.minimum(first // GROUP + 1, KEYS)
     begin, end = low // SHAPE.keys, (high + SHAPE.keys - 1) // SHAPE.keys
-    if SPLITS > 1:
-        share = (tl.maximum(end - begin, 0) + SPLITS - 1) // SPLITS
+    if partials is not None:
+        share = (tl.maximum(end - begin, 0) + count - 1) // count
         begin = split * share + begin
         end = tl.minimum(end, begin + share)
     solid_begin = tl.minimum(tl.maximum((solid_low + SHAPE.keys - 1) // SHAPE.keys, begin), end)
@@ -214,8 +215,8 @@ def attention(
         softmax = attend(softmax, tile, low, high, factors, operands, rows, span, KEYS, True, SHAPE)
     peak, total, acc = softmax
 
-    place = ((batch * KEY_HEADS * GROUP + rows.heads) * QUERIES + rows.tokens) * SPLITS + split
-    if SPLITS > 1:
+    place = ((batch * KEY_HEADS * GROUP + rows.heads) * QUERIES + rows.tokens) * count + split
+    if partials is not None:
         dims = tl.arange(0, SHAPE.value_block)[None, :].to(tl.int64)
         tl.store(
             partials + place * SHAPE.value_size + dims,
@@ -237,7 +238,7 @@ def attention(
         )
 
 
-@triton.jit(do_not_specialize=["QUERIES"])
+@triton.jit(do_not_specialize=["QUERIES", "SPLITS"])
 def merge(
     partials,
     statistics,
@@ -245,15 +246,18 @@ def merge(
     out,
     QUERIES,
     HEADS,
+    SPLITS,
     VALUE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    # One program merges the BLOCK_M partial softmaxes of one query and head.
+    # One program merges the partial softmaxes of one query and head.
     index = tl.program_id(0).to(tl.int64)
-    splits, columns = index * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
-    peaks, totals = tl.load(statistics + splits * 2), tl.load(statistics + splits * 2 + 1)
-    sums = tl.load(partials + splits[:, None] * VALUE + columns[None, :], columns[None, :] < VALUE, 0)
+    splits, columns = index * SPLITS + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)[None, :]
+    exists = tl.arange(0, BLOCK_M) < SPLITS
+    peaks = tl.load(statistics + splits * 2, exists, float("-inf"))
+    totals = tl.load(statistics + splits * 2 + 1, exists, 0.0)
+    sums = tl.load(partials + splits[:, None] * VALUE + columns, exists[:, None] & (columns < VALUE), 0)
     peak = tl.max(peaks, 0)
     decay = tl.exp(peaks - tl.where(peak == float("-inf"), 0.0, peak))
     total = tl.sum(totals * decay, 0)

@@ -8,6 +8,7 @@ from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.tiles import WAVE, Sizes, Tile, Work, dot_size, fitting, power_of_two
 
 DECODE_PAIRS = 32  # up to this many (query, head) pairs, attention is bound by reading K and V
+MAX_SPLITS = 64
 
 
 def for_gpu(spec: AttentionSpec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
@@ -30,8 +31,8 @@ def backward_for_gpu(spec: AttentionSpec, sizes: Sizes, shared_bytes: int) -> li
 
 def work(sizes: Sizes, tile: Tile) -> Work:
     elements = power_of_two(sizes.columns[0]) * sum(sizes.depth)  # in one head's keys and values
-    share = elements / tile.splits
-    return Work(share * sizes.element_bytes, 2 * tile.m * share, sizes.batches * elements * sizes.element_bytes)
+    share, size = elements / tile.splits, sizes.element_bytes
+    return Work(tile.n * sum(sizes.depth) * size, share * size, 2 * tile.m * share, sizes.batches * elements * size)
 
 
 def for_interpreter(spec: AttentionSpec, sizes: Sizes) -> Tile:
@@ -82,4 +83,4 @@ def _splits(sizes: Sizes, keys_per_tile: int, waves: int = 1) -> int:
     keys = power_of_two(sizes.columns[0])
     if sizes.rows > DECODE_PAIRS or keys <= 256:
         return 1
-    return max(min(waves * WAVE // power_of_two(sizes.batches), keys // keys_per_tile, 64), 1)
+    return max(min(waves * WAVE // power_of_two(sizes.batches), keys // keys_per_tile, MAX_SPLITS), 1)

@@ -24,7 +24,8 @@ def work(spec: MatmulSpec, sizes: Sizes, tile: Tile) -> Work:
     loaded = min(tile.m, sizes.rows) + tile.n * weights
     distinct = sizes.rows + sum(sizes.columns) * weights
     flops = 2 * tile.m * tile.n * weights * depth
-    return Work(loaded * depth * sizes.element_bytes, flops, distinct * depth * sizes.element_bytes)
+    size = sizes.element_bytes
+    return Work(loaded * tile.k * size, loaded * depth * size, flops, distinct * depth * size)
 
 
 def for_interpreter(spec: MatmulSpec, sizes: Sizes) -> Tile:

@@ -162,9 +162,8 @@ class Chooser:
             each for (on, *_), each in self._decisions.items() if on is gpu and family(each.bucket) == family(bucket)
         ]
         kin.sort(key=lambda each: abs(each.bucket.rows.bit_length() - bucket.rows.bit_length()))
-        named = {str(schedule): schedule for schedule in (*own, *shortlist.borrowable(gpu, call))} if kin else {}
-        compiled = dict.fromkeys(named[name] for each in kin for name in each.milliseconds if name in named)
-        chosen = shortlist.shortlist(call, own, compiled, gpu.multiprocessors)
+        earlier = [one for each in kin for one in each.ranking if one.tile and str(one) in each.milliseconds]
+        chosen = shortlist.shortlist(call, own, earlier, gpu)
         return [*chosen, *(schedule for schedule in offered if not schedule.tile)]
 
     def _measure(self, decision: Decision, device: Device, call: Call) -> None:
