@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
 import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,14 +24,11 @@ import torch
 import transformers
 
 import fxfuse
-from benchmarks.bench import InterpretedH100
-from benchmarks.inductor_private import with_cudnn_attention, wrapper_code
-from fxfuse.codegen.kernel import bind, candidates
-from fxfuse.frontend import compiler
-from fxfuse.passes.history import OpCall
+from benchmarks.inductor_private import generated_code, with_cudnn_attention, wrapper_code
+from fxfuse.frontend import graph_cache
+from fxfuse.private import dynamo
 from fxfuse.runtime.schedules import launches
 from testbed import models
-from testbed.checks import require
 from testbed.models import step_inputs
 from testbed.settings import default_dtype
 
@@ -49,11 +47,6 @@ _BATCH, _LENGTH, _SLOTS = 4, 64, 1024
 _LIBRARY = re.compile(r"(extern_kernels|(torch\.ops\.)?aten)\.(?!(reshape|view|set_)\b).+|\w+\.copy_")
 
 
-class _IdleH100(InterpretedH100):
-    def launch(self, *_: Any, **__: Any) -> None:
-        pass
-
-
 def per_layer(name: str, phase: str, *, fused: bool, depths: tuple[int, int] = _DEPTHS) -> dict[str, float]:
     """Launches by origin: fxfuse's "generated" kernels, "Inductor"'s own, and calls into a "library" such as cuBLAS."""
     shallow, deep = (count(name, phase, layers, fused=fused) for layers in depths)
@@ -64,26 +57,36 @@ def per_layer(name: str, phase: str, *, fused: bool, depths: tuple[int, int] = _
 def count(name: str, phase: str, layers: int, *, fused: bool) -> Counter[str]:
     with default_dtype(torch.bfloat16), torch.device("cuda"):
         model = models.build(name, tiny=False, layers=layers)
-    uses: list[OpCall] = []
-
-    def rewrite(*args: Any, real: Any = compiler.rewrite_graph, **kwargs: Any) -> Any:
-        graph, outcome = real(*args, **kwargs)
-        uses.extend(outcome.uses)
-        return graph, outcome
-
-    with torch.no_grad(), mock.patch.object(compiler, "rewrite_graph", rewrite):
+    with torch.no_grad():
         inputs = _inputs(model, phase)
-        if fused:
-            fxfuse.optimize(model, kernels="triton", cuda_graphs=False, strict=True)
-        else:
+        if not fused:
             model = torch.compile(model, backend=with_cudnn_attention, fullgraph=True, dynamic=False)
-        counts = Counter(calls_in(wrapper_code(lambda: model(**inputs))))
-    require(counts.pop("fxfuse", 0) == len(uses), "Inductor's code does not call each fused op once")
-    with launches() as seen:
-        for use in uses:
-            call, device = bind(use.op.spec, use.tensors), _IdleH100()
-            candidates(device, call, vendor=False)[0].run(device, call)
+            return Counter(calls_in(wrapper_code(lambda: model(**inputs))))
+        fxfuse.optimize(model, kernels="triton", cuda_graphs=False, tune=False, strict=True)
+        with inductor_calls() as counts, launches() as seen:
+            model(**inputs)
     return counts + Counter(generated=len(seen))
+
+
+@contextlib.contextmanager
+def inductor_calls() -> Iterator[Counter[str]]:
+    """Counts the launches in each piece that Inductor compiles for fxfuse inside the block, each time that it runs."""
+    counts: Counter[str] = Counter()
+
+    def inductor(*args: Any, stock: Any = dynamo.inductor) -> Callable[..., Any]:
+        with generated_code() as modules:
+            compiled = stock(*args)
+        calls = [origin for code in modules for origin in calls_in(code) if origin != "fxfuse"]
+
+        def run(*inputs: Any) -> Any:
+            counts.update(calls)
+            return compiled(*inputs)
+
+        return run
+
+    # A stored graph would skip Inductor.
+    with mock.patch.object(dynamo, "inductor", inductor), mock.patch.object(graph_cache, "key_for", return_value=None):
+        yield counts
 
 
 def _inputs(model: Any, phase: str) -> dict[str, Any]:

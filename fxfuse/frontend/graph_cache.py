@@ -104,7 +104,9 @@ def prepare(key: str, record: Callable[[], frame_records.FrameRecord], built: Bu
         return lambda: None
 
     def save() -> None:
-        store.write(lambda: _folder(key) / f"{_PROCESS}-{uuid.uuid4().hex[:16]}.graph", content)
+        store.write(
+            lambda: _folder(key) / f"{_PROCESS}-{uuid.uuid4().hex[:16]}.graph", lambda draft: draft.write_bytes(content)
+        )
         with contextlib.suppress(OSError, RuntimeError):
             for file in _newest_first(key)[MAX_ENTRIES:]:
                 file.unlink()

@@ -37,6 +37,9 @@ _GlobalState = find("torch._C._dynamo.guards.GlobalStateGuard")
 _State = find("torch._dynamo.output_graph.OutputGraphGuardsState")
 _Output = find("torch._dynamo.output_graph.OutputGraphCommon")
 _Guarded, _verdict_for = find("torch._dynamo.types.GuardedCode"), find("torch._dynamo.types.wrap_guarded_code")
+_originals = find("torch._dynamo.utils.orig_code_map")
+_input_codes = find("torch._dynamo.convert_frame.input_codes")
+_output_codes = find("torch._dynamo.convert_frame.output_codes")
 _CompileId = find("torch._guards.CompileId")
 _invoke_constant = find("torch._dynamo.variables.functions.invoke_and_store_as_constant")
 
@@ -217,6 +220,9 @@ def verdict_for(stored: FrameRecord, frame: Any, guards: Any, graph: Callable[..
     for name, new in added.items():
         scope[new] = torch.compiler.disable(graph) if stored.names[name] == _GRAPH else _global(stored.names[name])
         weakref.finalize(code, scope.pop, new, None).atexit = False
+    _originals[code] = frame.f_code
+    _input_codes.add(frame.f_code)  # which `torch.compiler.reset` clears
+    _output_codes.add(code)
     return _verdict_for(_Guarded(code, guards, _CompileId(frame_id=0, frame_compile_id=0), "fxfuse's stored graph"))
 
 

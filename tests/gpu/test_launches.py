@@ -32,8 +32,9 @@ def pair(name, layers):
 
 def other_work(call, layers):
     """All but our kernels: the calls in Inductor's code, and on the simulator every launch and copy that it saw."""
-    _, (code,) = run_and_get_code(call)
-    work = Counter(origin for origin in launch_counts.calls_in(code) if origin != "fxfuse")
+    with launch_counts.inductor_calls() as counts:
+        call()
+    work = counts.copy()
     with launches() as seen:
         if simgpu.ACTIVE:
             with simgpu.counted() as asked:
@@ -80,8 +81,9 @@ def test_a_further_layer_adds_nothing_to_a_decode_step(name, depth, most):
     """
     shallow, deep = decode_work(name, 2, count=4), decode_work(name, depth, count=2)
     assert deep == shallow
-    assert 0 < deep["Inductor"] <= most
-    assert deep.keys() <= {"Inductor", "triton"}  # so no cache is copied
+    assert 0 < deep["Inductor"] < most
+    assert deep.keys() <= {"Inductor", "triton", "torch"}  # so no cache is copied
+    assert deep["torch"] <= 1  # the counters
 
 
 def prefill_work(name, kind, layers):

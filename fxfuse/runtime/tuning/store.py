@@ -64,10 +64,10 @@ def load(key: Mapping[str, Any]) -> Measurements:
 
 def save(key: Mapping[str, Any], measurements: Measurements) -> None:
     fields = {name: held for name, held in asdict(measurements).items() if held or name != "skipped"}
-    write(lambda: _path(key), json.dumps({"key": key, **fields}, indent=1).encode())
+    write(lambda: _path(key), lambda draft: draft.write_text(json.dumps({"key": key, **fields}, indent=1)))
 
 
-def write(find_path: Callable[[], Path], content: bytes) -> None:
+def write(find_path: Callable[[], Path], fill: Callable[[Path], object]) -> None:
     """Writes a file of the cache atomically. If two processes race, the later one wins, and either result is valid."""
     try:
         path = find_path()
@@ -75,7 +75,7 @@ def write(find_path: Callable[[], Path], content: bytes) -> None:
         # We avoid `tempfile`, whose files only their owner can read: a service may run as another user.
         draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         try:
-            draft.write_bytes(content)
+            fill(draft)
             draft.replace(path)
         finally:
             with contextlib.suppress(OSError):
