@@ -137,7 +137,7 @@ class Compiler:
         kernels = {use.op.overload: use.op for use in outcome.uses if use.op.runs_kernel}
         if outcome.trains or private.is_any_autocast_enabled():  # Inductor's code runs with autocast off
             kernels = {}
-        if pieces := cut_into_pieces(fused, kernels):
+        if pieces := cut_into_pieces(fused, inputs, kernels):
             return assemble(fused, inputs, pieces, kernels, self._inductor)
         return Program.of(self._inductor(fused, inputs))
 

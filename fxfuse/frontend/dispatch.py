@@ -22,7 +22,7 @@ from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Built, Compiler
 from fxfuse.frontend.hooks import HookSnapshot
 from fxfuse.options import Options
-from fxfuse.private import ddp, dynamo, factors, frame_records, frames
+from fxfuse.private import ddp, dynamo, factors, frames, unguarded
 from fxfuse.private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
 from fxfuse.reports.remarks import Kind, Remark
 from fxfuse.reports.text import summary
@@ -233,11 +233,11 @@ class Dispatcher:
         if not key:
             return self._trace(frame, True, pending)
         pending.built = None
-        with frame_records.constant_calls() as calls:
+        with unguarded.logged() as reads:
             graph = self._trace(frame, True, pending)
         if graph and pending.built and not graph.breaks:
             with self._log.phase("writing its cache"):
-                pending.unsaved.append(graph_cache.prepare(key, lambda: frame.record(graph, calls), pending.built))
+                pending.unsaved.append(graph_cache.prepare(key, lambda: frame.record(graph, reads), pending.built))
         return graph
 
     def _trace(self, frame: Frame, is_entry: bool, pending: _PendingCall) -> frames.Graph | None:

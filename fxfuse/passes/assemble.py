@@ -211,7 +211,7 @@ def _symbols_in(layout: Any) -> Iterable[sympy.Symbol]:
 def _inputs_behind(written: Iterable[Node]) -> list[Node]:
     found: dict[Node, None] = {}
     for node in written:
-        while node.op != "placeholder" and (is_getitem(node) or node.target.is_view):  # type: ignore[union-attr]
+        while node.op != "placeholder" and (is_getitem(node) or getattr(node.target, "is_view", False)):
             node = first_input(node)
         if node.op == "placeholder" and is_tensor(node):
             found[node] = None

@@ -50,7 +50,7 @@ def is_size(node: Node) -> bool:
     return isinstance(value(node), torch.SymInt) or (type(value(node)) is int and is_op(node, *_SIZE_QUERIES))
 
 
-def cut_into_pieces(gm: GraphModule, kernels: Container[Any]) -> list[Piece]:
+def cut_into_pieces(gm: GraphModule, given: Sequence[Any], kernels: Container[Any]) -> list[Piece]:
     """Returns the pieces in order, or none if the graph is best compiled whole. `kernels` are ops to call eagerly."""
     graph = gm.graph
     calls = [
@@ -59,7 +59,9 @@ def cut_into_pieces(gm: GraphModule, kernels: Container[Any]) -> list[Piece]:
         if node.op.startswith("call_") and not is_size(node) and node.target is not dynamo.bypass_autograd_cache
     ]
     storages = Storages(graph)
-    if not calls or not _can_cut(graph):
+    inputs = zip(graph.find_nodes(op="placeholder"), given, strict=True)
+    writes_result = any(getattr(each, "grad_fn", None) and storages.is_written(node) for node, each in inputs)
+    if not calls or writes_result or not _can_cut(graph):  # a piece's inputs are traced as leaves
         return []
     live = _live_values(graph, calls, storages)
     borders = [0, *_starts_of_repeats(calls, live), len(calls)]

@@ -29,6 +29,8 @@ _BY_VALUE |= {"FUNCTION_MATCH", "CLOSURE_MATCH", "CLASS_MATCH", "MODULE_MATCH"}
 # These hold what they expect in their own arguments, so they are simply built and checked again.
 _SELF_CONTAINED = {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS", "DUPLICATE_INPUT"}
 _SELF_CONTAINED |= {"NOT_PRESENT_IN_GENERIC_DICT"}
+_CONSTANTS = (int, float, str, bytes, type(None), torch.dtype, torch.device)
+_BOOKKEEPING = ("__doc__", "__slotnames__", "__annotations__")  # Python may add these to a class on first use
 # The marks on a tensor's sizes. Dynamo itself marks the address of each parameter that it meets.
 _IS_MARK = re.compile("_dynamo_(?!static_input_type)").match
 
@@ -61,7 +63,7 @@ class Describer:
         if kind == "TENSOR_MATCH" and type(value) in (Tensor, torch.nn.Parameter):
             marks = sorted((name, repr(mark)) for name, mark in vars(value).items() if _IS_MARK(name))
             flags = (value.dtype, value.device, value.dim(), value.requires_grad, torch._C._dispatch_keys(value))
-            return f"{type(value).__name__} {flags} {marks}"
+            return f"{self._class(type(value))} {flags} {marks}"
         raise UndescribableError(f"{source.name} has the guard {kind}")
 
     def value(self, value: Any) -> str:
@@ -72,7 +74,9 @@ class Describer:
             return f"{self._type(value)} {items if isinstance(value, tuple | list) else sorted(items)}"
         if isinstance(value, types.CodeType):
             return _digest(value)
-        if _is_literal(value) or isinstance(value, enum.Enum | re.Pattern):
+        if isinstance(value, re.Pattern):
+            return repr((value.pattern, value.flags))
+        if _is_literal(value) or isinstance(value, enum.Enum):
             return f"{self._type(value)} {value!r}"
         number = self._numbers.setdefault(id(value), (len(self._numbers), value))[0]  # tells which are one object
         return f"{number} {self._object(value)}"
@@ -83,7 +87,7 @@ class Describer:
         if isinstance(value, types.ModuleType | logging.Logger):
             return value.name if isinstance(value, logging.Logger) else value.__name__
         if isinstance(value, types.FunctionType):
-            return f"{value.__module__} {value.__qualname__} {_digest(value.__code__)}"
+            return f"{value.__module__} {value.__qualname__} {_sketch(value)}"
         if isinstance(value, types.MethodType):
             return f"{self.value(value.__func__)} of {self.value(value.__self__)}"
         if isinstance(value, Tensor):
@@ -101,23 +105,28 @@ class Describer:
         return f"{self._class(type(value))} {sorted(name for name in own if callable(getattr(type(value), name, 0)))}"
 
     def _class(self, kind: type) -> str:
-        """Hashes all methods, since Dynamo takes those of a known class for fixed and guards few of them."""
+        """Hashes all methods and constants, since Dynamo takes those of a known class for fixed and guards few."""
         if kind not in self._classes:
-            methods = sorted((name, code) for name, held in vars(kind).items() if (code := _code_of(held)))
-            text = repr((methods, [self._class(base) for base in kind.__bases__]))
+            own = sorted((str(name), _sketch(held)) for name, held in vars(kind).items() if name not in _BOOKKEEPING)
+            text = repr((own, [self._class(base) for base in kind.__bases__]))
             self._classes[kind] = f"{kind.__module__}.{kind.__qualname__}#{_hash(text)}"
         return self._classes[kind]
 
 
-def _code_of(held: Any) -> str:
-    """Returns the digests of a method and of the functions that it wraps, or nothing for another kind of attribute."""
+def _sketch(held: Any, depth: int = 3) -> str:
+    """Describes a constant by its value, a function by its code and its defaults, and anything else by its type."""
     if isinstance(held, property):
-        return _code_of(held.fget) + _code_of(held.fset)
+        return _sketch(held.fget) + _sketch(held.fset)
     if isinstance(held, staticmethod | classmethod):
-        return _code_of(held.__func__)
-    if isinstance(held, types.FunctionType):
-        return _digest(held.__code__) + _code_of(vars(held).get("__wrapped__"))
-    return ""
+        return _sketch(held.__func__)
+    if isinstance(held, types.FunctionType) and depth:
+        parts = (held.__defaults__, tuple((held.__kwdefaults__ or {}).values()), vars(held).get("__wrapped__"))
+        return _digest(held.__code__) + _sketch(parts, depth - 1)
+    if isinstance(held, enum.Enum):
+        return _sketch(tuple(vars(held).values()), depth - 1) if depth else ""
+    if isinstance(held, tuple):
+        return repr([_sketch(each, depth) for each in held])
+    return repr(held) if isinstance(held, _CONSTANTS) else type(held).__qualname__
 
 
 @functools.lru_cache(1 << 14)

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fxfuse.private import sources, untraced
-from fxfuse.private.layer_traces import Lazy, TensorVariable
+from fxfuse.private.layer_traces import Constant, Lazy, TensorVariable
 from fxfuse.private.names import find
 
 _Builtin: Any = find("torch._dynamo.variables.builtin.BuiltinVariable")
@@ -39,8 +39,10 @@ def as_inputs() -> Iterator[None]:
             for order in (1, -1):
                 tensor, number = args[::order]
                 if type(tensor := tensor.unwrap()) is TensorVariable and _is_factor(tx, number, tensor):
-                    args = [tensor, input_for(tx, number.source, tensor.device)][::order]
-                    break
+                    # torch would round a tensor factor to half precision first, which it does not do to a float.
+                    wide = tensor if tensor.dtype == torch.float32 else tensor.call_method(tx, "float", [], {})
+                    product = stock(builtin, tx, [wide, input_for(tx, number.source, tensor.device)], kwargs)
+                    return product if wide is tensor else product.call_method(tx, "to", [Constant(tensor.dtype)], {})
         return stock(builtin, tx, args, kwargs)
 
     with mock.patch.object(_Builtin, "call_function", call_function):
@@ -94,7 +96,7 @@ def with_tensors(graph: Callable[..., Any], places: dict[int, torch.device]) -> 
     return run if places else graph
 
 
-@functools.cache  # never emptied, because a CUDA graph reads the tensor by its address
+@functools.lru_cache(4096)  # so that a value keeps its address, by which a CUDA graph reads it
 def _tensor(number: str, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(float.fromhex(number), dtype=torch.float32, device=device)

@@ -7,7 +7,6 @@ descriptions of those, and then builds all guards anew on its own objects.
 from __future__ import annotations
 
 import builtins
-import contextlib
 import functools
 import hashlib
 import importlib
@@ -19,15 +18,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 from fxfuse.private import sources
 from fxfuse.private.descriptions import Describer, UndescribableError
 from fxfuse.private.names import find
+from fxfuse.private.unguarded import Read
 
-_functions = find("torch._dynamo.variables.functions")
 _Guard, _GuardsSet = find("torch._guards.Guard"), find("torch._guards.GuardsSet")
 _Manager = find("torch._dynamo.guards.CheckFunctionManager")
 _GuardBuilder: Any = find("torch._dynamo.guards.GuardBuilder")
@@ -41,14 +39,12 @@ _originals = find("torch._dynamo.utils.orig_code_map")
 _input_codes = find("torch._dynamo.convert_frame.input_codes")
 _output_codes = find("torch._dynamo.convert_frame.output_codes")
 _CompileId = find("torch._guards.CompileId")
-_invoke_constant = find("torch._dynamo.variables.functions.invoke_and_store_as_constant")
 
 # These read the state of torch, which `global_state` describes.
 _GLOBAL_GUARDS = {"SHAPE_ENV", "DETERMINISTIC_ALGORITHMS", "GRAD_MODE", "DEFAULT_DEVICE", "GLOBAL_STATE"}
 _GLOBAL_GUARDS |= {"TORCH_FUNCTION_STATE", "AUTOGRAD_SAVED_TENSORS_HOOKS"}
 _TORCHS_MODULES = ("torch", "_operator", "operator", "math", "builtins")
 _GRAPH, _BUILTINS = "the graph", "the builtins"  # what a global of the bytecode holds, if it is no module
-Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ class FrameRecord:
     ordered: list[Any]  # the sources of the dicts whose order of keys is guarded
     layouts: dict[Any, dict[str, list[int | None]]]  # each tensor's sizes and strides, with None for a dynamic one
     shape_guards: list[str]
-    constant_calls: list[Call]  # each call whose result the trace took for a constant, with that result
+    reads: list[Read]
     files: dict[str, str]  # the hash of each traced source file
     code: bytes
     constants: tuple[Any, ...]
@@ -94,23 +90,7 @@ def global_state() -> str | None:
     return repr((torch.version.git_version, modes, attention, backends, fast_path, *configs))
 
 
-@contextlib.contextmanager
-def constant_calls() -> Iterator[list[Call]]:
-    """Yields a list of the calls of `assume_constant_result` functions inside the block. Hold Dynamo's lock."""
-    calls: list[Call] = []
-
-    def invoke(tx: Any, function: Any, *rest: Any) -> Any:
-        def logged(*args: Any, **kwargs: Any) -> Any:
-            calls.append((function, args, kwargs, function(*args, **kwargs)))
-            return calls[-1][3]
-
-        return _invoke_constant(tx, function if function.__module__.startswith("fxfuse.") else logged, *rest)
-
-    with mock.patch.object(_functions, "invoke_and_store_as_constant", invoke):
-        yield calls
-
-
-def record(output: Traced, code: types.CodeType, calls: list[Call]) -> FrameRecord:
+def record(output: Traced, code: types.CodeType, reads: list[Read]) -> FrameRecord:
     """Records the frame that Dynamo compiled from `output` to `code`, or raises `UndescribableError`."""
     scope, guards, shape_guards = sources.Scope(output.local_scope, output.global_scope), [], list[str]()
     for guard in output.guards:
@@ -120,9 +100,11 @@ def record(output: Traced, code: types.CodeType, calls: list[Call]) -> FrameReco
         keywords.pop("value", None)  # the tensor itself
         guards.append((kind, guard.originating_source, keywords))
         shape_guards += (guard.code_list or []) if kind == "SHAPE_ENV" else []
+    if not any(kind == "SHAPE_ENV" for kind, _, _ in guards):  # every frame has one
+        raise UndescribableError("Dynamo has discarded its guards")
     if output.aotautograd_guards or output.functorch_layers or output.dual_level >= 0:
         raise UndescribableError("its inputs share memory, or it runs under a transform")
-    if not all(isinstance(result, bool | int | str | None) for *_, result in calls):
+    if not all(isinstance(result, bool | int | str | None) for *_, result in reads):
         raise UndescribableError("it holds the result of a function that it did not trace")
 
     names = dict(output.import_sources) | {(builtins_name := output.name_of_builtins_dict_key_in_fglobals): _BUILTINS}
@@ -143,7 +125,7 @@ def record(output: Traced, code: types.CodeType, calls: list[Call]) -> FrameReco
         ordered,
         layouts,
         shape_guards,
-        calls,
+        list({repr(read): read for read in reads}.values()),
         {name: _hash_of(name) for name in {each.co_filename for each in output.traced_code}},
         marshal.dumps(code.replace(co_consts=())),
         tuple(_Code(marshal.dumps(each)) if isinstance(each, types.CodeType) else each for each in code.co_consts),
@@ -191,9 +173,9 @@ def guards_for(stored: FrameRecord, frame: Any) -> Any:
     for found, expected in zip(described, stored.descriptions, strict=True):
         if found != expected:
             raise UndescribableError(f"it has {found} in place of {expected}")
-    for function, args, kwargs, result in stored.constant_calls:
+    for function, args, kwargs, result in stored.reads:
         if function(*args, **kwargs) != result:
-            raise UndescribableError(f"{function.__qualname__} has another result")
+            raise UndescribableError(f"{function.__qualname__}{args} has another result")
 
     guards = _GuardsSet()
     for kind, source, keywords in stored.guards:

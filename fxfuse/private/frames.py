@@ -22,6 +22,7 @@ from fxfuse.private import ddp, frame_records, sources
 from fxfuse.private.layers import LayerCopier, find_layers
 from fxfuse.private.names import find, is_missing
 from fxfuse.private.threads import RandomDraws, compiling_here_only
+from fxfuse.private.unguarded import Read
 
 c_frames = find("torch._C._dynamo.eval_frame")
 convert_frame = find("torch._dynamo.convert_frame")
@@ -134,9 +135,9 @@ class Frame:
         _drop_temporaries(graph.guards.closure_vars or {})
         return graph
 
-    def record(self, graph: Graph, calls: list[frame_records.Call]) -> frame_records.FrameRecord:
+    def record(self, graph: Graph, reads: list[Read]) -> frame_records.FrameRecord:
         """Returns a record of the graph that `compile` has just returned, for another process to `restore`."""
-        return frame_records.record(self._output, graph.verdict.guarded_code.code, calls)
+        return frame_records.record(self._output, graph.verdict.guarded_code.code, reads)
 
     def restore(self, stored: frame_records.FrameRecord, load: Callable[[], Callable[..., Any]]) -> Graph:
         """Returns the stored frame with the graph that `load` gives. Raises if it does not serve this call."""

@@ -1,7 +1,7 @@
 """Proves that a call of a layer would trace as an earlier one did, and copies that trace instead.
 
-Dynamo's guards list all that a trace depends on. So two calls trace alike if each guard on the first layer would read
-the same of the second, their arguments are alike, and nothing else that the trace read has changed since.
+Two calls trace alike if all that the first read of its layer is the same in the second, their arguments are alike, and
+nothing else that the first read has changed since. Dynamo's guards list most of those reads, and `Watcher` the rest.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ _wrap_result = find("torch._dynamo.variables.builder.handle_traced_output")
 
 # These guards check only an object's type, length or keys, which `_pair_objects` compares.
 _SHALLOW_GUARDS = {"TYPE_MATCH", "SEQUENCE_LENGTH", "DICT_KEYS_MATCH", "NOT_PRESENT_IN_GENERIC_DICT"}
-_SHALLOW_GUARDS |= {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "EMPTY_NN_MODULE_HOOKS_DICT", "TENSOR_MATCH"}
+_SHALLOW_GUARDS |= {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "EMPTY_NN_MODULE_HOOKS_DICT"}
 
 
 class UnlikeError(Exception):
@@ -135,6 +135,15 @@ class Copy:
             self._pair_input(source)
         _require(len(set(self._nodes.values())) == len(self._nodes), "it is given one tensor twice")
         self._made = set(trace.nodes)
+        for node in (each for made in trace.nodes for each in made.all_input_nodes if each.op == "placeholder"):
+            is_own = any(sources.is_under(node.meta["grapharg"].source, root) for root in self._roots)
+            if (
+                is_own
+                and isinstance(node.meta["example_value"], Tensor)
+                and node not in self._nodes
+                and node not in self._factors
+            ):
+                _require(self._is_shared(node.meta["grapharg"].source), f"{node.name} has no counterpart")
         self._results: dict[Any, Node] = {}
         for each in (trace.result, *(write.store[0][1] for write in trace.writes if write.store)):
             self._check_result(each)
@@ -208,7 +217,7 @@ class Copy:
         moved, kind = self._move(source), guard.create_fn_name()
         old, new = self._scope[source], self._scope[moved]
         if type(self._watcher.built.get(source.name)) in (TensorVariable, _Size):
-            _require(kind in _SHALLOW_GUARDS or not isinstance(old, Tensor), f"{source.name} has the guard {kind}")
+            _require(kind in (*_SHALLOW_GUARDS, "TENSOR_MATCH") or type(old) is int, f"{source.name} has {kind}")
             _require(_summary(old) == _summary(new), f"{source.name} differs")
             self._inputs[source.name] = source
             if kind == "TENSOR_MATCH":
@@ -268,6 +277,9 @@ class Copy:
         is_data = isinstance(old, torch.nn.Module | functools.partial) or not callable(old)
         is_closure = isinstance(old, types.FunctionType) and old.__code__ is new.__code__
         is_data |= is_closure and old.__globals__ is new.__globals__
+        if is_closure:  # torch 2.11 has no guards on these
+            pairs = zip(_defaults(old), _defaults(new), strict=True)
+            is_data &= all(a is b or (_is_literal(a) and _is_same(a, b)) for a, b in pairs)
         _require(is_data and not isinstance(old, types.ModuleType), f"{name} is another function")
         # Code that can reach an object in two ways may test its identity, as in `if self in special`.
         _require(self._watcher.met_twice.isdisjoint(map(id, (old, new))), f"{name} is also reached in another way")
@@ -323,9 +335,7 @@ class Copy:
             pairs = [(old.sym_num, new.sym_num)]
         else:
             _require(layouts[0].kind == layouts[1].kind, f"{source.name} differs")
-            pairs = [
-                pair for a, b in zip(*(e.numbers for e in layouts), strict=True) for pair in zip(a, b, strict=True)
-            ]
+            pairs = list(zip(layouts[0].numbers, layouts[1].numbers, strict=True))
         for theirs, ours in pairs:  # a comparison adds a guard
             is_same = formula(theirs) == formula(ours) or (hint(theirs) == hint(ours) and ours == theirs)
             _require(is_same, f"{source.name} has other sizes")
@@ -340,7 +350,8 @@ class Copy:
         elif type(variable) is TensorVariable and (node := variable.proxy.node) in self._made:
             _require(not self._attributes(variable), "it sets an attribute of a tensor")
             own = self._trace.after[node]
-            _require(formula(own.numbers[2][0]) == 0 and not any(own.kind[6:8]), "it returns an odd view")
+            _require(formula(own.offset) == 0 and own.kind.is_plain, "it returns an odd view")
+            _require(not own.kind.constant, "it returns a constant tensor")
             storage = storage_of(node.meta["example_value"])
             _require(self._results.setdefault(storage, node) is node, "two of its results share memory")
         elif type(variable) is Constant:
@@ -389,14 +400,11 @@ class Copy:
 
 def new_like(model: Layout) -> Tensor:
     """Returns a new tensor with this layout. Call it in a fake mode."""
-    (sizes, strides, (offset,)), (_, dtype, device, _, requires_grad, is_leaf, _, _, is_view) = (
-        model.numbers,
-        model.kind,
-    )
+    kind, placed = model.kind, (model.sizes, model.strides)
     with torch.enable_grad():
-        made = torch.empty_strided(sizes, strides, dtype=dtype, device=device, requires_grad=requires_grad)
-        made = made if is_leaf else _Unchanged.apply(made)
-        return made.as_strided(sizes, strides, offset) if is_view else made
+        made = torch.empty_strided(*placed, dtype=kind.dtype, device=kind.device, requires_grad=kind.requires_grad)
+        made = made if kind.is_leaf else _Unchanged.apply(made)
+        return made.as_strided(*placed) if kind.is_view else made
 
 
 class _Unchanged(torch.autograd.Function):
@@ -409,6 +417,10 @@ class _Unchanged(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
         return gradient
+
+
+def _defaults(function: types.FunctionType) -> list[Any]:
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 
 def _is_mutable(value: Any) -> bool:

@@ -27,6 +27,7 @@ class _Retrace:
     """What the calls of one layer became. All keys are Dynamo's nodes, and all nodes in the values are ATen's."""
 
     inputs: dict[Node, Node | None]
+    constants: set[Node]  # the inputs whose values the tracer knows
     made: dict[Node, list[Node]] = field(default_factory=dict)
     values: dict[Node, Any] = field(default_factory=dict)
     results: dict[Node, tuple[Node | None, Any]] = field(default_factory=dict)  # with their layouts
@@ -60,7 +61,13 @@ class LayerRetracer:
         if node is nodes[0]:
             own = set(nodes)
             inputs = (source for each in nodes for source in each.all_input_nodes if source not in own)
-            self._retraces[call] = _Retrace({source: _traced(self._env[source], tracer) for source in inputs})
+            given = {source: self._env[source] for source in inputs}
+            constants = {
+                source for source, value in given.items() if getattr(_slot(value, tracer), "constant", None) is not None
+            }
+            self._retraces[call] = _Retrace(
+                {source: _traced(value, tracer) for source, value in given.items()}, constants
+            )
         elif call not in self._retraces:
             return run_node(node)
         retrace, last = self._retraces[call], next(iter(reversed(tracer.graph.nodes)))
@@ -76,6 +83,8 @@ class LayerRetracer:
         """Copies the layer's ATen nodes, unless Dynamo's clean-up or the tracer has made the calls differ."""
         if list(map(_call, nodes)) != list(map(_call, originals)):
             return
+        if any(each.meta.get("unbacked_bindings") for made in retrace.made.values() for each in made):
+            return
         own, pairs = set(nodes), list(zip(originals, nodes, strict=True))
         made = [each for old in originals for each in retrace.made[old]]
         copies: dict[Any, Any] = {}
@@ -83,7 +92,8 @@ class LayerRetracer:
             for theirs, ours in zip(old.all_input_nodes, new.all_input_nodes, strict=True):
                 if (traced := retrace.inputs.get(theirs)) is not None:
                     current = _traced(self._env[ours], tracer)
-                    if current is None or copies.setdefault(traced, current) is not current:
+                    is_folded = theirs in retrace.constants and current is not traced
+                    if current is None or is_folded or copies.setdefault(traced, current) is not current:
                         return
         results = [(old, new) for old, new in pairs if not own.issuperset(new.users)]
         tensors = [leaf for leaf in tree_leaves([each.meta.get("val") for each in made]) if isinstance(leaf, Tensor)]
@@ -116,8 +126,11 @@ def _call(node: Node) -> tuple[Any, int]:
 
 def _traced(value: Any, tracer: Any) -> Node | None:
     """Returns the ATen node that now stands for a tensor."""
-    slot = proxy_tensor.get_proxy_slot(value, tracer, None) if isinstance(value, Tensor) else None
-    return None if slot is None else slot.proxy.node
+    return None if (slot := _slot(value, tracer)) is None else slot.proxy.node
+
+
+def _slot(value: Any, tracer: Any) -> Any:
+    return proxy_tensor.get_proxy_slot(value, tracer, None) if isinstance(value, Tensor) else None
 
 
 def _moved(value: Any, bases: dict[Hashable, Tensor]) -> Any:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -77,35 +77,63 @@ class LayerTrace:
     held: dict[int, Any] = field(default_factory=dict)  # the variables that it could reach through shared objects
     after: dict[Node, Any] = field(default_factory=dict)  # the layouts of its own tensors, as it returned
 
+    @property
+    def roots(self) -> list[Any]:
+        """The sources of the layer and of the objects that it has looked up."""
+        owners = (self.module, *(lookup.found for lookup in self.lookups))
+        return [sources.bare(each.source) for each in owners if each.source is not None]
+
 
 def layout(value: Any) -> Any:
     """Returns all that traced code can learn of a fake tensor or a symbolic number, without adding a guard."""
     if not isinstance(value, torch.Tensor):
         return type(value), getattr(getattr(value, "node", None), "expr", value)
-    numbers = (tuple(value.shape), value.stride(), (value.storage_offset(),))
-    flags = (value.requires_grad, value.is_leaf, value.is_conj(), value.is_neg(), value._is_view())
-    return Layout(numbers, (type(value), value.dtype, value.device, value.layout, *flags))
+    constant = getattr(value, "constant", None)
+    is_plain = value.layout == torch.strided and not value.is_conj() and not value.is_neg()
+    flags = (value.requires_grad, value.is_leaf, value._is_view(), is_plain, constant is not None and id(constant))
+    return Layout(value.shape, value.stride(), value.storage_offset(), Kind(value.dtype, value.device, *flags))
+
+
+class Kind(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_leaf: bool
+    is_view: bool
+    is_plain: bool
+    constant: int  # not 0 if the trace knows the tensor's values
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    numbers: tuple[tuple[Any, ...], ...]
-    kind: tuple[Any, ...]
+    sizes: Sequence[Any]
+    strides: Sequence[Any]
+    offset: Any
+    kind: Kind
+
+    @property
+    def numbers(self) -> list[Any]:
+        return [*self.sizes, *self.strides, self.offset]
 
     def __eq__(self, other: object) -> bool:
-        def formulas(each: Layout) -> list[list[Any]]:
-            return [[*map(formula, numbers)] for numbers in each.numbers]
-
-        return isinstance(other, Layout) and self.kind == other.kind and formulas(self) == formulas(other)
+        is_alike = isinstance(other, Layout) and self.kind == other.kind
+        return is_alike and [*map(formula, self.numbers)] == [*map(formula, other.numbers)]  # type: ignore[attr-defined]
 
 
 def reachable(roots: Any, barred: Iterable[Any] = ()) -> dict[int, Any]:
     """Returns the variables in `roots` by id, with those that they contain, unless only a `barred` one does."""
     found: dict[int, Any] = {}
+    seen: dict[int, Any] = {}
+
+    def add(variable: Any) -> None:
+        found[id(variable)] = variable
+        if isinstance(items := vars(variable).get("items"), dict | set):  # `visit` leaves out the keys
+            Variable.visit(add, [key.vt for key in items], seen)
+
     with contextlib.ExitStack() as stack:
         for each in barred:
             stack.enter_context(mock.patch.dict(vars(each), items=[]))
-        Variable.visit(lambda each: found.setdefault(id(each), each), roots)
+        Variable.visit(add, roots, seen)
     return found
 
 
@@ -207,7 +235,7 @@ class Watcher:
         other = other.realize()
         self._explained = (number.source.name, other)
         index = number.realize().as_python_constant()
-        if is_lookup and isinstance(other, ListLike) and 0 <= index < len(other.items):
+        if is_lookup and _is_shared_list(other, trace) and 0 <= index < len(other.items):
             found = other.items[index].realize()
             attributes = dict(tx.output.side_effects.store_attr_mutations.get(found, {}))
             trace.lookups.append(Lookup(number.source, other, found, attributes))
@@ -221,6 +249,14 @@ class Watcher:
         else:
             self._explained = ("", None)
             self._use(number.source, index)
+
+
+def _is_shared_list(variable: Any, trace: LayerTrace) -> bool:
+    """Returns whether it is a list that existed before the call, and that no layer owns."""
+    if not isinstance(variable, ListLike) or any(sources.is_under(variable.source, root) for root in trace.roots):
+        return False
+    is_new = type(variable.mutation_type).__name__.endswith("New")
+    return id(variable) in trace.visible or (variable.source is not None and not is_new)
 
 
 def _is_len(variable: Any) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -24,6 +25,13 @@ _CHECKPOINT = find("torch._higher_order_ops.wrap.tag_activation_checkpoint")
 log = logging.getLogger("fxfuse.layers")
 
 _WITHOUT_RESULT = re.compile("setitem|assert|^_check|_log_api_usage|_set_grad_enabled|_autocast$")
+# Dynamo reports each change of these, unlike one of a generator.
+_PLAIN_VARIABLES = {
+    *("TensorVariable", "SymNodeVariable", "ConstantVariable", "EnumVariable", "SliceVariable", "DeletedVariable"),
+    *("BaseListVariable", "ConstDictVariable", "SetVariable", "CellVariable", "LazyVariableTracker"),
+    *("UserDefinedObjectVariable", "UserDefinedClassVariable", "PythonModuleVariable", "FunctoolsPartialVariable"),
+    *("BaseUserFunctionVariable", "BaseTorchVariable", "BuiltinVariable", "BaseBuiltinVariable"),
+}
 _MIN_SIBLINGS = 3
 _MAX_TRACES = 8  # for each class; layers that keep differing are no longer compared
 
@@ -107,7 +115,13 @@ class LayerCopier:
             try:
                 if trace.modes == _modes(tx):
                     return Copy(tx, self._scope, self._watcher, trace, module, arguments)
-            except (UnlikeError, AttributeError, LookupError, NotImplementedError) as error:  # a source may be absent
+            except (
+                UnlikeError,
+                AttributeError,
+                LookupError,
+                NotImplementedError,
+                ValueError,
+            ) as error:  # a source may be absent
                 log.debug("%s is unlike %s: %s", module.source.name, trace.module.source.name, error)
         return None
 
@@ -142,7 +156,7 @@ class LayerCopier:
             self._traces[type(module.value)].append(trace)
         return trace.result
 
-    def _complete(self, trace: LayerTrace, given: Iterable[Any], output: Any) -> None:
+    def _complete(self, trace: LayerTrace, given: Collection[Any], output: Any) -> None:
         """Fills in what a trace wrote, returned and could reach, and the sources that it depends on."""
         earlier, own = self._watcher.writes[: trace.first_write], self._watcher.writes[trace.first_write :]
         last_writes = {(id(write.target), write.store and write.store[0][0]): write for write in own}
@@ -155,17 +169,16 @@ class LayerCopier:
         shared += [each for each in given if not is_paired(each)]
         trace.held = reachable(shared, barred=[lookup.items for lookup in trace.lookups])
 
-        owners = (trace.module, *(lookup.found for lookup in trace.lookups))
-        roots = {each.source.name: sources.bare(each.source) for each in owners if each.source}
+        roots = trace.roots
 
         def is_own(source: Any) -> bool:
-            return any(sources.is_under(source, root) for root in roots.values())
+            return any(sources.is_under(source, root) for root in roots)
 
         trace.guards = [guard for guard in output.guards if is_own(guard.originating_source)]
         guarded = {guard.name for guard in trace.guards}
         trace.unguarded = {name: each for name, each in trace.unguarded.items() if is_own(each) and name not in guarded}
 
-    def _why_unique(self, trace: LayerTrace, given: Iterable[Any], output: Any) -> str | None:
+    def _why_unique(self, trace: LayerTrace, given: Collection[Any], output: Any) -> str | None:
         if any(not write.store or write.store[1].get("mutated_source") for write in trace.writes):
             return "it changes a list or a dict that layers share"
         if not all(_can_copy(node, output) for node in trace.nodes):
@@ -177,6 +190,13 @@ class LayerCopier:
         met = (*given, *trace.read.values(), *trace.held.values())
         if any(id(each.value) in self._layers[own] | siblings for each in met if issubclass(type(each), _Module)):
             return "it can reach the other layers"
+        # A part of a layer that all layers are given has a source under that layer, but must not be moved with it.
+        owners = [*trace.roots, *itertools.islice(sources.chain(trace.roots[0]), 1, 2)]  # the last holds all siblings
+        for each in (*given, *trace.held.values()):
+            if any(sources.is_under(each.source, owner) for owner in owners):
+                return f"it is given {each.source.name}, which belongs to one layer"
+            if _PLAIN_VARIABLES.isdisjoint(kind.__name__ for kind in type(each).__mro__):
+                return f"it can reach a {type(each).__name__}, whose state may change unseen"
         return "it returns a view of an input" if _returns_view_of_input(trace) else None
 
 

@@ -7,6 +7,8 @@ import contextlib
 import copy
 import json
 import logging
+import math
+import os
 import sys
 from unittest import mock
 
@@ -39,6 +41,13 @@ def other_weights(model):
     return contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def other_default(model):
+    before, source.Layer.mix.__defaults__ = source.Layer.mix.__defaults__, (0.25,)
+    yield
+    source.Layer.mix.__defaults__ = before
+
+
 def hooked(hook):
     return lambda model: model.layers[1].up.register_forward_hook(hook)
 
@@ -54,6 +63,10 @@ CHANGES = {
     "method": lambda model: mock.patch.object(source.Layer, "mix", lambda self, x, y: x - y),
     "torch's method": lambda model: mock.patch.object(torch.nn.LayerNorm, "forward", lambda self, x: x),
     "constant result": lambda model: mock.patch.dict(source.SETTINGS, negate=True),
+    "environment": lambda model: mock.patch.dict(os.environ, FACTOR_OF_THE_TEST="3"),
+    "module attribute": lambda model: mock.patch.object(math, "extra", 4.0, create=True),
+    "default": other_default,
+    "class attribute": lambda model: mock.patch.object(source.Config, "unit", 5.0),
     "hook": hooked(negates),
     "another hook": hooked(doubles),
     "option": unchanged,

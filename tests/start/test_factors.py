@@ -63,6 +63,18 @@ def test_a_scale_of_another_type(value):
     pair.check(lambda model: model(X))
 
 
+@pytest.mark.parametrize("value", [1e5, 1.001])
+def test_a_scale_is_not_rounded_to_half_precision(value):
+    pair = scaled(lambda m, x: (m.scales["a"] * x.cumsum(0), (x @ m.w) * m.scales["a"]), torch.float16)
+    pair.change(lambda model: model.scales.update(a=value))
+    x = X.half() / 100
+    with torch.no_grad():
+        actual, expected = pair.ours(x), pair.theirs(x)
+    assert torch.equal(actual[0], expected[0])
+    torch.testing.assert_close(actual[1], expected[1], rtol=2e-3, atol=0)
+    assert observe(pair.ours, x).kernels == {"matmul": 1}
+
+
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
 def test_a_backward_pass_uses_the_scale_of_its_own_forward_pass(compiler):
     pair = scaled(lambda m, x: ((x @ m.w) * m.scales["a"]).tanh(), compiler=compiler)

@@ -4,6 +4,7 @@ import copy
 import functools
 from collections import Counter
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -44,6 +45,7 @@ class Layer(nn.Module):
     def __init__(self, number, step):
         super().__init__()
         self.linear, self.number, self.step, self.factor, self.act = nn.Linear(8, 8), number, step, 0.5, torch.tanh
+        self.table = [1.0, 2.0, 3.0, 4.0, 5.0]
 
     def forward(self, x, state):
         return self.step(self, self.act(self.linear(x)) * self.factor, state)
@@ -130,6 +132,8 @@ STEPS = {  # and the number of layers that must be traced
     "reads all slots": (sums_slots, DEPTH),
     "reads the slot before": (reads_last_slot, DEPTH),
     "reads the first input": (lambda layer, x, state: x + state.more.last, 2),
+    "indexes a tuple of its own": (lambda layer, x, _: (x, -x, x.sin(), x.cos(), x * x)[layer.number], DEPTH),
+    "indexes a list that it holds": (lambda layer, x, _: x * layer.table[layer.number], DEPTH),
     "counts": (counts, DEPTH),
     "appends": (appends, DEPTH),
     "writes to itself": (remembers, DEPTH),
@@ -170,6 +174,7 @@ EDITS = {
     "a partial": lambda layers: [
         setattr(m, "act", functools.partial(F.elu, alpha=1.0 + (m.number == 3))) for m in layers
     ],
+    "a default": lambda layers: [setattr(m, "act", lambda x, by=1.0 + (m.number == 3): x * by) for m in layers],
     "a step": lambda layers: setattr(layers[3], "step", lambda layer, x, state: -x),
     "a bias": lambda layers: setattr(layers[3].linear, "bias", None),
     "a module": lambda layers: setattr(layers[3], "linear", nn.Sequential(layers[3].linear, nn.ReLU())),
@@ -196,6 +201,65 @@ def test_one_layer_that_differs_is_seen_before_and_after_the_first_call(layer_ca
     assert_same(*([p.grad for p in each.parameters() if p.requires_grad] for each in (ours, model)))
     if name != "a tied weight":  # one tensor may well be passed as two inputs
         assert min(layer_calls["traced"], layer_calls["copied"]) >= 2
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:fxfuse runs this call unfused")
+@pytest.mark.parametrize(
+    "make", [lambda n: 1 / np.sqrt(n + 1), lambda n: np.full(8, n, np.float32), lambda n: Tagged(torch.ones(8) * n)]
+)
+def test_each_layer_keeps_its_own_numpy_value_or_tensor_subclass(make):
+    model = randomise(Stack(lambda layer, x, _: x * torch.as_tensor(layer.own)))
+    for layer in model.layers:
+        layer.own = make(layer.number)
+    with torch.no_grad():
+        expected = model(X)
+        assert_same(fxfuse.optimize(model, **ON_TORCH)(X), expected)
+
+
+class Passing(Stack):
+    """Gives each layer `argument(shared, number)`, where `shared` is `share(layers)`."""
+
+    def __init__(self, step, share, argument=lambda shared, number: shared):
+        super().__init__(step)
+        self.share, self.argument = share, argument
+
+    def forward(self, x):
+        x, shared = x + self.offset, self.share(self.layers)
+        for number, layer in enumerate(self.layers):
+            x = layer(x, self.argument(shared, number))
+        return x
+
+
+def holding(value):
+    slot = Slot(0)
+    slot.last = value
+    return slot
+
+
+PASSED = {
+    "the first layer's module": (lambda m, x, given: given(x), lambda layers: layers[0].linear),
+    "the first layer's method": (lambda m, x, given: given(x), lambda layers: layers[0].linear.forward),
+    "the first layer's weight": (lambda m, x, given: x @ given.last, lambda ms: holding(ms[0].linear.weight)),
+    "a dict by module": (
+        lambda m, x, given: x * given.last[m.linear],
+        lambda layers: holding({layer.linear: 1.0 + place for place, layer in enumerate(layers)}),
+    ),
+    "a set of modules": (lambda m, x, s: -x if m.linear in s.last else x, lambda ms: holding({ms[3].linear})),
+    "a generator": (lambda m, x, given: x * next(given), lambda layers: (1.0 + n for n in range(DEPTH))),
+    "a constant tensor": (lambda m, x, given: x + x[:, given, None], lambda _: None, lambda _, n: torch.tensor(n)),
+}
+
+
+@pytest.mark.parametrize("name", PASSED)
+def test_what_all_layers_are_given_is_not_taken_for_their_own(name):
+    model = randomise(Passing(*PASSED[name]))
+    with torch.no_grad():
+        expected = model(X)
+        assert_same(fxfuse.optimize(model, **ON_TORCH)(X), expected)
 
 
 def test_a_copied_layers_number_is_guarded():

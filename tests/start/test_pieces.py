@@ -127,6 +127,15 @@ def test_a_tensor_that_every_layer_writes(is_input):
     assert bool(totals[1]._version) == is_input
 
 
+def test_training_that_writes_to_an_input_with_a_gradient():
+    model = randomise(Stack(5))
+    model.forward = lambda x: Stack.forward(model, x.mul_(2))
+    leaves = [rows(3).requires_grad_() for _ in range(2)]
+    model(leaves[0].sin()).sum().backward()
+    fxfuse.optimize(model, kernels="torch", strict=True)(leaves[1].sin()).sum().backward()
+    assert_same(leaves[1].grad, leaves[0].grad)
+
+
 @pytest.mark.parametrize("name", ["llama", swept("gpt2"), swept("gptj")])
 def test_decoding_gives_inductor_only_what_comes_before_the_layers(compiled, name):
     seen = []

@@ -12,6 +12,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 MODEL = """
+import math
+import os
+
 import torch
 from torch import nn
 
@@ -28,6 +31,8 @@ def negates():
 
 
 class Config:
+    unit = 1.0
+
     def __init__(self):
         self.scale = 0.5
 
@@ -37,8 +42,8 @@ class Layer(nn.Module):
         super().__init__()
         self.config, self.norm, self.up, self.down = config, nn.LayerNorm(8), nn.Linear(8, 16), nn.Linear(16, 8)
 
-    def mix(self, x, y):
-        return x + y
+    def mix(self, x, y, share=1.0):
+        return x + y * share
 
     def forward(self, x):
         return self.mix(x, self.down(activate(self.up(self.norm(x)) + OFFSET)) * self.config.scale)
@@ -53,11 +58,13 @@ class Model(nn.Module):
     def forward(self, x):
         for layer in self.layers:
             x = layer(x)
+        x = x * float(os.getenv("FACTOR_OF_THE_TEST", "1")) * getattr(math, "extra", 1.0) * Config().unit
         return (-x if negates() else x).cumsum(0)
 """
 RESTORED = ["reading its cache"]
 SAME_GRAPH = ("nothing", "weights", "size", "hook", "later", "dispatch mode")
 OTHER_GRAPH = ("config", "one layer", "global", "function", "method", "torch's method", "constant result")
+OTHER_GRAPH += ("environment", "module attribute", "default", "class attribute")
 OTHER_GRAPH += ("another hook", "option", "version", "strides", "autocast")
 
 pytestmark = pytest.mark.oldest
@@ -98,8 +105,8 @@ def test_a_second_process_compiles_nothing_unless_something_has_changed(first, f
         assert results[change] == first[1][change] | {"phases": RESTORED}
     assert all(result["launches"] for result in results.values())
     assert "norm" in set(results["nothing"]["rules"]) - set(results["option"]["rules"])
-    changes_numbers = OTHER_GRAPH[:8]
-    assert len({results[change]["sum"] for change in ("nothing", "hook", *changes_numbers)}) == 10
+    changes_numbers = OTHER_GRAPH[:12]
+    assert len({results[change]["sum"] for change in ("nothing", "hook", *changes_numbers)}) == 14
 
 
 def test_an_edit_of_the_source_gives_the_new_behaviour(first, folder):

@@ -95,17 +95,14 @@ def tolerance(spec: Spec, tensors: Sequence[Tensor]) -> float:
 
 def disagreement(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """Returns the largest relative error of any output, or infinity if the non-finite elements differ in position."""
-    pairs = [tuple(t.float() if t.dtype in FP8 else t for t in pair) for pair in zip(actual, expected, strict=True)]
+    pairs = [tuple(t if t.dtype in FLOATS else t.float() for t in pair) for pair in zip(actual, expected, strict=True)]
     # Two norms are quicker than the masks below, and are finite only if all elements are.
-    norms = [[_norm(each) for each in (got.float() - want, want)] for got, want in pairs]
+    norms = [
+        [torch.linalg.vector_norm(each, dtype=torch.float32).item() for each in (got - want, want)]
+        for got, want in pairs
+    ]
     if all(map(math.isfinite, itertools.chain(*norms))):
         return max(error / size if size else math.inf if error else 0.0 for error, size in norms)
     if not all(torch.equal(got.isfinite(), want.isfinite()) for got, want in pairs):
         return math.inf
     return max(relative_error(got, want) for got, want in pairs)
-
-
-def _norm(tensor: Tensor) -> float:
-    return torch.linalg.vector_norm(
-        tensor if tensor.is_floating_point() else tensor.float(), dtype=torch.float64
-    ).item()
