@@ -296,7 +296,7 @@ def bumps(x, state, number):
 
 def replaces_a_total(x, state, number):
     if number == 1:
-        state.slots[3].total = x[0].detach() * 2
+        state.slots[3].total = x[:1].detach() * 2
     return x
 
 
@@ -320,7 +320,7 @@ def test_a_layer_that_switches_the_grad_mode():
     with torch.enable_grad():
         actual, _ = fxfuse.optimize(copy.deepcopy(model), **ON_TORCH)(X)
         assert not torch.is_grad_enabled()
-    assert_same(actual, model(X)[0].detach())
+        assert_same(actual, model(X)[0])
     assert not actual.requires_grad
 
 
