@@ -15,7 +15,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "kernels": ("auto", "triton", "torch"),
     "compiler": ("inductor", "eager"),
     "cuda_graphs": (True, False),
-    "tune": (True, False),
+    "tune": (True, False, "all"),
     "keep_weights": (True, False),
     "pack_weights": (False, True),
     "strict": (False, True),
@@ -28,7 +28,7 @@ class Options:
     kernels: Literal["auto", "triton", "torch"] = "auto"
     compiler: Literal["inductor", "eager"] = "inductor"
     cuda_graphs: bool = True
-    tune: bool = True
+    tune: bool | Literal["all"] = True
     precision: Literal["int8", "fp8"] | FP8Recipe | None = None
     exclude: tuple[str, ...] = ()
     keep_weights: bool = True
@@ -44,7 +44,7 @@ class Options:
             if name not in known:
                 raise TypeError(f"unknown fxfuse option {name!r}; the options are {_listed(known)}")
             choices = _CHOICES.get(name)
-            if choices and not (isinstance(value, type(choices[0])) and value in choices):
+            if choices and not any(isinstance(value, type(choice)) and value == choice for choice in choices):
                 raise ValueError(f"{name}={value!r} is not valid; {name} is one of {_listed(choices)}")
         options = cls(**{**given, "disable": _rules(given.get("disable")), "exclude": _globs(given.get("exclude"))})
         if not isinstance(options.precision, FP8Recipe) and options.precision not in (None, "int8", "fp8"):

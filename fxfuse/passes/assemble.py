@@ -47,6 +47,8 @@ class _Function:
     def code(self, each: Any) -> str:
         if isinstance(each, Node) and is_size(each):
             return self.number(value(each))
+        if isinstance(each, Node) and each.op == "get_attr":
+            return self.code(getattr(each.graph.owning_module, str(each.target)))
         if isinstance(each, Node):
             self._reads.append(self.names[each])
             return self.names[each]
@@ -71,7 +73,7 @@ class _Function:
         arguments = [*map(self.code, args), *(f"{name}={self.code(each)}" for name, each in kwargs.items())]
         return f"{self.code(target)}({', '.join(arguments)})"
 
-    def finish(self, results: Sequence[Any]) -> str:
+    def finish(self, results: Any) -> str:
         lines, unfreed = [f"return {self.code(tuple(results))}"], set(self._made) - set(self._reads)
         for line, reads in reversed(self._lines):
             lines += [f"del {name}" for name in dict.fromkeys(reads) if name in unfreed] + [line]
@@ -140,7 +142,7 @@ def assemble(
     writes = (target for piece in pieces if piece.is_eager for node in piece.nodes for target in written_by(node))
     if written := _inputs_behind(writes):
         main.add(f"torch.autograd.graph.increment_version({main.code(written)})")
-    results: Any = gm.graph.output_node().args[0]
+    results = gm.graph.output_node().args[0]
     return Program("\n\n".join([*functions, main.finish(results)]), constants)
 
 
@@ -165,33 +167,33 @@ def _write_calls(
             layout = [bases[node], tuple(own.shape), own.stride(), own.storage_offset() - base.storage_offset()]
             function.assign([node], f"view{function.code(tuple(layout))}")
 
-    for node in piece.nodes:
-        source = next(filter(lambda each: not is_size(each), node.all_input_nodes), node)
-        base = bases.get(source, source)
-        if node not in is_real and node.target not in kernels and base is not node and _views(values, node, base):
-            bases[node] = base
-            continue
+    def call(node: Node) -> str:
         for each in node.all_input_nodes:
             define(each)
         if is_getitem(node):
-            function.assign([node], f"{function.code(node.args[0])}[{function.code(node.args[1])}]")
+            return f"{function.code(node.args[0])}[{function.code(node.args[1])}]"
+        return function.call(kernels.get(node.target, node.target), node.args, node.kwargs)
+
+    for node in piece.nodes:
+        source = next((each for each in node.all_input_nodes if not is_size(each)), None)
+        base: Any = bases.get(source, source)  # type: ignore[arg-type]
+        if node in is_real or node.target in kernels or not _views(values[node], values.get(base)):
+            function.assign([node], call(node))
         else:
-            function.assign([node], function.call(kernels.get(node.target, node.target), node.args, node.kwargs))
+            bases[node] = base
     for node in outputs:
         define(node)
 
 
-def _views(values: Mapping[Node, Any], node: Node, base: Node) -> bool:
-    """Returns whether the node's tensors are plain views of the tensor `base`."""
-    whole, parts = values[base], private.tree_leaves(values[node])
-    if not isinstance(whole, Tensor) or not parts or written_by(node):
-        return False
+def _views(result: Any, whole: Any) -> bool:
+    """Returns whether the tensors of `result` are plain views of the tensor `whole`."""
     return all(
         isinstance(part, Tensor)
+        and isinstance(whole, Tensor)
         and storage_of(part) == storage_of(whole)
         and part.dtype == whole.dtype
         and not (part.is_conj() or part.is_neg())
-        for part in parts
+        for part in private.tree_leaves(result)
     )
 
 

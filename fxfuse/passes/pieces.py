@@ -6,6 +6,7 @@ The cuts come after fusion, so a fusion across the border of two layers stays. A
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,6 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from fxfuse import private
-from fxfuse.codegen.snapshot import SNAPSHOT
 from fxfuse.patterns.effects import Storages, is_pure, written_by
 from fxfuse.patterns.nodes import aten, first_input, is_getitem, is_op, is_tensor, may_return_alias, shape, value
 from fxfuse.private import OpOverload, dynamo, formula, hint, tracing
@@ -61,7 +61,7 @@ def cut_into_pieces(gm: GraphModule, given: Sequence[Any], kernels: Container[An
     storages = Storages(graph)
     inputs = zip(graph.find_nodes(op="placeholder"), given, strict=True)
     writes_result = any(getattr(each, "grad_fn", None) and storages.is_written(node) for node, each in inputs)
-    if not calls or writes_result or not _can_cut(graph):  # a piece's inputs are traced as leaves
+    if writes_result or not _can_cut(graph):  # a piece's inputs are traced as leaves
         return []
     live = _live_values(graph, calls, storages)
     borders = [0, *_starts_of_repeats(calls, live), len(calls)]
@@ -78,18 +78,21 @@ def cut_into_pieces(gm: GraphModule, given: Sequence[Any], kernels: Container[An
 
 def _can_cut(graph: Graph) -> bool:
     """Returns whether all sizes follow from the inputs, and each piece sees all that a write to an input changes."""
-    for leaf in private.tree_leaves([value(node) for node in graph.nodes]):
-        if isinstance(leaf, Tensor) and (type(leaf) is not private.FakeTensor or leaf.layout != torch.strided):
-            return False
-        if leaf is not None and None in map(hint, leaf.shape if isinstance(leaf, Tensor) else [leaf]):
-            return False
-    writers = [node for node in graph.nodes if written_by(node)]
-    if any(torch.Tag.inplace_view in node.target.tags for node in writers):
+    leaves = private.tree_leaves([value(node) for node in graph.nodes])
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    # Untested: only a DTensor gets here, which needs several processes.
+    if any(type(tensor) is not private.FakeTensor for tensor in tensors):
         return False
-    written = {private.storage_of(value(target)) for node in writers for target in written_by(node)}
-    given = [private.storage_of(value(node)) for node in graph.find_nodes(op="placeholder") if is_tensor(node)]
-    given = [storage for storage in given if storage in written]
-    return len(given) == len(set(given)) and all(each.op != "get_attr" for each in graph.output_node().all_input_nodes)
+    numbers = [*(size for tensor in tensors for size in tensor.shape), *filter(_is_symbolic, leaves)]
+    if None in map(hint, numbers):
+        return False
+    written = {private.storage_of(value(target)) for node in graph.nodes for target in written_by(node)}
+    given = Counter(private.storage_of(value(node)) for node in graph.find_nodes(op="placeholder") if is_tensor(node))
+    return all(given[storage] <= 1 for storage in written)
+
+
+def _is_symbolic(traced: Any) -> bool:
+    return isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def _live_values(graph: Graph, calls: Sequence[Node], storages: Storages) -> dict[int, int]:
@@ -150,7 +153,7 @@ def _tandem_repeats(units: Sequence[int]) -> Iterator[tuple[int, int, int]]:
 def _is_ours(node: Node) -> bool:
     if node.target is tracing.CHECKPOINT:
         return True
-    return isinstance(node.target, OpOverload) and node.target.namespace == "fxfuse" and node.target is not SNAPSHOT
+    return isinstance(node.target, OpOverload) and node.target.namespace == "fxfuse"
 
 
 def _is_eager(node: Node, kernels: Container[Any]) -> bool:
@@ -161,9 +164,8 @@ def _is_eager(node: Node, kernels: Container[Any]) -> bool:
         return _is_eager(first_input(node), kernels)
     if node.target in kernels or node.target is private.FOREACH_ADD_ or private.switches_grad_mode(node):
         return True
-    is_aten = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
-    reads_constant = any(source.op == "get_attr" for source in node.all_input_nodes)
-    return is_aten and is_pure(node) and may_return_alias(node) and not is_op(node, aten.to) and not reads_constant
+    is_view = isinstance(node.target, OpOverload) and may_return_alias(node)
+    return is_view and is_pure(node) and not is_op(node, aten.to)
 
 
 def structure(gm: GraphModule, nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> Hashable:

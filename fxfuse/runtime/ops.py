@@ -30,7 +30,7 @@ class Policy:
     strict: bool
     # Whether a call may need gradients. Such an op runs no kernel itself, but calls other ops for both directions.
     differentiable: bool = False
-    tune: bool = True
+    tune: bool | Literal["all"] = True
 
 
 class Op:

@@ -124,6 +124,7 @@ class TestShortlist:
             run.report = fxfuse.report(model)
             return next(choice for choice in run.report.choices if choice.bucket.startswith(f"{rows} x"))
 
+        run.untouched = untouched
         return run
 
     def test_a_new_bucket_starts_from_its_neighbours_kernels(self, work, run):
@@ -140,6 +141,17 @@ class TestShortlist:
         run(64)
         stored = op.chooser.decisions[0].choice()
         assert (stored.origin, stored.milliseconds, work) == ("stored", measured.milliseconds, {})
+
+    def test_all_candidates_are_timed_on_request_even_if_a_shortlist_is_stored(self, run):
+        few = run(32).milliseconds
+        model = optimized(run.untouched, compiler="eager", cuda_graphs=False, tune="all")
+        model(randn(32, 128).half())
+        (choice,) = fxfuse.report(model).choices
+        assert (choice.origin, len(choice.milliseconds), few.keys() < choice.milliseconds.keys()) == (
+            "measured",
+            6,
+            True,
+        )
 
     def test_the_others_are_checked_if_the_whole_shortlist_fails(self, monkeypatch, run):
         def launcher(gpu, source, call, tile, stock=devices.Gpu.launcher):

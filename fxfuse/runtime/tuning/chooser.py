@@ -8,6 +8,7 @@ import logging
 from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -77,7 +78,7 @@ def recording(used: dict[Decision, None]) -> Iterator[None]:
 class Chooser:
     """Chooses and runs one op's schedules. `vendor` makes library kernels candidates, and `tune` allows timing."""
 
-    def __init__(self, *, vendor: bool, tune: bool, strict: bool) -> None:
+    def __init__(self, *, vendor: bool, tune: bool | Literal["all"], strict: bool) -> None:
         self._vendor, self._tune, self._strict = vendor, tune, strict
         self._decisions: dict[tuple[Device, Bucket, Hashable], Decision] = {}
         self._untuned: dict[str, None] = {}
@@ -152,7 +153,8 @@ class Chooser:
             stored = Measurements()
         decision.adopt(offered, stored, "stored")
         # Times are comparable only within one tuning, so a candidate that is missing means timing all of them again.
-        decision.awaits_tuning = self._tune and not names <= {*stored.milliseconds, *stored.dropped, *stored.skipped}
+        known = {*stored.milliseconds, *stored.dropped, *(() if self._tune == "all" else stored.skipped)}
+        decision.awaits_tuning = bool(self._tune) and not names <= known
         return decision
 
     def _worth_timing(self, gpu: Gpu, call: Call, bucket: Bucket, offered: Sequence[Schedule]) -> list[Schedule]:
@@ -169,7 +171,7 @@ class Chooser:
     def _measure(self, decision: Decision, device: Device, call: Call) -> None:
         chosen = offered = candidates(device, call, vendor=self._vendor)
         try:
-            if isinstance(device, Gpu):
+            if isinstance(device, Gpu) and self._tune != "all":
                 chosen = self._worth_timing(device, call, decision.bucket, offered)
             with _progress.over(chosen, f"{decision.kernel} at {decision.bucket}") as schedules:
                 if isinstance(device, Gpu):
