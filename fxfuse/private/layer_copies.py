@@ -361,6 +361,9 @@ class Copy:
         else:
             is_shared = id(variable) in self._trace.held and not is_paired(variable)
             _require(is_shared or type(variable) is TensorVariable, f"it returns a {type(variable).__name__}")
+        if type(variable) in (TensorVariable, _Size) and id(variable) not in self._variables:
+            node = variable.proxy.node
+            _require(self._nodes.get(node, node) is node, "it returns an argument under another name")
 
     def emit(self, call: int) -> Any:
         """Adds the copy to the graph, with its guards and writes, and returns its result. `call` numbers the copy."""
