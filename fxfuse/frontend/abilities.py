@@ -32,8 +32,8 @@ WEIGHTS = Ability("quantise or pack weights", {"precision": None, "keep_weights"
 QUICK_START = Ability("copy the trace of a layer or store a graph")
 _BY_FILE = dict.fromkeys(("kernels", "launching", "triton_api"), KERNELS)
 _BY_FILE |= {"distributed": SHARDING, "storages": WEIGHTS}
-_BY_FILE |= dict.fromkeys(("layers", "layer_traces", "layer_copies", "layer_retraces", "factors"), QUICK_START)
-_BY_FILE |= dict.fromkeys(("frame_records", "descriptions", "unguarded"), QUICK_START)
+_BY_FILE |= dict.fromkeys(("layers", "layer_traces", "layer_copies", "layer_layouts", "layer_retraces"), QUICK_START)
+_BY_FILE |= dict.fromkeys(("factors", "frame_records", "descriptions", "unguarded"), QUICK_START)
 _warned: set[str] = set()
 
 

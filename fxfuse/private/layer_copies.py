@@ -20,16 +20,15 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, Proxy
 
 from fxfuse.private import factors, formula, hint, sources, storage_of
+from fxfuse.private.layer_layouts import layout, new_like
 from fxfuse.private.layer_traces import (
     Builder,
     Constant,
     LayerTrace,
-    Layout,
     Object,
     TensorVariable,
     Watcher,
     Write,
-    layout,
     tensor_layouts,
 )
 from fxfuse.private.names import find
@@ -109,8 +108,23 @@ class Copy:
         self._factors: dict[Node, tuple[Any, torch.device]] = {}
         self._shared: dict[str, bool] = {}
         self._roots: list[Any] = []
+        self._made, self._results = set(trace.nodes), dict[Any, Node]()
         self._add_root(trace.module, module)
         self._pair(trace.arguments, arguments)
+        self._pair_indices()
+        # The trace may have reached such a tensor in a second way, which is the same for every layer.
+        pinned = tensor_layouts(trace.held.values())
+        for old, new in self._nodes.items():
+            _require(old is new or (old.op != "placeholder" and old not in pinned), "its argument is also shared")
+        self._pair_state()
+        self._check_writes()
+        self._pair_inputs()
+        for each in (trace.result, *(write.store[0][1] for write in trace.writes if write.store)):
+            self._check_result(each)
+
+    def _pair_indices(self) -> None:
+        """Repeats what the trace did with its layer's ints, on those of this layer."""
+        trace = self._trace
         for source, passes in trace.tests:
             _require(passes(self._number(source)), f"a comparison of {source.name} has another result")
         for lookup in trace.lookups:
@@ -120,33 +134,24 @@ class Copy:
             is_shared = id(lookup.items) in trace.used_lists or id(lookup.found) in trace.held
             _require(not is_shared or found is lookup.found or type(found) is Constant, "it reads other layers' items")
             self._pair_found(lookup.found, lookup.attributes, found)
-        # The trace may have reached such a tensor in a second way, which is the same for every layer.
-        pinned = tensor_layouts(trace.held.values())
-        for old, new in self._nodes.items():
-            _require(old is new or (old.op != "placeholder" and old not in pinned), "its argument is also shared")
-        for guard in trace.guards:
+
+    def _pair_state(self) -> None:
+        """Compares all that the trace read of its layer, and of what it looked up, with the counterparts."""
+        for guard in self._trace.guards:
             self._pair_guard(guard)
-        for source in trace.unguarded.values():
-            if not self._is_shared(source) and _is_literal(self._scope[source]) and self._move(source) is not source:
+        for source in self._trace.unguarded.values():
+            if not self._is_shared(source) and _is_literal(self._scope[source]):
                 self._pair_literal(source)
-        self._check_writes()
         _require(len(set(map(id, self._objects.values()))) == len(self._objects), "it holds one object twice")
+
+    def _pair_inputs(self) -> None:
         for source in self._inputs.values():
             self._pair_input(source)
         _require(len(set(self._nodes.values())) == len(self._nodes), "it is given one tensor twice")
-        self._made = set(trace.nodes)
-        for node in (each for made in trace.nodes for each in made.all_input_nodes if each.op == "placeholder"):
-            is_own = any(sources.is_under(node.meta["grapharg"].source, root) for root in self._roots)
-            if (
-                is_own
-                and isinstance(node.meta["example_value"], Tensor)
-                and node not in self._nodes
-                and node not in self._factors
-            ):
-                _require(self._is_shared(node.meta["grapharg"].source), f"{node.name} has no counterpart")
-        self._results: dict[Any, Node] = {}
-        for each in (trace.result, *(write.store[0][1] for write in trace.writes if write.store)):
-            self._check_result(each)
+        read = {each for node in self._made for each in node.all_input_nodes if each.op == "placeholder"}
+        for node in read - self._nodes.keys() - self._factors.keys():
+            is_tensor = isinstance(node.meta["example_value"], Tensor)
+            _require(not is_tensor or self._is_shared(node.meta["grapharg"].source), f"{node.name} has no counterpart")
 
     def _add_root(self, old: Any, new: Any) -> None:
         _require(type(old.source) is type(new.source), "it is reached in another way")
@@ -401,27 +406,6 @@ class Copy:
         return self._variables.get(id(variable), variable)
 
 
-def new_like(model: Layout) -> Tensor:
-    """Returns a new tensor with this layout. Call it in a fake mode."""
-    kind, placed = model.kind, (model.sizes, model.strides)
-    with torch.enable_grad():
-        made = torch.empty_strided(*placed, dtype=kind.dtype, device=kind.device, requires_grad=kind.requires_grad)
-        made = made if kind.is_leaf else _Unchanged.apply(made)
-        return made.as_strided(*placed) if kind.is_view else made
-
-
-class _Unchanged(torch.autograd.Function):
-    """Makes a tensor that is no leaf, and has exactly the strides of its input."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return tensor.new_empty_strided(tensor.shape, tensor.stride())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return gradient
-
-
 def _defaults(function: types.FunctionType) -> list[Any]:
     return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
@@ -435,15 +419,8 @@ def _is_mutable(value: Any) -> bool:
 def _summary(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    return (
-        type(value),
-        value.shape,
-        value.stride(),
-        value.dtype,
-        value.device,
-        value.requires_grad,
-        value.is_inference(),
-    )
+    flags = (value.dtype, value.device, value.requires_grad, value.is_inference())
+    return type(value), value.shape, value.stride(), flags
 
 
 def _is_same(old: Any, new: Any) -> bool:

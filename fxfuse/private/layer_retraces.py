@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node, Proxy
 
 from fxfuse.private import FakeTensor, storage_of, tree_leaves, tree_map, untraced
-from fxfuse.private.layer_copies import new_like
-from fxfuse.private.layer_traces import layout
+from fxfuse.private.layer_layouts import layout, new_like
 from fxfuse.private.names import find
 
 proxy_tensor = find("torch.fx.experimental.proxy_tensor")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
-import torch
 from torch.fx import Node
 
-from fxfuse.private import formula, sources
+from fxfuse.private import sources
+from fxfuse.private.layer_layouts import layout
 from fxfuse.private.names import find
 
 Variable: Any = find("torch._dynamo.variables.base.VariableTracker")
@@ -82,42 +82,6 @@ class LayerTrace:
         """The sources of the layer and of the objects that it has looked up."""
         owners = (self.module, *(lookup.found for lookup in self.lookups))
         return [sources.bare(each.source) for each in owners if each.source is not None]
-
-
-def layout(value: Any) -> Any:
-    """Returns all that traced code can learn of a fake tensor or a symbolic number, without adding a guard."""
-    if not isinstance(value, torch.Tensor):
-        return type(value), getattr(getattr(value, "node", None), "expr", value)
-    constant = getattr(value, "constant", None)
-    is_plain = value.layout == torch.strided and not value.is_conj() and not value.is_neg()
-    flags = (value.requires_grad, value.is_leaf, value._is_view(), is_plain, constant is not None and id(constant))
-    return Layout(value.shape, value.stride(), value.storage_offset(), Kind(value.dtype, value.device, *flags))
-
-
-class Kind(NamedTuple):
-    dtype: torch.dtype
-    device: torch.device
-    requires_grad: bool
-    is_leaf: bool
-    is_view: bool
-    is_plain: bool
-    constant: int  # not 0 if the trace knows the tensor's values
-
-
-@dataclass(frozen=True, eq=False)
-class Layout:
-    sizes: Sequence[Any]
-    strides: Sequence[Any]
-    offset: Any
-    kind: Kind
-
-    @property
-    def numbers(self) -> list[Any]:
-        return [*self.sizes, *self.strides, self.offset]
-
-    def __eq__(self, other: object) -> bool:
-        is_alike = isinstance(other, Layout) and self.kind == other.kind
-        return is_alike and [*map(formula, self.numbers)] == [*map(formula, other.numbers)]  # type: ignore[attr-defined]
 
 
 def reachable(roots: Any, barred: Iterable[Any] = ()) -> dict[int, Any]:

@@ -17,7 +17,8 @@ from torch.fx import Node
 
 from fxfuse.private import sources, storage_of, tree_leaves
 from fxfuse.private.layer_copies import Copy, LayerCall, UnlikeError, is_paired, is_visible
-from fxfuse.private.layer_traces import LayerTrace, Watcher, layout, reachable, tensor_layouts
+from fxfuse.private.layer_layouts import layout
+from fxfuse.private.layer_traces import LayerTrace, Watcher, reachable, tensor_layouts
 from fxfuse.private.names import find
 
 _Module: Any = find("torch._dynamo.variables.nn_module.UnspecializedNNModuleVariable")
