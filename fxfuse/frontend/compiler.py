@@ -29,7 +29,8 @@ from fxfuse.runtime.program import Program
 from fxfuse.weights.packing import pack
 from fxfuse.weights.quantised import why_no_fp8
 
-# A graph this small has only a few kernels, which compile sooner than Inductor's worker processes start.
+# A graph this small has only a few kernels, which compile sooner than Inductor's worker processes start. Its pointwise
+# ones are bound by memory at either of the two block sizes that Inductor would compile and time.
 _FEW_CALLS = 200
 _SHARES_MEMORY = "its inputs share memory, which they did not when it was compiled"
 _REPEATS_WRITES = "the graph runs without Inductor, which would not repeat a checkpoint's writes in the backward pass"
@@ -127,7 +128,7 @@ class Compiler:
         settings = dict(self.inductor_settings)
         is_on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
         if is_on_gpu and sum(node.op == "call_function" for node in gm.graph.nodes) <= _FEW_CALLS:
-            settings = {"compile_threads": 1} | ({} if self.options.tune else dynamo.UNTUNED) | settings
+            settings = {"compile_threads": 1} | ({} if self.options.tune == "all" else dynamo.UNTUNED) | settings
         with self.log.phase("compiling with Inductor"):
             return dynamo.InductorCode(dynamo.inductor(gm, inputs, settings))
 
