@@ -19,7 +19,7 @@ from fxfuse.passes.buckets import cut_into_buckets
 from fxfuse.passes.capture import are_apart, rewrite_graph
 from fxfuse.passes.checkpoints import run_eagerly
 from fxfuse.passes.intermediates import watch_intermediates
-from fxfuse.passes.pieces import cut_into_pieces
+from fxfuse.passes.pieces import blocks_per_piece, cut_into_pieces
 from fxfuse.passes.pipeline import Outcome
 from fxfuse.private import ddp, dynamo, factors, frames
 from fxfuse.reports.remarks import Remark
@@ -126,8 +126,7 @@ class Compiler:
 
     def _inductor(self, gm: GraphModule, inputs: Sequence[Any]) -> dynamo.InductorCode:
         settings = dict(self.inductor_settings)
-        is_on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
-        if is_on_gpu and sum(node.op == "call_function" for node in gm.graph.nodes) <= _FEW_CALLS:
+        if _is_on_gpu(inputs) and sum(node.op == "call_function" for node in gm.graph.nodes) <= _FEW_CALLS:
             settings = {"compile_threads": 1} | ({} if self.options.tune == "all" else dynamo.UNTUNED) | settings
         with self.log.phase("compiling with Inductor"):
             return dynamo.InductorCode(dynamo.inductor(gm, inputs, settings))
@@ -138,9 +137,14 @@ class Compiler:
         kernels = {use.op.overload: use.op for use in outcome.uses if use.op.runs_kernel}
         if outcome.trains or private.is_any_autocast_enabled():  # Inductor's code runs with autocast off
             kernels = {}
-        if pieces := cut_into_pieces(fused, inputs, kernels):
+        blocks = blocks_per_piece(outcome.uses) if outcome.trains and _is_on_gpu(inputs) else 1
+        if pieces := cut_into_pieces(fused, inputs, kernels, blocks):
             return assemble(fused, inputs, pieces, kernels, self._inductor)
         return Program.of(self._inductor(fused, inputs))
+
+
+def _is_on_gpu(inputs: Sequence[Any]) -> bool:
+    return any(getattr(each, "is_cuda", False) for each in inputs)
 
 
 def check_precision(options: Options, tensors: Iterable[Any], *, has_model: bool) -> None:

@@ -17,11 +17,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from fxfuse import private
+from fxfuse.passes.history import OpCall
 from fxfuse.patterns.effects import Storages, is_pure, written_by
 from fxfuse.patterns.nodes import aten, first_input, is_getitem, is_op, is_tensor, may_return_alias, shape, value
 from fxfuse.private import OpOverload, dynamo, formula, hint, tracing
 
 MIN_REPEATS = 3  # below this, compiling the pieces one by one costs more than it saves
+# Estimates: a data-centre GPU's operations a second, and the host's time for one op's forward and backward pass.
+_FLOPS, _HOST_SECONDS = 5e14, 150e-6
 _MAX_PERIOD = 256  # our ops in one repeated block
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel)
 _MAX_CONSTANT = 64  # the elements up to which two constants are compared by value
@@ -50,8 +53,21 @@ def is_size(node: Node) -> bool:
     return isinstance(value(node), torch.SymInt) or (type(value(node)) is int and is_op(node, *_SIZE_QUERIES))
 
 
-def cut_into_pieces(gm: GraphModule, given: Sequence[Any], kernels: Container[Any]) -> list[Piece]:
-    """Returns the pieces in order, or none if the graph is best compiled whole. `kernels` are ops to call eagerly."""
+def blocks_per_piece(uses: Sequence[OpCall]) -> int:
+    """Returns how many repeats a piece of a training graph on a GPU should hold, at the sizes of the traced call.
+
+    Each piece costs the host a quarter of a layer's time in autograd's wrappers, unless that hides behind the device.
+    """
+    linears = (linear for use in uses for linear in use.op.spec.linears(use.tensors))
+    flops = sum(6 * linear.x.numel() * len(linear.weight) for linear in linears)
+    return 1 if flops / _FLOPS > 2 * len(uses) * _HOST_SECONDS else 4
+
+
+def cut_into_pieces(gm: GraphModule, given: Sequence[Any], kernels: Container[Any], blocks: int = 1) -> list[Piece]:
+    """Returns the pieces in order, or none if the graph is best compiled whole.
+
+    `kernels` are the ops to call eagerly, and `blocks` is the number of repeats in one piece.
+    """
     graph = gm.graph
     calls = [
         node
@@ -64,7 +80,7 @@ def cut_into_pieces(gm: GraphModule, given: Sequence[Any], kernels: Container[An
     if writes_result or not _can_cut(graph):  # a piece's inputs are traced as leaves
         return []
     live = _live_values(graph, calls, storages)
-    borders = [0, *_starts_of_repeats(calls, live), len(calls)]
+    borders = [0, *_starts_of_repeats(calls, live, blocks), len(calls)]
     is_eager = [_is_eager(node, kernels) for node in calls]
     pieces = []
     for start, end in itertools.pairwise(borders):
@@ -112,7 +128,7 @@ def _live_values(graph: Graph, calls: Sequence[Node], storages: Storages) -> dic
     return live
 
 
-def _starts_of_repeats(calls: Sequence[Node], live: dict[int, int]) -> list[int]:
+def _starts_of_repeats(calls: Sequence[Node], live: dict[int, int], blocks: int) -> list[int]:
     """Returns the borders of each block that repeats. They lie behind our ops, whose results are in memory anyway."""
     ends = [index + 1 for index, node in enumerate(calls) if _is_ours(node)]
     for number, end in enumerate(ends):
@@ -130,7 +146,7 @@ def _starts_of_repeats(calls: Sequence[Node], live: dict[int, int]) -> list[int]
         best = max(
             allowed, key=lambda choice: (len(choice) > MIN_REPEATS, -max(map(live.__getitem__, choice), default=0))
         )
-        borders |= set(best if len(best) > MIN_REPEATS else ())
+        borders |= set(best[::blocks] if len(best) > max(MIN_REPEATS, 2 * blocks) else ())
     return sorted(borders - {0, len(calls)})
 
 

@@ -1,13 +1,17 @@
 """Where a fused graph is cut, and what runs without a compiler. Each compiled piece runs as it is, to save time."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fxfuse
+from fxfuse.codegen.kernel import Linear
 from fxfuse.frontend import compiler
+from fxfuse.passes.history import OpCall
+from fxfuse.passes.pieces import blocks_per_piece
 from fxfuse.private import dynamo
 from tests.support import Block, assert_same
 
@@ -82,6 +86,18 @@ def stacked(count, between=lambda y: y.cumsum(0)):
 @pytest.mark.parametrize(("count", "pieces"), [(3, ""), (5, "cccccc")])
 def test_a_block_is_cut_out_once_it_repeats_three_times(cut, count, pieces):
     assert cut(stacked(count), trains=True) == pieces
+
+
+@pytest.mark.parametrize(("count", "pieces"), [(8, ""), (14, "ccccc")])
+def test_a_small_training_step_on_a_gpu_has_four_blocks_in_a_piece(cut, monkeypatch, count, pieces):
+    monkeypatch.setattr(compiler, "_is_on_gpu", lambda inputs: True)
+    assert cut(stacked(count), trains=True) == pieces
+
+
+def test_a_large_one_has_one():
+    x, weight = (torch.empty(rows, 8192, device="meta") for rows in (8192, 2048))
+    op = SimpleNamespace(spec=SimpleNamespace(linears=lambda tensors: [Linear(*tensors, None)]))
+    assert [blocks_per_piece([OpCall(op, (), (x[:rows], weight))]) for rows in (512, 8192)] == [4, 1]
 
 
 def test_torchs_own_repeats_are_not_cut_since_inductor_may_fuse_them(cut):
