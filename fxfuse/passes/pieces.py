@@ -59,8 +59,8 @@ def blocks_per_piece(uses: Sequence[OpCall]) -> int:
     Each piece costs the host a quarter of a layer's time in autograd's wrappers, unless that hides behind the device.
     """
     linears = (linear for use in uses for linear in use.op.spec.linears(use.tensors))
-    flops = sum(6 * linear.x.numel() * len(linear.weight) for linear in linears)
-    return 1 if flops / _FLOPS > 2 * len(uses) * _HOST_SECONDS else 4
+    flops = sorted(6 * linear.x.numel() * len(linear.weight) for linear in linears)[:-1]  # the vocabulary's comes once
+    return 1 if sum(flops) / _FLOPS > 2 * len(uses) * _HOST_SECONDS else 4
 
 
 def cut_into_pieces(gm: GraphModule, given: Sequence[Any], kernels: Container[Any], blocks: int = 1) -> list[Piece]:

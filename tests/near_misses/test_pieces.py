@@ -97,7 +97,7 @@ def test_a_small_training_step_on_a_gpu_has_four_blocks_in_a_piece(cut, monkeypa
 def test_a_large_one_has_one():
     x, weight = (torch.empty(rows, 8192, device="meta") for rows in (8192, 2048))
     op = SimpleNamespace(spec=SimpleNamespace(linears=lambda tensors: [Linear(*tensors, None)]))
-    assert [blocks_per_piece([OpCall(op, (), (x[:rows], weight))]) for rows in (512, 8192)] == [4, 1]
+    assert [blocks_per_piece([OpCall(op, (), (x[:rows], weight))] * 4) for rows in (512, 8192)] == [4, 1]
 
 
 def test_torchs_own_repeats_are_not_cut_since_inductor_may_fuse_them(cut):
