@@ -142,7 +142,9 @@ def _start(bench: Bench, workload: Workload, name: str) -> dict[str, Any]:
         bench.synchronize()
     found = _contender.set_up | {"warm_up_s": time.perf_counter() - start}
     _contender.prompt()  # which is timed too, and must find nothing left to tune
-    require(name == EAGER or inductor_private.graphs_compiled() > graphs, f"{name} compiled nothing")
+    # fxfuse may have found its graphs in its cache, which Dynamo does not count.
+    compiled = fxfuse.report(_contender.model).graphs if name == OURS else inductor_private.graphs_compiled() - graphs
+    require(name == EAGER or compiled > 0, f"{name} compiled nothing")
     attention.require_called(_contender.set_up.get("attention"), "\n".join(modules))
     if name == OURS:
         require_generated(seen, "auto")

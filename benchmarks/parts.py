@@ -30,6 +30,7 @@ def parts(bench: Bench) -> list[Part]:
             *("test_replay", "test_capture", "test_tuning", "test_vendor", "test_launch_cache"),
         ),
         _tests("usage", "changed, moved, copied and adapted models, other loops, varied requests", "test_usage"),
+        _tests("start", "the work of a first call at two depths, a second process, and the shortlist", "test_start"),
         _tests("limits", "offsets past 2^31, over 65,535 blocks, and a GPU that is not current", "test_limits"),
         _tests("rivals", "the attention kernels and the values of the timings' rivals", "test_rivals"),
         *_training("bf16"),
