@@ -78,7 +78,8 @@ def measure(call: str, layers: int = 32, rounds: int = 200, calls: int = 20) -> 
     }
     runs = {name: functools.partial(each, **_inputs(model, call)) for name, each in contenders.items()}
     # As inputs, floats would cost the dynamic rival a tensor each in every call.
-    with mock.patch.object(dynamo, "inductor", stub), torch._dynamo.config.patch(specialize_float=True):
+    stubbed = mock.patch.multiple(dynamo, inductor=stub, needs_whole_graph=lambda settings: True)
+    with stubbed, torch._dynamo.config.patch(specialize_float=True):
         for run in runs.values():
             run()
     best = dict.fromkeys(runs, float("inf"))
