@@ -114,9 +114,8 @@ def record(output: Traced, code: types.CodeType, reads: list[Read]) -> FrameReco
             raise UndescribableError(f"its code refers to {name}")
         names[name] = held.__name__ if isinstance(held, types.ModuleType) else _GRAPH
     layouts = {
-        source: {name: [n if type(n) is int else n.node.maybe_as_int() for n in layout[name]] for name in layout}
-        for source, whole in output.input_source_to_sizes_strides.items()
-        for layout in [{name: whole[name] for name in ("size", "stride")}]
+        source: {name: list(map(_static, layout[name])) for name in ("size", "stride")}
+        for source, layout in output.input_source_to_sizes_strides.items()
     }
     ordered = sorted(output.guard_on_key_order, key=lambda source: source.name)
     return FrameRecord(
@@ -132,6 +131,10 @@ def record(output: Traced, code: types.CodeType, reads: list[Read]) -> FrameReco
         names,
         builtins_name,
     )
+
+
+def _static(size: Any) -> int | None:
+    return size if type(size) is int else size.node.maybe_as_int()
 
 
 @dataclass(frozen=True)

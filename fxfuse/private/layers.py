@@ -61,7 +61,7 @@ class LayerCopier:
 
     def _start(self, output: Any) -> None:
         """Forgets an earlier attempt, since Dynamo starts a frame again after it meets a graph break."""
-        self._output, self._traced, self._copied = output, 0, 0
+        self._traced = self._copied = 0
         self._traces: dict[type, list[LayerTrace]] = defaultdict(list)
         self._misses: Counter[type] = Counter()
         self._last: Node | None = None
@@ -116,13 +116,8 @@ class LayerCopier:
             try:
                 if trace.modes == _modes(tx):
                     return Copy(tx, self._scope, self._watcher, trace, module, arguments)
-            except (
-                UnlikeError,
-                AttributeError,
-                LookupError,
-                NotImplementedError,
-                ValueError,
-            ) as error:  # a source may be absent
+            # The others arise where this layer lacks something that the traced one has.
+            except (UnlikeError, AttributeError, LookupError, NotImplementedError, ValueError) as error:
                 log.debug("%s is unlike %s: %s", module.source.name, trace.module.source.name, error)
         return None
 
