@@ -16,7 +16,7 @@ from fxfuse.codegen.kernel import kernel_for
 from fxfuse.codegen.tiles import Sizes, Tile
 from fxfuse.runtime.accuracy import compare
 from fxfuse.runtime.devices import Device, Interpreter, device_for
-from fxfuse.runtime.offline import SHARED_BYTES
+from fxfuse.runtime.offline import TARGETS
 from fxfuse.runtime.schedules import Launch
 from testbed import models
 from testbed.checks import require
@@ -69,7 +69,7 @@ class Bench:
 
 class InterpretedH100(Interpreter):
     def tiles(self, spec: Any, sizes: Sizes) -> list[Tile]:
-        return kernel_for(spec).gpu_tiles(sizes, SHARED_BYTES["sm_90"])
+        return kernel_for(spec).gpu_tiles(sizes, TARGETS["sm_90"])
 
 
 def require_same(actual: Any, untouched: Any, exact: Any = None, *, who: str = "fxfuse") -> float:

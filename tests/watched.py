@@ -6,7 +6,7 @@ import torch
 from fxfuse.codegen.arguments import tensors_in
 from fxfuse.codegen.kernel import kernel_for
 from fxfuse.runtime.devices import Interpreter
-from fxfuse.runtime.offline import SHARED_BYTES
+from fxfuse.runtime.offline import TARGETS
 
 
 def addresses(tensor):
@@ -23,7 +23,7 @@ class Watched(Interpreter):
         self.launched = []  # (call, tile, every address, as often as it was touched)
 
     def tiles(self, spec, sizes):
-        return kernel_for(spec).gpu_tiles(sizes, SHARED_BYTES["sm_90"])
+        return kernel_for(spec).gpu_tiles(sizes, TARGETS["sm_90"])
 
     def launch(self, source, call, tile):
         touched = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 
 from benchmarks.cases import Outcome
-from fxfuse.runtime.offline import SHARED_BYTES, OfflineGpu, compile_launch
+from fxfuse.runtime.offline import TARGETS, OfflineGpu, compile_launch
 from testbed.audit import rewritten_graphs
 from testbed.checks import require
 from testbed.trial import run
@@ -23,6 +23,8 @@ def as_outcome(name: str) -> Outcome:
         for call, tile in gpu.launches(use.op.spec, use.tensors):
             if (key := (call.source.name, call.sizes, tile)) not in _compiled:
                 shared = compile_launch(call, tile, _TARGET).shared_bytes
-                require(shared <= SHARED_BYTES[_TARGET], f"{call.source.name} needs {shared} bytes of shared memory")
+                require(
+                    shared <= TARGETS[_TARGET].shared_bytes, f"{call.source.name} needs {shared} bytes of shared memory"
+                )
                 _compiled.add(key)
     return Outcome(asdict(verdict))

@@ -23,7 +23,7 @@ from fxfuse.integrations.errors import BadInput
 from fxfuse.options import Options, has_triton
 from fxfuse.passes.history import OpCall
 from fxfuse.reports.text import counted, folded_paths, printable, table
-from fxfuse.runtime.offline import SHARED_BYTES, Compiled, compile_launch
+from fxfuse.runtime.offline import TARGETS, Compiled, compile_launch
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def show_kernels(
     as_json: bool,
     with_source: bool,
 ) -> None:
-    check_choice("--target", target, SHARED_BYTES)
+    check_choice("--target", target, TARGETS)
     if not has_triton():
         raise BadInput(
             "compiling kernels needs Triton, which is not installed",
@@ -75,7 +75,7 @@ def show_kernels(
         terminal.source(same[0].compiled.source)
     ending = (
         f"{counted(len(kernels), 'kernel')} for {target}, with default tiles. Spills and shared memory are in bytes; "
-        f"a block may use {SHARED_BYTES[target]:,}."
+        f"a block may use {TARGETS[target].shared_bytes:,}."
     )
     terminal.paragraphs(
         str(subject), *([_table(kernels), ending] if kernels else ["Nothing is fused, so there are no kernels."])

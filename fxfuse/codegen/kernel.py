@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen.source import Source
-from fxfuse.codegen.tiles import Bucket, Sizes, Tile, Work, power_of_two
+from fxfuse.codegen.tiles import Bucket, Hardware, Sizes, Tile, Work, power_of_two
 from fxfuse.ir.limits import FLOATS
 
 T = TypeVar("T")  # a tensor, or what stands for one: an FX node, or an index into the flat list
@@ -102,9 +102,9 @@ class Call:
     def programs(self, tile: Tile) -> int:
         return self.kernel.programs(self.sizes, tile)
 
-    def keywords(self, tile: Tile) -> dict[str, Any]:
-        """Returns all keyword arguments of a launch with this tile, Triton's options included."""
-        options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+    def keywords(self, tile: Tile, capability: int = 0) -> dict[str, Any]:
+        """Returns all keyword arguments of a launch, Triton's options included. At `capability` 0 it runs anywhere."""
+        options = {"GPU": capability, "num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
         if tile.registers and not torch.version.hip:  # ROCm's backend refuses the option
             options["maxnreg"] = tile.registers
         return self.arguments | self.kernel.constants(self.sizes, tile) | options
@@ -160,8 +160,8 @@ class Kernel(ABC, Generic[S]):
         """Returns the size of the 1D grid. CUDA allows more than 65,535 blocks only along the first axis."""
 
     @abstractmethod
-    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
-        """Returns the candidate tiles, default first, for a GPU with `shared_bytes` of shared memory per block."""
+    def gpu_tiles(self, sizes: Sizes, gpu: Hardware) -> list[Tile]:
+        """Returns the candidate tiles, default first."""
 
     @abstractmethod
     def interpreter_tile(self, sizes: Sizes) -> Tile:
@@ -174,6 +174,10 @@ class Kernel(ABC, Generic[S]):
     def launch(self, device: Launcher, call: Call, tile: Tile) -> None:
         """Fills the call's outputs."""
         device.launch(self.source, call, tile)
+
+    def early_reads(self, call: Call, tile: Tile) -> list[Tensor]:
+        """Returns the arguments that the kernel reads before it waits for earlier kernels."""
+        return []
 
     def schedules(self, call: Call, tiles: Sequence[Tile]) -> list[Schedule]:
         """Returns the schedules to try, default first. Each must be correct for all calls of the same bucket."""
@@ -218,6 +222,10 @@ class Kernel(ABC, Generic[S]):
     def expected(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return self.reference(tensors, exact=True)
 
+    def defined(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Returns the outputs with zeros in the places where schedules may differ."""
+        return outputs
+
     def timed_call(self, call: Call) -> Call:
         """Returns the call that the tuner times to represent this call's bucket."""
         return call
@@ -256,6 +264,11 @@ def reference(spec: Spec, tensors: Sequence[Tensor], *, exact: bool = False) -> 
 
 def needs_gradients(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def counters(like: Tensor, count: int) -> Tensor:
+    """Returns memory for the skeletons' `is_last`. An interrupted interpreter could leave a counter in use."""
+    return (like.new_zeros if like.is_cpu else like.new_empty)(count, dtype=torch.int64)
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 WAVE = 256  # programs that keep a large GPU busy: two for each of about 128 multiprocessors
 _MAX_BLOCK = 1 << 20  # Triton's limit on the elements of one block
 _BLOCK_REGISTERS, _THREAD_REGISTERS = 65_536, 255
+
+
+class Hardware(NamedTuple):
+    """What the candidate tiles depend on."""
+
+    capability: int  # such as 90 for sm_90, or 0 on ROCm
+    multiprocessors: int
+    shared_bytes: int  # that one block may use
 
 
 @dataclass(frozen=True)
@@ -21,11 +29,14 @@ class Tile:
     stages: int = 1
     warps: int = 4
     registers: int = 0  # the limit per thread; with 0, ptxas decides
-    splits: int = 1  # how many programs split an attention's keys, a power of two
+    splits: int = 1  # how many programs share a product's depth or an attention's keys
+    persistent: int = 0  # if set, so many programs loop over all tiles, and load them with TMA
 
     def __str__(self) -> str:
         block = "x".join(str(size) for size in (self.m, self.n, self.k) if size)
         text = "/".join(str(part) for part in (block, self.stages, self.warps, self.registers) if part)
+        if self.persistent:
+            return f"{text} with TMA"
         return text if self.splits == 1 else f"{text} in {self.splits} splits"
 
 
@@ -39,6 +50,8 @@ class Sizes:
     batches: int = 1  # in attention, batch size times key heads
     element_bytes: int = 4  # the element size of the widest factor in memory
     transposed: bool = False  # a matmul's weights lie in memory as [in, out]
+    x_transposed: bool = False  # and its input as [in, rows]
+    suits_tma: bool = False  # a matmul's factors have the dtype, the strides and the alignment that TMA needs
 
 
 class Work(NamedTuple):
@@ -100,11 +113,7 @@ def tallest_tile(rows: int, n: int) -> Tile:
     return Tile(min(power_of_two(rows), _MAX_BLOCK // n), n)
 
 
-def fitting(tiles: Iterable[Tile], shared_estimate: Callable[[Tile], int], shared_bytes: int) -> list[Tile]:
+def fitting(tiles: Iterable[Tile], shared_estimate: Callable[[Tile], int], gpu: Hardware) -> list[Tile]:
     """Returns the tiles that are estimated to fit in shared memory, or the last tile if none does."""
     tiles = list(dict.fromkeys(tiles))
-    first, *others = [tile for tile in tiles if shared_estimate(tile) <= shared_bytes] or tiles[-1:]
-    # Without a register limit, ptxas spills a few registers to fit one more block on a multiprocessor. The default tile
-    # must not spill, but with 8 warps that trade can pay, so the tuner also times the tile without a limit.
-    default = replace(first, registers=min(_BLOCK_REGISTERS // (32 * first.warps), _THREAD_REGISTERS))
-    return [default, first, *others] if first.warps >= 8 else [default, *others]
+    return [tile for tile in tiles if shared_estimate(tile) <= gpu.shared_bytes] or tiles[-1:]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -55,17 +56,29 @@ def interpret(kernel: Any, programs: int, keywords: Mapping[str, Any], watcher: 
 
 
 def launcher(
-    kernel: Any, programs: int, keywords: Mapping[str, Any], device_index: int
-) -> tuple[Callable[..., None], list[Any]]:
-    """Compiles for the current device. Returns a launch function that skips Triton's JIT wrapper, and its arguments."""
+    kernel: Any, programs: int, keywords: Mapping[str, Any], device: torch.device
+) -> tuple[Callable[..., None], Callable[..., None], list[Any]]:
+    """Compiles for the current device. Returns two launch functions that skip Triton's JIT wrapper, and the arguments.
+
+    The second makes a programmatic dependent launch. Triton's option for that would compile the same code again.
+    """
     compiled = kernel.warmup(grid=(programs,), **keywords)
     run = compiled.run  # reading this loads the kernel, and so sets `function`
     function, metadata = compiled.function, compiled.packed_metadata
+    dependent, index = copy.copy(run), device.index
+    dependent.launch_pdl = True
 
-    def launch(*arguments: Any) -> None:
-        run(programs, 1, 1, current_stream(device_index), function, metadata, None, None, None, *arguments)
+    def launch(run: Any, *arguments: Any) -> None:
+        run(programs, 1, 1, current_stream(index), function, metadata, None, None, None, *arguments)
 
-    return launch, [keywords[name] for name in kernel.arg_names]
+    def launch_with_scratch(*arguments: Any) -> None:
+        context = contextvars.copy_context()  # which leaves the program's own allocator in place
+        context.run(triton.set_allocator, lambda size, *_: torch.empty(size, dtype=torch.uint8, device=device))
+        context.run(launch, *arguments)
+
+    chosen = launch_with_scratch if getattr(run, "global_scratch_size", 0) else launch
+    arguments = [keywords[name] for name in kernel.arg_names]
+    return functools.partial(chosen, run), functools.partial(chosen, dependent), arguments
 
 
 def compile_together(launches: Sequence[tuple[Any, Mapping[str, Any]]]) -> None:

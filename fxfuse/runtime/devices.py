@@ -12,7 +12,8 @@ import torch
 
 from fxfuse.codegen.kernel import Call, Launcher, Schedule, Spec, kernel_for
 from fxfuse.codegen.source import Source
-from fxfuse.codegen.tiles import Sizes, Tile
+from fxfuse.codegen.tiles import Hardware, Sizes, Tile
+from fxfuse.runtime import overlap
 from fxfuse.runtime.cuda_graphs.capture import TIMER_PRIORITY, capture
 from fxfuse.runtime.garbage_collector import collection_paused
 from fxfuse.runtime.loader import TRITON_LOCK, keywords_for, load
@@ -59,10 +60,10 @@ class Interpreter:
 
 
 class DryRun:
-    """A fake GPU with `shared_bytes` of shared memory per block. It records launches and runs nothing."""
+    """A fake GPU, which records launches and runs nothing."""
 
-    def __init__(self, shared_bytes: int) -> None:
-        self.shared_bytes = shared_bytes
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
         self._launches: list[tuple[Call, Tile]] = []
 
     def launches_of(self, call: Call, schedules: Sequence[Schedule]) -> list[tuple[Call, Tile]]:
@@ -72,7 +73,7 @@ class DryRun:
         return self._launches
 
     def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
-        return kernel_for(spec).gpu_tiles(sizes, self.shared_bytes)
+        return kernel_for(spec).gpu_tiles(sizes, self.hardware)
 
     def launch(self, source: Source, call: Call, tile: Tile) -> None:
         self._launches.append((call, tile))
@@ -82,18 +83,14 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    @property
-    def shared_bytes(self) -> int:
-        """The shared memory that one block may use. ROCm has no opt-in limit."""
-        properties = torch.cuda.get_device_properties(self.device)
-        return getattr(properties, "shared_memory_per_block_optin", None) or properties.shared_memory_per_block
-
-    @property
-    def multiprocessors(self) -> int:
-        return torch.cuda.get_device_properties(self.device).multi_processor_count
+    @functools.cached_property
+    def hardware(self) -> Hardware:
+        gpu = torch.cuda.get_device_properties(self.device)
+        shared_bytes = getattr(gpu, "shared_memory_per_block_optin", None) or gpu.shared_memory_per_block  # as on ROCm
+        return Hardware(0 if torch.version.hip else 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
 
     def tiles(self, spec: Spec, sizes: Sizes) -> list[Tile]:
-        return kernel_for(spec).gpu_tiles(sizes, self.shared_bytes)
+        return kernel_for(spec).gpu_tiles(sizes, self.hardware)
 
     def launch(self, source: Source, call: Call, tile: Tile) -> None:
         with torch.cuda.device(self.device):
@@ -105,8 +102,12 @@ class Gpu:
         """Returns a function that launches the compiled kernel, and its arguments. This device must be current."""
         from fxfuse.private import triton_api
 
+        keywords = keywords_for(call, tile, self.hardware.capability)
         with TRITON_LOCK:
-            return triton_api.launcher(load(source), call.programs(tile), keywords_for(call, tile), self.device.index)
+            launch, dependent, arguments = triton_api.launcher(load(source), call.programs(tile), keywords, self.device)
+        if self.hardware.capability >= overlap.CAPABILITY:
+            launch = overlap.either(launch, dependent, arguments, call.kernel.early_reads(call, tile))
+        return launch, arguments
 
     def compile(self, launches: Sequence[tuple[Call, Tile]]) -> None:
         """Compiles the kernels of `launches` in parallel, without running them."""
@@ -114,7 +115,8 @@ class Gpu:
 
         # In Python 3.11, `ast.parse` fails if a collection's finalisers let another thread parse meanwhile.
         with TRITON_LOCK, torch.cuda.device(self.device), collection_paused():
-            triton_api.compile_together([(load(call.source), keywords_for(call, tile)) for call, tile in launches])
+            capability = self.hardware.capability
+            triton_api.compile_together([(load(c.source), keywords_for(c, tile, capability)) for c, tile in launches])
 
     def identity(self) -> str | None:
         gpu = torch.cuda.get_device_properties(self.device)

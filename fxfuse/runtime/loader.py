@@ -26,8 +26,8 @@ def load(source: Source) -> Any:
     return namespace[source.name]
 
 
-def keywords_for(call: Call, tile: Tile) -> dict[str, Any]:
+def keywords_for(call: Call, tile: Tile, capability: int = 0) -> dict[str, Any]:
     """Returns the launch's keyword arguments, with each constant wrapped in `tl.constexpr`."""
     import triton.language as tl
 
-    return map_arguments(call.keywords(tile), Constant, lambda number: tl.constexpr(int(number)))
+    return map_arguments(call.keywords(tile, capability), Constant, lambda number: tl.constexpr(int(number)))

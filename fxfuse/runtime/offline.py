@@ -12,12 +12,19 @@ from pathlib import Path
 from torch import Tensor
 
 from fxfuse.codegen.kernel import Call, Spec, bind, candidates
-from fxfuse.codegen.tiles import Tile
+from fxfuse.codegen.tiles import Hardware, Tile
 from fxfuse.runtime.devices import DryRun
 from fxfuse.runtime.loader import TRITON_LOCK, keywords_for, load
 
-# The shared memory that one block may use. A kernel that needs more still compiles, and fails only at launch.
-SHARED_BYTES = {"sm_80": 166_912, "sm_86": 101_376, "sm_89": 101_376, "sm_90": 232_448}
+# A100, A10, L40S, H100, B200 and RTX 5090. A kernel that needs more shared memory compiles, and fails only at launch.
+TARGETS = {
+    "sm_80": Hardware(80, 108, 166_912),
+    "sm_86": Hardware(86, 72, 101_376),
+    "sm_89": Hardware(89, 142, 101_376),
+    "sm_90": Hardware(90, 132, 232_448),
+    "sm_100": Hardware(100, 148, 232_448),
+    "sm_120": Hardware(120, 170, 101_376),
+}
 
 
 @dataclass(frozen=True)
@@ -31,15 +38,16 @@ class Compiled:
     shared_bytes: int
     tensor_cores: bool
     ptx: str
+    cubin: bytes
 
 
 class OfflineGpu(DryRun):
     """A fake GPU of the architecture `target`, on which schedules run with meta tensors."""
 
     def __init__(self, target: str) -> None:
-        if target not in SHARED_BYTES:
-            raise ValueError(f"unknown target {target!r}; the targets are {', '.join(SHARED_BYTES)}")
-        super().__init__(SHARED_BYTES[target])
+        if target not in TARGETS:
+            raise ValueError(f"unknown target {target!r}; the targets are {', '.join(TARGETS)}")
+        super().__init__(TARGETS[target])
 
     def launches(self, spec: Spec, tensors: Sequence[Tensor], *, every: bool = False) -> list[tuple[Call, Tile]]:
         """Returns the launches of the default schedule, or those of all candidates if `every` is set."""
@@ -56,16 +64,15 @@ def compile_offline(spec: Spec, tensors: Sequence[Tensor], target: str, tile: Ti
 def compile_launch(call: Call, tile: Tile, target: str) -> Compiled:
     from fxfuse.private import triton_api
 
-    source = call.source
+    source, capability = call.source, TARGETS[target].capability
     with TRITON_LOCK:
-        kernel = triton_api.compile_for(load(source), int(target.removeprefix("sm_")), keywords_for(call, tile))
+        kernel = triton_api.compile_for(load(source), capability, keywords_for(call, tile, capability))
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])
         listing = subprocess.check_output([triton_api.cuobjdump_path(), "-res-usage", cubin], text=True)
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
     ptx = kernel.asm["ptx"]
-    tensor_cores = "mma.sync" in ptx or "wgmma.mma_async" in ptx
-    return Compiled(
-        source.name, source.text, target, tile, usage["REG"], usage["STACK"], kernel.metadata.shared, tensor_cores, ptx
-    )
+    tensor_cores = any(name in ptx for name in ("mma.sync", "wgmma.mma_async", "tcgen05.mma"))
+    resources = usage["REG"], usage["STACK"], kernel.metadata.shared
+    return Compiled(source.name, source.text, target, tile, *resources, tensor_cores, ptx, kernel.asm["cubin"])

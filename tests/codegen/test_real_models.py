@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from fxfuse.ir.limits import FLOATS
-from fxfuse.runtime.offline import SHARED_BYTES, OfflineGpu, compile_launch
+from fxfuse.runtime.offline import TARGETS, OfflineGpu, compile_launch
 from testbed.models import DECODERS, NAMES
 from tests.codegen.real_kernels import kernels_of
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-TARGETS = ("sm_80", "sm_89", "sm_90")
 # Batch and length. Triton specialises on whether 16 divides a length, and with it the rows of a dense mask.
 SIZES = ((1, 7), (1, 16), (1, 23), (2, 32), (1, 50), (4, 512), (3, 333))
 # The targets' cases: model, batch, length and slots of the static cache.
@@ -49,7 +48,7 @@ def _faults(call, compiled, is_default):
     half = product and call.spec.dtype != F32
     checks = {
         f"spills {compiled.spill_bytes} bytes": is_default and compiled.spill_bytes > 0,
-        f"needs {compiled.shared_bytes} shared bytes": compiled.shared_bytes > SHARED_BYTES[compiled.target],
+        f"needs {compiled.shared_bytes} shared bytes": compiled.shared_bytes > TARGETS[compiled.target].shared_bytes,
         "uses no tensor cores": half and tile.m > 1 and not compiled.tensor_cores,
         "uses TF32": "tf32" in ptx,
         "has no 16-byte loads": product and not _WIDE_LOAD.search(ptx),

@@ -14,7 +14,7 @@ from fxfuse.codegen.tiles import Tile
 from fxfuse.ir.expr import PRIMITIVES, apply, number, operand, row_sum, where
 from fxfuse.ir.limits import FLOATS
 from fxfuse.runtime.accuracy import relative_error
-from fxfuse.runtime.offline import SHARED_BYTES
+from fxfuse.runtime.offline import TARGETS
 from tests.codegen import specs
 from tests.codegen.specs import V0
 from tests.watched import Watched
@@ -45,8 +45,10 @@ def launch(spec, tensors, tile):
 def check(spec, tensors, tiles=slice(1)):
     """With a slice of the H100's candidates, the default alone if none is given, or with a list of tiles."""
     if isinstance(tiles, slice):
-        offered = kernel_for(spec).gpu_tiles(bind(spec, tensors).sizes, SHARED_BYTES["sm_90"])[tiles]
-        tiles = {(t.m, t.n, t.k, t.splits): t for t in offered}.values()  # the interpreter ignores the rest
+        offered = kernel_for(spec).gpu_tiles(bind(spec, tensors).sizes, TARGETS["sm_90"])[tiles]
+        tiles = {
+            (t.m, t.n, t.k, t.splits, t.persistent): t for t in offered
+        }.values()  # the interpreter ignores the rest
     expected = reference(spec, tensors, exact=True)
     for tile in tiles:
         outputs = launch(spec, tensors, tile)

@@ -10,7 +10,7 @@ from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.row.spec import Operand
 from fxfuse.ir.expr import COLUMN, WEIGHT, apply, operand
 from fxfuse.ir.limits import FP8
-from fxfuse.runtime.offline import SHARED_BYTES, OfflineGpu, compile_launch
+from fxfuse.runtime.offline import TARGETS, OfflineGpu, compile_launch
 from testbed.models import NAMES
 from tests.codegen.real_kernels import Kernel, in_training, kernels_of
 
@@ -31,7 +31,7 @@ def faults(kernels, target):
         # Hopper has FP8 instructions only for 64 rows or more.
         in_fp8 = dtype in FP8 and (target != "sm_90" or tile.m >= 64)
         checks = {
-            f"needs {compiled.shared_bytes} shared bytes": compiled.shared_bytes > SHARED_BYTES[target],
+            f"needs {compiled.shared_bytes} shared bytes": compiled.shared_bytes > TARGETS[target].shared_bytes,
             f"spills {compiled.spill_bytes} bytes": dtype != F32 and compiled.spill_bytes > 0,
             "uses no tensor cores": dtype != F32 and not compiled.tensor_cores,
             "has no FP8 instruction": in_fp8 and not _FP8_PRODUCT.search(compiled.ptx),

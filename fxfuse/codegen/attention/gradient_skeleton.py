@@ -9,6 +9,7 @@ import triton.language as tl
 
 from fxfuse.codegen.attention.skeleton import CAUSAL, DTYPE, KEY_DTYPE, load_span, pairs, reach, score
 from fxfuse.codegen.heads.skeleton import Rows, at, load_rows, store_rows
+from fxfuse.codegen.sync_skeleton import wait_for_earlier_kernels
 
 
 @triton.jit
@@ -116,7 +117,9 @@ def attention_grad(
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     SHAPE: tl.constexpr,
+    GPU: tl.constexpr,
 ):
+    wait_for_earlier_kernels(GPU)
     key_tiles = (KEYS + BLOCK_M - 1) // BLOCK_M
     tiles = key_tiles + tl.cdiv(QUERIES * GROUP, BLOCK_M)
     pair, place = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles

@@ -1,4 +1,4 @@
-"""Generates and launches the attention kernel, the merge of its splits, and its backward kernel."""
+"""Generates and launches the attention kernel and its backward kernel."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from fxfuse.codegen.attention.spec import (
     AttentionSpec,
     AttentionTensors,
     GradientTensors,
-    MergeSpec,
     Span,
 )
 from fxfuse.codegen.heads import kernel as heads
@@ -28,6 +27,7 @@ from fxfuse.codegen.kernel import (
     Launcher,
     Run,
     Schedule,
+    counters,
     fused,
     kernel_for,
     run_default,
@@ -35,11 +35,11 @@ from fxfuse.codegen.kernel import (
     without_autocast,
 )
 from fxfuse.codegen.row.spec import Operand
-from fxfuse.codegen.tiles import Bucket, Sizes, Tile, Work, blocks, dot_size, power_of_two
-from fxfuse.ir.expr import COLUMN, IN_SPAN, RESULT, WEIGHT, operand, operands_in
+from fxfuse.codegen.tiles import Bucket, Hardware, Sizes, Tile, Work, blocks, dot_size, power_of_two
+from fxfuse.ir.expr import COLUMN, IN_SPAN, RESULT, WEIGHT, Expr, operand
 
-_SKELETON = "fxfuse.codegen.attention.skeleton"
 _MAX_SCORES = 1 << 26  # above this many scores, the tuner's reference runs one sequence at a time
+_MERGED = 32 * 32  # the numbers that a warp loads in one step of the merge
 
 
 class Shape(NamedTuple):
@@ -59,6 +59,16 @@ class NewTokens(NamedTuple):
     key: tuple[Strided, ...]
     value: tuple[Strided, ...]
     block: Constant
+
+
+class Partials(NamedTuple):
+    """The memory in which the splits of the keys meet, and how many pairs and splits one step of the merge loads."""
+
+    sums: Tensor  # not yet normalised
+    statistics: Tensor  # their peaks and totals
+    counters: Tensor
+    pairs: Constant
+    step: Constant
 
 
 class GradientInputs(NamedTuple):
@@ -81,15 +91,17 @@ class AttentionKernel(Kernel[AttentionSpec]):
         formulas = zip(("query_formula", "key_formula", "value_formula"), (spec.query, *(spec.new or ())), strict=False)
         # Pipelining the edge tiles pays only if they load a mask that varies by query, when there may be many of them.
         pipelines_edges = spec.solid_score is not None and any(each.rows for each in spec.operands)
+        solid_score, scale = _without_scale(spec.solid_score or spec.score)
         return source.fill(
-            _SKELETON,
+            "fxfuse.codegen.attention.skeleton",
             "attention",
             IN_SLICES=spec.key_dtype.itemsize == 4,
             ZERO_IF_ALL_MASKED=spec.zero_if_all_masked,
             HAS_WEIGHT=spec.weight != WEIGHT,
             LOG_SUM_EXP=spec.statistics == "log-sum-exp",
             EDGE_STAGES=None if pipelines_edges else 1,
-            solid_score=source.returning([spec.solid_score or spec.score], variables),
+            SCALE=scale,
+            solid_score=source.returning([solid_score], variables),
             weighted=source.returning([spec.weight], variables),
             finish=source.returning([spec.finish], variables),
             **_shared_with_backward(spec),
@@ -123,30 +135,34 @@ class AttentionKernel(Kernel[AttentionSpec]):
         return arguments, sizes
 
     def constants(self, sizes: Sizes, tile: Tile) -> dict[str, Any]:
-        return {"BLOCK_M": tile.m, "splits": tile.splits, "SHAPE": _shape(sizes, tile)}
+        splitting = {"splits": tile.splits, "least": tiles.least_steps(sizes, tile)}
+        return {
+            "BLOCK_M": tile.m,
+            "SHAPE": _shape(sizes, tile),
+            "DECODES": sizes.rows <= tiles.DECODE_PAIRS,
+            **splitting,
+        }
 
     def programs(self, sizes: Sizes, tile: Tile) -> int:
         return sizes.batches * blocks(sizes.rows, tile.m) * tile.splits
 
-    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
-        return tiles.for_gpu(self.spec, sizes, shared_bytes)
+    def gpu_tiles(self, sizes: Sizes, gpu: Hardware) -> list[Tile]:
+        return tiles.for_gpu(self.spec, sizes, gpu)
 
     def interpreter_tile(self, sizes: Sizes) -> Tile:
         return tiles.for_interpreter(self.spec, sizes)
 
     def launch(self, device: Launcher, call: Call, tile: Tile) -> None:
-        """Launches the kernel. With splits, each stores a partial result, and a second launch merges them."""
-        if tile.splits == 1:
-            device.launch(self.source, call, tile)
-            return
-        spec, (out,) = self.spec, call.outputs
-        partials = out.new_empty((*out.shape[:-1], tile.splits, out.shape[-1]), dtype=torch.float32)
-        statistics = out.new_empty((*out.shape[:-1], tile.splits, 2), dtype=torch.float32)
-        arguments = call.arguments | {"partials": partials, "statistics": statistics}
-        device.launch(self.source, replace(call, arguments=arguments), tile)
-        count = max(operands_in(spec.finish), default=0)
-        merge = MergeSpec(spec.zero_if_all_masked, spec.finish, spec.operands[:count])
-        run_default(device, merge, [partials, statistics, *spec.split(call.tensors).operands[:count], out])
+        if tile.splits > 1:
+            (out,), sizes = call.outputs, call.sizes
+            sums = out.new_empty((*out.shape[:-1], tile.splits, out.shape[-1]), dtype=torch.float32)
+            statistics = out.new_empty((*out.shape[:-1], tile.splits, 2), dtype=torch.float32)
+            pairs = min(power_of_two(sizes.rows), tile.m)
+            step = min(max(_MERGED * tile.warps // (pairs * dot_size(sizes.depth[1])), 1), 8)
+            arrivals = counters(out, call.programs(tile) // tile.splits)
+            partials = Partials(sums, statistics, arrivals, Constant(pairs), Constant(step))
+            call = replace(call, arguments=call.arguments | {"partials": partials})
+        device.launch(self.source, call, tile)
 
     def schedules(self, call: Call, offered: Sequence[Tile]) -> list[Schedule]:
         """Stages the cache write separately if the queries span several tiles, which would need each other's keys."""
@@ -182,41 +198,18 @@ class AttentionKernel(Kernel[AttentionSpec]):
         return _sequence_by_sequence(super().expected, tensors)
 
     def timed_call(self, call: Call) -> Call:
-        """Times a decode step with its cache three quarters full, because the choice serves a whole generation."""
+        """Times a decode step on ragged rows that fill up to 3/4 of the cache, since it serves a whole generation."""
         named = self.spec.split(call.tensors)
         if named.spans is None or self.spec.statistics or call.sizes.rows > tiles.DECODE_PAIRS:
             return call
-        span = named.spans.new_tensor([0, blocks(3 * named.k.shape[-2], 4), Span.SOLID])
-        return self.bind(replace(named, spans=span.expand_as(named.spans).contiguous()).flat())
+        end, batch = blocks(3 * named.k.shape[-2], 4), (1, 1, 1, *named.spans.shape)[-4]
+        spans = named.spans.new_tensor([[end * row // batch, end, Span.SOLID] for row in range(batch)])
+        spans = spans.view(batch, 1, 1, 3) if batch > 1 else spans[0]
+        return self.bind(replace(named, spans=spans.expand_as(named.spans).contiguous()).flat())
 
     @property
     def product_dtype(self) -> torch.dtype:
         return self.spec.dtype
-
-
-class MergeKernel(Kernel[MergeSpec]):
-    def reference(self, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
-        raise NotImplementedError("a merge is checked as a part of its attention")
-
-    def generate(self) -> source.Source:
-        finish = source.returning([self.spec.finish], _variables(self.spec.operands))
-        return source.fill(_SKELETON, "merge", ZERO_IF_ALL_MASKED=self.spec.zero_if_all_masked, finish=finish)
-
-    def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
-        partials, statistics, *operands, out = tensors
-        batch, heads, queries, value = (1, 1, *out.shape)[-4:]
-        arguments = {"partials": partials, "statistics": statistics, "operands": _all_strided(operands)}
-        arguments.update(out=strided(out), QUERIES=queries, HEADS=heads, SPLITS=partials.shape[-2], VALUE=value)
-        return arguments, Sizes(partials.shape[-2], (value,), batches=batch * heads * queries)
-
-    def programs(self, sizes: Sizes, tile: Tile) -> int:
-        return sizes.batches
-
-    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
-        return [self.interpreter_tile(sizes)]
-
-    def interpreter_tile(self, sizes: Sizes) -> Tile:
-        return Tile(max(sizes.rows, tiles.MAX_SPLITS), power_of_two(sizes.columns[0]))
 
 
 class AttentionGradKernel(Kernel[AttentionGradSpec]):
@@ -243,8 +236,8 @@ class AttentionGradKernel(Kernel[AttentionGradSpec]):
     def programs(self, sizes: Sizes, tile: Tile) -> int:
         return sizes.batches * (blocks(sizes.rows, tile.m) + blocks(sizes.columns[0], tile.m))
 
-    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
-        return tiles.backward_for_gpu(self.spec.forward, sizes, shared_bytes)
+    def gpu_tiles(self, sizes: Sizes, gpu: Hardware) -> list[Tile]:
+        return tiles.backward_for_gpu(self.spec.forward, sizes, gpu)
 
     def interpreter_tile(self, sizes: Sizes) -> Tile:
         block = min(dot_size(max(sizes.rows, sizes.columns[0])), 256)
@@ -290,6 +283,13 @@ def _variables(operands: Sequence[Operand]) -> dict[str, str]:
             masks.append("in_keys")
         variables[operand(place + 1).name] = source.load(address, masks, each.dtype)
     return variables
+
+
+def _without_scale(score: Expr) -> tuple[Expr, float]:
+    """Splits off a score's last factor if it is a positive constant, which the kernel can fold into its `exp2`."""
+    if score.op == "mul" and score.args[1].op == "constant" and 1e-30 < score.args[1].value <= 1:
+        return score.args[0], score.args[1].value
+    return score, 1.0
 
 
 def _shared_with_backward(spec: AttentionSpec) -> dict[str, Any]:

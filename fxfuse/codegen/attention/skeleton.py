@@ -1,4 +1,4 @@
-"""The attention kernel in Triton, and the kernel that merges its splits.
+"""The attention kernel in Triton.
 
 A program's rows are (query, head) pairs of one key head, so a group of heads reads K and V once. It loops over the keys
 tile by tile, with an online softmax. In a solid tile every row sees every key. The others are edge tiles.
@@ -7,7 +7,9 @@ tile by tile, with an online softmax. In a solid tile every row sees every key. 
 import triton
 import triton.language as tl
 
+from fxfuse.codegen.attention.split_skeleton import merged, store_split
 from fxfuse.codegen.heads.skeleton import Rows, at, cache_slots, load_rows, store_rows, within
+from fxfuse.codegen.sync_skeleton import is_last, peek, prefetch, start_next_kernel, wait_for_earlier_kernels
 
 KEY_DTYPE = tl.constexpr(tl.bfloat16)
 DTYPE = tl.constexpr(tl.bfloat16)
@@ -18,6 +20,9 @@ CAUSAL = tl.constexpr(False)
 ZERO_IF_ALL_MASKED = tl.constexpr(False)
 HAS_WEIGHT = tl.constexpr(False)  # whether `weighted` changes anything
 LOG_SUM_EXP = tl.constexpr(False)  # whether the statistics hold the log-sum-exp or the maximum score
+SCALE = tl.constexpr(1.0)  # the factor that `solid_score` leaves out
+LOG2_E = tl.constexpr(1.4426950408889634)
+PREFETCHED_KEYS = tl.constexpr(128)
 EDGE_STAGES = tl.constexpr(1)
 SOLID = tl.constexpr(0)
 UNSURE = tl.constexpr(2)
@@ -40,7 +45,7 @@ def value_formula(tensors, rows, BLOCK: tl.constexpr):
 
 @triton.jit
 def solid_score(v0, operands, rows, span, keys, in_keys):
-    """Generated. Returns the scores of a solid tile from the products `v0`."""
+    """Generated. Returns the scores of a solid tile from the products `v0`, divided by SCALE."""
 
 
 @triton.jit
@@ -118,7 +123,9 @@ def attend(softmax, tile, low, high, factors, operands, rows, span, KEYS, EDGE: 
         scores = solid_score(product, operands, rows, span, keys[None, :], in_bounds)
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-    weight, decay = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
+    # Subtracting first costs one more instruction than a fused multiply-add, but cannot overflow on huge scores.
+    factor: tl.constexpr = LOG2_E if EDGE else LOG2_E * SCALE
+    weight, decay = tl.exp2((scores - shift[:, None]) * factor), tl.exp2((peak - shift) * factor)
     dims = tl.arange(0, acc.shape[1]).to(tl.int64)
     in_value = within(dims, SHAPE.value_size, acc.shape[1])
     values = tl.load(v[0] + keys[:, None] * v[1] + dims[None, :] * v[2], in_value[None, :] & in_keys[:, None], 0)
@@ -134,9 +141,10 @@ def write_cache(k, v, new, batch, key_head, QUERIES, KEYS, SHAPE: tl.constexpr):
     """Stores one tile of new keys and values. Every split stores the same data, so none waits for another."""
     tokens = tl.arange(0, new.block)[:, None].to(tl.int64)
     rows = Rows(batch, key_head, tokens, tokens < QUERIES)
+    keys, values = key_formula(new.key, rows, SHAPE.head_block), value_formula(new.value, rows, SHAPE.value_block)
     slots = cache_slots(new.positions, rows, KEYS)
-    store_rows(k, slots, key_formula(new.key, rows, SHAPE.head_block), SHAPE.head_size)
-    store_rows(v, slots, value_formula(new.value, rows, SHAPE.value_block), SHAPE.value_size)
+    store_rows(k, slots, keys, SHAPE.head_size)
+    store_rows(v, slots, values, SHAPE.value_size)
 
 
 @triton.jit
@@ -145,7 +153,34 @@ def one_head(tensor, batch, head):
     return tensor.pointer + (batch * tensor.batch + head * tensor.head), tensor.row, tensor.column
 
 
-@triton.jit(do_not_specialize=["QUERIES", "splits"])
+@triton.jit
+def prefetch_head(head, first, last, SIZE: tl.constexpr, BLOCK: tl.constexpr, GPU: tl.constexpr):
+    """Prefetches each 128 bytes of one head's keys or values, from key `first` on and up to key `last`."""
+    line: tl.constexpr = min(1024 // head[0].dtype.element_ty.primitive_bitwidth, BLOCK)
+    keys = tl.minimum(tl.arange(0, PREFETCHED_KEYS)[:, None] + first, last).to(tl.int64)
+    dims = tl.minimum(tl.arange(0, BLOCK // line)[None, :] * line, SIZE - 1).to(tl.int64)
+    prefetch(head[0] + keys * head[1] + dims * head[2], GPU)
+
+
+@triton.jit
+def place_of(rows, QUERIES, heads):
+    return (rows.batch * heads + rows.heads) * QUERIES + rows.tokens
+
+
+@triton.jit
+def store_result(out, statistics, softmax, operands, rows, place, SHAPE: tl.constexpr):
+    peak, total, acc = softmax
+    if statistics is not None:
+        log_total = peak + tl.log(total) if LOG_SUM_EXP else peak
+        rest = tl.where(total == 0.0, 1.0 if ZERO_IF_ALL_MASKED else 0.0, total * tl.exp(peak - log_total))
+        tl.store(statistics + place * 2, log_total, rows.inside)
+        tl.store(statistics + place * 2 + 1, rest, rows.inside)
+    if ZERO_IF_ALL_MASKED:
+        total = tl.where(total == 0.0, 1.0, total)
+    store_rows(out, rows, finish(acc / total, peak, total, operands, rows), SHAPE.value_size)
+
+
+@triton.jit(do_not_specialize=["QUERIES", "splits", "least"])
 def attention(
     q,
     k,
@@ -163,8 +198,12 @@ def attention(
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     splits,
+    least,
     SHAPE: tl.constexpr,
+    DECODES: tl.constexpr,
+    GPU: tl.constexpr,
 ):
+    start_next_kernel(GPU)
     # The last queries start first: under a causal mask they have the most work.
     count = 1 if partials is None else splits  # not compiled in, so that one kernel serves every length and batch
     program, split = tl.program_id(0) // count, tl.program_id(0) % count
@@ -173,6 +212,7 @@ def attention(
     batch, key_head = (program // tiles).to(tl.int64) // KEY_HEADS, (program // tiles).to(tl.int64) % KEY_HEADS
     rows = pairs(first + tl.arange(0, BLOCK_M)[:, None], batch, key_head, QUERIES, GROUP)
 
+    wait_for_earlier_kernels(GPU)
     # At least one row sees keys in [low, high), and every row sees all keys in [solid_low, solid_high).
     span, low, high, solid_low, solid_high = None, 0, KEYS, 0, KEYS
     if spans is not None:
@@ -186,14 +226,22 @@ def attention(
         solid_high = tl.minimum(first // GROUP + 1, KEYS)
     begin, end = low // SHAPE.keys, (high + SHAPE.keys - 1) // SHAPE.keys
     if partials is not None:
-        share = (tl.maximum(end - begin, 0) + count - 1) // count
+        counter = partials.counters + program
+        seen = peek(counter)
+        share = tl.maximum(tl.cdiv(end - begin, splits), least)
+        used = tl.maximum(tl.cdiv(end - begin, share), 1)
+        if split >= used:
+            return
         begin = split * share + begin
         end = tl.minimum(end, begin + share)
     solid_begin = tl.minimum(tl.maximum((solid_low + SHAPE.keys - 1) // SHAPE.keys, begin), end)
     solid_end = tl.maximum(tl.minimum(solid_high // SHAPE.keys, end), solid_begin)
 
-    if new is not None:
-        write_cache(k, v, new, batch, key_head, QUERIES, KEYS, SHAPE)
+    k_head, v_head = one_head(k, batch, key_head), one_head(v, batch, key_head)
+    if DECODES:  # the cache is on its way while the query and the new token are computed
+        last = tl.maximum(tl.minimum(end * SHAPE.keys, high), 1) - 1
+        prefetch_head(k_head, begin * SHAPE.keys, last, SHAPE.head_size, SHAPE.head_block, GPU)
+        prefetch_head(v_head, begin * SHAPE.keys, last, SHAPE.value_size, SHAPE.value_block, GPU)
     if IN_SLICES:
         queries = q
         if query is not None:  # `q` is scratch memory, from which the slices are read back
@@ -202,67 +250,29 @@ def attention(
         queries = query_formula(query, rows, SHAPE.head_block).to(KEY_DTYPE)
     else:
         queries = load_rows(q, rows, SHAPE.head_size, SHAPE.head_block).to(KEY_DTYPE)
+    if new is not None:
+        write_cache(k, v, new, batch, key_head, QUERIES, KEYS, SHAPE)
     if new is not None or (query is not None and IN_SLICES):
         tl.debug_barrier()  # other threads of the block read what this one has stored
 
-    factors = queries, one_head(k, batch, key_head), one_head(v, batch, key_head)
+    factors = queries, k_head, v_head
     peak, total = tl.full((BLOCK_M,), float("-inf"), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     softmax = peak, total, tl.zeros((BLOCK_M, SHAPE.value_block), tl.float32)
     for tile in range(solid_begin, solid_end):
         softmax = attend(softmax, tile, low, high, factors, operands, rows, span, KEYS, False, SHAPE)
+    softmax = softmax[0] * SCALE, softmax[1], softmax[2]
     for turn in tl.range(begin, end - (solid_end - solid_begin), num_stages=EDGE_STAGES):
         tile = tl.where(turn < solid_begin, turn, turn + solid_end - solid_begin)
         softmax = attend(softmax, tile, low, high, factors, operands, rows, span, KEYS, True, SHAPE)
-    peak, total, acc = softmax
+    softmax = softmax[0][:, None], softmax[1][:, None], softmax[2]
 
-    place = ((batch * KEY_HEADS * GROUP + rows.heads) * QUERIES + rows.tokens) * count + split
-    if partials is not None:
-        dims = tl.arange(0, SHAPE.value_block)[None, :].to(tl.int64)
-        tl.store(
-            partials + place * SHAPE.value_size + dims,
-            acc,
-            rows.inside & within(dims, SHAPE.value_size, SHAPE.value_block),
-        )
-        tl.store(statistics + place * 2, peak[:, None], rows.inside)
-        tl.store(statistics + place * 2 + 1, total[:, None], rows.inside)
+    if partials is None:
+        store_result(out, statistics, softmax, operands, rows, place_of(rows, QUERIES, KEY_HEADS * GROUP), SHAPE)
+    elif used == 1:
+        store_result(out, None, softmax, operands, rows, None, SHAPE)
     else:
-        if statistics is not None:
-            log_total = peak + tl.log(total) if LOG_SUM_EXP else peak
-            rest = tl.where(total == 0.0, 1.0 if ZERO_IF_ALL_MASKED else 0.0, total * tl.exp(peak - log_total))
-            tl.store(statistics + place * 2, log_total[:, None], rows.inside)
-            tl.store(statistics + place * 2 + 1, rest[:, None], rows.inside)
-        if ZERO_IF_ALL_MASKED:
-            total = tl.where(total == 0.0, 1.0, total)
-        store_rows(
-            out, rows, finish(acc / total[:, None], peak[:, None], total[:, None], operands, rows), SHAPE.value_size
-        )
-
-
-@triton.jit(do_not_specialize=["QUERIES", "SPLITS"])
-def merge(
-    partials,
-    statistics,
-    operands,
-    out,
-    QUERIES,
-    HEADS,
-    SPLITS,
-    VALUE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-):
-    # One program merges the partial softmaxes of one query and head.
-    index = tl.program_id(0).to(tl.int64)
-    splits, columns = index * SPLITS + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)[None, :]
-    exists = tl.arange(0, BLOCK_M) < SPLITS
-    peaks = tl.load(statistics + splits * 2, exists, float("-inf"))
-    totals = tl.load(statistics + splits * 2 + 1, exists, 0.0)
-    sums = tl.load(partials + splits[:, None] * VALUE + columns, exists[:, None] & (columns < VALUE), 0)
-    peak = tl.max(peaks, 0)
-    decay = tl.exp(peaks - tl.where(peak == float("-inf"), 0.0, peak))
-    total = tl.sum(totals * decay, 0)
-    if ZERO_IF_ALL_MASKED:
-        total = tl.where(total == 0.0, 1.0, total)
-    rows = Rows(index // QUERIES // HEADS, index // QUERIES % HEADS, index % QUERIES, True)
-    result, zero = tl.sum(sums * decay[:, None], 0, keep_dims=True) / total, tl.zeros((1, 1), tl.float32)
-    store_rows(out, rows, finish(result, zero + peak, zero + total, operands, rows), VALUE)
+        store_split(partials, softmax, rows, place_of(rows, QUERIES, KEY_HEADS * GROUP) * splits + split, SHAPE)
+        if is_last(counter, seen, used):
+            real = pairs(first + tl.arange(0, partials.pairs)[:, None], batch, key_head, QUERIES, GROUP)
+            whole = merged(partials, real, place_of(real, QUERIES, KEY_HEADS * GROUP) * splits, used, SHAPE)
+            store_result(out, None, whole, operands, real, None, SHAPE)

@@ -161,20 +161,3 @@ class AttentionGradSpec(Spec):
 def _heads_inner(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     _, heads, length, size = shape
     return like.new_empty_strided(shape, (length * heads * size, size, heads * size, 1), dtype=dtype)
-
-
-@dataclass(frozen=True)
-class MergeSpec(Spec):
-    """Merges the partial results of an attention whose keys were split among programs. It is never an op by itself.
-
-    The tensors are the unnormalised sums [..., splits, head size], their peaks and totals [..., splits, 2], and the
-    attention's operands and output.
-    """
-
-    skeleton = "merge"
-    zero_if_all_masked: bool
-    finish: Expr = RESULT
-    operands: tuple[Operand, ...] = ()
-
-    def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensors[-1]]

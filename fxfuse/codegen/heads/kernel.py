@@ -13,7 +13,7 @@ from fxfuse.codegen.arguments import WITH_ASSERTS, strided, vector
 from fxfuse.codegen.heads import backward
 from fxfuse.codegen.heads.spec import HeadFormula, HeadsSpec, Read
 from fxfuse.codegen.kernel import Kernel, Run
-from fxfuse.codegen.tiles import Sizes, Tile, blocks, power_of_two, row_tiles, tallest_tile
+from fxfuse.codegen.tiles import Hardware, Sizes, Tile, blocks, power_of_two, row_tiles, tallest_tile
 from fxfuse.ir.expr import COLUMN, IN_ROW, WIDTH, dtype_name, evaluate, numbered, operand
 
 
@@ -47,7 +47,7 @@ class HeadsKernel(Kernel[HeadsSpec]):
     def programs(self, sizes: Sizes, tile: Tile) -> int:
         return blocks(sizes.rows, tile.m)
 
-    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+    def gpu_tiles(self, sizes: Sizes, gpu: Hardware) -> list[Tile]:
         return row_tiles(sizes.rows, power_of_two(sizes.columns[0]))
 
     def interpreter_tile(self, sizes: Sizes) -> Tile:

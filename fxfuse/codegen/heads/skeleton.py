@@ -5,6 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fxfuse.codegen.sync_skeleton import start_next_kernel, wait_for_earlier_kernels
+
 WIDTH = tl.constexpr(64)  # the head size
 
 
@@ -55,7 +57,11 @@ def head_formula(tensors, rows, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["ROWS", "TOKENS"])
-def heads(tensors, out, positions, KEYS, ROWS, TOKENS, HEADS, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def heads(
+    tensors, out, positions, KEYS, ROWS, TOKENS, HEADS, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GPU: tl.constexpr
+):
+    start_next_kernel(GPU)
+    wait_for_earlier_kernels(GPU)
     # Heads are innermost, as a projection leaves them, so that a token's heads share its rotary table.
     index = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     rows = Rows(index // HEADS // TOKENS, index % HEADS, index // HEADS % TOKENS, index < ROWS)

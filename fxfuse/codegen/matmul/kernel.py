@@ -18,6 +18,7 @@ from fxfuse.codegen.kernel import (
     Launcher,
     Run,
     Schedule,
+    counters,
     fused,
     is_finite,
     reference,
@@ -27,11 +28,12 @@ from fxfuse.codegen.kernel import (
 from fxfuse.codegen.matmul import backward, fp8, packed, tiles, vendor
 from fxfuse.codegen.matmul.spec import Branch, MatmulSpec
 from fxfuse.codegen.row import kernel as row
-from fxfuse.codegen.tiles import Bucket, Sizes, Tile, Work, blocks, power_of_two
+from fxfuse.codegen.tiles import Bucket, Hardware, Sizes, Tile, Work, power_of_two
 from fxfuse.ir.expr import Expr, operand, substitute, walk
 from fxfuse.ir.limits import FP8
 
 _PROLOGUE_ROWS = 128  # up to this many rows, recomputing a norm in each column tile may cost less than a launch
+_SKIPPING_ROWS = 256  # below this, reading the order of the rows costs more than skipping some saves
 
 
 class Input(NamedTuple):
@@ -58,8 +60,21 @@ class Loop(NamedTuple):
     """The compile-time settings of the loop over K."""
 
     block: Constant
-    stages: int | None
+    sum_block: Constant  # the step of the prologue's sums
     precision: str
+    early: bool  # the first step of the weights is loaded before the wait
+    narrow: bool  # a step has fewer than two elements for each thread
+    persistent: bool
+    x_transposed: bool
+    w_transposed: bool
+
+
+class Partials(NamedTuple):
+    """The memory in which the programs that share a tile's depth meet."""
+
+    sums: Tensor
+    counters: Tensor
+    products: Constant
 
 
 class MatmulKernel(Kernel[MatmulSpec]):
@@ -72,7 +87,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
             (output,) = spec.prologue.outputs
             passes = _passes(output.value)
             variables = row.loads(spec.prologue) | {f"sum{i}": f"sums[{i}]" for i in range(len(passes))}
-            bodies = source.cases("PASS", (source.returning([each], variables) for each in passes))
+            bodies = source.cases("PASS", (source.returning([each], variables) for each in (*passes, output.value)))
             with_prologue = {"PROLOGUE_SUMS": len(passes) - 1, "PROLOGUE_DTYPE": output.dtype, "prologue": bodies}
         return source.fill(
             "fxfuse.codegen.matmul.skeleton",
@@ -80,6 +95,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
             DTYPE=torch.float32 if spec.dtype in FP8 else spec.dtype,
             IN_FP8=spec.dtype in FP8,
             ANY_DEPTH=spec.any_depth,
+            epilogue_inputs=source.cases("BRANCH", map(_epilogue_inputs, spec.branches)),
             epilogue=source.cases("BRANCH", map(_epilogue, spec.branches)),
             **with_prologue,
         )
@@ -118,28 +134,48 @@ class MatmulKernel(Kernel[MatmulSpec]):
             depth=tuple(x.shape[-1] for x in named.inputs),
             element_bytes=max(t.element_size() for linear in linears for t in (linear.x, linear.weight)),
             transposed=linears[0].weight.stride(1) != 1,
+            x_transposed=inputs[0].column != 1,
+            suits_tma=len(groups) == len(inputs) == 1 and named.order is None and _suits_tma(spec, groups[0]),
         )
-        return {"groups": groups, "norm": norm, "M": sizes.rows}, sizes
+        order = named.order if sizes.rows >= _SKIPPING_ROWS else None
+        return {"groups": groups, "norm": norm, "order": order, "partials": None, "M": sizes.rows}, sizes
 
     def constants(self, sizes: Sizes, tile: Tile) -> dict[str, Any]:
-        # Triton pipelines a loop with no dot only on request. A step of the prologue's sums gives each thread 16 terms.
-        loop = Loop(Constant(tile.k), tile.stages if tile.m == 1 else None, dot_precision())
-        block_sum = min(power_of_two(sizes.depth[0]), max(512 * tile.warps // tile.m, tile.k))
-        return super().constants(sizes, tile) | {"BLOCK_SUM": block_sum if self.spec.prologue else None, "LOOP": loop}
+        # A step of the prologue's sums gives each thread 16 terms.
+        sum_block = min(power_of_two(sizes.depth[0]), max(512 * tile.warps // tile.m, tile.k))
+        blocks = Constant(tile.k), Constant(sum_block if self.spec.prologue else 0)
+        is_narrow = tile.k < 64 * tile.warps
+        form = _loads_early(sizes, tile), is_narrow, bool(tile.persistent), sizes.x_transposed, sizes.transposed
+        return super().constants(sizes, tile) | {"splits": tile.splits, "LOOP": Loop(*blocks, dot_precision(), *form)}
 
     def programs(self, sizes: Sizes, tile: Tile) -> int:
-        return blocks(sizes.rows, tile.m) * sum(blocks(width, tile.n) for width in sizes.columns)
+        count = tiles.count(sizes, tile) * tile.splits
+        return min(count, tile.persistent or count)
 
-    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
-        return tiles.for_gpu(self.spec, sizes, shared_bytes)
+    def gpu_tiles(self, sizes: Sizes, gpu: Hardware) -> list[Tile]:
+        return tiles.for_gpu(self.spec, sizes, gpu)
 
     def interpreter_tile(self, sizes: Sizes) -> Tile:
         return tiles.for_interpreter(self.spec, sizes)
 
+    def launch(self, device: Launcher, call: Call, tile: Tile) -> None:
+        if not call.sizes.suits_tma:  # the calls of one bucket may differ in their alignment
+            tile = replace(tile, persistent=0)
+        if tile.splits > 1:
+            like, count, products = call.outputs[0], tiles.count(call.sizes, tile), tiles.accumulators(self.spec)
+            sums = like.new_empty((count, tile.splits, products, tile.m, tile.n), dtype=torch.float32)
+            partials = Partials(sums, counters(like, count), Constant(products))
+            call = replace(call, arguments=call.arguments | {"partials": partials})
+        device.launch(self.source, call, tile)
+
+    def early_reads(self, call: Call, tile: Tile) -> list[Tensor]:
+        branches = [branch for group in call.arguments["groups"] for branch in group.branches]
+        return [w.pointer for branch in branches for w in branch.weights[0] if _loads_early(call.sizes, tile)]
+
     def schedules(self, call: Call, offered: Sequence[Tile]) -> list[Schedule]:
-        whole = [fused(tile) for tile in offered]
         if self.spec.prologue is None:
-            return whole
+            return list(map(fused, offered))
+        whole = [fused(tile) for tile in offered if not tile.persistent]
         in_stages = [staged(tile, _run_prologue) for tile in offered]
         if call.sizes.rows <= tiles.DECODE_ROWS:
             return whole + in_stages[:2]
@@ -175,9 +211,32 @@ class MatmulKernel(Kernel[MatmulSpec]):
     def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
         return [random_like(t) if i < self.spec.inputs or not is_finite(t) else t for i, t in enumerate(tensors)]
 
+    def defined(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if (order := self.spec.split(tensors).order) is None:
+            return outputs
+        is_wanted = (order >= 0)[torch.where(order < 0, ~order, order).argsort()]
+        return [torch.where(is_wanted.view(*output.shape[:-1], 1), output, 0) for output in outputs]
+
     @property
     def product_dtype(self) -> torch.dtype:
         return self.spec.dtype
+
+
+def _loads_early(sizes: Sizes, tile: Tile) -> bool:
+    """Returns whether the weights' first step is loaded before the wait. An fp32 dot has no registers to spare."""
+    return tile.m == 1 or (tile.m <= tiles.DECODE_ROWS and sizes.element_bytes < 4)
+
+
+def _suits_tma(spec: MatmulSpec, group: Group) -> bool:
+    weights = [weight for branch in group.branches for weight in branch.weights[0]]
+
+    def suits(tensor: Tensor, *strides: int) -> bool:
+        inner, outer = sorted(strides)
+        is_aligned = not (tensor.data_ptr() % 16 or outer * tensor.element_size() % 16)
+        return is_aligned and inner == 1 and (tensor.dtype == spec.dtype or spec.dtype in FP8)
+
+    is_uniform = len({weight.column == 1 for weight in weights}) == 1
+    return is_uniform and all(suits(*each[:3]) for each in (*group.inputs, *weights))
 
 
 def _run_prologue(device: Launcher, call: Call) -> tuple[MatmulSpec, Sequence[Tensor]]:
@@ -197,17 +256,26 @@ def _readers(branch: Branch) -> dict[int, list[int]]:
     return readers
 
 
+def _epilogue_inputs(branch: Branch) -> list[str]:
+    biases = [f"biases[{index}]" for index in range(sum(product.bias for product in branch.products))]
+    loads = [source.load(f"{bias}.pointer + columns * {bias}.stride", ["in_row"], torch.float32) for bias in biases]
+    loads += _operand_loads(branch).values()
+    return [f"return ({''.join(f'{load}, ' for load in loads)})"]
+
+
+def _operand_loads(branch: Branch) -> dict[str, str]:
+    read = {expr.name for expr in walk(output.value for output in branch.epilogue.outputs)}
+    return {name: load for name, load in row.loads(branch.epilogue, branch.accumulators).items() if name in read}
+
+
 def _epilogue(branch: Branch) -> list[str]:
     computed = [number for readers in _readers(branch).values() for number in readers]
     biased = [number for number, product in enumerate(branch.products) if product.bias]
-    variables = {}
+    variables = {name: f"inputs[{index}]" for index, name in enumerate(_operand_loads(branch), len(biased))}
     for number in range(branch.accumulators):
         value = f"products[{computed.index(number)}]"
-        if number in biased:
-            bias = f"biases[{biased.index(number)}]"
-            value += " + " + source.load(f"{bias}.pointer + columns * {bias}.stride", ["in_row"], torch.float32)
-        variables[operand(number).name] = value
-    return row.formulas(branch.epilogue, variables | row.loads(branch.epilogue, branch.accumulators))
+        variables[operand(number).name] = f"{value} + inputs[{biased.index(number)}]" if number in biased else value
+    return row.formulas(branch.epilogue, variables)
 
 
 def _passes(root: Expr) -> list[Expr]:

@@ -49,13 +49,14 @@ class MatmulTensors(Generic[T]):
     inputs: list[T]
     branches: list[BranchTensors[T]]
     prologue: list[T]  # the prologue's operands, the first of which is the only input
+    order: T | None = None
 
     def flat(self) -> list[T]:
         tensors = list(self.inputs)
         for branch in self.branches:
             tensors += [t for linear in branch.linears for t in (linear.weight, linear.bias) if t is not None]
             tensors += branch.operands
-        return tensors + self.prologue[1:]
+        return tensors + self.prologue[1:] + ([] if self.order is None else [self.order])
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ class MatmulSpec(Spec):
     With a `prologue`, the products read its result in place of the only input. A kernel is compiled for a fixed K
     unless `any_depth` is set, as for a weight's gradient, whose K is the number of tokens. With a `recipe`, it trains
     in FP8.
+
+    With `skips_rows`, a last tensor lists the rows as int32: first those that are wanted, then `~row` for each other.
+    For those others, a schedule may take any part of a product to be zero.
     """
 
     skeleton = "matmul"
@@ -74,6 +78,7 @@ class MatmulSpec(Spec):
     prologue: RowSpec | None = None
     any_depth: bool = False
     recipe: FP8Recipe | None = None
+    skips_rows: bool = False
 
     def split(self, tensors: Sequence[T]) -> MatmulTensors[T]:
         inputs, rest, branches = list(tensors[: self.inputs]), iter(tensors[self.inputs :]), []
@@ -83,7 +88,7 @@ class MatmulSpec(Spec):
                 BranchTensors(linears, [next(rest) for _ in branch.epilogue.operands[branch.accumulators :]])
             )
         prologue = [*inputs, *(next(rest) for _ in self.prologue.operands[1:])] if self.prologue else []
-        return MatmulTensors(inputs, branches, prologue)
+        return MatmulTensors(inputs, branches, prologue, next(rest) if self.skips_rows else None)
 
     def linears(self, tensors: Sequence[T]) -> list[Linear[T]]:
         return [linear for branch in self.split(tensors).branches for linear in branch.linears]

@@ -5,27 +5,42 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fxfuse.codegen.matmul.spec import MatmulSpec
-from fxfuse.codegen.tiles import WAVE, Sizes, Tile, Work, dot_size, fitting, power_of_two, snug_block
+from fxfuse.codegen.tiles import Hardware, Sizes, Tile, Work, blocks, dot_size, fitting, power_of_two, snug_block
 from fxfuse.ir.limits import FP8
 
 DECODE_ROWS = 16  # up to this many rows, a matmul is bound by reading its weights
+_MAX_SPLITS, _LEAST_STEPS = 8, 3  # fewer steps in a split would not repay the merge
+_SECTOR_BYTES = 32  # the least that a read of memory fetches
 
 
-def for_gpu(spec: MatmulSpec, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+def for_gpu(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
     def shared_estimate(tile: Tile) -> int:
         """Estimates shared memory as one buffer per stage for each loaded block. Only compiling gives the true size."""
-        return tile.stages * tile.k * (tile.m + tile.n * _accumulators(spec)) * sizes.element_bytes
+        if tile.m == 1:
+            return 0
+        loads = tile.stages * tile.k * (tile.m + tile.n * accumulators(spec)) * sizes.element_bytes
+        return loads + bool(tile.persistent) * tile.m * tile.n * 2  # there the epilogue cannot reuse the buffers
 
-    return fitting(_candidates(spec, sizes), shared_estimate, shared_bytes)
+    sizes = replace(sizes, rows=power_of_two(sizes.rows))  # a bucket's calls share their candidates
+    tiles = _with_dot(spec, sizes, gpu)
+    return fitting([*_one_row(spec, sizes, gpu), tiles[0]] if sizes.rows == 1 else tiles, shared_estimate, gpu)
+
+
+def count(sizes: Sizes, tile: Tile) -> int:
+    """Returns the number of tiles in the results."""
+    return blocks(sizes.rows, tile.m) * sum(blocks(width, tile.n) for width in sizes.columns)
+
+
+def accumulators(spec: MatmulSpec) -> int:
+    return max(branch.accumulators for branch in spec.branches)
 
 
 def work(spec: MatmulSpec, sizes: Sizes, tile: Tile) -> Work:
-    depth, weights = sum(sizes.depth), _accumulators(spec)
+    weights, size = accumulators(spec), sizes.element_bytes
+    depth = sum(sizes.depth) / tile.splits * blocks(count(sizes, tile), tile.persistent or count(sizes, tile))
     loaded = min(tile.m, sizes.rows) + tile.n * weights
-    distinct = sizes.rows + sum(sizes.columns) * weights
-    flops = 2 * tile.m * tile.n * weights * depth
-    size = sizes.element_bytes
-    return Work(loaded * tile.k * size, loaded * depth * size, flops, distinct * depth * size)
+    distinct = (sizes.rows + sum(sizes.columns) * weights) * sum(sizes.depth)
+    return Work(loaded * tile.k * size, loaded * depth * size, 2 * tile.m * tile.n * weights * depth, distinct * size)
 
 
 def for_interpreter(spec: MatmulSpec, sizes: Sizes) -> Tile:
@@ -33,49 +48,63 @@ def for_interpreter(spec: MatmulSpec, sizes: Sizes) -> Tile:
     return Tile(min(dot_size(sizes.rows), 256), snug_block(max(sizes.columns), 1024), k)
 
 
-def _candidates(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
+def _with_dot(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
+    """Returns first the tiles that fill the GPU as they are, then the others with their depth split."""
+    depth = max(dot_size(max(sizes.depth)), _least_depth(spec))
+    # In FP8, k is doubled, so that each step loads as many bytes as in half precision.
+    tiles = [replace(t, k=min(t.k * (1 + (spec.dtype in FP8)), depth)) for t in _shapes(spec, sizes, gpu)]
+
+    def fills(tile: Tile) -> bool:
+        return 4 * count(sizes, tile) * tile.splits >= 3 * gpu.multiprocessors
+
+    def split(tile: Tile) -> Tile:
+        steps = blocks(power_of_two(sizes.depth[0]) if spec.any_depth else sum(sizes.depth), tile.k)
+        most = min(blocks(gpu.multiprocessors, count(sizes, tile)), steps // _LEAST_STEPS, _MAX_SPLITS)
+        return replace(tile, splits=max(most, 1))
+
+    full = [tile for tile in tiles if fills(tile)]
+    others = [tile for tile in tiles if not fills(tile) and not tile.persistent]
+    # Without a split there is no merge, so the tile with the most programs stays a candidate as it is.
+    whole = sorted(others, key=lambda tile: -count(sizes, tile))[: not full]
+    in_parts = sorted(map(split, others), key=lambda tile: (not fills(tile), tile.splits > 4))
+    return [*full, *in_parts, *whole, Tile(16, 32, 32, 2)]
+
+
+def _shapes(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
     if spec.dtype.itemsize == 4:
         # Without TF32 the product runs on scalar units, and its factors take registers too.
         few = [Tile(16, 32, 32, 3), Tile(16, 64, 32, 3), Tile(16, 16, 64, 3)]
-        tiles = few if sizes.rows <= 32 else [Tile(64, 64, 16, 3, 8), Tile(128, 64, 16, 3, 8), Tile(64, 64, 32, 3)]
-    elif sizes.rows <= DECODE_ROWS:
-        narrow, wide = [Tile(16, 16, 256, 4, 2)], [Tile(16, 32, 128, 4), Tile(16, 32, 256, 5), Tile(16, 64, 128, 5)]
-        tiles = [*narrow, *wide] if sum(sizes.columns) < 16 * WAVE else [*wide, *narrow]
-    elif sizes.rows <= 128:
-        m = min(power_of_two(sizes.rows), 64)
-        tiles = [Tile(m, 64, 64, 4), Tile(m, 64, 128, 5), Tile(m, 32, 128, 4), Tile(m, 128, 64, 3)]
-    else:
-        narrow = [Tile(128, 64, 64, 3, 8), Tile(64, 64, 64, 4), Tile(128, 64, 32, 3, 8)]
-        wide = [Tile(128, 128, 64, 3, 8), Tile(128, 128, 64, 5, 8)]
-        tiles = [*narrow, *wide] if _accumulators(spec) > 1 else [*wide, Tile(128, 256, 64, 3, 8), *narrow]
-    if sizes.rows == 1:
-        tiles = [*_one_row_tiles(spec, sizes), *tiles[:2]]
-    if spec.dtype in FP8:  # double k, so that each step loads as many bytes as in half precision
-        tiles = [tile if tile.m == 1 else replace(tile, k=2 * tile.k) for tile in tiles]
-    depth = max(dot_size(max(sizes.depth)), _least_depth(spec))
-    return [Tile(t.m, t.n, min(t.k, depth), t.stages, t.warps) for t in (*tiles, Tile(16, 32, 32, 2))]
+        return few if sizes.rows <= 32 else [Tile(64, 64, 16, 3, 8), Tile(128, 64, 16, 3, 8), Tile(64, 64, 32, 3)]
+    if sizes.rows <= DECODE_ROWS:
+        return [Tile(16, 32, 128, 4, 2), Tile(16, 16, 256, 5, 2), Tile(16, 32, 256, 4), Tile(16, 64, 128, 4)]
+    if sizes.rows <= 128:
+        m = min(sizes.rows, 64)
+        return [Tile(m, 64, 64, 4), Tile(m, 32, 64, 5), Tile(m, 64, 128, 5), Tile(m, 128, 64, 3)]
+    has_tma = sizes.suits_tma and gpu.capability >= 90
+    n, persistent = 128 if accumulators(spec) == 1 else 64, gpu.multiprocessors * has_tma
+    large = [Tile(128, 2 * n, 64, 3, 8, persistent=persistent), Tile(128, n, 64, 5, 8, persistent=persistent)]
+    return [Tile(128, n, 64, 3, 8), *large, Tile(128, 64, 64, 3, 8), Tile(64, 64, 64, 4), Tile(128, 64, 32, 3, 8)]
 
 
 def _least_depth(spec: MatmulSpec) -> int:
     return 32 if spec.dtype in FP8 else 16
 
 
-def _one_row_tiles(spec: MatmulSpec, sizes: Sizes) -> list[Tile]:
-    """Returns the tiles for a single row. Each thread loads 64 bytes of weights per step.
+def _one_row(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
+    """Returns the tiles for a single row. A thread holds 128 weights in half precision, and a block the whole depth.
 
-    Full memory bandwidth needs megabytes of loads in flight. With few output columns, narrow tiles therefore come
-    first, so that more programs run.
+    Full memory bandwidth needs megabytes of loads in flight, so a narrow matrix gets narrow tiles and more programs.
     """
-    is_narrow = sum(sizes.columns) < 16 * WAVE
-    if sizes.transposed:  # here 16 columns fill a 32-byte sector
-        narrow, wide = [(16, 1, 16), (8, 1, 8)], [(16, 1, 8), (32, 1, 4), (16, 3, 4)]
-    else:  # each program recomputes the prologue, so with one prefer fewer, wider tiles
-        narrow, wide = [(2, 1, 4), (4, 1, 4)], [(8, 1, 4), (16, 1, 8), (8, 3, 4)]
-        is_narrow &= spec.prologue is None
-    per_warp = 32 * 64 // sizes.element_bytes // _accumulators(spec)
-    shapes = [*narrow, *wide] if is_narrow else [*wide, *narrow]
-    return [Tile(1, n, per_warp * warps // n, stages, warps) for n, stages, warps in shapes]
-
-
-def _accumulators(spec: MatmulSpec) -> int:
-    return max(branch.accumulators for branch in spec.branches)
+    weights, depth = accumulators(spec), power_of_two(min(sizes.depth))
+    least = _SECTOR_BYTES // sizes.element_bytes // 2 if sizes.transposed else 1
+    most = max(power_of_two(sum(sizes.columns) // (2 * gpu.multiprocessors) + 1) // 2, least)
+    tiles = []
+    for held, warps in ((128, 4), (64, 4), (128, 8)):
+        held = min(held, 256 // sizes.element_bytes) // power_of_two(weights) or 1
+        # A thread also holds its part of the row in fp32, for each operand of the prologue.
+        row = 16 if spec.prologue else 32
+        while warps < 16 and depth > 32 * warps * min(held // least, row):
+            warps *= 2
+        k = min(depth, 32 * warps * min(max(held // least, 1), row))
+        tiles.append(Tile(1, min(max(32 * warps * held // k, least), most), k, 1, warps))
+    return tiles

@@ -14,7 +14,7 @@ from fxfuse.codegen.arguments import Matrix, matrix
 from fxfuse.codegen.kernel import Call, Kernel, Launcher, Run
 from fxfuse.codegen.row import backward
 from fxfuse.codegen.row.spec import RowSpec
-from fxfuse.codegen.tiles import Sizes, Tile, blocks, power_of_two, row_tiles, snug_block, tallest_tile
+from fxfuse.codegen.tiles import Hardware, Sizes, Tile, blocks, power_of_two, row_tiles, snug_block, tallest_tile
 from fxfuse.ir.expr import IN_ROW, WIDTH, evaluate, numbered, operand
 
 _SUMMING_PROGRAMS = 1024  # enough to keep a large GPU's memory busy, and few enough that their sums stay small
@@ -52,7 +52,7 @@ class RowKernel(Kernel[RowSpec]):
         down, across = blocks(sizes.rows, tile.m), blocks(sizes.columns[0], tile.n)
         return across * (min(down, blocks(_SUMMING_PROGRAMS, across)) if self.spec.summed else down)
 
-    def gpu_tiles(self, sizes: Sizes, shared_bytes: int) -> list[Tile]:
+    def gpu_tiles(self, sizes: Sizes, gpu: Hardware) -> list[Tile]:
         whole = power_of_two(sizes.columns[0])
         return row_tiles(sizes.rows, whole if self.spec.reduces else min(whole, 1024))
 

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from fxfuse.codegen.sync_skeleton import start_next_kernel, wait_for_earlier_kernels
+
 
 @triton.jit
 def formulas(operands, outputs, totals, rows, columns, in_batch, in_row, N: tl.constexpr):
@@ -10,7 +12,11 @@ def formulas(operands, outputs, totals, rows, columns, in_batch, in_row, N: tl.c
 
 
 @triton.jit(do_not_specialize=["M"])
-def row(operands, outputs, partial_sums, M, N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def row(
+    operands, outputs, partial_sums, M, N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GPU: tl.constexpr
+):
+    start_next_kernel(GPU)
+    wait_for_earlier_kernels(GPU)
     # A formula that sums along the row gets a BLOCK_N that covers it.
     program, across = tl.program_id(0).to(tl.int64), (N + BLOCK_N - 1) // BLOCK_N
     columns = program % across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]

@@ -47,7 +47,7 @@ def shortlist(call: Call, own: Sequence[Schedule], earlier: Sequence[Schedule], 
     only if all that are compiled seem much slower.
     """
     offered = dict.fromkeys([*own, *borrowable(gpu, call)] if earlier else own)
-    estimates = {schedule: cycles(call, schedule, gpu.multiprocessors) for schedule in offered}
+    estimates = {schedule: cycles(call, schedule, gpu.hardware.multiprocessors) for schedule in offered}
     best = min(estimates[schedule] for schedule in own)
     promising = sorted((each for each in own[1:] if estimates[each] <= MARGIN * best), key=estimates.__getitem__)
     if not earlier:

@@ -24,7 +24,7 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2} |
 
 def compile_ahead(gpu: Gpu, call: Call, schedules: Sequence[Schedule]) -> None:
     """Compiles the schedules' kernels in parallel. Compiling takes most of the tuning time, and releases the GIL."""
-    gpu.compile(DryRun(gpu.shared_bytes).launches_of(call, schedules))
+    gpu.compile(DryRun(gpu.hardware).launches_of(call, schedules))
 
 
 def measure(device: Device, call: Call, chosen: Iterable[Schedule], reserves: Sequence[Schedule] = ()) -> Measurements:
@@ -39,7 +39,8 @@ def measure(device: Device, call: Call, chosen: Iterable[Schedule], reserves: Se
         trial = kernel.bind(tensors)
         fill_with_nan(trial)
         try:
-            error = disagreement([*schedule.run(device, trial), *written_slots(spec, tensors)], wanted)
+            outputs = kernel.defined(tensors, schedule.run(device, trial))
+            error = disagreement([*outputs, *written_slots(spec, tensors)], wanted)
             if error <= tolerance(spec, [*tensors, *wanted]):
                 run = functools.partial(schedule.run, device, kernel.timed_call(trial))
                 milliseconds[str(schedule)] = device.time(run)
@@ -67,7 +68,8 @@ def test_inputs(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def expected(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Returns the reference outputs, computed in fp32, followed by the cache slots that the reference wrote."""
-    return [*kernel_for(spec).expected(tensors), *written_slots(spec, tensors)]
+    kernel = kernel_for(spec)
+    return [*kernel.defined(tensors, kernel.expected(tensors)), *written_slots(spec, tensors)]
 
 
 def written_slots(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
