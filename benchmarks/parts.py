@@ -27,7 +27,7 @@ def parts(bench: Bench) -> list[Part]:
         _tests(
             "replay",
             "CUDA graphs and the choice of schedules: kept outputs, threads, memory, failures",
-            *("test_replay", "test_capture", "test_tuning", "test_vendor", "test_launch_cache"),
+            *("test_replay", "test_capture", "test_tuning", "test_vendor", "test_launch_cache", "test_overlap"),
         ),
         _tests("usage", "changed, moved, copied and adapted models, other loops, varied requests", "test_usage"),
         _tests("start", "the work of a first call at two depths, a second process, and the shortlist", "test_start"),

@@ -149,7 +149,7 @@ class TestSizesThatOnlyAGpuHolds:
         ((call, tile),) = OfflineGpu("sm_90").launches(spec, large_calls.many_blocks(skeleton, meta))
         assert large_calls.MAX_BLOCKS < call.programs(tile) < 2**31
         strided = bind(spec, [torch.empty(*t.shape, 2, dtype=t.dtype, device=meta)[..., 0] for t in call.tensors])
-        code = triton_api.compile_for(load(call.source), 90, keywords_for(strided, tile)).asm
+        code = triton_api.compile_for(load(call.source), 90, keywords_for(strided, tile, 90))[0].asm
         assert set(re.findall(r"%ctaid\.(\w)", code["ptx"])) == {"x"}
         narrow = set(re.findall(r"(%[a-z][\w.]*): i32", code["ttir"]))  # sizes are in upper case
         assert narrow

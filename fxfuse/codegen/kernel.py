@@ -105,8 +105,6 @@ class Call:
     def keywords(self, tile: Tile, capability: int = 0) -> dict[str, Any]:
         """Returns all keyword arguments of a launch, Triton's options included. At `capability` 0 it runs anywhere."""
         options = {"GPU": capability, "num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
-        if tile.registers and not torch.version.hip:  # ROCm's backend refuses the option
-            options["maxnreg"] = tile.registers
         return self.arguments | self.kernel.constants(self.sizes, tile) | options
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 WAVE = 256  # programs that keep a large GPU busy: two for each of about 128 multiprocessors
 _MAX_BLOCK = 1 << 20  # Triton's limit on the elements of one block
-_BLOCK_REGISTERS, _THREAD_REGISTERS = 65_536, 255
 
 
 class Hardware(NamedTuple):
@@ -28,13 +27,12 @@ class Tile:
     k: int = 0
     stages: int = 1
     warps: int = 4
-    registers: int = 0  # the limit per thread; with 0, ptxas decides
     splits: int = 1  # how many programs share a product's depth or an attention's keys
     persistent: int = 0  # if set, so many programs loop over all tiles, and load them with TMA
 
     def __str__(self) -> str:
         block = "x".join(str(size) for size in (self.m, self.n, self.k) if size)
-        text = "/".join(str(part) for part in (block, self.stages, self.warps, self.registers) if part)
+        text = f"{block}/{self.stages}/{self.warps}"
         if self.persistent:
             return f"{text} with TMA"
         return text if self.splits == 1 else f"{text} in {self.splits} splits"

@@ -6,6 +6,9 @@ import contextlib
 import contextvars
 import copy
 import functools
+import re
+import subprocess
+import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -63,7 +66,10 @@ def launcher(
     The second makes a programmatic dependent launch. Triton's option for that would compile the same code again.
     """
     compiled = kernel.warmup(grid=(programs,), **keywords)
-    run = compiled.run  # reading this loads the kernel, and so sets `function`
+    run = compiled.run  # reading this loads the kernel, and so sets `function` and the counts of registers
+    if limit := _register_limit(keywords, compiled.n_regs, compiled.n_spills):
+        compiled = kernel.warmup(grid=(programs,), **keywords, maxnreg=limit)
+        run = compiled.run
     function, metadata = compiled.function, compiled.packed_metadata
     dependent, index = copy.copy(run), device.index
     dependent.launch_pdl = True
@@ -92,18 +98,31 @@ def compile_together(launches: Sequence[tuple[Any, Mapping[str, Any]]]) -> None:
     contextvars.copy_context().run(compile_all)  # after Ctrl-C, Triton 3.6 would leave the mode on
 
 
-def compile_for(kernel: Any, capability: int, keywords: Mapping[str, Any]) -> Any:
-    """Compiles for a GPU that need not be there, specialised on the arguments as a launch would be."""
+def compile_for(kernel: Any, capability: int, keywords: Mapping[str, Any]) -> tuple[Any, int, int]:
+    """Compiles as a launch would, for a GPU that need not be there. Also returns the registers and the spilt bytes."""
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialisation, options = binder(**keywords)
     options, signature, constants, attributes = kernel._pack_args(backend, options, bound, specialisation, options)
-    return triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=vars(options))
+    compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=vars(options))
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as cubin:
+        cubin.write(compiled.asm["cubin"])
+        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
+    if limit := _register_limit(keywords, usage["REG"], usage["STACK"]):
+        return compile_for(kernel, capability, {**keywords, "maxnreg": limit})
+    return compiled, usage["REG"], usage["STACK"]
 
 
-def cuobjdump_path() -> str:
-    return str(triton.knobs.nvidia.cuobjdump.path)
+def _register_limit(keywords: Mapping[str, Any], registers: int, spills: int) -> int | None:
+    """Returns the limit with which to compile again, if ptxas spilt although a thread could have more registers.
+
+    With no limit, ptxas may spill to fit one more block on a multiprocessor. With one, it tends to use all that it is
+    given, so a limit on every kernel would halve the occupancy of many.
+    """
+    limit = min(65_536 // (32 * keywords["num_warps"]), 255)
+    return limit if spills and registers < limit and "maxnreg" not in keywords and not torch.version.hip else None
 
 
 def _patch_calls(scope: Any) -> None:

@@ -142,9 +142,9 @@ class Gpu:
                     ballast = torch.zeros(2 * l2_bytes // 4096, 1024, dtype=torch.float32, device=self.device)
                     evict = functools.partial(ballast.sum, 1)
                     evict(), run()  # warm up: a capture cannot set up a stream's cuBLAS workspace
-                    repeats = min(int(_GRAPH_MILLISECONDS / max(_elapsed(run), 1e-3)) + 1, _MAX_REPEATS)
+                    repeats = min(int(_GRAPH_MILLISECONDS / max(elapsed(run), 1e-3)) + 1, _MAX_REPEATS)
                     whole, rest = self._capture([evict, run] * repeats), self._capture([evict] * repeats)
-                    times = [_elapsed(whole.replay) - _elapsed(rest.replay) for _ in range(_REPLAYS)]
+                    times = [elapsed(whole.replay) - elapsed(rest.replay) for _ in range(_REPLAYS)]
             finally:
                 torch.cuda.synchronize()
         del whole, rest
@@ -164,7 +164,7 @@ class Gpu:
         return capture(run, self.device, self._stream, torch.cuda.graph_pool_handle())[0]
 
 
-def _elapsed(run: Callable[[], object]) -> float:
+def elapsed(run: Callable[[], object]) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
     run()

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import re
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from torch import Tensor
 
@@ -66,13 +62,9 @@ def compile_launch(call: Call, tile: Tile, target: str) -> Compiled:
 
     source, capability = call.source, TARGETS[target].capability
     with TRITON_LOCK:
-        kernel = triton_api.compile_for(load(source), capability, keywords_for(call, tile, capability))
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(kernel.asm["cubin"])
-        listing = subprocess.check_output([triton_api.cuobjdump_path(), "-res-usage", cubin], text=True)
-    usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
+        keywords = keywords_for(call, tile, capability)
+        kernel, registers, spill_bytes = triton_api.compile_for(load(source), capability, keywords)
     ptx = kernel.asm["ptx"]
     tensor_cores = any(name in ptx for name in ("mma.sync", "wgmma.mma_async", "tcgen05.mma"))
-    resources = usage["REG"], usage["STACK"], kernel.metadata.shared
+    resources = registers, spill_bytes, kernel.metadata.shared
     return Compiled(source.name, source.text, target, tile, *resources, tensor_cores, ptx, kernel.asm["cubin"])

@@ -55,6 +55,7 @@ class Op:
         _library.impl(self.name, self._in_schema(self.run), "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._in_schema(spec.allocate), lib=_library)
         fallbacks.register(self.overload, self.function)
+        _with_kernels.add(self.overload)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return op_for, (self.spec, self.policy)
@@ -129,8 +130,14 @@ class Op:
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")
 _ops: dict[tuple[Spec, Policy], Op] = {}
+_with_kernels: set[Any] = set()
 _warned: set[str] = set()
 _lock = threading.Lock()
+
+
+def runs_kernel(target: Any) -> bool:
+    """Returns whether a node's target is an op that launches generated kernels."""
+    return target in _with_kernels
 
 
 def op_for(spec: Spec, policy: Policy) -> Op:

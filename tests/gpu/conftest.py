@@ -57,6 +57,7 @@ class Graphs:
         def run(*args):
             if self.error is not None:
                 raise self.error
+            self.autocast_cache.append(torch.is_autocast_cache_enabled())
             return function(*args)
 
         def counted_replay():
@@ -68,7 +69,6 @@ class Graphs:
         with self._lock:
             self.captures += 1
         self.captured_args.append({arg.data_ptr() for arg in args if torch.is_tensor(arg)})
-        self.autocast_cache.append(torch.is_autocast_cache_enabled())
         return counted_replay, outputs
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from collections import Counter
 MODE_VARIABLE = "SIMGPU_MODE"
 ACTIVE, DRY = MODE_VARIABLE in os.environ, os.environ.get(MODE_VARIABLE) in ("dry", "bare")
 BARE = os.environ.get(MODE_VARIABLE) == "bare"
-_COUNTS = ("torch", "cublas", "triton", "copies", "graphs", "in_graphs", "waits")  # as in cuda.cpp
+_COUNTS = ("torch", "cublas", "triton", "copies", "graphs", "in_graphs", "waits", "dependent")  # as in cuda.cpp
 
 
 @functools.cache
@@ -30,7 +30,8 @@ def counted():
     """Yields a Counter that, once the block has ended, holds what it asked of the GPU.
 
     `torch`, `cublas` and `triton` are launches, `copies` includes memsets, and `waits` are the host's. `graphs` is the
-    number of CUDA graphs replayed, and `in_graphs` the launches and copies inside them.
+    number of CUDA graphs replayed, and `in_graphs` the launches and copies inside them. `dependent` counts those of
+    Triton's launches that were programmatic dependent launches, in a graph or not.
     """
     counts, asked = library().simgpu_counts().contents, Counter()
     before = list(counts)

@@ -24,7 +24,7 @@ struct Capture {
   bool broken;
 };
 struct Counts {
-  std::atomic<long> torch, cublas, triton, copies, graphs, in_graphs, waits;
+  std::atomic<long> torch, cublas, triton, copies, graphs, in_graphs, waits, dependent;
 };
 struct State {
   std::recursive_mutex lock;
@@ -393,6 +393,9 @@ API(cuLaunchKernel, void*, unsigned x, unsigned y, unsigned z, unsigned, unsigne
                                                                     : int(enqueue(stream, counts.triton));
 }
 API(cuLaunchKernelEx, CUlaunchConfig* c, void* kernel) {
+  for (unsigned i = 0; i < c->numAttrs; i++)
+    if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+      enqueue(c->hStream, counts.in_graphs, [] { counts.dependent++; });
   return sim_cuLaunchKernel(kernel, c->gridDimX, c->gridDimY, c->gridDimZ, 1, 1, 1, 0, c->hStream);
 }
 

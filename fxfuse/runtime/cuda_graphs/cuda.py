@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -42,13 +43,29 @@ class CudaPool:
         self._first: torch.cuda.CUDAGraph | None = None  # torch cannot reuse a pool whose last graph has gone
 
     def capture(self, function: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[[], None], Any]:
+        graph, outputs = self.graph_of(lambda: function(*args))
+        return graph.replay, outputs
+
+    def graph_of(self, function: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         try:
-            graph, outputs = capture(lambda: function(*args), self.device, self._stream, self._handle)
+            with _no_autocast_cache():
+                graph, outputs = capture(function, self.device, self._stream, self._handle)
         except BaseException:
             self._start_afresh()
             raise
         self._first = self._first or graph
-        return graph.replay, outputs
+        return graph, outputs
+
+
+@contextlib.contextmanager
+def _no_autocast_cache() -> Iterator[None]:
+    """Turns off autocast's cache of cast weights, which would be freed while the CUDA graph still reads them."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 _pools: weakref.WeakValueDictionary[Hashable, CudaPool] = weakref.WeakValueDictionary()

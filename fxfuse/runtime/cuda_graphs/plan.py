@@ -15,6 +15,7 @@ from fxfuse import private
 from fxfuse.patterns.effects import is_barrier, is_ordered, written_by
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, shape, value
 from fxfuse.private import OpOverload, formula, hint, schema, storage_of, tree_leaves
+from fxfuse.runtime.ops import runs_kernel
 
 # Estimates, not measurements: Python's time for one launch, and the memory speed of a recent data-centre GPU.
 LAUNCH_SECONDS = 20e-6
@@ -32,7 +33,9 @@ class Plan:
     numbers: tuple[int, ...]  # the symbolic sizes and strides, which Dynamo passes as ints
     pinned: tuple[int, ...]  # used at their own address: weights, buffers and every input that is written
     written: tuple[int, ...]
+    writes_in_bounds: bool  # no write can reach beyond the elements of an input
     copied: tuple[int, ...]
+    has_kernels: bool  # it calls generated kernels
     launches: int
     symbols: tuple[Any, ...]  # one for each of `numbers`
     # Formulas in the symbols: the bytes that go in and out through copies, and those of all new tensors.
@@ -68,7 +71,8 @@ def plan(graph: Graph, *, folds_constants: bool) -> Plan | str:
 
     written = {storage for node in graph.nodes for target in written_by(node) for storage in _storages(target)}
     # `as_strided` may reach beyond a tensor's own elements, which a copy would not hold.
-    kept = written | {s for node in graph.nodes if is_op(node, aten.as_strided) for s in _storages(node)}
+    reached = {storage for node in graph.nodes if is_op(node, aten.as_strided) for storage in _storages(node)}
+    kept = written | reached
     pinned = [place for place, node in used.items() if _is_resident(node) or _storages(node).keys() & kept]
     copied = [place for place in used if place not in pinned]
 
@@ -99,7 +103,9 @@ def plan(graph: Graph, *, folds_constants: bool) -> Plan | str:
         numbers=tuple(p for p, symbol in zip(numbers, symbols, strict=True) if symbol.free_symbols),
         pinned=tuple(pinned),
         written=tuple(place for place in pinned if _storages(inputs[place]).keys() & written),
+        writes_in_bounds=written.isdisjoint(reached),
         copied=tuple(copied),
+        has_kernels=any(map(runs_kernel, (node.target for node in graph.nodes))),
         launches=launches - len(copied) - len(returned) - 1,
         symbols=tuple(symbol for symbol in symbols if symbol.free_symbols),
         copied_bytes=sympy.Add(*(_bytes(value(inputs[place])) for place in copied), *(made[s] for s in returned)),

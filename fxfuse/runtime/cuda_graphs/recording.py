@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,8 +47,8 @@ class Recording:
         static = list(args)
         for place in plan.copied:
             static[place] = args[place].new_empty_strided(args[place].shape, args[place].stride())
-        self._buffers = [_without_broadcast(static[place]) for place in plan.copied]
-        with pool.lock, _no_autocast_cache():
+        self._buffers = [without_broadcast(static[place]) for place in plan.copied]
+        with pool.lock:
             self._replay, outputs = pool.capture(function, static)
 
         inputs = {storage_of(static[place]): place for place in (*plan.pinned, *plan.copied)}
@@ -77,7 +76,7 @@ class Recording:
         with self.pool.lock:
             for buffer, place in zip(self._buffers, self.plan.copied, strict=True):
                 source = args[place].detach() if args[place].requires_grad else args[place]
-                buffer.copy_(source if source.shape == buffer.shape else _without_broadcast(source))
+                buffer.copy_(source if source.shape == buffer.shape else without_broadcast(source))
             self._replay()
             results = [result.clone() for result in self._results]
         torch.autograd.graph.increment_version([args[place] for place in self.plan.written])
@@ -87,18 +86,7 @@ class Recording:
         ]
 
 
-@contextlib.contextmanager
-def _no_autocast_cache() -> Iterator[None]:
-    """Turns off autocast's cache of cast weights, which would be freed while the CUDA graph still reads them."""
-    before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(before)
-
-
-def _without_broadcast(tensor: Tensor) -> Tensor:
+def without_broadcast(tensor: Tensor) -> Tensor:
     """Returns a view with each expanded axis cut to size 1, because `copy_` refuses to write an element twice."""
     shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.as_strided(shape, tensor.stride())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -18,6 +19,7 @@ from fxfuse.private import dynamo
 from fxfuse.reports.remarks import Kind, Remark
 from fxfuse.reports.text import summary
 from fxfuse.runtime.cuda_graphs import cuda
+from fxfuse.runtime.cuda_graphs.dependent import DependentLaunches
 from fxfuse.runtime.cuda_graphs.plan import Plan, plan
 from fxfuse.runtime.cuda_graphs.recording import Recording
 from fxfuse.runtime.cuda_graphs.shortcut import Replay, replay_log
@@ -73,6 +75,10 @@ def _remark(kind: Kind, reason: str) -> Remark:
     return Remark(kind, "cuda_graphs", "", "", f"a graph runs with no CUDA graph: {reason}")
 
 
+def _decline_overlap(note: Note, reason: str) -> None:
+    note([Remark("declined", "cuda_graphs", "", "", f"a CUDA graph has no programmatic dependent launch: {reason}")])
+
+
 class _Seen(threading.local):
     """Maps each key that has run uncaptured on this thread to whether it may still be captured.
 
@@ -109,6 +115,7 @@ class Replayer:
         self.strict, self.is_whole = strict, is_whole
         self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self.seen = _Seen()
+        self._launches = DependentLaunches(function, plan, functools.partial(_decline_overlap, note))
         self._credit = 0
         self._broken = False
         self._lock = threading.Lock()
@@ -148,7 +155,8 @@ class Replayer:
         if not self._make_room(needed):
             return None
         try:
-            recording = self.recordings[key] = Recording(self.function, args, self.plan, self.recorder.pool())
+            pool = self.recorder.pool()
+            recording = self.recordings[key] = Recording(self._launches.function_for(args, pool), args, self.plan, pool)
         except torch.OutOfMemoryError:
             return self._decline(key, "at some sizes there was no memory for one")
         except Exception as error:

@@ -1,0 +1,112 @@
+"""Decides whether a CUDA graph uses programmatic dependent launch, by capturing it both ways.
+
+The tuner runs each kernel alone, so it sees neither what the overlap gains nor a race that it might open.
+"""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse.codegen.tiles import power_of_two
+from fxfuse.reports.text import summary
+from fxfuse.runtime.cuda_graphs.capture import DEVICE_LOCK
+from fxfuse.runtime.cuda_graphs.cuda import CudaPool, Pool
+from fxfuse.runtime.cuda_graphs.plan import Plan
+from fxfuse.runtime.cuda_graphs.recording import without_broadcast
+from fxfuse.runtime.devices import Gpu, elapsed
+from fxfuse.runtime.overlap import CAPABILITY, overlapping
+
+# The results of this many replays are compared, or of as many as fit in the time.
+COMPARED, COMPARED_SECONDS = 64, 0.25
+_TIMED = 7
+# The comparison holds two copies of what the graph writes. Past this, a cache takes far longer than the launches do.
+MAX_WRITTEN_BYTES = 4 << 30
+
+
+class _Differs(Exception):
+    pass
+
+
+class DependentLaunches:
+    """The choices for one compiled graph, one for each power of two of its sizes. `decline` receives any reason."""
+
+    def __init__(self, function: Callable[..., Any], plan: Plan, decline: Callable[[str], None]) -> None:
+        self._plain, self._plan, self._decline = function, plan, decline
+        self._unchanging = [place for place in plan.pinned if place not in plan.written]
+        self._dependent = functools.partial(_call_overlapping, function, self._unchanging)
+        self._is_faster: dict[tuple[int, ...], bool] = {}
+        self._is_off = not (plan.has_kernels and plan.writes_in_bounds)
+
+    def function_for(self, args: Sequence[Any], pool: Pool) -> Callable[..., Any]:
+        """Returns the function to capture for this call. The inputs are left as they were."""
+        if self._is_off or not isinstance(pool, CudaPool) or Gpu(pool.device).hardware.capability < CAPABILITY:
+            return self._plain
+        key = tuple(power_of_two(args[place]) for place in self._plan.numbers)
+        if key not in self._is_faster:
+            try:
+                with pool.lock, DEVICE_LOCK, torch.cuda.device(pool.device):
+                    self._is_faster[key] = self._try_both(args, pool)
+            except torch.OutOfMemoryError:
+                self._is_faster[key] = False
+                self._decline("at some sizes there was no memory to compare it in")
+            except Exception as error:
+                self._is_off = True
+                self._decline("its results differed" if isinstance(error, _Differs) else f"it raised {summary(error)}")
+                return self._plain
+        return self._dependent if self._is_faster[key] else self._plain
+
+    def _try_both(self, args: Sequence[Any], pool: CudaPool) -> bool:
+        written = [without_broadcast(args[place].detach()) for place in self._plan.written]
+        if sum(tensor.nbytes for tensor in written) > MAX_WRITTEN_BYTES:
+            return False
+        with overlapping(args[place] for place in self._unchanging) as overlap:
+            dependent, results = pool.graph_of(lambda: self._plain(*args))
+        if not overlap.launches:
+            return False
+        plain, plain_results = pool.graph_of(lambda: self._plain(*args))
+        before = [tensor.clone() for tensor in written]
+
+        def restore() -> None:
+            for tensor, old in zip(written, before, strict=True):
+                tensor.copy_(old)
+
+        def milliseconds(graph: torch.cuda.CUDAGraph) -> float:
+            restore()
+            return elapsed(graph.replay)
+
+        try:
+            plain.replay()
+            wanted = [_bytes(tensor) for tensor in (*plain_results, *written) if isinstance(tensor, Tensor)]
+            deadline = time.monotonic() + COMPARED_SECONDS
+            for _ in range(COMPARED):
+                restore()
+                dependent.replay()
+                got = (_bytes(tensor) for tensor in (*results, *written) if isinstance(tensor, Tensor))
+                if not all(map(torch.equal, got, wanted)):
+                    raise _Differs
+                if time.monotonic() > deadline:
+                    break
+            gains = [milliseconds(plain) - milliseconds(dependent) for _ in range(_TIMED)]
+        finally:
+            restore()
+        return statistics.median(gains) >= 0
+
+
+def _call_overlapping(function: Callable[..., Any], unchanging: Sequence[int], *args: Any) -> Any:
+    # Outside a capture, work from before the call could still be writing to the weights.
+    if not torch.cuda.is_current_stream_capturing():
+        return function(*args)
+    with overlapping(args[place] for place in unchanging):
+        return function(*args)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Returns a copy as bytes, in which a NaN equals itself."""
+    return tensor.new_empty(tensor.numel()).copy_(tensor.detach().flatten()).view(torch.uint8)
