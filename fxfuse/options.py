@@ -18,6 +18,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "tune": (True, False, "all"),
     "keep_weights": (True, False),
     "pack_weights": (False, True),
+    "padded_outputs": (True, False),
     "strict": (False, True),
 }
 
@@ -35,6 +36,7 @@ class Options:
     pack_weights: bool = False
     disable: frozenset[str] = frozenset()
     strict: bool = False
+    padded_outputs: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], *, to_run: bool = True) -> Options:

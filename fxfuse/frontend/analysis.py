@@ -15,6 +15,7 @@ from fxfuse import private
 from fxfuse.frontend import abilities
 from fxfuse.frontend.breaks import BreakRecorder, own_weights, uncaptured
 from fxfuse.frontend.compile_log import CompileLog
+from fxfuse.frontend.compiler import options_for
 from fxfuse.frontend.dispatch import new_entry
 from fxfuse.frontend.optimized import OptimizedForward
 from fxfuse.options import Options
@@ -64,10 +65,9 @@ def analyse(
     breaks = BreakRecorder()
 
     def record(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        _, outcome = rewrite_graph(
-            gm, example_inputs, options, found.weights, guarded=True, keeps_history=keeps_history
-        )
-        found.add_graph(outcome.remarks, outcome.uses)
+        own, remarks = options_for(gm, options, entry.__code__)
+        _, outcome = rewrite_graph(gm, example_inputs, own, found.weights, guarded=True, keeps_history=keeps_history)
+        found.add_graph(outcome.remarks + remarks, outcome.uses)
         graph = gm.forward
         if (history := outcome.history) is not None:
             ours, theirs = (each.graph.find_nodes(op="placeholder") for each in (history.gm, gm))

@@ -33,6 +33,7 @@ from fxfuse.weights.quantised import why_no_fp8
 # ones are bound by memory at either of the two block sizes that Inductor would compile and time.
 _FEW_CALLS = 200
 _SHARES_MEMORY = "its inputs share memory, which they did not when it was compiled"
+_MAY_BREAK = "the padded outputs are computed, since a graph break may follow (for the backend, set fullgraph=True)"
 _REPEATS_WRITES = "the graph runs without Inductor, which would not repeat a checkpoint's writes in the backward pass"
 
 
@@ -61,8 +62,10 @@ class Compiler:
 
     def build(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Built:
         buckets = ddp.take_over_buckets()
+        options, remarks = options_for(gm, self.options, self.entry)
         with self.log.phase("fusing"):
-            fused, outcome = rewrite_graph(gm, example_inputs, self.options, self.log.weights, guarded=True)
+            fused, outcome = rewrite_graph(gm, example_inputs, options, self.log.weights, guarded=True)
+        outcome.remarks += remarks
         extra_inputs, inputs = outcome.extra_inputs, example_inputs
         if extra_inputs:
             added = [node.meta["val"] for node in fused.graph.find_nodes(op="placeholder")]
@@ -141,6 +144,13 @@ class Compiler:
         if pieces := cut_into_pieces(fused, inputs, kernels, blocks):
             return assemble(fused, inputs, pieces, kernels, self._inductor)
         return Program.of(self._inductor(fused, inputs))
+
+
+def options_for(gm: GraphModule, options: Options, entry: CodeType | None) -> tuple[Options, list[Remark]]:
+    """Keeps the padded outputs of a graph after which the model itself may go on to read them."""
+    if options.padded_outputs or dynamo.is_whole_frame(gm, entry):
+        return options, []
+    return replace(options, padded_outputs=True), [Remark("declined", "padding", "", "", _MAY_BREAK)]
 
 
 def _is_on_gpu(inputs: Sequence[Any]) -> bool:

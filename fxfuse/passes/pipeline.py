@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from fxfuse.codegen.kernel import Spec
 from fxfuse.options import Options, has_triton
@@ -23,16 +23,17 @@ from fxfuse.passes.leftovers import left_to_torch
 from fxfuse.passes.lookups import batch_tables, embedding_sums, per_layer_tables
 from fxfuse.passes.lower import lower
 from fxfuse.passes.modes import reattach_views
+from fxfuse.passes.padding import skip_padding
 from fxfuse.passes.precision import Precision
 from fxfuse.passes.recognise import recognise
 from fxfuse.passes.summarise import summarise
-from fxfuse.patterns.nodes import value
+from fxfuse.patterns.nodes import first_input, value
 from fxfuse.patterns.projections import Linear
 from fxfuse.private import hint
 from fxfuse.reports.remarks import Remark
-from fxfuse.reports.text import summary
+from fxfuse.reports.text import counted, summary
 from fxfuse.runtime.garbage_collector import collection_paused
-from fxfuse.runtime.ops import Policy, op_for
+from fxfuse.runtime.ops import Op, Policy, op_for
 from fxfuse.weights.extra_inputs import ExtraInputs
 from fxfuse.weights.state import WeightState
 
@@ -54,15 +55,16 @@ class _Calls:
 
     policy: Policy
     remarks: tuple[Remark, ...]
-    uses: list[OpCall] = field(default_factory=list)
+    uses: dict[Node, OpCall] = field(default_factory=dict)
 
     def __call__(
         self, spec: Spec, tensors: list[Node], new: Builder, extras: Sequence[Node] | None = None
     ) -> list[Node]:
         """Adds the op for `spec` and returns its outputs. `extras` are the amaxes of an op that trains in FP8."""
         op = op_for(spec, self.policy if extras is None else replace(self.policy, differentiable=True))
-        self.uses.append(OpCall(op, self.remarks, tuple(_example(value(node)) for node in tensors)))
-        return call_op(op, tensors, new, extras or ())
+        outputs = call_op(op, tensors, new, extras or ())
+        self.uses[outputs[0] if spec.writes_cache else first_input(outputs[0])] = _use(op, self.remarks, tensors)
+        return outputs
 
 
 # With a deep model's trace in memory, one full garbage collection takes as long as all the passes.
@@ -97,6 +99,7 @@ def fuse(
     history.record_graph("group")
 
     current: dict[Node, Node] = {}
+    uses: dict[Node, OpCall] = {}
     summary_of = functools.cache(lambda mask: summarise(mask, current))
     for each in groups:
         root = each.parts[0].root
@@ -114,8 +117,8 @@ def fuse(
             calls, linears = _Calls(policy, remarks), [match for match in each.matches if isinstance(match, Linear)]
             call = functools.partial(precision.call, calls, linears) if "precision" in root.meta else calls
             hand_over(lowered, call, each.nodes, current, trains=grad_mode is not None)
-            outcome.uses += calls.uses
-            history.record_rewrite(outcome.uses[-1], each, current)
+            uses |= calls.uses
+            history.record_rewrite([*calls.uses.values()][-1], each, current)
         except Exception as error:
             if options.strict:
                 raise
@@ -134,13 +137,31 @@ def fuse(
         reattach_views(graph, enabled=grad_mode)
     remove_dead(graph)
     if grad_mode is None:
+        outcome.remarks += _skip_padding(graph, uses, options)
         batch_counters(graph)
         batch_tables(graph, tables)
+    outcome.uses = list(uses.values())
     outcome.extra_inputs = precision.finish()
     history.record_graph("clean-up")
     graph.lint()
     gm.recompile()
     return outcome
+
+
+def _skip_padding(graph: Graph, uses: dict[Node, OpCall], options: Options) -> list[Remark]:
+    """Also updates `uses`."""
+    ops = {node: use.op for node, use in uses.items() if use.op.runs_kernel}
+    changed = skip_padding(graph, ops, outputs_wanted=options.padded_outputs)
+    for node, op in changed.items():
+        uses[node] = _use(op, uses[node].remarks, node.args[0])  # type: ignore[arg-type]
+    if changed:
+        return [Remark("fused", "padding", "", "", f"{counted(len(changed), 'matmul')} may skip the padded rows")]
+    reason = "no row is skipped: there is no padding mask, or an op that does not work token by token reads the rows"
+    return [Remark("declined", "padding", "", "", reason)] if ops and not options.padded_outputs else []
+
+
+def _use(op: Op, remarks: tuple[Remark, ...], tensors: Sequence[Node]) -> OpCall:
+    return OpCall(op, remarks, tuple(_example(value(node)) for node in tensors))
 
 
 def _kernels(options: Options, device: torch.device) -> Literal["auto", "triton", "torch"]:

@@ -26,12 +26,16 @@ def is_from_dynamo(gm: GraphModule) -> bool:
     ) and all("example_value" in node.meta for node in gm.graph.find_nodes(op="placeholder"))
 
 
-def is_whole_frame(gm: GraphModule, code: types.CodeType) -> bool:
-    """Returns whether `gm` covers the whole function with this `code`. Call it only from a Dynamo backend."""
+def is_whole_frame(gm: GraphModule, code: types.CodeType | None) -> bool:
+    """Returns whether `gm` covers the whole function with this `code`. Call it only from a Dynamo backend.
+
+    Without `code`, that is known only under `fullgraph=True`.
+    """
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     reason: Any = gm.compile_subgraph_reason
-    return InstructionTranslator.current_tx().f_code is code and not reason.graph_break
+    frame = InstructionTranslator.current_tx()
+    return (frame.one_graph if code is None else frame.f_code is code) and not reason.graph_break
 
 
 @contextlib.contextmanager

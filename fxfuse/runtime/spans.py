@@ -1,6 +1,6 @@
-"""The op that reduces a mask to a `Span` for each query.
+"""The op that reduces a mask to a `Span` for each query, and the op that finds a batch's padding from those.
 
-It is made of PyTorch's own ops, so that Inductor fuses it with whatever builds its inputs.
+They are made of PyTorch's own ops, so that Inductor fuses them with whatever builds their inputs.
 """
 
 from __future__ import annotations
@@ -51,6 +51,30 @@ def spans(
     return torch.cat([part.int() for part in torch.broadcast_tensors(first, end, kind)], -1)
 
 
+def row_order(masks: Sequence[Tensor], selected: Sequence[int], batch: int, length: int) -> tuple[Tensor, Tensor]:
+    """Returns the order of the rows for a matmul that `skips_rows`, and which [batch, length] tokens are padding.
+
+    A sequence's wanted tokens are one run, which covers all of its spans in `masks` and the `selected` indices.
+    """
+    firsts, ends = [], []
+    for each in masks:
+        first, end, kind = each[(None,) * (4 - each.dim())].long().unbind(-1)
+        firsts.append(torch.where(kind == Span.UNSURE, 0, torch.where(first < end, first, length)).amin((1, 2)))
+        ends.append(torch.where(kind == Span.UNSURE, length, torch.where(first < end, end, 0)).amax((1, 2)))
+    first, end = functools.reduce(torch.minimum, firsts), functools.reduce(torch.maximum, ends)
+    for index in selected:
+        token = index if index >= 0 else length + index
+        first, end = first.clamp(max=token), end.clamp(min=token + 1)
+    first, count = first[:, None], (end - first).clamp(min=0)[:, None]
+    tokens = torch.arange(length, device=first.device)
+    rows = torch.arange(batch, device=first.device)[:, None] * length + tokens
+    is_padding = (tokens < first) | (tokens >= first + count)
+    wanted_before = count.cumsum(0) - count + torch.minimum((tokens - first).clamp(min=0), count)
+    places = torch.where(is_padding, count.sum() + rows - wanted_before, wanted_before).flatten()
+    entries = torch.where(is_padding, ~rows, rows).flatten().int()
+    return torch.empty_like(entries).scatter(0, places, entries), is_padding
+
+
 _NAME = f"spans_{fingerprint()}"
 _library = torch.library.Library("fxfuse", "FRAGMENT")
 _library.define(
@@ -59,3 +83,7 @@ _library.define(
 )
 _library.impl(_NAME, spans, "CompositeImplicitAutograd")
 SPANS = getattr(torch.ops.fxfuse, _NAME).default
+_ORDER_NAME = f"row_order_{fingerprint()}"
+_library.define(f"{_ORDER_NAME}(Tensor[] masks, int[] selected, SymInt batch, SymInt length) -> (Tensor, Tensor)")
+_library.impl(_ORDER_NAME, row_order, "CompositeImplicitAutograd")
+ROW_ORDER = getattr(torch.ops.fxfuse, _ORDER_NAME).default

@@ -27,7 +27,7 @@ TABLE = [
     ("llama", 1, 4096, 4096),
     ("llama", 1, 4096, None),
 ]
-_WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg")
+_WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.(cg|bulk)")
 
 
 def faults(kernels, target, *, every=False):

@@ -40,9 +40,13 @@ def calls_of(monkeypatch, name, dtype, batch, length, before):
 
 
 def as_interpreted(schedule):
-    """The interpreter ignores stages, warps and registers."""
+    """The interpreter ignores stages and warps."""
     tile = schedule.tile
-    return (schedule.name.startswith("staged"), tile.m, tile.n, tile.k, tile.splits) if tile else schedule.name
+    return (
+        (schedule.name.startswith("staged"), tile.m, tile.n, tile.k, tile.splits, tile.persistent)
+        if tile
+        else schedule.name
+    )
 
 
 @pytest.mark.parametrize(

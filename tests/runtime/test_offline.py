@@ -104,8 +104,9 @@ def test_the_widest_row_compiles():
 
 
 def test_a_spill_is_reported():
-    spec, tensors = specs.matmul(F16, specs.linear(F16, False)), meta((64, 64), (64, 64), dtype=F16)
-    assert compile_offline(spec, tensors, "sm_80", Tile(64, 64, 32, registers=32)).spill_bytes > 0
+    spec, tensors = specs.matmul(F16, specs.linear(F16, False)), meta((128, 64), (128, 64), dtype=F16)
+    compiled = compile_offline(spec, tensors, "sm_80", Tile(128, 128, 16, warps=2))
+    assert (compiled.spill_bytes > 0, compiled.registers) == (True, 255)
 
 
 def test_an_unknown_target_is_refused():

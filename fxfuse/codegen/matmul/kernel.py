@@ -67,6 +67,7 @@ class Loop(NamedTuple):
     persistent: bool
     x_transposed: bool
     w_transposed: bool
+    even_rows: bool  # 16 divides M, which matters only for a transposed input
 
 
 class Partials(NamedTuple):
@@ -146,7 +147,8 @@ class MatmulKernel(Kernel[MatmulSpec]):
         blocks = Constant(tile.k), Constant(sum_block if self.spec.prologue else 0)
         is_narrow = tile.k < 64 * tile.warps
         form = _loads_early(sizes, tile), is_narrow, bool(tile.persistent), sizes.x_transposed, sizes.transposed
-        return super().constants(sizes, tile) | {"splits": tile.splits, "LOOP": Loop(*blocks, dot_precision(), *form)}
+        loop = Loop(*blocks, dot_precision(), *form, even_rows=sizes.x_transposed and sizes.rows % 16 == 0)
+        return super().constants(sizes, tile) | {"splits": tile.splits, "LOOP": loop}
 
     def programs(self, sizes: Sizes, tile: Tile) -> int:
         count = tiles.count(sizes, tile) * tile.splits
@@ -230,13 +232,13 @@ def _loads_early(sizes: Sizes, tile: Tile) -> bool:
 def _suits_tma(spec: MatmulSpec, group: Group) -> bool:
     weights = [weight for branch in group.branches for weight in branch.weights[0]]
 
-    def suits(tensor: Tensor, *strides: int) -> bool:
-        inner, outer = sorted(strides)
+    def suits(factor: Input | Matrix) -> bool:
+        tensor, (inner, outer) = factor.pointer, sorted((factor.row, factor.column))
         is_aligned = not (tensor.data_ptr() % 16 or outer * tensor.element_size() % 16)
         return is_aligned and inner == 1 and (tensor.dtype == spec.dtype or spec.dtype in FP8)
 
     is_uniform = len({weight.column == 1 for weight in weights}) == 1
-    return is_uniform and all(suits(*each[:3]) for each in (*group.inputs, *weights))
+    return is_uniform and all(map(suits, (*group.inputs, *weights)))
 
 
 def _run_prologue(device: Launcher, call: Call) -> tuple[MatmulSpec, Sequence[Tensor]]:

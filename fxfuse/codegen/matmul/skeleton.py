@@ -28,6 +28,8 @@ def matmul(
     GPU: tl.constexpr,
 ):
     start_next_kernel(GPU)
+    if LOOP.even_rows:  # or the mask along the input's contiguous axis would break its loads into single elements
+        M = M // 16 * 16
     if LOOP.persistent:
         persistent(groups[0], M, BLOCK_M, BLOCK_N, LOOP, GPU)
     else:

@@ -76,7 +76,8 @@ def _shapes(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
         few = [Tile(16, 32, 32, 3), Tile(16, 64, 32, 3), Tile(16, 16, 64, 3)]
         return few if sizes.rows <= 32 else [Tile(64, 64, 16, 3, 8), Tile(128, 64, 16, 3, 8), Tile(64, 64, 32, 3)]
     if sizes.rows <= DECODE_ROWS:
-        return [Tile(16, 32, 128, 4, 2), Tile(16, 16, 256, 5, 2), Tile(16, 32, 256, 4), Tile(16, 64, 128, 4)]
+        narrow = Tile(16, 16, 256, 5, 4 if spec.prologue else 2)  # two warps would spill a step of the norm
+        return [Tile(16, 32, 128, 4, 2), narrow, Tile(16, 32, 256, 4), Tile(16, 64, 128, 4)]
     if sizes.rows <= 128:
         m = min(sizes.rows, 64)
         return [Tile(m, 64, 64, 4), Tile(m, 32, 64, 5), Tile(m, 64, 128, 5), Tile(m, 128, 64, 3)]
