@@ -31,11 +31,13 @@ def accumulate(x, stream, mask, LOOP: tl.constexpr):
 
 
 @triton.jit
-def multiply(x, weights, acc, norm, sums, begin, end, place, LOOP: tl.constexpr):
-    """Returns `acc + x[:, begin:end] @ weight[:, begin:end].T` for each of the weights."""
+def multiply(x, weights, accs, norm, sums, begin, end, place, LOOP: tl.constexpr):
+    """Returns `acc + x[:, begin:end] @ weight[:, begin:end].T` for each of the weights and its `acc`."""
     rows, columns, in_batch, in_row = place
     x_pointers = x.pointer + rows * x.row + (tl.arange(0, LOOP.block)[None, :].to(tl.int64) + begin) * x.column
-    streams = [(weight_pointers(w, columns, begin, LOOP.block), w[2] * LOOP.block, acc) for w in weights]
+    streams = ()
+    for j in tl.static_range(len(weights)):
+        streams += ((weight_pointers(weights[j], columns, begin, LOOP.block), weights[j][2] * LOOP.block, accs[j]),)
     for k in range(begin, end, LOOP.block):
         inside = in_depth(k, x.depth, LOOP.block)
         if norm is None:
@@ -68,6 +70,18 @@ def total_of(partials, splits, j, like, in_batch):
 
 
 @triton.jit
+def add_early(x, early, accs, LOOP: tl.constexpr, GPU: tl.constexpr):
+    added = ()
+    for j in tl.static_range(len(early)):
+        w = early[j]
+        # Without this copy, Triton stores an 8-bit block to shared memory right behind its load, and so waits for it.
+        if GPU > 0 and w.dtype.primitive_bitwidth == 8:
+            w = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [w], w.dtype, False, 4)
+        added += (dot(x, w, accs[j], LOOP),)
+    return added
+
+
+@triton.jit
 def one_tile(group, weights, chosen, norm, order, partials, splits, place, LOOP: tl.constexpr, GPU: tl.constexpr):
     rows, columns, in_batch, in_row = place
     # A few rows are bound by reading the weights, so their first step is on its way before the wait.
@@ -93,14 +107,15 @@ def one_tile(group, weights, chosen, norm, order, partials, splits, place, LOOP:
         begin, end = share_of(group.inputs[i].depth, partials, splits, LOOP.block)
         if order is not None:
             end = tl.where(is_wanted, end, 0)
+        results = [acc for _ in weights[i]]
         if LOOP.early and i == 0:
             block = input_block(group.inputs[0], norm, sums, rows, in_batch, first, in_first, LOOP)
-            rest = multiply(group.inputs[0], weights[0], acc, norm, sums, begin + LOOP.block, end, place, LOOP)
-            results = ()
-            for j in tl.static_range(len(rest)):
-                results += (dot(block, early[j], rest[j], LOOP),)
-        else:
-            results = multiply(group.inputs[i], weights[i], acc, norm, sums, begin, end, place, LOOP)
+            begin += LOOP.block
+            if norm is not None:  # the early step has arrived during the sums, and the norm needs its registers
+                results = add_early(block, early, results, LOOP, GPU)
+        results = multiply(group.inputs[i], weights[i], results, norm, sums, begin, end, place, LOOP)
+        if LOOP.early and i == 0 and norm is None:
+            results = add_early(block, early, results, LOOP, GPU)
         if group.summed and i + 1 < len(group.inputs):
             acc = results[0]
         else:
