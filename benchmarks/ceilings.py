@@ -60,10 +60,11 @@ def model_work(model: Any, workload: Workload, inputs: dict[str, Any]) -> Work:
     if workload.new_tokens:
         inputs = {"input_ids": inputs["input_ids"][:, -1:], "use_cache": False}
     products: list[Work] = []
+    wanted = 1.0 if workload.padded_outputs else sum(workload.lengths) / (workload.batch * workload.length)
 
     def count(module: Any, _: Any, output: Tensor) -> None:
         columns = output.shape[1 if isinstance(module, nn.Conv2d) else -1]
-        products.append(Work(2 * output.numel() / columns * module.weight.numel(), module.weight.nbytes))
+        products.append(Work(2 * wanted * output.numel() / columns * module.weight.numel(), module.weight.nbytes))
 
     hooks = [m.register_forward_hook(count) for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d | Conv1D)]
     try:
@@ -80,8 +81,8 @@ def _attention(model: Any, workload: Workload) -> Iterator[Work]:
         pairs = sum(length + workload.new_tokens / 2 for length in lengths)
     elif model.can_generate() or vision:
         pairs = sum(length * (length + 1) / 2 for length in lengths)
-    else:  # the padding's outputs are returned too
-        pairs = workload.length * sum(lengths)
+    else:
+        pairs = sum(length * (workload.length if workload.padded_outputs else length) for length in lengths)
     text = model.config.get_text_config()
     cached = (
         text.hidden_size * getattr(text, "num_key_value_heads", text.num_attention_heads) / text.num_attention_heads

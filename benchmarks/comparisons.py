@@ -47,7 +47,7 @@ COMPARISONS = (
         "llama-train", "Llama-3.2-1B shape, training step, 4 x 2,048", Workload("llama", 4, 2048), OURS, _TRAINING, True
     ),
     Comparison("bert-train", "BERT-base, training step, 32 x 512", Workload("bert", 32, 512), OURS, _TRAINING, True),
-    Comparison("gptj-int8", "GPT-J-6B, int8 decode, batch 1", Workload("gptj", 1, 32, 128), "int8", {OURS: 1.6}),
+    Comparison("gptj-int8", "GPT-J-6B, int8 decode, batch 1", Workload("gptj", 1, 32, 128), "int8", {OURS: 1.75}),
     Comparison(
         "gptj-fp8", "GPT-J-6B, FP8 prefill of 4,096 tokens as 2 x 2,048", Workload("gptj", 2, 2048), "fp8", {OURS: 1.3}
     ),

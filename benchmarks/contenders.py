@@ -41,7 +41,8 @@ class Contender:
         slots = workload.length + workload.new_tokens
         compiling: dict[str, Any] = {"backend": bench.compiler, "mode": name, "fullgraph": True, "dynamic": False}
         if name == OURS:
-            fxfuse.optimize(model, **({} if bench.gpu else {"kernels": "triton", "compiler": bench.compiler}))
+            options = {} if bench.gpu else {"kernels": "triton", "compiler": bench.compiler}
+            fxfuse.optimize(model, padded_outputs=workload.padded_outputs, **options)
         elif name == HAND_WRITTEN:
             self._callee = Decoder(model, slots, **compiling | {"mode": "max-autotune"})
         elif name != EAGER and not workload.new_tokens:
@@ -82,6 +83,10 @@ class Contender:
         if self.workload.new_tokens:
             self.generate(1)
 
+    def _wanted(self, output: Tensor) -> Tensor:
+        is_whole = self.workload.padded_outputs or output.dim() < 3
+        return output if is_whole else output[self.inputs["attention_mask"].bool()]
+
     def values(self) -> dict[str, Tensor]:
         """What is compared with the untouched model's, on the CPU.
 
@@ -89,7 +94,7 @@ class Contender:
         """
         count = self.workload.new_tokens
         if not count:
-            return {name: tensor.cpu() for name, tensor in tensors_in(self())}
+            return {name: self._wanted(tensor).cpu() for name, tensor in tensors_in(self())}
         # The call that is timed has no processor, and so may take a shorter way than the one that is checked.
         watched = self.generate(count, logits_processor=[lambda _, scores: scores])
         require(self.name != OURS or torch.equal(watched, self()), "a plain generate chose other tokens")

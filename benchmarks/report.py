@@ -63,6 +63,7 @@ class Row:
             return [None] * 4
         ours, limit, origins = self.contenders[OURS], self.target.max_ms, self.details["origins"]
         is_fast = self.ratio >= self.target.ratio and (limit is None or ours["median_ms"] <= limit)
+        is_fast &= self.details["floor_ms"] / ours["median_ms"] >= self.target.bandwidth
         return [
             None if is_fast and not self.unbeaten.keys().isdisjoint(RIVALS) else is_fast,
             self.over_rival("peak_bytes") <= MAX_MEMORY,
@@ -92,7 +93,7 @@ def brief(records: Iterable[Record]) -> Iterator[str]:
     """A line for each target, each rival that it leaves unbeaten, and each kernel."""
     for record in records:
         for row in rows([record]):
-            name, goal = row.target.name, _goal(row.target)
+            name, goal = row.target.name, row.target.goal
             times = ", ".join(f"{who} {figures['median_ms']:.3f}" for who, figures in row.contenders.items())
             yield f"{name}: {row.ratio:.2f}x over {row.rival}, for a target of {goal}"
             yield f"  ms: {times}, floor {row.details['floor_ms']:.3f}"
@@ -130,7 +131,7 @@ def _targets(measured: Sequence[Row]) -> Iterator[str]:
             ]
             words = {True: "met", False: "**missed**", None: "unmeasured"}
             cells = [f"{words[verdict]}: {figure}" for verdict, figure in zip(row.verdicts(), figures, strict=True)]
-        lines.append([f"`{target.name}`", target.title, _goal(target), *cells])
+        lines.append([f"`{target.name}`", target.title, target.goal, *cells])
     return _table(["Name", "Case", "Target", "Speed", "Memory", "Warm-up", "Second process"], lines)
 
 
@@ -195,10 +196,6 @@ def _kernels(records: Sequence[Record]) -> Iterator[str]:
 
 def _microseconds(figures: dict[str, float] | None) -> str:
     return f"{1e3 * figures['median_ms']:.1f} ± {1e3 * figures['spread_ms'] / 2:.1f}" if figures else ""
-
-
-def _goal(target: Target) -> str:
-    return f"{target.ratio:g}x" + (f", and at most {target.max_ms:g} ms a token" if target.max_ms else "")
 
 
 def _seconds(seconds: float | None) -> str:

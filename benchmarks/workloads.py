@@ -21,10 +21,12 @@ class Workload:
     length: int
     new_tokens: int = 0
     shortest: int | None = None
+    padded_outputs: bool = True  # whether the outputs at padded positions are wanted
 
     def __str__(self) -> str:
         lengths = str(self.length) if self.shortest is None else f"{self.shortest}to{self.length}"
-        return f"{self.model}-{self.batch}x{lengths}" + (f"+{self.new_tokens}" if self.new_tokens else "")
+        tokens = f"+{self.new_tokens}" if self.new_tokens else ""
+        return f"{self.model}-{self.batch}x{lengths}{tokens}" + ("" if self.padded_outputs else "-unwanted")
 
     @property
     def lengths(self) -> list[int]:
@@ -34,7 +36,8 @@ class Workload:
 
     def tiny(self) -> Workload:
         """The same kind of work, for the interpreter."""
-        return Workload(self.model, min(self.batch, 2), 5, min(self.new_tokens, 3), self.shortest and 2)
+        sizes = min(self.batch, 2), 5, min(self.new_tokens, 3), self.shortest and 2
+        return Workload(self.model, *sizes, self.padded_outputs)
 
 
 @dataclass(frozen=True)
@@ -46,21 +49,34 @@ class Target:
     workload: Workload
     ratio: float
     max_ms: float | None = None
+    bandwidth: float = 0.0  # the least share of the memory's bandwidth
+
+    @property
+    def goal(self) -> str:
+        limits = f", and at most {self.max_ms:g} ms a token" if self.max_ms else ""
+        return f"{self.ratio:g}x{limits}" + (f", and {self.bandwidth:.0%} of the bandwidth" if self.bandwidth else "")
 
 
 _OTHER = 0.97
 TARGETS = (
-    Target("llama-decode", "Llama-3.2-1B shape, decode, batch 1", Workload("llama", 1, 32, 128), 1.5, max_ms=1.15),
+    Target("llama-decode", "Llama-3.2-1B shape, decode, batch 1", Workload("llama", 1, 32, 128), 1.5, max_ms=0.95),
     Target(
         "llama-ragged",
         "Llama-3.2-1B shape, decode, batch 16, in a cache of 4,096 with rows from 256 to 4,096 long",
         Workload("llama", 16, 4096 - 128, 128, shortest=256 - 128),
-        2.0,
+        1.3,
+        bandwidth=0.8,
     ),
-    Target("gpt2-decode", "GPT-2, decode, batch 1", Workload("gpt2", 1, 32, 128), 1.5),
-    Target("gptj-decode", "GPT-J-6B, decode, batch 1", Workload("gptj", 1, 32, 128), 1.15),
-    Target("bert-small", "BERT-base, 1 x 128", Workload("bert", 1, 128), 1.3),
+    Target("gpt2-decode", "GPT-2, decode, batch 1", Workload("gpt2", 1, 32, 128), 2.0),
+    Target("gptj-decode", "GPT-J-6B, decode, batch 1", Workload("gptj", 1, 32, 128), _OTHER, bandwidth=0.9),
+    Target("bert-small", "BERT-base, 1 x 128", Workload("bert", 1, 128), 1.4),
     Target("bert-padded", "BERT-base, 32 x 512, half of it padding", Workload("bert", 32, 512, shortest=1), 1.2),
+    Target(
+        "bert-unwanted",
+        "BERT-base, 32 x 512, half of it padding, with `padded_outputs=False`",
+        Workload("bert", 32, 512, shortest=1, padded_outputs=False),
+        1.7,
+    ),
     Target("clip", "CLIP ViT-B/32, batch 8", Workload("clip", 8, 77), 1.2),
     Target("llama-prefill", "Llama-3.2-1B shape, prefill of 4,096", Workload("llama", 1, 4096), 1.05),
     # Sizes that no tile divides, between the few rows where Triton should win and the many where cuBLAS should.

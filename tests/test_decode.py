@@ -11,10 +11,9 @@ from testbed.models import DECODERS, build, padded_batch
 from tests.support import STRICT, assert_same, check, observe, swept
 from tests.watched import times_touched
 
-# Under 257 slots the keys are not split, and the merge falls away.
-LAUNCHES = {name: {"matmul": 4, "attention": 1, "merge": 1} for name in DECODERS} | {
-    "gptj": {"matmul": 2, "attention": 1, "merge": 1},
-    "neox": {"matmul": 3, "attention": 1, "merge": 1},
+LAUNCHES = {name: {"matmul": 4, "attention": 1} for name in DECODERS} | {
+    "gptj": {"matmul": 2, "attention": 1},
+    "neox": {"matmul": 3, "attention": 1},
 }
 LOOKUP = {"index", "gather", "repeat", "to"}  # in some releases, each of GPT-J's layers has its own rotary table
 
@@ -46,7 +45,7 @@ def decode_step(name, layers, slots=300, attention=None, **options):
     ("name", "attention"),
     [*((name, None) if name == "qwen3" else swept(name, None) for name in DECODERS), swept("llama", "eager")],
 )
-def test_a_further_decoder_layer_adds_at_most_six_launches(name, attention):
+def test_a_further_decoder_layer_adds_at_most_five_launches(name, attention):
     two, three = (decode_step(name, layers, attention=attention) for layers in (2, 3))
     assert three.kernels - two.kernels == LAUNCHES[name]
     added = Counter(three.work) - Counter(two.work)
@@ -82,9 +81,9 @@ def test_a_step_reads_each_live_slot_once_for_a_group_of_heads_and_no_other(watc
     with torch.no_grad():
         fxfuse.optimize(model, **STRICT)(**step)
     _, tile, touched = watched.last("attention")
-    assert tile.splits > 1
+    assert tile.splits > 2
     expected = torch.nn.functional.pad(step["attention_mask"], (0, 600 - 151))
-    expected[:, 150] += tile.splits  # each split stores the new slot
+    expected[:, 150] += torch.tensor([2, 2, 1])  # each split that has keys stores the new slot
     assert expected[2, :75].sum() == 0
     for cache in (layer.keys, layer.values):
         assert cache.shape[1] * 2 == model.config.num_attention_heads

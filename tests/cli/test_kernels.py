@@ -65,8 +65,9 @@ def test_the_scripts_of_a_decode_step_make_arguments_that_stay_in_bounds(tmp_pat
     step = decode_inputs(model, made_up_inputs(model, length=300))
     uses = analyse(model, (), step, Options(kernels="triton", strict=True), dynamic=False).uses
     launched = {call.source.name: (call, tile) for use in uses for call, tile in launches_of(use)}
-    assert {name.partition("_")[0] for name in launched} == {"matmul", "attention", "merge"}
+    assert {name.partition("_")[0] for name in launched} == {"matmul", "attention"}
     for name, launch in launched.items():
+        assert name.startswith("matmul") or launch[1].splits > 1
         (script := tmp_path / f"{name}.py").write_text(as_script([launch], "a module"))
         made = runpy.run_path(str(script))
         (((programs,), arguments),) = made["launches"]()

@@ -49,7 +49,7 @@ def test_later_calls_bind_nothing_and_launch_the_same(monkeypatch, bindings, spe
         monkeypatch.setattr(chooser, "candidates", lambda device, call, vendor: call.kernel.vendor_schedules(call))
     first, *later = (run(op_for(spec), TENSORS[spec]()) for _ in range(3))
     assert later == [first] * 2
-    assert len(first) == {GATED: 1, MASKED: 0 if vendor else 2}[spec]
+    assert [each.tile.splits > 1 for each in first] == {GATED: [False], MASKED: [] if vendor else [True]}[spec]
     assert len(bindings) == 1
 
 

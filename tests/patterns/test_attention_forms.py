@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import einsum
 
+from fxfuse.runtime.schedules import launches
 from tests.patterns.test_attention import N, additive, inputs, sdpa
 from tests.support import Block, check
 
@@ -175,5 +176,6 @@ def test_a_sink_is_counted_once_when_the_keys_are_split():
     def attention(m, q, k, v):
         return torch.cat([q @ k.mT, m.sinks.expand(2, -1, -1, -1) + 5], -1).softmax(-1)[..., :-1] @ v
 
-    ran = check(Block(attention, sinks=(N, 1, 1)), torch.randn(2, N, 1, N), *torch.randn(2, 2, N, 300, N))
-    assert (ran.kernels, ran.heavy) == ({"attention": 1, "merge": 1}, {})
+    with launches() as seen:
+        ran = check(Block(attention, sinks=(N, 1, 1)), torch.randn(2, N, 1, N), *torch.randn(2, 2, N, 300, N))
+    assert (ran.kernels, ran.heavy, seen[0].tile.splits) == ({"attention": 1}, {}, 2)

@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+from fxfuse.codegen.kernel import bind
+from fxfuse.frontend.analysis import analyse
+from fxfuse.options import Options
 from fxfuse.runtime.schedules import launches
 from testbed import models
+from tests.codegen.real_kernels import Kernel, in_training
 from tests.patterns.test_mask import APPLIED
 from tests.support import Block, check, swept
 
@@ -91,6 +95,18 @@ def test_a_call_with_no_mask_needs_no_summary(name, causal):
     model = models.build(name, layers=1)
     inputs = {"input_ids": models.padded_batch(model)["input_ids"]} | ({"use_cache": False} if causal else {})
     assert attentions(model, **inputs) == {(causal, True)}
+
+
+def test_so_training_without_a_cache_may_use_the_vendors_attention():
+    model = models.build("llama", layers=1)
+    inputs = {"input_ids": models.padded_batch(model)["input_ids"], "use_cache": False}
+    uses = analyse(model, (), inputs, Options(kernels="triton", strict=True)).uses
+    kernels = in_training([Kernel(use.op.spec, use.tensors) for use in uses])
+    forward, backward = (kernel for kernel in kernels if kernel.spec.skeleton.startswith("attention"))
+    assert (forward.spec.causal, forward.spec.operands) == (True, ())
+    for kernel in (forward, backward):
+        call = bind(kernel.spec, [torch.empty_like(tensor, device="cpu") for tensor in kernel.tensors])
+        assert call.kernel.vendor_schedules(call)
 
 
 def test_positions_from_the_caller_still_separate_packed_sequences():

@@ -156,7 +156,7 @@ def test_any_input_mask(watched, kind):
                 row[first:end] = value if number else 0.0
         tensors = [*factors(2, 290), (mask == 0 if kind == "boolean" else mask).view(2, 1, 2, 290)]
         ran = observe(model, *tensors)
-        assert ran.kernels == {"attention": 1, "merge": 1}
+        assert ran.kernels == {"attention": 1}
         assert_same(ran.output, attend(*tensors))
 
     agrees()

@@ -1,6 +1,7 @@
 """The interpreter's mends, and the calls that `Gpu` makes."""
 
 import contextlib
+import functools
 import inspect
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from fxfuse.ir.expr import rounded
 from fxfuse.private import triton_api
 from fxfuse.runtime import devices
 from fxfuse.runtime.devices import Gpu, Interpreter, device_for
-from fxfuse.runtime.offline import SHARED_BYTES
+from fxfuse.runtime.offline import TARGETS
 from tests.codegen import specs
 
 pytestmark = pytest.mark.oldest
@@ -85,23 +86,32 @@ class TestGpu:
 
     @pytest.mark.parametrize("field", ["shared_memory_per_block_optin", "shared_memory_per_block"])
     def test_tiles_fit_the_shared_memory(self, monkeypatch, field):
-        properties = SimpleNamespace(**{"shared_memory_per_block": 49_152, field: SHARED_BYTES["sm_89"]})
+        sizes = {"shared_memory_per_block": 49_152, field: TARGETS["sm_89"].shared_bytes}
+        properties = SimpleNamespace(major=8, minor=9, multi_processor_count=142, **sizes)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
         call = attention_call()
-        small, large = (call.kernel.gpu_tiles(call.sizes, SHARED_BYTES[target]) for target in ("sm_89", "sm_90"))
+        small, large = (call.kernel.gpu_tiles(call.sizes, TARGETS[target]) for target in ("sm_89", "sm_90"))
         assert Gpu(torch.device("cuda", 0)).tiles(call.spec, call.sizes) == small != large
 
-    def test_a_launch_goes_to_the_tensors_device(self, second_gpu, monkeypatch):
+    @pytest.mark.parametrize(
+        ("registers", "spills", "limits"), [(128, 0, [None]), (128, 2, [None, 255]), (255, 2, [None])], ids=str
+    )
+    def test_a_launch_goes_to_the_tensors_device_with_a_register_limit_only_against_spills(
+        self, second_gpu, monkeypatch, registers, spills, limits
+    ):
         (gpu, current), call, seen = second_gpu, attention_call(), []
         kernel = devices.load(call.source)
-        compiled = SimpleNamespace(function=None, packed_metadata=None, run=lambda *args: seen.append((args, *current)))
+        compiled = SimpleNamespace(function=None, packed_metadata=None, n_regs=registers, n_spills=spills)
+        compiled.run = functools.partial(lambda *args: seen.append((args, *current)))
+        monkeypatch.setitem(vars(gpu), "hardware", TARGETS["sm_90"])
         monkeypatch.setattr(kernel, "warmup", lambda *, grid, **keywords: seen.append((keywords, *current)) or compiled)
         monkeypatch.setattr(triton_api, "current_stream", lambda index: f"the stream of GPU {index}")
-        gpu.launch(call.source, call, Tile(64, 32, 128, 3, 8, 255))
-        (keywords, compiled_on), (args, launched_on) = seen
+        gpu.launch(call.source, call, Tile(64, 32, 128, 3, 8))
+        (keywords, compiled_on), *_, (args, launched_on) = seen
+        assert [each.get("maxnreg") for each, _ in seen[:-1]] == limits
         assert (args[:4], compiled_on, launched_on) == ((4, 1, 1, "the stream of GPU 1"), gpu.device, gpu.device)
         options = {name: value for name, value in keywords.items() if name not in kernel.arg_names}
-        assert options == {"num_stages": 3, "num_warps": 8, "maxnreg": 255, "enable_fp_fusion": True}
+        assert options == {"num_stages": 3, "num_warps": 8, "enable_fp_fusion": True}
         assert keywords.keys() >= set(kernel.arg_names)
 
     @pytest.mark.parametrize("capturing", [False, True])
