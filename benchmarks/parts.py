@@ -54,7 +54,7 @@ def _tests(name: str, about: str, *patterns: str) -> Part:
 def _inference(dtype: str) -> Iterator[Part]:
     for phase in ("forward", "decode"):
         about = f"every schedule of every {dtype} kernel of a {phase} pass, against its reference"
-        numerics = ["test_numerics"] * ((dtype, phase) == ("bf16", "forward"))
+        numerics = ["test_numerics", "test_forms"] * ((dtype, phase) == ("bf16", "forward"))
         yield _tests(f"kernels.{dtype}-{phase}", about, f"test_{phase}[{dtype}", *numerics)
     about = "whole models on padded batches: both attentions, kernels=triton and auto"
     yield _tests(f"models.{dtype}", about, f"test_padded_batches[{dtype}")

@@ -1,5 +1,6 @@
 """What Inductor launches around the generated kernels does not grow with a decoder's depth."""
 
+import contextlib
 import copy
 from collections import Counter
 
@@ -14,7 +15,7 @@ from fxfuse.runtime.schedules import launches
 from testbed import models
 from testbed.models import step_inputs
 from tests import simgpu
-from tests.support import Block, assert_same, swept
+from tests.support import STRICT, Block, assert_same, swept
 
 pytestmark = pytest.mark.gpu
 
@@ -84,6 +85,21 @@ def test_a_further_layer_adds_nothing_to_a_decode_step(name, depth, most):
     assert 0 < deep["Inductor"] < most
     assert deep.keys() <= {"Inductor", "triton", "torch"}  # so no cache is copied
     assert deep["torch"] <= 1  # the counters
+
+
+@pytest.mark.parametrize("slots", [swept(32), 300, swept(20_000)])
+def test_a_decoder_layer_is_five_launches_at_any_cache_length(slots):
+    counts = []
+    for layers in (2, 3):
+        model = models.build("llama", layers=layers).cuda()
+        step = step_inputs(model, torch.ones(1, min(slots - 20, 280), device="cuda").long(), slots)
+        fxfuse.optimize(model, **STRICT, tune=False, cuda_graphs=False)
+        model(**step)
+        with launches() as seen, simgpu.counted() if simgpu.ACTIVE else contextlib.nullcontext(Counter()) as asked:
+            model(**step)
+        assert all((each.tile.splits > 1) == (slots > 256) for each in seen if each.spec.skeleton == "attention")
+        counts.append((len(seen), asked["triton"] + asked["torch"] + asked["cublas"] + asked["copies"]))
+    assert [two - one for one, two in zip(*counts, strict=True)] == [5, 5 * simgpu.ACTIVE]
 
 
 def prefill_work(name, kind, layers):

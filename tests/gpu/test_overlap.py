@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from fxfuse.private import triton_api
 from fxfuse.runtime import overlap
 from fxfuse.runtime.cuda_graphs import dependent
+from testbed import models
 from tests import simgpu
-from tests.gpu.support import REAL, randn
+from tests.gpu.support import REAL, optimized, randn, slow_when_simulated
 from tests.gpu.test_replayer import pair, reasons
 from tests.support import assert_same
 
@@ -63,7 +64,7 @@ def run(function=steps, rows=(1, 1, 1)):
 
 def test_a_faster_capture_with_equal_results_is_kept(launched, graphs):
     model, state = run()
-    assert launched == [0] * LAYERS + [1] * LAYERS + [0] * LAYERS + [1] * LAYERS
+    assert launched == [0] * 2 * LAYERS + [1] * 2 * LAYERS
     assert (graphs.captures, graphs.replays, reasons(model)) == (1, 2, "")
     if not REAL:
         state[1].zero_()
@@ -113,7 +114,18 @@ def test_a_fault_turns_it_off_for_good(monkeypatch, new_process, graphs, fault):
     assert (graphs.captures, len(faults)) == (2, 1 if "raised" in fault else LAYERS)
 
 
-def test_a_large_cache_is_not_copied_for_it(monkeypatch, launched):
-    monkeypatch.setattr(dependent, "MAX_WRITTEN_BYTES", 64)
-    run()
+def test_a_large_state_is_not_copied_for_it(monkeypatch, launched):
+    monkeypatch.setattr(dependent, "MAX_RESTORED_BYTES", 64)
+    assert "writes too much" in reasons(run()[0])
     assert launched == [0] * 2 * LAYERS
+
+
+@slow_when_simulated
+def test_every_kernel_of_a_decode_step_is_a_dependent_launch_and_the_cache_is_not_copied(monkeypatch, launched):
+    monkeypatch.setattr(dependent, "MAX_RESTORED_BYTES", 64)
+    untouched = models.build("llama", layers=1).cuda()
+    model = optimized(untouched, kernels="triton", compiler="eager", tune=False)
+    settings = {"input_ids": torch.tensor([[5]], device="cuda"), "max_new_tokens": 5, "eos_token_id": None}
+    tokens = [(torch.manual_seed(0), each.generate(**settings, do_sample=True))[1] for each in (model, untouched)]
+    assert torch.equal(*tokens)
+    assert (launched[-6:], reasons(model)) == ([1] * 6, "")

@@ -238,7 +238,7 @@ def _suits_tma(spec: MatmulSpec, group: Group) -> bool:
         return is_aligned and inner == 1 and (tensor.dtype == spec.dtype or spec.dtype in FP8)
 
     is_uniform = len({weight.column == 1 for weight in weights}) == 1
-    return is_uniform and all(map(suits, (*group.inputs, *weights)))
+    return is_uniform and all(map(suits, group.inputs)) and all(map(suits, weights))
 
 
 def _run_prologue(device: Launcher, call: Call) -> tuple[MatmulSpec, Sequence[Tensor]]:

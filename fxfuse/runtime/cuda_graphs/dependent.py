@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen.tiles import power_of_two
+from fxfuse.private import storage_of
 from fxfuse.reports.text import summary
 from fxfuse.runtime.cuda_graphs.capture import DEVICE_LOCK
 from fxfuse.runtime.cuda_graphs.cuda import CudaPool, Pool
@@ -26,8 +27,7 @@ from fxfuse.runtime.overlap import CAPABILITY, overlapping
 # The results of this many replays are compared, or of as many as fit in the time.
 COMPARED, COMPARED_SECONDS = 64, 0.25
 _TIMED = 7
-# The comparison holds two copies of what the graph writes. Past this, a cache takes far longer than the launches do.
-MAX_WRITTEN_BYTES = 4 << 30
+MAX_RESTORED_BYTES = 256 << 20  # the comparison holds three copies of these
 
 
 class _Differs(Exception):
@@ -42,10 +42,10 @@ class DependentLaunches:
         self._unchanging = [place for place in plan.pinned if place not in plan.written]
         self._dependent = functools.partial(_call_overlapping, function, self._unchanging)
         self._is_faster: dict[tuple[int, ...], bool] = {}
-        self._is_off = not (plan.has_kernels and plan.writes_in_bounds)
+        self._is_off = not plan.has_kernels or plan.restored is None
 
     def function_for(self, args: Sequence[Any], pool: Pool) -> Callable[..., Any]:
-        """Returns the function to capture for this call. The inputs are left as they were."""
+        """Returns the function to capture for this call. Its replay undoes all that the trials leave in the inputs."""
         if self._is_off or not isinstance(pool, CudaPool) or Gpu(pool.device).hardware.capability < CAPABILITY:
             return self._plain
         key = tuple(power_of_two(args[place]) for place in self._plan.numbers)
@@ -63,40 +63,44 @@ class DependentLaunches:
         return self._dependent if self._is_faster[key] else self._plain
 
     def _try_both(self, args: Sequence[Any], pool: CudaPool) -> bool:
-        written = [without_broadcast(args[place].detach()) for place in self._plan.written]
-        if sum(tensor.nbytes for tensor in written) > MAX_WRITTEN_BYTES:
+        state = [without_broadcast(args[place].detach()) for place in self._plan.restored or ()]
+        if sum(tensor.nbytes for tensor in state) > MAX_RESTORED_BYTES:
+            self._decline("the graph writes too much for a copy of it to be kept")
             return False
-        with overlapping(args[place] for place in self._unchanging) as overlap:
-            dependent, results = pool.graph_of(lambda: self._plain(*args))
-        if not overlap.launches:
-            return False
-        plain, plain_results = pool.graph_of(lambda: self._plain(*args))
-        before = [tensor.clone() for tensor in written]
+        before = [tensor.clone() for tensor in state]
+        given = {storage_of(args[place]) for place in self._plan.pinned}
 
         def restore() -> None:
-            for tensor, old in zip(written, before, strict=True):
+            for tensor, old in zip(state, before, strict=True):
                 tensor.copy_(old)
+
+        def outcome(graph: torch.cuda.CUDAGraph, results: Sequence[Any]) -> list[Tensor]:
+            restore()
+            graph.replay()
+            made = [each for each in results if isinstance(each, Tensor) and storage_of(each) not in given]
+            return list(map(_bytes, (*made, *state)))
 
         def milliseconds(graph: torch.cuda.CUDAGraph) -> float:
             restore()
             return elapsed(graph.replay)
 
         try:
-            plain.replay()
-            wanted = [_bytes(tensor) for tensor in (*plain_results, *written) if isinstance(tensor, Tensor)]
+            plain, results = pool.graph_of(lambda: self._plain(*args))
+            wanted = outcome(plain, results)
+            del results  # so that the next capture can use their memory
+            with overlapping(args[place] for place in self._unchanging) as overlap:
+                dependent, results = pool.graph_of(lambda: self._plain(*args))
+            if not overlap.launches:
+                return False
             deadline = time.monotonic() + COMPARED_SECONDS
             for _ in range(COMPARED):
-                restore()
-                dependent.replay()
-                got = (_bytes(tensor) for tensor in (*results, *written) if isinstance(tensor, Tensor))
-                if not all(map(torch.equal, got, wanted)):
+                if not all(map(torch.equal, outcome(dependent, results), wanted)):
                     raise _Differs
                 if time.monotonic() > deadline:
                     break
-            gains = [milliseconds(plain) - milliseconds(dependent) for _ in range(_TIMED)]
+            return statistics.median(milliseconds(plain) - milliseconds(dependent) for _ in range(_TIMED)) >= 0
         finally:
             restore()
-        return statistics.median(gains) >= 0
 
 
 def _call_overlapping(function: Callable[..., Any], unchanging: Sequence[int], *args: Any) -> Any:

@@ -33,7 +33,8 @@ class Plan:
     numbers: tuple[int, ...]  # the symbolic sizes and strides, which Dynamo passes as ints
     pinned: tuple[int, ...]  # used at their own address: weights, buffers and every input that is written
     written: tuple[int, ...]
-    writes_in_bounds: bool  # no write can reach beyond the elements of an input
+    # Those that must be put back before the call can be repeated, or None if a write may reach beyond its input.
+    restored: tuple[int, ...] | None
     copied: tuple[int, ...]
     has_kernels: bool  # it calls generated kernels
     launches: int
@@ -75,6 +76,7 @@ def plan(graph: Graph, *, folds_constants: bool) -> Plan | str:
     kept = written | reached
     pinned = [place for place, node in used.items() if _is_resident(node) or _storages(node).keys() & kept]
     copied = [place for place in used if place not in pinned]
+    changed = [place for place in pinned if _storages(inputs[place]).keys() & written]
 
     known = {storage: None for node in inputs for storage in _storages(node)}
     made: dict[Hashable, Any] = {}
@@ -102,8 +104,8 @@ def plan(graph: Graph, *, folds_constants: bool) -> Plan | str:
         device=devices[0],
         numbers=tuple(p for p, symbol in zip(numbers, symbols, strict=True) if symbol.free_symbols),
         pinned=tuple(pinned),
-        written=tuple(place for place in pinned if _storages(inputs[place]).keys() & written),
-        writes_in_bounds=written.isdisjoint(reached),
+        written=tuple(changed),
+        restored=None if written & reached else tuple(p for p in changed if not _is_plain_cache(inputs[p])),
         copied=tuple(copied),
         has_kernels=any(map(runs_kernel, (node.target for node in graph.nodes))),
         launches=launches - len(copied) - len(returned) - 1,
@@ -160,6 +162,12 @@ def _is_foreign_or_random(node: Node) -> bool:
     op: Any = node.target
     is_check = op.namespace == "aten" and not schema(op).returns and "print" not in op.name()
     return not is_check and op.namespace not in ("fxfuse", "prims")
+
+
+def _is_plain_cache(node: Node) -> bool:
+    """Returns whether one generated kernel alone uses the input. It stores its new keys before it reads any."""
+    users = [user for user in node.users if user.op != "output" and not is_op(user, aten.sym_size)]
+    return len(users) == 1 and runs_kernel(users[0].target) and tree_leaves(users[0].args).count(node) == 1
 
 
 def _is_resident(node: Node) -> bool:

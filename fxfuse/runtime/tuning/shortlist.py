@@ -30,7 +30,8 @@ def cycles(call: Call, schedule: Schedule, multiprocessors: int) -> float:
     programs = blocks(call.programs(tile), multiprocessors)
     in_flight = min(programs, _RESIDENT) * max(tile.stages - 1, 1) * work.step
     busiest = programs * max(work.loaded / min(_LOADED_BYTES, in_flight / _LATENCY), work.flops / flops)
-    return max(busiest, work.distinct / (_MEMORY_BYTES * multiprocessors))
+    merge = 2 * _LATENCY * (tile.splits > 1)
+    return max(busiest, work.distinct / (_MEMORY_BYTES * multiprocessors)) + merge
 
 
 def borrowable(device: Launcher, call: Call) -> list[Schedule]:
