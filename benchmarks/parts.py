@@ -23,7 +23,11 @@ def parts(bench: Bench) -> list[Part]:
             "models under Inductor, with packed weights, through the backend, and what a further layer launches",
             *("test_inductor", "test_launches"),
         ),
-        _tests("generate", "generate in fp32: the stock loops, the fast one, the demo", "test_generate", "test_demo"),
+        _tests(
+            "generate",
+            "generate in fp32: the stock loops, the fast one, the demo",
+            *("test_generate", "test_token_graphs", "test_demo"),
+        ),
         _tests(
             "replay",
             "CUDA graphs and the choice of schedules: kept outputs, threads, memory, failures",

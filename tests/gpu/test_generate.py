@@ -93,10 +93,11 @@ def test_varied_prompts_take_two_graphs_and_captured_steps_outlive_a_call(monkey
         assert torch.equal(model.generate(**settings), untouched.generate(**settings))
         return tuple(b - a for a, b in zip(before, (graphs.captures, graphs.replays, len(guarded)), strict=True))
 
-    assert counts((4, 20), 10) == (1, 8, 4)
-    assert counts((2, 1), 10) == (1, 9, 3)  # the prompt is a step
+    # The step is captured, and then the whole token. Each runs once before its capture.
+    assert counts((4, 20), 10) == (2, 7, 4)
+    assert counts((2, 1), 10) == (2, 8, 3)  # the prompt is a step
     assert counts((4, 16), 10, padded=False) == (0, 9, 3)
     assert counts((4, 17), 10, logits_processor=[lambda ids, scores: scores]) == (0, 9, 10)
     assert counts((4, 18), 10, stopping_criteria=[lambda ids, scores: ids[:, -1] < 0]) == (0, 9, 10)
-    assert counts((3, 9), 40) == (2, 37, 7)
+    assert counts((3, 9), 40) == (4, 35, 7)
     assert fxfuse.report(model).graphs == 2

@@ -15,6 +15,7 @@ from transformers.cache_utils import StaticLayer
 from fxfuse import private
 from fxfuse.frontend.optimized import unfused
 from fxfuse.integrations.generation.request import Request
+from fxfuse.integrations.generation.token_graphs import TokenGraphs
 from fxfuse.private.distributed import skip_collectives
 
 # A cache grows by this many tokens at a time, however large max_length is.
@@ -37,6 +38,7 @@ class ReusableCache:
 
     def __init__(self, config: Any, examples: Sequence[tuple[Tensor, Tensor]], signature: Hashable) -> None:
         self.signature, self.batch, self.length, self.reserved = signature, 0, 0, 0
+        self.token_graphs = TokenGraphs()  # they write to this cache, so one call at a time has them too
         with torch.inference_mode(False):  # an inference tensor could not be reused outside that mode
             self.cache = _plain_cache(config, len(examples), length=0)
             for layer, (keys, values) in zip(self.cache.layers, examples, strict=True):

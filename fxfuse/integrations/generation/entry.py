@@ -20,6 +20,7 @@ from fxfuse.reports.remarks import Kind, Remark
 from fxfuse.reports.text import summary
 
 _STOCK = "generate runs its stock loop: "
+_SEPARATE = "generate chooses each token outside the CUDA graph: "
 _CRITERIA = "_get_stopping_criteria"
 
 
@@ -113,7 +114,7 @@ class _FastLoopProxy(metaclass=_StockLoopLookup):
             self._note("failed", summary(error))
         if kv_cache is None:
             return _stock_loop(self._model, "_sample", input_ids, **kwargs)
-        sequences = decode(self._model, request, kv_cache)
+        sequences = decode(self._model, request, kv_cache, self._note_separate_choice)
         self._caches.release(kv_cache)  # not after an error, which may be a lack of memory
         return sequences
 
@@ -126,5 +127,15 @@ class _FastLoopProxy(metaclass=_StockLoopLookup):
             self._note("declined", "the model does not put plain keys and values into each layer of a static cache")
         return kv_cache
 
-    def _note(self, kind: Kind, reason: str) -> None:
-        self._optimization.log_of(self._model).note([Remark(kind, "generate", "", "", _STOCK + reason)])
+    def _note_separate_choice(self, cause: str | Exception) -> None:
+        if isinstance(cause, str):
+            self._note("declined", cause, _SEPARATE)
+        elif isinstance(cause, torch.OutOfMemoryError):
+            self._note("declined", "there was no memory for another graph", _SEPARATE)
+        elif self._optimization.options.strict:
+            raise cause
+        else:
+            self._note("failed", f"the capture raised {summary(cause)}", _SEPARATE)
+
+    def _note(self, kind: Kind, reason: str, effect: str = _STOCK) -> None:
+        self._optimization.log_of(self._model).note([Remark(kind, "generate", "", "", effect + reason)])

@@ -43,6 +43,7 @@ class Recording:
     """A captured call. It keeps no reference to pinned inputs, so it does not keep a cache or a weight alive."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], plan: Plan, pool: Pool) -> None:
+        self.function = function
         self.plan, self.pool, self.held_bytes = plan, pool, plan.held_bytes(args)
         self._written = {args[place].untyped_storage().data_ptr() for place in plan.written}
         static = list(args)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from fxfuse.runtime.cuda_graphs.recording import Recording
+from fxfuse.runtime.cuda_graphs.recording import Recording, _no_autocast_cache
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,45 @@ class Replay:
 replay_log: ContextVar[list[Replay] | None] = ContextVar("fxfuse_replays", default=None)
 
 
+class SettledStep:
+    """A step that is known to be one replay on the same tensors. It can be repeated, or be part of a larger capture."""
+
+    def __init__(self, replay: Replay, output: int) -> None:
+        self._recording, self._args, self._output = replay.recording, replay.args, output
+        self.example: Tensor = replay.outputs[output]
+        # Keep the storages alive, so that a replay reads no freed memory if a weight is given new storage.
+        self._storages = [tensor.untyped_storage() for tensor in replay.tensors]
+
+    def __call__(self) -> Tensor:
+        return self._recording(self._args)[self._output]
+
+    def run(self, inputs: Sequence[Tensor], substitutes: Sequence[Tensor]) -> Tensor:
+        """Launches the step's kernels, with no copies in or out. They read `substitutes` in place of `inputs`."""
+        by_id = dict(zip(map(id, inputs), substitutes, strict=True))
+        return self._recording.function(*(by_id.get(id(arg), arg) for arg in self._args))[self._output]
+
+    def key(self, inputs: Sequence[Tensor]) -> tuple[weakref.ref[Recording], Hashable]:
+        """Returns what a capture of `run` depends on. The recording stands for the sizes and the pinned addresses."""
+        others = [self._args[place] for place in self._recording.plan.copied]
+        addresses = tuple(tensor.data_ptr() for tensor in others if id(tensor) not in map(id, inputs))
+        return weakref.ref(self._recording), addresses
+
+    def capture(self, function: Callable[[], None]) -> Callable[[], None]:
+        """Captures `function`, which calls `run`, and returns its replay. That keeps none of the step's tensors alive.
+
+        `function` must have run on this thread, which makes its cuBLAS and cuDNN handles on first use.
+        """
+        pool = self._recording.pool
+        with pool.lock, _no_autocast_cache():
+            replay, _ = pool.capture(function, ())
+
+        def locked_replay() -> None:
+            with pool.lock:  # or it could overwrite the outputs of another thread's replay before they are copied
+                replay()
+
+        return locked_replay
+
+
 class GuardlessStep:
     """Calls `step` until two calls in a row are the same CUDA graph replay, and from then on replays it directly.
 
@@ -40,12 +80,11 @@ class GuardlessStep:
     def __init__(self, step: Callable[[], Tensor]) -> None:
         self._step = step
         self._last: Replay | None = None
-        self._output: int | None = None
-        self._storages: list[Any] = []
+        self.settled: SettledStep | None = None
 
     def __call__(self) -> Tensor:
-        if self._last is not None and self._output is not None:
-            return self._last.recording(self._last.args)[self._output]
+        if self.settled is not None:
+            return self.settled()
         replays: list[Replay] = []
         token = replay_log.set(replays)
         try:
@@ -54,9 +93,8 @@ class GuardlessStep:
             replay_log.reset(token)
         before, self._last = self._last, replays[0] if len(replays) == 1 else None
         if before is not None and self._last is not None and _same(before, self._last):
-            self._output = next((i for i, output in enumerate(self._last.outputs) if output is result), None)
-            # Keep the storages alive, so that a replay reads no freed memory if a weight is given new storage.
-            self._storages = [tensor.untyped_storage() for tensor in self._last.tensors]
+            place = next((i for i, output in enumerate(self._last.outputs) if output is result), None)
+            self.settled = None if place is None else SettledStep(self._last, place)
         return result
 
 
