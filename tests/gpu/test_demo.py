@@ -53,5 +53,6 @@ def test_the_demo_tunes_captures_replays_and_gives_the_untouched_tokens(
     report = fxfuse.report(model)
     assert (options, setbacks(report), {choice.origin for choice in report.choices}) == ({}, [], {"measured"})
     assert model.generate.caches.idle is not None, "generate ran its stock loop"
-    # The prompt and the step each run once as they are. The demo generates five times.
-    assert (graphs.captures, graphs.replays) == (2, 5 * count - 2)
+    # The prompt, the step and, from the fifth token, the whole token each run once as they are.
+    captured = 2 + (count >= 5)
+    assert (graphs.captures, graphs.replays) == (captured, 5 * count - captured)  # the demo generates five times

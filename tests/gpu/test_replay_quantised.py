@@ -104,7 +104,7 @@ def test_code_from_inductor_leaves_the_weights_alone(mode):
 
 def test_the_steps_of_generate_see_a_change(graphs):
     model = fxfuse.optimize(models.build("llama", layers=1).to(CUDA), **INT8)
-    settings = batches(model)[0] | {"max_new_tokens": 6, "pad_token_id": 0, "eos_token_id": None, "do_sample": True}
+    settings = batches(model)[0] | {"max_new_tokens": 7, "pad_token_id": 0, "eos_token_id": None, "do_sample": True}
 
     def tokens():
         torch.manual_seed(0)

@@ -306,7 +306,8 @@ def test_concurrent_calls_never_share_a_graph(monkeypatch):
 @pytest.mark.parametrize("mode", ["bf16", "autocast", "inference_mode", "inductor"])
 def test_the_graph_gives_the_tokens_of_separate_steps(late, mode):
     """The reference is the same optimised model, since rounding differs from the untouched one's."""
-    twins = Twins(**{"compiler": "inductor"} if mode == "inductor" else {})
+    model = models.build("gpt2", layers=1).to(CUDA)  # under autocast, a Llama may get the stock loop
+    twins = Twins(model, compiler="inductor" if mode == "inductor" else "eager")
     twins.untouched = mock.Mock(generate=lambda **given: twins.model.generate(**given, stopping_criteria=[never]))
     twins.model.to(torch.bfloat16 if mode == "bf16" else torch.float32)
     with torch.autocast("cuda", enabled=mode == "autocast"), torch.inference_mode(mode == "inference_mode"):
