@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxfuse.runtime.cuda_graphs.recording import Recording, _no_autocast_cache
+from fxfuse.runtime.cuda_graphs.recording import Recording
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class SettledStep:
         `function` must have run on this thread, which makes its cuBLAS and cuDNN handles on first use.
         """
         pool = self._recording.pool
-        with pool.lock, _no_autocast_cache():
+        with pool.lock:
             replay, _ = pool.capture(function, ())
 
         def locked_replay() -> None:
