@@ -33,21 +33,22 @@ def skip_padding(graph: Graph, ops: Mapping[Node, Op], *, outputs_wanted: bool) 
     joined = nx.Graph((node, source) for node, sources in tokens.sources.items() for source in sources)
     for members in nx.connected_components(joined):
         stream = _Stream(sorted(members), tokens, specs, outputs_wanted)
-        products = [node for node in reversed(stream.partial) if isinstance(specs.get(node), MatmulSpec)]
+        products = {node: found for node in stream.nodes if (found := stream.skipping_branches(node))}
         if not (stream.is_padded and products):
             continue
-        masks = _hoisted(sorted(stream.spans), products[0])
+        first = next(iter(products))
+        masks = _hoisted(sorted(stream.spans), first)
         if masks is None:
             continue
-        new, rows = Builder(products[0]), first_input(products[0])
+        new, rows = Builder(first), first_input(first)
         both = new.call(ROW_ORDER, masks, sorted(stream.selected), new.size_of(rows, 0), new.size_of(rows, 1))
         order, is_padding = (new.call(operator.getitem, both, index) for index in range(2))
-        for node in products:
-            spec = specs[node]
-            assert isinstance(spec, MatmulSpec)
-            changed[node] = op = op_for(replace(spec, skips_rows=True), ops[node].policy)
+        for node, branches in products.items():
+            spec = replace(cast("MatmulSpec", specs[node]), skips_rows=tuple(branches))
+            changed[node] = op = op_for(spec, ops[node].policy)
             node.target, node.args = op.overload, ([*cast("list[Node]", node.args[0]), order],)
-        _zero_outputs(graph, stream.reached_from(products), tokens, is_padding)
+        results = {result for branches in products.values() for results in branches.values() for result in results}
+        _zero_outputs(graph, stream.reached_from(results), tokens, is_padding)
     return changed
 
 
@@ -87,7 +88,7 @@ class _Stream:
     """The tensors, in the graph's order, that hold the same tokens. `partial` are those whose padding nothing needs."""
 
     def __init__(self, nodes: Sequence[Node], tokens: Tokens, specs: Mapping[Node, Spec], outputs_wanted: bool) -> None:
-        self._nodes, self._tokens, self._specs = nodes, tokens, specs
+        self.nodes, self._tokens, self._specs = nodes, tokens, specs
         self.spans: dict[Node, None] = {}
         self.selected: set[int] = set()  # tokens that are read by their index, such as a class token
         self.partial: dict[Node, None] = {}
@@ -103,9 +104,19 @@ class _Stream:
         # A single sequence is seldom padded, and would pay for the order of its rows all the same.
         self.is_padded = bool(self.spans) and (tokens.size(nodes[0])[0] != 1 or not outputs_wanted)
 
-    def reached_from(self, products: Sequence[Node]) -> set[Node]:
-        reached = set(products)
-        for node in self._nodes:
+    def skipping_branches(self, node: Node) -> dict[int, list[Node]]:
+        """Returns the results of each branch of a matmul that may skip rows, such as those for keys and values."""
+        if not isinstance(spec := self._specs.get(node), MatmulSpec):
+            return {}
+        numbers = [number for number, branch in enumerate(spec.branches) for _ in branch.epilogue.outputs]
+        results: dict[int, list[Node]] = {number: [] for number in numbers}
+        for user in node.users:
+            results[numbers[cast("int", user.args[1])]].append(user)
+        return {number: own for number, own in results.items() if all(each in self.partial for each in own)}
+
+    def reached_from(self, results: set[Node]) -> set[Node]:
+        reached = set(results)
+        for node in self.nodes:
             if not reached.isdisjoint(self._tokens.sources[node]):
                 reached.add(node)
         return reached

@@ -154,9 +154,10 @@ def _skip_padding(graph: Graph, uses: dict[Node, OpCall], options: Options) -> l
     changed = skip_padding(graph, ops, outputs_wanted=options.padded_outputs)
     for node, op in changed.items():
         uses[node] = _use(op, uses[node].remarks, node.args[0])  # type: ignore[arg-type]
-    if changed:
-        return [Remark("fused", "padding", "", "", f"{counted(len(changed), 'matmul')} may skip the padded rows")]
-    reason = "no row is skipped: there is no padding mask, or an op that does not work token by token reads the rows"
+    specs: list[Any] = [op.spec for op in changed.values()]
+    if count := sum(len(spec.skips_rows) == len(spec.branches) for spec in specs):
+        return [Remark("fused", "padding", "", "", f"{counted(count, 'matmul')} may skip the padded rows")]
+    reason = "the padded outputs are computed: there is no padding mask, or an op that mixes the tokens reads them"
     return [Remark("declined", "padding", "", "", reason)] if ops and not options.padded_outputs else []
 
 

@@ -155,7 +155,10 @@ def test_unwanted_rows_are_skipped(monkeypatch, make, tile):
     monkeypatch.setattr(matmul_kernel, "_SKIPPING_ROWS", 1)
     spec, tensors = make(F32, 75, 40)
     rows = torch.randperm(75, dtype=torch.int32)
-    spec, tensors = replace(spec, skips_rows=True), [*tensors, torch.cat([rows[:20], ~rows[20:]])]
+    spec, tensors = (
+        replace(spec, skips_rows=tuple(range(len(spec.branches)))),
+        [*tensors, torch.cat([rows[:20], ~rows[20:]])],
+    )
     outputs = fused(tile).run(device := Watched(), bind(spec, tensors))
     for got, want in zip(kernel_for(spec).defined(tensors, outputs), tuner.expected(spec, tensors), strict=True):
         assert want[rows[:20]].all()
@@ -163,6 +166,17 @@ def test_unwanted_rows_are_skipped(monkeypatch, make, tile):
     assert all(output.isfinite().all() for output in outputs)
     reads = times_touched(spec.linears(tensors)[0].weight, device.launched[0][2])
     assert reads.unique().tolist() == [32 // tile.m]  # once for each tile that has a wanted row
+
+
+def test_a_branch_that_needs_all_rows_gets_them_beside_those_that_skip(monkeypatch):
+    monkeypatch.setattr(matmul_kernel, "_SKIPPING_ROWS", 1)
+    spec, tensors = branches(F32, 40, 24)
+    spec, rows = replace(spec, skips_rows=(0, 2)), torch.randperm(40, dtype=torch.int32)
+    tensors.append(torch.cat([rows[:9], ~rows[9:]]))
+    outputs = fused(Tile(16, 32, 32)).run(Watched(), bind(spec, tensors))
+    pairs = zip(outputs, reference(spec, tensors), strict=True)
+    assert [torch.isclose(got, want, atol=1e-4).all(1).sum() for got, want in pairs] == [16, 40, 16]
+    assert [each.all(1).sum() for each in tuner.expected(spec, tensors)] == [9, 40, 9]
 
 
 class TestSplitKeys:

@@ -32,7 +32,7 @@ def small_tiles(monkeypatch):
 
 
 def heads(x):
-    return x.view(len(x), -1, 2, N // 2).transpose(1, 2)
+    return x.unflatten(-1, (2, N // 2)).transpose(1, 2)
 
 
 def encoder(
@@ -50,14 +50,14 @@ def encoder(
 
 
 def run(function, mask=MASK, x=None, **options):
-    """Returns both results, whether each matmul on the tokens skipped rows, and the remarks."""
+    """Returns both results, how many branches of each matmul may skip rows, and the remarks."""
     model = Block(function, **WEIGHTS)
     x = torch.randn(*mask.shape, N) if x is None else x
     with torch.no_grad():
         untouched = model(x, mask)
         with launches() as seen:
             actual = fxfuse.optimize(model, **STRICT | options)(x, mask)
-    skips = [int(launch.spec.skips_rows) for launch in seen if launch.spec.skeleton == "matmul"]
+    skips = [len(launch.spec.skips_rows) for launch in seen if launch.spec.skeleton == "matmul"]
     return actual, untouched, skips, [each for each in fxfuse.report(model).remarks if each.rule == "padding"]
 
 
@@ -86,7 +86,7 @@ def sdpa_on(change):
 
 
 WEIGHTS = dict.fromkeys(("q", "k", "v", "out", "last"), (N, N))
-ALL, NONE = [1, 1, 1], [0, 0, 0]
+ALL, KEYS, NONE = [3, 1, 1], [2, 0, 0], [0, 0, 0]
 WINDOW = lambda: (torch.arange(N)[:, None] + 2 >= torch.arange(N)).expand(N, 1, N, N)  # noqa: E731
 CASES = {
     "a class token": (ALL, {}),
@@ -95,26 +95,26 @@ CASES = {
     "some columns of a token": (ALL, {"end": lambda x: x[..., :4].unflatten(-1, (2, 2)).select(2, 1)[:, 0]}),
     "a written-out attention": (ALL, {"attention": written_out(torch.finfo(torch.float32).min)}),
     "a norm": (ALL, {"between": lambda x: F.layer_norm(x, (N,))}),
-    "all rows returned": (NONE, {"end": lambda x: x}),
-    "a sequence, not a token": (NONE, {"end": lambda x: x[3]}),
-    "a column, not a token": (NONE, {"end": lambda x: x[..., 3]}),
-    "a sequence behind a transpose": (NONE, {"end": lambda x: x.transpose(0, 1)[:, 3]}),
-    "a mean of the tokens": (NONE, {"end": lambda x: x.mean(1)}),
-    "a token of a slice": (NONE, {"end": lambda x: x[:, 2:][:, 3]}),
-    "a token of a reshape": (NONE, {"end": lambda x: x.view(4, 16, N)[:, 3]}),
-    "tokens mixed": (NONE, {"between": lambda x: x.cumsum(1)}),
-    "tokens as columns": (NONE, {"between": lambda x: x.mT}),
-    "tokens as sequences": (NONE, {"between": lambda x: x.transpose(0, 1)}),
-    "added to its transpose": (NONE, {"between": lambda x: x + x.transpose(0, 1)}),
-    "broadcast over a new axis": (NONE, {"between": lambda x: (x + torch.ones(N, N, N, N))[:, 3]}),
-    "a norm without an epsilon": (NONE, {"between": lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt()}),
-    "an exponential": (NONE, {"end": lambda x: x.exp()[:, 3]}),
+    "all rows returned": (KEYS, {"end": lambda x: x}),
+    "a sequence, not a token": (KEYS, {"end": lambda x: x[3]}),
+    "a column, not a token": (KEYS, {"end": lambda x: x[..., 3]}),
+    "a sequence behind a transpose": (KEYS, {"end": lambda x: x.transpose(0, 1)[:, 3]}),
+    "a mean of the tokens": (KEYS, {"end": lambda x: x.mean(1)}),
+    "a token of a slice": (KEYS, {"end": lambda x: x[:, 2:][:, 3]}),
+    "a token of a reshape": (KEYS, {"end": lambda x: x.view(4, 16, N)[:, 3]}),
+    "tokens mixed": (KEYS, {"between": lambda x: x.cumsum(1)}),
+    "tokens as columns": (KEYS, {"between": lambda x: x.mT}),
+    "tokens as sequences": (KEYS, {"between": lambda x: x.transpose(0, 1)}),
+    "added to its transpose": (KEYS, {"between": lambda x: x + x.transpose(0, 1)}),
+    "broadcast over a new axis": (KEYS, {"between": lambda x: (x + torch.ones(N, N, N, N))[:, 3]}),
+    "a norm without an epsilon": (KEYS, {"between": lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt()}),
+    "an exponential": (KEYS, {"end": lambda x: x.exp()[:, 3]}),
     "no mask": (NONE, {"attention": sdpa_on(lambda q, k, v, seen: (q, k, v))}),
     "only a window": (NONE, {"attention": sdpa_on(lambda q, k, v, seen: (q, k, v, WINDOW()))}),
     "one mask for all sequences": (NONE, {"attention": sdpa_on(lambda q, k, v, seen: (q, k, v, seen[:1]))}),
     "keys from other sequences": (NONE, {"split": lambda x: heads(x.transpose(0, 1).contiguous())}),
     "a mask from the keys": (
-        [0, 1, 1],
+        NONE,
         {"attention": sdpa_on(lambda q, k, v, seen: (q, k, v, seen & (k[:, :1, 3:4, :1] < 9)))},
     ),
     "a mask that is written": (
@@ -122,9 +122,9 @@ CASES = {
         {"attention": sdpa_on(lambda q, k, v, seen: (q, k, v, (~seen).logical_not_() | seen))},
     ),
     "a mask behind a switch of modes": (NONE, {"attention": under_autocast}),
-    "keys that are also the queries": ([0, 1, 1], {"attention": sdpa_on(lambda q, k, v, seen: (q, q, v, seen))}),
-    "values that are also a bias": ([0, 1, 1], {"attention": with_values_as_bias}),
-    "an attention sink": ([0, 1, 1], {"attention": with_sink}),
+    "keys that are also the queries": ([1, 1, 1], {"attention": sdpa_on(lambda q, k, v, seen: (q, q, v, seen))}),
+    "values that are also a bias": ([2, 1, 1], {"attention": with_values_as_bias}),
+    "an attention sink": ([2, 1, 1], {"attention": with_sink}),
 }
 
 
@@ -140,7 +140,7 @@ def test_a_mask_that_each_layer_builds_again_is_read_once():
     model = Block(encoder(layers=3), **WEIGHTS)
     found = analyse(model, (torch.randn(N, N, N), MASK), {}, Options(kernels="triton", strict=True), keeps_history=True)
     (order,) = found.histories[0].graphs["clean-up"].find_nodes(op="call_function", target=ROW_ORDER)
-    assert (len(order.args[0]), sum(getattr(use.op.spec, "skips_rows", 0) for use in found.uses)) == (1, 7)
+    assert (len(order.args[0]), sum(bool(getattr(use.op.spec, "skips_rows", ())) for use in found.uses)) == (1, 7)
 
 
 def test_layers_with_different_masks_need_the_rows_of_both():
@@ -185,12 +185,12 @@ class TestUnwantedOutputs:
     def test_a_product_on_transposed_tokens_keeps_its_rows(self):
         actual, untouched, skips, _ = run(encoder(lambda x: x, lambda x: x.transpose(0, 1)), padded_outputs=False)
         assert_same(actual, untouched)
-        assert skips == NONE
+        assert skips == KEYS
 
     def test_a_mean_inside_the_model_still_reads_them(self):
         actual, untouched, skips, (remark,) = run(encoder(end=lambda x: x.mean(1)), padded_outputs=False)
         assert_same(actual, untouched)
-        assert (skips, remark.kind) == (NONE, "declined")
+        assert (skips, remark.kind) == (KEYS, "declined")
 
     def test_so_does_the_code_after_a_graph_break(self):
         def function(m, x, mask):
@@ -200,7 +200,7 @@ class TestUnwantedOutputs:
 
         actual, untouched, skips, remarks = run(function, padded_outputs=False)
         assert_same(actual, untouched)
-        assert skips == NONE
+        assert skips == KEYS
         assert all("a graph break may follow" in remark.reason for remark in remarks) and remarks
 
     def test_a_mask_of_other_tokens_says_nothing_of_the_queries(self):
@@ -212,7 +212,7 @@ class TestUnwantedOutputs:
 
         actual, untouched, skips, _ = run(function, padded_outputs=False)
         assert_same(actual, untouched)
-        assert skips == [1, 0, 0]
+        assert skips == [2, 0, 0]
 
     @pytest.mark.parametrize("fullgraph", [False, True])
     def test_the_backend_needs_a_whole_graph(self, fullgraph):
@@ -260,5 +260,5 @@ def test_a_model(kind, head, layers, options):
         with torch.no_grad(), launches() as seen:
             actual, expected = (list(each(ids, attention_mask=mask.long()).values()) for each in (model, untouched))
         assert_same(actual, [each * mask[..., None] if each.dim() == 3 else each for each in expected])
-        assert sum(getattr(launch.spec, "skips_rows", False) for launch in seen) >= 4 * layers
+        assert sum(bool(getattr(launch.spec, "skips_rows", ())) for launch in seen) >= 4 * layers
     assert fxfuse.report(model).graphs == 1

@@ -46,6 +46,7 @@ class Input(NamedTuple):
 class BranchArguments(NamedTuple):
     number: Constant
     width: Constant
+    skips_rows: Constant
     weights: tuple[tuple[Matrix, ...], ...]  # for each input of the group, the weights that multiply it
     tensors: tuple[tuple[Vector, ...], tuple[Matrix, ...], tuple[Tensor, ...]]  # biases, operands and outputs
 
@@ -121,6 +122,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
             arguments = BranchArguments(
                 Constant(number),
                 Constant(len(own.linears[0].weight)),
+                Constant(number in spec.skips_rows),
                 by_input,
                 (biases, row.operands(own.operands, rows), stored),
             )
@@ -217,7 +219,11 @@ class MatmulKernel(Kernel[MatmulSpec]):
         if (order := self.spec.split(tensors).order) is None:
             return outputs
         is_wanted = (order >= 0)[torch.where(order < 0, ~order, order).argsort()]
-        return [torch.where(is_wanted.view(*output.shape[:-1], 1), output, 0) for output in outputs]
+        numbers = [number for number, branch in enumerate(self.spec.branches) for _ in branch.epilogue.outputs]
+        return [
+            torch.where(is_wanted.view(*output.shape[:-1], 1), output, 0) if number in self.spec.skips_rows else output
+            for number, output in zip(numbers, outputs, strict=True)
+        ]
 
     @property
     def product_dtype(self) -> torch.dtype:

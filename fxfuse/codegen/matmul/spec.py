@@ -68,7 +68,7 @@ class MatmulSpec(Spec):
     in FP8.
 
     With `skips_rows`, a last tensor lists the rows as int32: first those that are wanted, then `~row` for each other.
-    For those others, a schedule may take any part of a product to be zero.
+    For those others, a schedule may take any part of a product to be zero in the branches with these numbers.
     """
 
     skeleton = "matmul"
@@ -78,7 +78,7 @@ class MatmulSpec(Spec):
     prologue: RowSpec | None = None
     any_depth: bool = False
     recipe: FP8Recipe | None = None
-    skips_rows: bool = False
+    skips_rows: tuple[int, ...] = ()
 
     def split(self, tensors: Sequence[T]) -> MatmulTensors[T]:
         inputs, rest, branches = list(tensors[: self.inputs]), iter(tensors[self.inputs :]), []

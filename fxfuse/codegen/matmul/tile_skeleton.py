@@ -96,6 +96,9 @@ def one_tile(group, weights, chosen, norm, order, partials, splits, place, LOOP:
         seen = peek(counter)
     if order is not None:
         is_wanted = tl.load(order + tl.min(rows)) >= 0  # the wanted rows come first
+        for b in tl.static_range(len(group.branches)):
+            if not group.branches[b].skips_rows:
+                is_wanted |= chosen == group.branches[b].number
         rows = tl.load(order + rows, in_batch, 0)
         rows = tl.where(rows < 0, ~rows, rows).to(tl.int64)
         place = rows, columns, in_batch, in_row
