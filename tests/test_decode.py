@@ -83,7 +83,8 @@ def test_a_step_reads_each_live_slot_once_for_a_group_of_heads_and_no_other(watc
     _, tile, touched = watched.last("attention")
     assert tile.splits > 2
     expected = torch.nn.functional.pad(step["attention_mask"], (0, 600 - 151))
-    expected[:, 150] += torch.tensor([2, 2, 1])  # each split that has keys stores the new slot
+    assert expected.sum(1).gt(128).tolist() == [True, False, False]
+    expected[:, 150] += torch.tensor([2, 1, 1])  # each split of 128 keys that is used stores the new slot
     assert expected[2, :75].sum() == 0
     for cache in (layer.keys, layer.values):
         assert cache.shape[1] * 2 == model.config.num_attention_heads

@@ -105,7 +105,7 @@ CASES = {
     "tokens mixed": (KEYS, {"between": lambda x: x.cumsum(1)}),
     "tokens as columns": (KEYS, {"between": lambda x: x.mT}),
     "tokens as sequences": (KEYS, {"between": lambda x: x.transpose(0, 1)}),
-    "added to its transpose": (KEYS, {"between": lambda x: x + x.transpose(0, 1)}),
+    "added to its transpose": (NONE, {"between": lambda x: x + x.transpose(0, 1)}),
     "broadcast over a new axis": (KEYS, {"between": lambda x: (x + torch.ones(N, N, N, N))[:, 3]}),
     "a norm without an epsilon": (KEYS, {"between": lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt()}),
     "an exponential": (KEYS, {"end": lambda x: x.exp()[:, 3]}),
