@@ -20,10 +20,10 @@ from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.passes.edit import Builder, is_repeat
 from fxfuse.passes.tokens import HEADS, ROWS, Tokens, follow_tokens
 from fxfuse.patterns.effects import Storages, is_barrier, is_pure
-from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, rank, shape
+from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, rank, shape
 from fxfuse.private import tree_flatten
 from fxfuse.runtime.ops import Op, op_for
-from fxfuse.runtime.spans import ROW_ORDER
+from fxfuse.runtime.spans import ROW_ORDER, SPANS
 
 
 def skip_padding(graph: Graph, ops: Mapping[Node, Op], *, outputs_wanted: bool) -> dict[Node, Op]:
@@ -41,6 +41,9 @@ def skip_padding(graph: Graph, ops: Mapping[Node, Op], *, outputs_wanted: bool) 
         if masks is None:
             continue
         new, rows = Builder(first), first_input(first)
+        # A causal bound can hide a real token from every query, so what the caller does not want follows from the mask.
+        for mask in (mask for mask in masks[:] if stream.attentions and any(mask.args[1:4])):
+            masks.append(new.call(SPANS, mask.args[0], [], [], [], *mask.args[4:]))
         both = new.call(ROW_ORDER, masks, sorted(stream.selected), new.size_of(rows, 0), new.size_of(rows, 1))
         order, is_padding = (new.call(operator.getitem, both, index) for index in range(2))
         for node, branches in products.items():
@@ -92,12 +95,10 @@ class _Stream:
         self.spans: dict[Node, None] = {}
         self.selected: set[int] = set()  # tokens that are read by their index, such as a class token
         self.partial: dict[Node, None] = {}
-        members = set(nodes)
         # Only in an attention to its own tokens does a mask of the keys say which of the outputs are padding.
-        attends_to_itself = any(
-            self._spans_for(k, node) for node in nodes for k in node.all_input_nodes if k in members
-        )
-        self._drops_outputs = attends_to_itself and not outputs_wanted
+        self.attentions = [] if outputs_wanted else list(filter(self._hides_own_padding, nodes))
+        factors = {factor for node in self.attentions for factor in cast("list[Node]", node.args[0])[:3]}
+        self._unwanted = self.reached_from(set(self.attentions)) | factors
         for node in reversed(nodes):
             if all(self._ignores_padding(user, node) for user in node.users):
                 self.partial[node] = None
@@ -124,7 +125,7 @@ class _Stream:
     def _ignores_padding(self, user: Node, node: Node) -> bool:
         axes = self._tokens.axes[node]
         if user.op == "output":
-            return self._drops_outputs and is_tensor(node)
+            return node in self._unwanted
         if spans := self._spans_for(node, user):
             self.spans[spans] = None
             return node is not first_input(user)
@@ -134,10 +135,26 @@ class _Stream:
             return isinstance(index, int)
         return is_op(user, aten.sym_size) or (user in self.partial and node in self._tokens.sources[user])
 
+    def _hides_own_padding(self, node: Node) -> bool:
+        """Returns whether the node is a self-attention whose mask is the same for every query, bounds aside."""
+        if not isinstance(self._specs.get(node), AttentionSpec):
+            return False
+        q, k, v = cast("list[Node]", node.args[0])[:3]
+        spans = self._spans_for(k, node) if self._origin(q) in (self._origin(k), self._origin(v)) else None
+        return spans is not None and (1, *shape(first_input(spans)))[-2] == 1
+
+    def _origin(self, node: Node) -> Node:
+        """Returns the tensor that a projection computes `node` from."""
+        while not isinstance(self._specs.get(node), MatmulSpec):
+            if not self._tokens.sources.get(node):
+                return node
+            node = self._tokens.sources[node][0]
+        return first_input(node)
+
     def _spans_for(self, node: Node, user: Node) -> Node | None:
         """Returns the spans of a padding mask, if `user` is an attention that reads `node` as its keys or values."""
         spec = self._specs.get(user)
-        if not isinstance(spec, AttentionSpec) or spec.writes_cache or self._tokens.axes[node] != HEADS:
+        if not isinstance(spec, AttentionSpec) or spec.writes_cache or self._tokens.axes.get(node) != HEADS:
             return None
         named = spec.split(cast("list[Node]", user.args[0]))
         if named.spans is None or node not in (named.k, named.v) or node in (*named.operands, *named.tables):

@@ -95,7 +95,7 @@ def _through_op(node: Node, known: Mapping[Node, Axes]) -> tuple[Axes | None, li
         return axes, [source]
     if is_op(node, *_POINTWISE) and "out" not in node.kwargs:
         full = [each for each in node.args if isinstance(each, Node) and shape(each) == shape(node)]
-        return (axes, full) if source in full else (None, [])
+        return (axes, full) if source in full and value(source).device == value(node).device else (None, [])
     if is_op(node, aten.permute):
         order = [axis % rank(node) for axis in arguments(node)["dims"]]
         return Axes(*map(order.index, axes)), [source]

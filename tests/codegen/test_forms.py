@@ -109,6 +109,11 @@ def test_weights_that_are_loaded_early(repeats, make, dtype, tile):
     repeats(*make(dtype, 1 if tile.m == 1 else 3, 107), tile)
 
 
+def test_an_adapters_short_input_does_not_shorten_the_steps_of_one_row():
+    spec, tensors = two_inputs(BF16, 1, 4096)
+    assert Watched().tiles(spec, bind(spec, tensors).sizes)[0].k == 4096
+
+
 def test_one_row_converts_every_int8_exactly():
     weight = Scaled(torch.arange(-128, 128).to(torch.int8)[:, None], torch.ones(256), by_row=True)
     spec, tensors = rescaled(specs.matmul(F16, specs.linear(F16, False)), [torch.ones(1, 1, dtype=F16), weight])

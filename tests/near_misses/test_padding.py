@@ -143,6 +143,16 @@ def test_a_mask_that_each_layer_builds_again_is_read_once():
     assert (len(order.args[0]), sum(bool(getattr(use.op.spec, "skips_rows", ())) for use in found.uses)) == (1, 7)
 
 
+def test_the_order_does_not_follow_the_tokens_to_another_device():
+    def function(m, x, mask):
+        return F.linear(encoder(end=lambda x: x)(m, x, mask).to("meta"), m.out.to("meta"))[:, 3]
+
+    found = analyse(
+        Block(function, **WEIGHTS), (torch.randn(N, N, N), MASK), {}, Options(kernels="triton", strict=True)
+    )
+    assert [len(use.op.spec.skips_rows) for use in found.uses if use.op.spec.skeleton == "matmul"] == [*KEYS, 0]
+
+
 def test_layers_with_different_masks_need_the_rows_of_both():
     def function(m, x, mask):
         x = encoder(end=lambda x: x)(m, x, mask)
@@ -213,6 +223,32 @@ class TestUnwantedOutputs:
         actual, untouched, skips, _ = run(function, padded_outputs=False)
         assert_same(actual, untouched)
         assert skips == [2, 0, 0]
+
+    def test_nor_does_it_when_both_sequences_share_their_positions(self):
+        def function(m, x, mask):
+            positions, target = x.flip(2), x.flip(1)
+            source = encoder(end=lambda x: x)(m, F.linear(x, m.q) + positions, mask)
+            q, (k, v) = (
+                heads(F.linear(F.linear(target, m.k) + positions, m.q)),
+                (heads(F.linear(source, w)) for w in (m.k, m.v)),
+            )
+            target = F.scaled_dot_product_attention(q, k, v, mask[:, None, None])
+            return F.linear(target.transpose(1, 2).flatten(2), m.out)
+
+        actual, untouched, skips, _ = run(function, padded_outputs=False)
+        assert_same(actual, untouched)
+        assert (skips[-1], sum(skips)) == (0, 8)
+
+    @pytest.mark.parametrize(("dense", "expected"), [(False, ALL), (True, KEYS)])
+    def test_a_real_token_that_no_query_sees_is_not_padding(self, dense, expected):
+        def attention(q, k, v, seen):
+            seen = seen & (torch.arange(N) < torch.arange(N)[:, None])
+            return F.scaled_dot_product_attention(q, k, v, seen.flip(0).flip(0) if dense else seen)
+
+        mask = torch.arange(N) <= torch.arange(N)[:, None].flip(0)
+        actual, untouched, skips, _ = run(encoder(lambda x: x, attention=attention), mask, padded_outputs=False)
+        assert_same(actual, untouched * (mask[..., None] | dense))
+        assert skips == expected
 
     @pytest.mark.parametrize("fullgraph", [False, True])
     def test_the_backend_needs_a_whole_graph(self, fullgraph):

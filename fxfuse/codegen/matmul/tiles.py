@@ -81,8 +81,8 @@ def _shapes(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
     if sizes.rows <= 128:
         m = min(sizes.rows, 64)
         return [Tile(m, 64, 64, 4), Tile(m, 32, 64, 5), Tile(m, 64, 128, 5), Tile(m, 128, 64, 3)]
-    has_tma = sizes.suits_tma and gpu.capability >= 90
-    n, persistent = 128 if accumulators(spec) == 1 else 64, gpu.multiprocessors * has_tma
+    has_tma = sizes.suits_tma and gpu.capability >= 90 and sizes.depth[0] > 256  # Triton 3.6 fails on a single step
+    n, persistent = max(128 // power_of_two(accumulators(spec)), 16), gpu.multiprocessors * has_tma
     large = [Tile(128, 2 * n, 64, 3, 8, persistent=persistent), Tile(128, n, 64, 5, 8, persistent=persistent)]
     return [Tile(128, n, 64, 3, 8), *large, Tile(128, 64, 64, 3, 8), Tile(64, 64, 64, 4), Tile(128, 64, 32, 3, 8)]
 
@@ -96,7 +96,8 @@ def _one_row(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
 
     Full memory bandwidth needs megabytes of loads in flight, so a narrow matrix gets narrow tiles and more programs.
     """
-    weights, depth = accumulators(spec), power_of_two(min(sizes.depth))
+    # A second input takes steps of the same size. One as short as an adapter's would make them all short.
+    weights, depth = accumulators(spec), power_of_two(min(each for each in sizes.depth if 8 * each >= max(sizes.depth)))
     least = _SECTOR_BYTES // sizes.element_bytes // 2 if sizes.transposed else 1
     most = max(power_of_two(sum(sizes.columns) // (2 * gpu.multiprocessors) + 1) // 2, least)
     tiles = []
@@ -106,6 +107,7 @@ def _one_row(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
         row = 16 if spec.prologue else 32
         while warps < 16 and depth > 32 * warps * min(held // least, row):
             warps *= 2
+        held //= 2 if warps == 16 and held > 1 else 1  # which have half as many registers each
         k = min(depth, 32 * warps * min(max(held // least, 1), row))
         tiles.append(Tile(1, min(max(32 * warps * held // k, least), most), k, 1, warps))
     return tiles
