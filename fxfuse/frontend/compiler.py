@@ -114,7 +114,7 @@ class Compiler:
             compiled = watch_intermediates(original, compiled) if dynamo.needs_gradients(original) else compiled
             original = run_eagerly(original)
         if built.replays and outcome.uses:
-            compiled = built.replays.wrap(compiled, log.note, strict=self.options.strict)
+            compiled = built.replays.wrap(compiled, log.note, self.options)
         with_extras = (lambda *args: compiled(*outcome.extra_inputs(args))) if outcome.extra_inputs else compiled
         whole, kept_apart = factors.with_tensors(with_extras, built.factors), outcome.kept_apart
 

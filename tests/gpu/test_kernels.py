@@ -117,7 +117,7 @@ def check(share, record_property):
 def test_decode(check, dtype, name, attention, shape):
     schedules = check(build(name, dtype, attention, layers=1), shape)
     if shape == "split-step" and not REAL:  # where one test has all the kernels
-        assert [kind for kind in ("tile 1x", "staged", "splits", "vendor library") if kind not in schedules] == []
+        assert [kind for kind in ("tile 1x", "tile 16x", "splits", "vendor library") if kind not in schedules] == []
 
 
 @in_shares(3)

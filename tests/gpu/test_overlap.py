@@ -21,14 +21,9 @@ LAYERS = 8
 
 
 @pytest.fixture(autouse=True)
-def dependent_wins(monkeypatch):
-    """Makes each dependent capture the faster. Returns the times, of which the plain capture gets the first."""
+def on_sm_90(on_a_gpu):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("programmatic dependent launch needs sm_90")
-    times = [2.0, 1.0]
-    turns = itertools.cycle(range(2))
-    monkeypatch.setattr(dependent, "elapsed", lambda run, stock=dependent.elapsed: (stock(run), times[next(turns)])[1])
-    return times
 
 
 @pytest.fixture
@@ -52,9 +47,9 @@ def steps(m, x, state, count, weight=lambda m, index: m.w):
     return x + state.sum(0)
 
 
-def run(function=steps, rows=(1, 1, 1)):
+def run(function=steps, rows=(1, 1, 1), tune=False):
     """Checks each call, and so that the comparison's own replays left the state as it was."""
-    model, untouched = pair(function, kernels="triton", tune=False)
+    model, untouched = pair(function, kernels="triton", tune=tune)
     ours, theirs = ([randn(len(rows), 8).zero_(), torch.zeros(1, dtype=torch.long, device="cuda")] for _ in range(2))
     for count in rows:
         x = randn(count, 8)
@@ -62,7 +57,7 @@ def run(function=steps, rows=(1, 1, 1)):
     return model, ours
 
 
-def test_a_faster_capture_with_equal_results_is_kept(launched, graphs):
+def test_a_capture_with_equal_results_is_kept(launched, graphs):
     model, state = run()
     assert launched == [0] * 2 * LAYERS + [1] * 2 * LAYERS
     assert (graphs.captures, graphs.replays, reasons(model)) == (1, 2, "")
@@ -73,10 +68,13 @@ def test_a_faster_capture_with_equal_results_is_kept(launched, graphs):
         assert (asked["graphs"], asked["dependent"]) == (1, LAYERS)
 
 
-def test_a_slower_capture_is_not(launched, dependent_wins):
-    dependent_wins.reverse()
-    model, _ = run()
-    assert (launched[-LAYERS:], sum(launched), reasons(model)) == ([0] * LAYERS, LAYERS, "")
+@pytest.mark.parametrize(("times", "tune", "kind"), [([2, 1], True, 1), ([1, 2], True, 0), ([], False, 1)], ids=str)
+def test_it_must_be_the_faster_unless_nothing_is_timed(monkeypatch, launched, times, tune, kind):
+    """The plain capture gets the first of the `times`."""
+    turns = itertools.cycle(times)
+    monkeypatch.setattr(dependent, "elapsed", lambda run, stock=dependent.elapsed: (stock(run), next(turns))[1])
+    model, _ = run(tune=tune)
+    assert (launched[-LAYERS:], reasons(model)) == ([kind] * LAYERS, "")
 
 
 def test_one_comparison_serves_sizes_up_to_the_next_power_of_two(launched, graphs):

@@ -181,8 +181,8 @@ class MatmulKernel(Kernel[MatmulSpec]):
             return list(map(fused, offered))
         whole = [fused(tile) for tile in offered if not tile.persistent]
         in_stages = [staged(tile, _run_prologue) for tile in offered]
-        if call.sizes.rows <= tiles.DECODE_ROWS:
-            return whole + in_stages[:2]
+        if call.sizes.rows <= tiles.DECODE_ROWS:  # a single row's norm costs less than a launch
+            return whole + in_stages[: 2 * (call.sizes.rows > 1)]
         return in_stages + whole[:1] if call.sizes.rows <= _PROLOGUE_ROWS else in_stages
 
     def vendor_schedules(self, call: Call) -> list[Schedule]:

@@ -37,8 +37,8 @@ class _Differs(Exception):
 class DependentLaunches:
     """The choices for one compiled graph, one for each power of two of its sizes. `decline` receives any reason."""
 
-    def __init__(self, function: Callable[..., Any], plan: Plan, decline: Callable[[str], None]) -> None:
-        self._plain, self._plan, self._decline = function, plan, decline
+    def __init__(self, function: Callable[..., Any], plan: Plan, decline: Callable[[str], None], *, tune: bool) -> None:
+        self._plain, self._plan, self._decline, self._tune = function, plan, decline, tune
         self._unchanging = [place for place in plan.pinned if place not in plan.written]
         self._dependent = functools.partial(_call_overlapping, function, self._unchanging)
         self._is_faster: dict[tuple[int, ...], bool] = {}
@@ -98,7 +98,8 @@ class DependentLaunches:
                     raise _Differs
                 if time.monotonic() > deadline:
                     break
-            return statistics.median(milliseconds(plain) - milliseconds(dependent) for _ in range(_TIMED)) >= 0
+            gains = (milliseconds(plain) - milliseconds(dependent) for _ in range(_TIMED))
+            return not self._tune or statistics.median(gains) >= 0
         finally:
             restore()
 

@@ -42,13 +42,13 @@ class Replays:
     outcome: Plan | Remark
     is_whole: bool
 
-    def wrap(self, compiled: Callable[..., Any], note: Note, *, strict: bool) -> Callable[..., Any]:
+    def wrap(self, compiled: Callable[..., Any], note: Note, options: Options) -> Callable[..., Any]:
         if isinstance(self.outcome, Remark):
             note([self.outcome])
             return compiled
         recorder = cuda.recorder_for(self.device)
         assert recorder is not None
-        return Replayer(compiled, self.outcome, recorder, note, strict=strict, is_whole=self.is_whole)
+        return Replayer(compiled, self.outcome, recorder, note, options, is_whole=self.is_whole)
 
 
 def plan_replays(gm: GraphModule, fused: GraphModule, options: Options, entry: CodeType | None) -> Replays | None:
@@ -107,15 +107,16 @@ class Replayer:
         plan: Plan,
         recorder: cuda.Recorder,
         note: Note,
+        options: Options,
         *,
-        strict: bool,
         is_whole: bool,
     ) -> None:
         self.function, self.plan, self.recorder, self.note = function, plan, recorder, note
-        self.strict, self.is_whole = strict, is_whole
+        self.strict, self.is_whole = options.strict, is_whole
         self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self.seen = _Seen()
-        self._launches = DependentLaunches(function, plan, functools.partial(_decline_overlap, note))
+        decline = functools.partial(_decline_overlap, note)
+        self._launches = DependentLaunches(function, plan, decline, tune=bool(options.tune))
         self._credit = 0
         self._broken = False
         self._lock = threading.Lock()

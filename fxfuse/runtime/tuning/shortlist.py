@@ -15,6 +15,7 @@ _LATENCY, _RESIDENT = 800.0, 4  # the cycles that a load takes, and the programs
 _FLOPS_TALL, _FLOPS_SHORT, _FLOPS_SCALAR = 4096.0, 2048.0, 256.0  # in tiles of 64 rows, in lower ones, and in fp32
 
 LENGTH = 3
+_SHORT_CYCLES = 100_000  # a call that takes fewer has little to gain, and gets a shortlist of two
 MARGIN = 1.3  # a schedule whose estimate is this many times the best one's is taken to be unable to win
 REUSE_MARGIN = 2.0  # the same for one that is compiled already, and so saves the caller a pause
 
@@ -54,7 +55,7 @@ def shortlist(call: Call, own: Sequence[Schedule], earlier: Sequence[Schedule], 
     if not earlier:
         # The model does not know what a launch costs, so it cannot choose between one launch and several.
         other_kind = [schedule for schedule in promising if schedule.is_staged != own[0].is_staged]
-        return list(dict.fromkeys([own[0], *other_kind[:1], *promising]))[:LENGTH]
+        return list(dict.fromkeys([own[0], *other_kind[:1], *promising]))[: LENGTH - (best < _SHORT_CYCLES)]
     kernels = list(dict.fromkeys(map(_kernel, earlier)))
     if not any(_kernel(each) in kernels and estimates[each] <= REUSE_MARGIN * best for each in offered):
         kernels = [_kernel(own[0] if estimates[own[0]] <= MARGIN * best else promising[0])]
