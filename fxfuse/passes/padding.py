@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import networkx as nx
 from torch.fx import Graph, Node
@@ -41,9 +41,11 @@ def skip_padding(graph: Graph, ops: Mapping[Node, Op], *, outputs_wanted: bool) 
         if masks is None:
             continue
         new, rows = Builder(first), first_input(first)
-        # A causal bound can hide a real token from every query, so what the caller does not want follows from the mask.
-        for mask in (mask for mask in masks[:] if stream.attentions and any(mask.args[1:4])):
-            masks.append(new.call(SPANS, mask.args[0], [], [], [], *mask.args[4:]))
+        # A causal bound can hide a real token from every query, so only the rest says what is not wanted.
+        for mask in masks[:] if stream.attentions else ():
+            tensor, *bounds = cast("list[Any]", mask.args[:4])
+            if (of_keys := [list(filter(_is_of_keys, each)) for each in bounds]) != list(map(list, bounds)):
+                masks.append(new.call(SPANS, tensor, *of_keys, *mask.args[4:]))
         both = new.call(ROW_ORDER, masks, sorted(stream.selected), new.size_of(rows, 0), new.size_of(rows, 1))
         order, is_padding = (new.call(operator.getitem, both, index) for index in range(2))
         for node, branches in products.items():
@@ -53,6 +55,11 @@ def skip_padding(graph: Graph, ops: Mapping[Node, Op], *, outputs_wanted: bool) 
         results = {result for branches in products.values() for results in branches.values() for result in results}
         _zero_outputs(graph, stream.reached_from(results), tokens, is_padding)
     return changed
+
+
+def _is_of_keys(part: Any) -> bool:
+    """Returns whether a part of a mask, which may be absent, is the same for all queries."""
+    return (1, 1, *shape(part))[-2] == 1
 
 
 def _hoisted(masks: Sequence[Node], place: Node) -> list[Node] | None:
@@ -141,7 +148,7 @@ class _Stream:
             return False
         q, k, v = cast("list[Node]", node.args[0])[:3]
         spans = self._spans_for(k, node) if self._origin(q) in (self._origin(k), self._origin(v)) else None
-        return spans is not None and (1, *shape(first_input(spans)))[-2] == 1
+        return spans is not None and _is_of_keys(spans.args[0])
 
     def _origin(self, node: Node) -> Node:
         """Returns the tensor that a projection computes `node` from."""
@@ -159,9 +166,8 @@ class _Stream:
         named = spec.split(cast("list[Node]", user.args[0]))
         if named.spans is None or node not in (named.k, named.v) or node in (*named.operands, *named.tables):
             return None
-        has_mask = named.spans.args[0] is not None  # and is not only a window
         is_batched = rank(node) == 4 and (1, 1, 1, *shape(named.spans))[-4] == shape(node)[0]
-        return named.spans if has_mask and is_batched else None
+        return named.spans if is_batched else None
 
 
 def _zero_outputs(graph: Graph, skipped: set[Node], tokens: Tokens, is_padding: Node) -> None:

@@ -16,8 +16,8 @@ from fxfuse.frontend.analysis import analyse
 from fxfuse.options import Options
 from fxfuse.runtime.schedules import launches
 from fxfuse.runtime.spans import ROW_ORDER, row_order
-from testbed.models import randomise
-from tests.support import STRICT, Block, assert_same, swept
+from testbed import models
+from tests.support import STRICT, Block, assert_same, check, swept
 
 N = 8  # the batch size, the length and the width, so that no shape tells the axes apart
 # Padded on the right, on the left, at both ends and with a hole. No row is padded at index 3.
@@ -76,11 +76,6 @@ def under_autocast(q, k, v, seen):
     return F.scaled_dot_product_attention(q, k, v, ~seen)
 
 
-def with_values_as_bias(q, k, v, seen):
-    v = v.repeat(1, 1, 1, 2)
-    return ((q @ k.mT + v).masked_fill(~seen, -math.inf).softmax(-1) @ v)[..., :4]
-
-
 def sdpa_on(change):
     return lambda q, k, v, seen: F.scaled_dot_product_attention(*change(q, k, v, seen))
 
@@ -108,11 +103,16 @@ CASES = {
     "added to its transpose": (NONE, {"between": lambda x: x + x.transpose(0, 1)}),
     "broadcast over a new axis": (KEYS, {"between": lambda x: (x + torch.ones(N, N, N, N))[:, 3]}),
     "a norm without an epsilon": (KEYS, {"between": lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt()}),
+    "a negative epsilon": (KEYS, {"between": lambda x: x * (x.pow(2).mean(-1, keepdim=True) - 1e-9).rsqrt()}),
+    "a variable for an epsilon": (
+        KEYS,
+        {"between": lambda x: x * (x.pow(2).mean(-1, keepdim=True) + x.abs()).rsqrt()},
+    ),
+    "a pole at -1000": (KEYS, {"end": lambda x: (x / (x + 1000))[:, 3]}),
     "an exponential": (KEYS, {"end": lambda x: x.exp()[:, 3]}),
     "no mask": (NONE, {"attention": sdpa_on(lambda q, k, v, seen: (q, k, v))}),
     "only a window": (NONE, {"attention": sdpa_on(lambda q, k, v, seen: (q, k, v, WINDOW()))}),
     "one mask for all sequences": (NONE, {"attention": sdpa_on(lambda q, k, v, seen: (q, k, v, seen[:1]))}),
-    "keys from other sequences": (NONE, {"split": lambda x: heads(x.transpose(0, 1).contiguous())}),
     "a mask from the keys": (
         NONE,
         {"attention": sdpa_on(lambda q, k, v, seen: (q, k, v, seen & (k[:, :1, 3:4, :1] < 9)))},
@@ -123,7 +123,6 @@ CASES = {
     ),
     "a mask behind a switch of modes": (NONE, {"attention": under_autocast}),
     "keys that are also the queries": ([1, 1, 1], {"attention": sdpa_on(lambda q, k, v, seen: (q, q, v, seen))}),
-    "values that are also a bias": ([2, 1, 1], {"attention": with_values_as_bias}),
     "an attention sink": ([2, 1, 1], {"attention": with_sink}),
 }
 
@@ -143,6 +142,42 @@ def test_a_mask_that_each_layer_builds_again_is_read_once():
     assert (len(order.args[0]), sum(bool(getattr(use.op.spec, "skips_rows", ())) for use in found.uses)) == (1, 7)
 
 
+@pytest.mark.parametrize(
+    ("expected", "attention"),
+    [
+        (NONE, sdpa_on(lambda q, k, v, seen: (q, k.transpose(0, 2), v.transpose(0, 2), seen))),
+        ([2, 1, 1], lambda q, k, v, seen: (q @ k.mT + v).masked_fill(~seen, -math.inf).softmax(-1) @ v),
+    ],
+    ids=["keys from other sequences", "values that are also a bias"],
+)
+def test_near_misses_that_need_equal_static_sizes(expected, attention):
+    model = Block(encoder(attention=attention, split=lambda x: x.unflatten(-1, (1, N)).transpose(1, 2)), **WEIGHTS)
+    x = torch.randn(N, N, N)
+    with torch.no_grad(), launches() as seen:
+        assert_same(torch.compile(model, backend="fxfuse", dynamic=False, options=STRICT)(x, MASK), model(x, MASK))
+    assert [len(each.spec.skips_rows) for each in seen if each.spec.skeleton == "matmul"] == expected
+
+
+def test_a_mask_is_not_read_before_its_write():
+    def function(m, x, mask):
+        def attention(q, k, v, _):
+            mask[:, 0] = True
+            return F.scaled_dot_product_attention(q, k, v, mask[:, None, None] == 1)
+
+        return encoder(attention=attention)(m, x, mask)
+
+    model = Block(function, **WEIGHTS)
+    assert check(model, torch.randn(N, N, N), MASK).reasons("fused").count("padded rows") == 0
+
+
+def test_a_static_cache_keeps_the_rows_of_its_keys():
+    model = models.build("llama", layers=1)
+    inputs = models.padded_batch(model) | {"past_key_values": models.static_cache(model, 3, 32)}
+    found = analyse(model, (), inputs, Options(kernels="triton", strict=True, padded_outputs=False))
+    assert any(use.op.spec.writes_cache for use in found.uses)
+    assert not any(getattr(use.op.spec, "skips_rows", ()) for use in found.uses)
+
+
 def test_the_order_does_not_follow_the_tokens_to_another_device():
     def function(m, x, mask):
         return F.linear(encoder(end=lambda x: x)(m, x, mask).to("meta"), m.out.to("meta"))[:, 3]
@@ -156,7 +191,8 @@ def test_the_order_does_not_follow_the_tokens_to_another_device():
 def test_layers_with_different_masks_need_the_rows_of_both():
     def function(m, x, mask):
         x = encoder(end=lambda x: x)(m, x, mask)
-        return encoder()(m, x, mask.flip(0).roll(2, 1))
+        causal = sdpa_on(lambda q, k, v, seen: (q, k, v, seen & (torch.arange(N) <= torch.arange(N)[:, None] + 4)))
+        return encoder(attention=causal)(m, x, mask.flip(0).roll(2, 1))
 
     actual, untouched, skips, _ = run(function)
     assert_same(actual, untouched)
@@ -196,6 +232,12 @@ class TestUnwantedOutputs:
         actual, untouched, skips, _ = run(encoder(lambda x: x, lambda x: x.transpose(0, 1)), padded_outputs=False)
         assert_same(actual, untouched)
         assert skips == KEYS
+
+    def test_lengths_mark_them_as_a_mask_does(self):
+        by_length = sdpa_on(lambda q, k, v, seen: (q, k, v, torch.arange(N) < seen.sum(-1, keepdim=True)))
+        actual, untouched, skips, _ = run(encoder(lambda x: x, attention=by_length), padded_outputs=False)
+        assert_same(actual, untouched * (torch.arange(N) < MASK.sum(1, keepdim=True))[..., None])
+        assert skips == ALL
 
     def test_a_mean_inside_the_model_still_reads_them(self):
         actual, untouched, skips, (remark,) = run(encoder(end=lambda x: x.mean(1)), padded_outputs=False)
@@ -288,7 +330,7 @@ def test_a_model(kind, head, layers, options):
     config = transformers.AutoConfig.for_model(
         kind, num_hidden_layers=layers, **SMALL, num_key_value_heads=2, use_cache=False
     )
-    untouched = randomise(getattr(transformers, head).from_config(config).eval())
+    untouched = models.randomise(getattr(transformers, head).from_config(config).eval())
     model = fxfuse.optimize(copy.deepcopy(untouched), **STRICT | options)
     for lengths in ([11, 2, 1], [3, 13, 5, 4]):
         mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]

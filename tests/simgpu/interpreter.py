@@ -110,7 +110,8 @@ def _poison_masked_loads(scope):
 
     def load(builder, pointers, mask, other, *args, stock=Builder.create_masked_load, **kwargs):
         dtype = pointers.get_element_ty()
-        if other is None and dtype.is_floating() and not mask.data.all():
+        # The interpreter takes an `other` of a single zero for none, because it gives such a block a truth value.
+        if other is None and pointers.data.size > 1 and dtype.is_floating() and not mask.data.all():
             other = _handle(np.full(pointers.data.shape, np.nan, np.float32), dtype)
         return stock(builder, pointers, mask, other, *args, **kwargs)
 
