@@ -35,6 +35,11 @@ def cases(always=(), slow=(), swept=(), exhaustive=()):
     return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=mark) for case, mark in marks.items()]
 
 
+def first_captures():
+    """How often a graph of generated kernels is captured at first. From sm_90, two captures compare the launches."""
+    return 3 if torch.cuda.get_device_capability() >= (9, 0) else 1
+
+
 def build(name, dtype, attention=None, layers=2):
     """At its real width, or tiny and with one layer. Made in `dtype` from the start, as `from_pretrained` does."""
     with default_dtype(DTYPES[dtype]), CUDA:

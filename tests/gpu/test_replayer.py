@@ -14,7 +14,7 @@ from fxfuse.runtime.cuda_graphs import plan, replayer
 from fxfuse.runtime.schedules import launches
 from testbed.models import build, padded_batch
 from testbed.settings import backend_with
-from tests.gpu.support import CUDA, randn, slow_when_simulated
+from tests.gpu.support import CUDA, first_captures, randn, slow_when_simulated
 from tests.support import STRICT, Block, assert_same
 
 pytestmark = pytest.mark.gpu
@@ -49,7 +49,7 @@ def test_the_second_call_is_captured_and_kept_outputs_stay(graphs, compiler):
             outputs.append(model(x))
         launched.append(len(seen))
     assert_same(outputs, [untouched(x) for x in inputs])
-    assert (graphs.captures, graphs.replays, launched[3:], reasons(model)) == (2, 4, [0, 12, 0], "")
+    assert (graphs.captures, graphs.replays, launched[3:], reasons(model)) == (2, 4, [0, 12 * first_captures(), 0], "")
 
 
 def test_weights_and_buffers_are_read_where_they_lie(graphs):

@@ -16,7 +16,7 @@ from fxfuse.runtime import devices, ops
 from fxfuse.runtime.schedules import launches
 from fxfuse.runtime.tuning import shortlist
 from testbed import models
-from tests.gpu.support import CUDA, optimized, randn, setbacks
+from tests.gpu.support import CUDA, first_captures, optimized, randn, setbacks
 from tests.support import Block, assert_same
 
 pytestmark = pytest.mark.gpu
@@ -103,7 +103,7 @@ def test_a_second_process_compiles_and_tunes_nothing(tmp_path):
     assert min(first["compiled"], first["timed"]) > 0
     assert (second["compiled"], second["timed"]) == (0, 0)
     assert second["phases"] == ["reading its cache", "compiling kernels"]  # which is Triton reading its own
-    assert second["launches"] == 2 * 6  # one call and one capture, since the others are replays
+    assert second["launches"] == (1 + first_captures()) * 6  # the other calls are replays
 
 
 @pytest.mark.usefixtures("new_process")
