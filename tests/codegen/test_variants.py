@@ -1,5 +1,6 @@
 """The backward, int8 and FP8 kernels at the models' real widths, compiled for GPUs that need not be there."""
 
+import itertools
 import re
 
 import pytest
@@ -16,7 +17,7 @@ from tests.codegen.real_kernels import Kernel, in_training, kernels_of
 
 BF16, F32 = torch.bfloat16, torch.float32
 SWEEP = pytest.mark.sweep
-_FP8_PRODUCT = re.compile(r"(wgmma\.mma_async|mma\.sync)\S*\.e[45]m[32]\.e[45]m[32]")
+_FP8_PRODUCT = re.compile(r"(wgmma\.mma_async|mma\.sync)\S*\.e[45]m[32]\.e[45]m[32]|tcgen05\.mma\S*f8")
 
 
 def faults(kernels, target):
@@ -28,8 +29,8 @@ def faults(kernels, target):
     for call, tile in launches.values():
         compiled, spec = compile_launch(call, tile, target), getattr(call.spec, "forward", call.spec)
         dtype = spec.dtype if spec.skeleton in ("matmul", "attention") and tile.m > 1 else F32
-        # Hopper has FP8 instructions only for 64 rows or more.
-        in_fp8 = dtype in FP8 and (target != "sm_90" or tile.m >= 64)
+        # sm_90 and sm_100 have FP8 instructions only for 64 rows or more.
+        in_fp8 = dtype in FP8 and (target not in ("sm_90", "sm_100") or tile.m >= 64)
         checks = {
             f"needs {compiled.shared_bytes} shared bytes": compiled.shared_bytes > TARGETS[target].shared_bytes,
             f"spills {compiled.spill_bytes} bytes": dtype != F32 and compiled.spill_bytes > 0,
@@ -54,7 +55,7 @@ def resized(kernels, *sizes, skeleton=None):
 
 
 @SWEEP
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("name", "dtype"), [*((name, BF16) for name in NAMES), ("gptj", F32)], ids=str)
 def test_the_backward_pass_of_a_model(name, dtype, target):
     assert list(faults(in_training(resized(kernels_of(name, dtype), (4, 512))), target)) == []
@@ -86,7 +87,8 @@ def test_the_backward_pass_of_an_attention_with_dropout(target):
         ("int8", "sm_80", "gptj", [(1, 1)]),
         *(
             pytest.param(precision, target, name, [(1, 1), (1, 16), (2, 32), (2, 2048)], marks=SWEEP)
-            for precision, target in (("int8", "sm_80"), ("int8", "sm_90"), ("fp8", "sm_89"), ("fp8", "sm_90"))
+            for precision, target in itertools.product(("int8", "fp8"), TARGETS)
+            if precision == "int8" or TARGETS[target].capability >= 89
             for name in ("gptj", "llama")
         ),
     ],
@@ -98,7 +100,7 @@ def test_quantised_linears(precision, target, name, sizes):
 
 
 @SWEEP
-@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+@pytest.mark.parametrize("target", ["sm_89", "sm_90", "sm_100", "sm_120"])
 def test_a_training_step_in_fp8(target):
     linears = resized(kernels_of("wide", BF16), (4, 2048), (3, 333), skeleton="matmul")
     kernels = list(filter(is_quantised, in_training(linears, FP8Recipe("current"))))

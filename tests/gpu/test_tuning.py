@@ -6,7 +6,7 @@ import torch
 import fxfuse
 from fxfuse.runtime import devices
 from fxfuse.runtime.schedules import launches
-from tests.gpu.support import CUDA, REAL, optimized, randn, reserved, rows, setbacks
+from tests.gpu.support import CUDA, first_captures, REAL, optimized, randn, reserved, rows, setbacks
 from tests.support import Block, assert_same
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("new_process")]
@@ -71,7 +71,7 @@ def test_a_failing_candidate_is_dropped_and_breaks_nothing(monkeypatch, graphs, 
     with launches() as seen:
         assert_same([model(x), model(x)], [untouched(x)] * 2)
     (tile,), report = faulty, fxfuse.report(model)
-    assert (len(seen), tile in {launch.tile for launch in seen}, graphs.replays) == (8, False, 2)
+    assert (len(seen), tile in {launch.tile for launch in seen}, graphs.replays) == (8 * first_captures(), False, 2)
     (setback,), (choice,) = setbacks(report), report.choices
     assert f"tile {tile} was dropped" in setback
     assert reason in setback
