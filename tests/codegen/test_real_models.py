@@ -46,13 +46,15 @@ def _faults(call, compiled, is_default):
     tile, ptx = compiled.tile, compiled.ptx
     product = call.spec.skeleton in ("matmul", "attention")
     half = product and call.spec.dtype != F32
+    # Behind a matmul's early step, a single one leaves no loop to pipeline.
+    loops = not call.kernel.early_reads(call, tile) or call.sizes.depth[0] > 2 * tile.k
     checks = {
         f"spills {compiled.spill_bytes} bytes": is_default and compiled.spill_bytes > 0,
         f"needs {compiled.shared_bytes} shared bytes": compiled.shared_bytes > TARGETS[compiled.target].shared_bytes,
         "uses no tensor cores": half and tile.m > 1 and not compiled.tensor_cores,
         "uses TF32": "tf32" in ptx,
         "has no 16-byte loads": product and not _WIDE_LOAD.search(ptx),
-        "has no asynchronous copies": product and tile.stages > 1 and "cp.async" not in ptx,
+        "has no asynchronous copies": product and tile.stages > 1 and loops and "cp.async" not in ptx,
         "has no wgmma": half and compiled.target == "sm_90" and tile.m >= 64 and "wgmma" not in ptx,
     }
     return [fault for fault, found in checks.items() if found]
