@@ -49,7 +49,7 @@ class Kernel:
         errors, allowed = {}, tuner.tolerance(spec, [*tensors, *expected])
         for name, run in runs.items():
             tuner.fill_with_nan(call)
-            errors[name] = error = worst_error([*run(), *tuner.written_slots(spec, tensors)], expected)
+            errors[name] = error = worst_error(tuner.results(spec, tensors, run()), expected)
             require(error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed")
         if linears := spec.linears(tensors):
             runs[BARE] = _products(linears, call.kernel.product_dtype)

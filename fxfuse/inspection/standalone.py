@@ -57,4 +57,4 @@ def _indices(name: str, tensor: Tensor, call: Call) -> str:
     """Returns source for valid values of an index tensor, since random ones would be out of bounds, or else ""."""
     if name == "spans":
         return f", [0, {call.arguments['KEYS']}, {Span.SOLID.value}]"
-    return f", range({len(tensor)})" if name.endswith("positions") else ""
+    return f", range({len(tensor)})" if name.endswith(("positions", "order")) else ""

@@ -29,6 +29,9 @@ from fxfuse.runtime.spans import ROW_ORDER, SPANS
 def skip_padding(graph: Graph, ops: Mapping[Node, Op], *, outputs_wanted: bool) -> dict[Node, Op]:
     """Changes the matmuls among `ops` that can skip rows, and returns their new ops. Call it on inference graphs."""
     specs = {node: op.spec for node, op in ops.items()}
+    # Untested: this only saves time.
+    if not any(isinstance(spec, AttentionSpec) and spec.solid_score and not spec.new for spec in specs.values()):
+        return {}
     tokens, changed = follow_tokens(graph, specs), {}
     joined = nx.Graph((node, source) for node, sources in tokens.sources.items() for source in sources)
     for members in nx.connected_components(joined):

@@ -69,7 +69,7 @@ def test_every_candidate_agrees_with_the_reference(monkeypatch, watched, name, d
         expected = tuner.expected(call.spec, tensors)
         for schedule in {as_interpreted(each): each for each in candidates(watched, call, vendor=True)}.values():
             tuner.fill_with_nan(trial := bind(call.spec, tensors))
-            actual = [*schedule.run(watched, trial), *tuner.written_slots(call.spec, tensors)]
+            actual = tuner.results(call.spec, tensors, schedule.run(watched, trial))
             for got, want in zip(actual, expected, strict=True):
                 assert got.isfinite().all(), schedule
                 assert relative_error(got, want) <= TOLERANCES[dtype], schedule

@@ -23,7 +23,7 @@ def check_schedules(device, spec, tensors, expected, allowed, reruns=0):
     def run(schedule):
         call = bind(spec, tensors)
         tuner.fill_with_nan(call)
-        return [*schedule.run(device, call), *tuner.written_slots(spec, tensors)]
+        return tuner.results(spec, tensors, schedule.run(device, call))
 
     errors, problems = {}, []
     for schedule in candidates(device, bind(spec, tensors), vendor=True):

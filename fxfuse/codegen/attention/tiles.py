@@ -42,7 +42,7 @@ def least_steps(sizes: Sizes, tile: Tile) -> int:
     most splits may be nearly empty, so there each row divides its own keys.
     """
     keys = _LEAST_KEYS if tile.splits == _MAX_SPLITS else power_of_two(sizes.columns[0]) // tile.splits
-    return blocks(keys, tile.n)
+    return max(blocks(keys, tile.n), 1)
 
 
 def for_interpreter(spec: AttentionSpec, sizes: Sizes) -> Tile:

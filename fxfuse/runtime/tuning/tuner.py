@@ -39,8 +39,7 @@ def measure(device: Device, call: Call, chosen: Iterable[Schedule], reserves: Se
         trial = kernel.bind(tensors)
         fill_with_nan(trial)
         try:
-            outputs = kernel.defined(tensors, schedule.run(device, trial))
-            error = disagreement([*outputs, *written_slots(spec, tensors)], wanted)
+            error = disagreement(results(spec, tensors, schedule.run(device, trial)), wanted)
             if error <= tolerance(spec, [*tensors, *wanted]):
                 run = functools.partial(schedule.run, device, kernel.timed_call(trial))
                 milliseconds[str(schedule)] = device.time(run)
@@ -67,14 +66,15 @@ def test_inputs(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def expected(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Returns the reference outputs, computed in fp32, followed by the cache slots that the reference wrote."""
-    kernel = kernel_for(spec)
-    return [*kernel.defined(tensors, kernel.expected(tensors)), *written_slots(spec, tensors)]
+    """Returns the `results` of the reference, computed in fp32."""
+    return results(spec, tensors, kernel_for(spec).expected(tensors))
 
 
-def written_slots(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+def results(spec: Spec, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Returns what all schedules must agree on: the outputs where they are defined, then the cache's new slots."""
     write = spec.cache_write(tensors)
-    return [cache.index_select(-2, write.positions) for cache in write.caches] if write else []
+    slots = [cache.index_select(-2, write.positions) for cache in write.caches] if write else []
+    return [*kernel_for(spec).defined(tensors, outputs), *slots]
 
 
 def fill_with_nan(call: Call) -> None:
