@@ -130,7 +130,7 @@ def test_decode(check, dtype, name, attention, shape):
             ("bf16", "bert", "sdpa", "padded"),
             ("fp32", "gpt2", "eager", "unmasked"),
         ],
-        swept=[("fp16", "bert", "sdpa", "short")],
+        swept=[("fp16", "bert", "sdpa", "short"), ("bf16", "bert", "sdpa", "long")],
         exhaustive=every_model(step=False),
     ),
 )

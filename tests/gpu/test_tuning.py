@@ -6,7 +6,7 @@ import torch
 import fxfuse
 from fxfuse.runtime import devices
 from fxfuse.runtime.schedules import launches
-from tests.gpu.support import CUDA, first_captures, REAL, optimized, randn, reserved, rows, setbacks
+from tests.gpu.support import CUDA, REAL, first_captures, optimized, randn, reserved, rows, setbacks
 from tests.support import Block, assert_same
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("new_process")]
