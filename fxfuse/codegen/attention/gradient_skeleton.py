@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fxfuse.codegen.attention.skeleton import CAUSAL, DTYPE, KEY_DTYPE, load_span, pairs, reach, score
 from fxfuse.codegen.heads.skeleton import Rows, at, load_rows, store_rows
-from fxfuse.codegen.sync_skeleton import wait_for_earlier_kernels
+from fxfuse.codegen.sync_skeleton import start_next_kernel, wait_for_earlier_kernels
 
 
 @triton.jit
@@ -119,6 +119,7 @@ def attention_grad(
     SHAPE: tl.constexpr,
     GPU: tl.constexpr,
 ):
+    start_next_kernel(GPU)
     wait_for_earlier_kernels(GPU)
     key_tiles = (KEYS + BLOCK_M - 1) // BLOCK_M
     tiles = key_tiles + tl.cdiv(QUERIES * GROUP, BLOCK_M)
