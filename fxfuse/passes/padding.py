@@ -119,7 +119,7 @@ class _Stream:
         """Returns the results of each branch of a matmul that may skip rows, such as those for keys and values."""
         if not isinstance(spec := self._specs.get(node), MatmulSpec):
             return {}
-        numbers = [number for number, branch in enumerate(spec.branches) for _ in branch.epilogue.outputs]
+        numbers = spec.branch_of_outputs
         results: dict[int, list[Node]] = {number: [] for number in numbers}
         for user in node.users:
             results[numbers[cast("int", user.args[1])]].append(user)

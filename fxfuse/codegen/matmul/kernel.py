@@ -219,10 +219,9 @@ class MatmulKernel(Kernel[MatmulSpec]):
         if (order := self.spec.split(tensors).order) is None:
             return outputs
         is_wanted = (order >= 0)[torch.where(order < 0, ~order, order).argsort()]
-        numbers = [number for number, branch in enumerate(self.spec.branches) for _ in branch.epilogue.outputs]
         return [
             torch.where(is_wanted.view(*output.shape[:-1], 1), output, 0) if number in self.spec.skips_rows else output
-            for number, output in zip(numbers, outputs, strict=True)
+            for number, output in zip(self.spec.branch_of_outputs, outputs, strict=True)
         ]
 
     @property

@@ -80,6 +80,11 @@ class MatmulSpec(Spec):
     recipe: FP8Recipe | None = None
     skips_rows: tuple[int, ...] = ()
 
+    @property
+    def branch_of_outputs(self) -> list[int]:
+        """The number of the branch that stores each output."""
+        return [number for number, branch in enumerate(self.branches) for _ in branch.epilogue.outputs]
+
     def split(self, tensors: Sequence[T]) -> MatmulTensors[T]:
         inputs, rest, branches = list(tensors[: self.inputs]), iter(tensors[self.inputs :]), []
         for branch in self.branches:
