@@ -31,6 +31,22 @@ def test_a_capture_keeps_out_collections_and_the_tuner_but_not_sampling():
     assert output.tolist() == [3] * 4
 
 
+def test_another_thread_samples_just_before_and_just_after_a_capture_begins(monkeypatch):
+    torch.manual_seed(0)
+    expected, drawn, begin = [randn(4).tolist() for _ in range(3)], [], torch.cuda.CUDAGraph.capture_begin
+    torch.manual_seed(0)
+
+    def interrupted(*args):
+        with ThreadPoolExecutor(1) as other:
+            drawn.append(other.submit(randn, 4).result())
+            begin(*args)
+            drawn.append(other.submit(randn, 4).result())
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", interrupted)
+    recorder_for(CUDA).pool().capture(lambda x: x + 1, [torch.ones(4, device=CUDA)])
+    assert [each.tolist() for each in (*drawn, randn(4))] == expected
+
+
 def test_graphs_share_a_pool_only_on_one_stream():
     x, pools, addresses = randn(4), [], []
     for stream in (None, None, torch.cuda.Stream()):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from fxfuse import private
+from fxfuse.private.generators import capture_on_copy
 from fxfuse.runtime.garbage_collector import collection_paused
 
 Result = TypeVar("Result")
@@ -31,7 +32,8 @@ def capture(
     # collection is paused because it could destroy another CUDA graph, which a capturing thread must not do.
     with DEVICE_LOCK, collection_paused(), torch.cuda.device(device), torch.cuda.stream(stream):
         graph = torch.cuda.CUDAGraph()
-        _begin(graph, device, pool)
+        with capture_on_copy(torch.cuda.default_generators[device.index]):
+            graph.capture_begin(pool, "thread_local")
         try:
             result = function()
         except BaseException:
@@ -40,18 +42,6 @@ def capture(
             raise
         _end(graph, device, pool)
     return graph, result
-
-
-def _begin(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
-    """Begins a capture on a copy of the generator's state, so that other threads can go on sampling."""
-    # torch 2.11 forbids other uses of that state during the capture, and for good if the capture fails.
-    generator = torch.cuda.default_generators[device.index]
-    state = generator.graphsafe_get_state()
-    generator.graphsafe_set_state(generator.clone_state())
-    try:
-        graph.capture_begin(pool, "thread_local")
-    finally:
-        generator.graphsafe_set_state(state)
 
 
 def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
