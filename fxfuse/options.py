@@ -10,7 +10,7 @@ from typing import Any, Literal
 from fxfuse.compat import picklable
 from fxfuse.ir.recipe import FP8Recipe
 
-RULES = ("norm", "projection", "rotary", "attention", "cache", "mlp")
+RULES = ("norm", "projection", "rotary", "attention", "cache", "mlp", "router", "experts")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "kernels": ("auto", "triton", "torch"),
     "compiler": ("inductor", "eager"),

@@ -306,8 +306,10 @@ def staged(tile: Tile, first_stage: Callable[[Launcher, Call], tuple[Spec, Seque
     return Schedule(f"staged, tile {tile}", run, tile, is_staged=True)
 
 
-def run_default(device: Launcher, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+def run_default(
+    device: Launcher, spec: Spec, tensors: Sequence[Tensor], outputs: list[Tensor] | None = None
+) -> list[Tensor]:
     """Runs `spec` with its default tile and no tuning, as one step of a schedule."""
-    call = bind(spec, tensors)
+    call = bind(spec, tensors, outputs)
     call.kernel.launch(device, call, device.tiles(spec, call.sizes)[0])
     return call.outputs

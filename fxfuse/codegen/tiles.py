@@ -50,6 +50,7 @@ class Sizes:
     transposed: bool = False  # a matmul's weights lie in memory as [in, out]
     x_transposed: bool = False  # and its input as [in, rows]
     suits_tma: bool = False  # a matmul's factors have the dtype, the strides and the alignment that TMA needs
+    choices: int = 1  # the number of experts that each token has
 
 
 class Work(NamedTuple):

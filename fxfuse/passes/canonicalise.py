@@ -12,12 +12,13 @@ from torch.fx import Graph, Node, map_arg
 from fxfuse.passes.axes import reorient
 from fxfuse.passes.dropout import decompose_dropouts
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
+from fxfuse.passes.experts import route_experts
 from fxfuse.passes.modes import detach_into_no_grad
 from fxfuse.passes.moves import bypass_views
 from fxfuse.passes.native import decompose_native_ops, zero_padding
 from fxfuse.passes.spellings import RESPELLINGS
 from fxfuse.passes.spellings.elementary import SYNONYMS
-from fxfuse.patterns.effects import Storages, is_pure, written_by
+from fxfuse.patterns.effects import Storages, is_pure, written_by, written_nodes
 from fxfuse.patterns.formulas import POINTWISE
 from fxfuse.patterns.nodes import (
     agree,
@@ -41,7 +42,9 @@ _CONVERSIONS = (aten.to, aten.type_as, aten.contiguous)
 _DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 
 
-def canonicalise(graph: Graph, model: torch.nn.Module | None = None, grad_mode: bool | None = None) -> None:
+def canonicalise(
+    graph: Graph, model: torch.nn.Module | None = None, grad_mode: bool | None = None, *, routes: bool = True
+) -> None:
     """Runs all the steps in place. `grad_mode` is the graph's initial grad mode, or None if it needs no gradients."""
     for device_type in ("cpu", "cuda"):
         for node in under_autocast(graph, device_type):
@@ -56,12 +59,14 @@ def canonicalise(graph: Graph, model: torch.nn.Module | None = None, grad_mode: 
     make_functional(graph)
     decompose_dropouts(graph)
     respell(graph)
-    if reorient(graph, _frozen(graph)):
+    if routes:
+        route_experts(graph)
+    if reorient(graph, written_nodes(graph)):
         respell(graph)
-    bypass_views(graph, _frozen(graph))
+    bypass_views(graph, written_nodes(graph))
     remove_dead(graph)
     expose_mask_casts(graph)
-    frozen = _frozen(graph)
+    frozen = written_nodes(graph)
     for node in graph.nodes:
         node.meta["is_written"] = node in frozen
 
@@ -166,7 +171,7 @@ def _respell_masking(node: Node, axis: int) -> None:
 
 
 def respell(graph: Graph) -> None:
-    frozen, waiting = _frozen(graph), list(reversed(graph.nodes))
+    frozen, waiting = written_nodes(graph), list(reversed(graph.nodes))
     while waiting:
         node = waiting.pop()
         # Untested: this only saves time, since what a rule makes of an unused node is removed again.
@@ -187,12 +192,6 @@ def respell(graph: Graph) -> None:
         erase_with_inputs(node)
         waiting += added
     remove_dead(graph)
-
-
-def _frozen(graph: Graph) -> set[Node]:
-    """Returns the nodes whose memory is written in place. Rules avoid them, as a rule may move a read or add a copy."""
-    storages = Storages(graph)
-    return {node for node in graph.nodes if storages.is_written(node)}
 
 
 def expose_mask_casts(graph: Graph) -> None:
@@ -239,5 +238,5 @@ def _out_of_place_op(node: Node) -> Any:
         return aten.pow.Tensor_Scalar
     name, _, overload = node.target.name().removeprefix("aten::").partition(".")  # type: ignore[union-attr]
     packet = getattr(aten, name[:-1], None) if name.endswith("_") and node.target.namespace == "aten" else None  # type: ignore[union-attr]
-    is_fusible = SYNONYMS.get(packet, packet) in POINTWISE or packet is aten.dropout
+    is_fusible = SYNONYMS.get(packet, packet) in POINTWISE or packet in (aten.dropout, aten.scatter)
     return getattr(packet, overload or "default", None) if is_fusible else None

@@ -10,6 +10,7 @@ from fxfuse.passes.group import Group, Part
 from fxfuse.passes.recognise import Match
 from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.cache import CacheWrite
+from fxfuse.patterns.experts import Routed
 from fxfuse.patterns.mask import Mask
 from fxfuse.patterns.mlp import is_activation
 from fxfuse.patterns.nodes import agree, aten, is_op, shape
@@ -18,6 +19,7 @@ from fxfuse.patterns.origin import module_of, source_of
 from fxfuse.patterns.pointwise import operands_of
 from fxfuse.patterns.projections import Linear
 from fxfuse.patterns.rotary import Heads
+from fxfuse.patterns.router import Router
 from fxfuse.reports.remarks import Kind, Remark
 
 
@@ -28,8 +30,10 @@ def remark(kind: Kind, rule: str, node: Node, reason: str, paths: Mapping[int, s
 def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
     if isinstance(match, Attention):
         return _attention(match, mask)
+    if isinstance(match, Router):
+        return _router(match)
     host = group.parts[0].matches[0]
-    hosts = {Attention: "the attention", Heads: "the rotary embedding", Linear: "the projection"}
+    hosts = {Attention: "the attention", Heads: "the rotary embedding", Linear: "the projection", Routed: "the experts"}
     inside = "" if isinstance(match, type(host)) else f", inside {hosts[type(host)]}"
     if isinstance(match, CacheWrite | Heads):
         return ("key and value write" if isinstance(match, CacheWrite) else "rotary embedding") + inside
@@ -37,6 +41,7 @@ def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
     joined = part.nodes.difference(*(each.nodes for each in part.matches)) if is_own else set()
     steps = {
         "bias": isinstance(match, Linear) and match.bias is not None,
+        "weighted sum": isinstance(match, Routed) and match.gates is not None,
         "activation": any(is_activation(node) for node in joined),
         "residual add": any(_is_residual_add(node, part) for node in joined),
     }
@@ -45,9 +50,17 @@ def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
     else:
         assert isinstance(match, Linear), f"describe() has no text for a {type(match).__name__}"
         count = sum(len(each.matches) for each in group.parts)
-        name = "linear" if count == 1 else f"{count} linears in one launch"
+        noun = "routed linear" if isinstance(match, Routed) else "linear"
+        name = noun if count == 1 else f"{count} {noun}s in one launch"
         inside += f", in {match.root.meta['precision']}" if "precision" in match.root.meta else ""
     return " + ".join([name, *(step for step, present in steps.items() if present)]) + inside
+
+
+def _router(match: Router) -> str:
+    ops = [op for op in match.values.values() if op is not None]
+    width, count = [op.sizes for op in ops if op.name == "top"][-1]
+    traits = {"softmax": "softmax", "in_groups": "groups", "total": "renormalised"}
+    return ", ".join([f"top {count} of {width}", *dict.fromkeys(traits[op.name] for op in ops if op.name in traits)])
 
 
 def _is_residual_add(node: Node, part: Part) -> bool:

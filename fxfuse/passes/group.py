@@ -17,16 +17,18 @@ from fxfuse.passes.recognise import Match, Recognised
 from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.cache import CacheWrite
 from fxfuse.patterns.effects import dependencies
+from fxfuse.patterns.experts import Routed
 from fxfuse.patterns.nodes import Miss, aten, dtype, is_op, is_tensor, shape
 from fxfuse.patterns.norm import Norm
 from fxfuse.patterns.pointwise import is_pointwise, operands_of
 from fxfuse.patterns.projections import Linear
 from fxfuse.patterns.rotary import Heads
+from fxfuse.patterns.router import Router
 
 MAX_PRODUCTS = 2  # accumulators that one tile holds
 MAX_BRANCHES = 8  # more would hoist every layer's projections of a shared input into one launch
 MAX_NODES = 48  # keeps an epilogue's operands within the registers
-_PRECEDENCE = (Attention, CacheWrite, Heads, Norm, Linear)  # each kind may absorb those after it
+_PRECEDENCE = (Attention, CacheWrite, Heads, Norm, Router, Routed, Linear)  # each kind may absorb those after it
 WITH_EPILOGUE = (Norm, Linear)  # the matches that pointwise ops on their result may join
 
 
@@ -128,7 +130,7 @@ class _Grouper:
                 self.add_to_epilogue(node)
         parts = sorted(set(self.owner.values()), key=lambda part: self.position[part.root])
         for part in parts:
-            if not isinstance(part.matches[0], Heads):
+            if not isinstance(part.matches[0], Heads | Router):
                 self.add_producers(part)
         groups = [self.with_prologue(each) for each in self.join_siblings(parts)]
         prologues = {each.prologue for each in groups}
@@ -245,7 +247,7 @@ class _Grouper:
         reading: dict[object, list[list[Part]]] = defaultdict(list)
         for part in parts:
             match = part.matches[0]
-            joins = isinstance(match, Linear) and self.alone.isdisjoint(part.matches)
+            joins = type(match) is Linear and self.alone.isdisjoint(part.matches)
             others = reading[match.x, _dtype_and_precision(match.root)] if isinstance(match, Linear) and joins else []
             for siblings in others[-MAX_BRANCHES:]:
                 if len(siblings) < MAX_BRANCHES and self.are_independent([*siblings, part]):
@@ -269,9 +271,19 @@ def _dtype_and_precision(linear: Node) -> tuple[object, ...]:
     return dtype(linear), linear.meta.get("precision")
 
 
+def _routing(match: Match) -> object:
+    """Returns a key that products must share to share their tiles. A weighted sum shares with none."""
+    if not isinstance(match, Routed):
+        return None
+    form = match.repeats, match.dtype, match.bias is None, shape(match.weight), dtype(match.weight)
+    return (match.x, match.ids, *form) if match.gates is None else match
+
+
 def _may_share_tiles(first: Part, second: Part) -> bool:
     matches = first.matches + second.matches
     if len(matches) > MAX_PRODUCTS or not all(isinstance(match, Linear) for match in matches):
+        return False
+    if len(set(map(_routing, matches))) > 1:
         return False
     nodes = first.nodes | second.nodes
     return _dtype_and_precision(first.root) == _dtype_and_precision(second.root) and all(

@@ -1,4 +1,4 @@
-"""Explains why ops that no pattern matched are left to PyTorch: experts, elementwise ops and rotary embeddings."""
+"""Explains why ops that no pattern matched are left to PyTorch: elementwise ops and rotary embeddings."""
 
 from __future__ import annotations
 
@@ -17,21 +17,17 @@ from fxfuse.patterns.norm import Norm
 from fxfuse.patterns.origin import module_of
 from fxfuse.patterns.pointwise import constant, is_pointwise
 from fxfuse.patterns.projections import Linear
-from fxfuse.private import GROUPED_MM, OpOverload, schema
+from fxfuse.private import OpOverload, schema
 
-_PRODUCTS = (aten.matmul, aten.baddbmm, aten.einsum, GROUPED_MM)
-_SELECTIONS = (aten.index, aten.index_select, aten.gather)
 _UNTAGGED = (aten.glu, aten.prelu, aten.hardswish, aten.log_sigmoid)  # activations that lack torch's pointwise tag
 
 
 def left_to_torch(graph: Graph, groups: Sequence[Group], found: Recognised, paths: Mapping[int, str]) -> list[Miss]:
-    """Returns a miss for each expert matmul, and for each connected run of unfused pointwise ops inside a layer."""
+    """Returns a miss for each connected run of unfused pointwise ops inside a layer."""
     owners = {node: part.matches[0] for each in groups for part in each.all_parts for node in part.nodes}
     missed = {miss.node: miss.rule for miss in found.misses if miss.node not in owners}
     free = [node for node in graph.nodes if node not in owners and node not in missed and node not in found.reserved]
-    experts = list(filter(_multiplies_by_experts, free))
-    misses = [Miss(node, "projection", "each row selects its weight from a stack of matrices") for node in experts]
-
+    misses = []
     activations = _activations(graph, {*owners, *missed})
     inputs = {_before_moves(match.x) for match in found.rules if isinstance(match, Linear | Norm)}
     # Skip the ops that only compute a mask, a rotary table or a weight.
@@ -46,11 +42,6 @@ def left_to_torch(graph: Graph, groups: Sequence[Group], found: Recognised, path
         elif not any(missed.get(reader) in ("attention", "norm") for reader in readers):  # else that miss covers it
             misses.append(Miss(arithmetic[0], "elementwise", _why_not_joined(run, owners, activations), "declined"))
     return misses
-
-
-def _multiplies_by_experts(node: Node) -> bool:
-    sources = map(_before_moves, node.all_input_nodes) if is_op(node, *_PRODUCTS) else ()
-    return any(is_op(source, *_SELECTIONS) and is_parameter(first_input(source)) for source in sources)
 
 
 def _is_step(node: Node) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Container
 import torch
 from torch.fx import Graph, Node
 
+from fxfuse.ir.routed import ROUTED
 from fxfuse.passes.edit import Builder, inverse, is_repeat
 from fxfuse.patterns.formulas import NORMS
 from fxfuse.patterns.nodes import (
@@ -39,7 +40,7 @@ def bypass_views(graph: Graph, frozen: Container[Node]) -> None:
     rows = {x for _, x, _ in scalings} | {first_input(node) for node in position if is_op(node, *NORMS)}
     results: set[Node] = set()  # the outputs of linears and norms, and of ops that may become their epilogues
     for node in position:
-        if _is_linear(node) or is_op(node, *NORMS) or node in in_norms:
+        if _is_linear(node) or node.target is ROUTED or is_op(node, *NORMS) or node in in_norms:
             results.add(node)
         elif node.users and node not in frozen and is_pointwise(node) and not is_op(node, aten.clone):
             if not results.isdisjoint(node.all_input_nodes):

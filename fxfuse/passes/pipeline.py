@@ -85,7 +85,7 @@ def fuse(
     outcome = Outcome(history=history if history.wanted else None, trains=trains)
 
     history.record_graph("capture")
-    canonicalise(graph, weights.model, grad_mode)
+    canonicalise(graph, weights.model, grad_mode, routes="experts" not in options.disable)
     history.record_graph("canonicalise")
     position = {node: index for index, node in enumerate(graph.nodes)}
     found = recognise(graph, position, options.disable)

@@ -11,14 +11,16 @@ from torch.fx import Graph, Node
 from fxfuse.patterns.attention import Attention, find_attention
 from fxfuse.patterns.cache import CacheWrite, find_cache_write, new_tokens
 from fxfuse.patterns.effects import Storages, is_foreign, written_by
+from fxfuse.patterns.experts import Routed, find_experts, is_grouped_product
 from fxfuse.patterns.mask import Mask, find_mask
 from fxfuse.patterns.mlp import find_mlp_linears
 from fxfuse.patterns.nodes import Miss
 from fxfuse.patterns.norm import Norm, find_norms
 from fxfuse.patterns.projections import Linear, find_linears
 from fxfuse.patterns.rotary import Heads, find_heads
+from fxfuse.patterns.router import Router, find_routers
 
-Match = Attention | CacheWrite | Heads | Norm | Linear
+Match = Attention | CacheWrite | Heads | Norm | Router | Linear
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,12 @@ def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[st
         for match in matches:
             found.add(match, "mlp" if isinstance(match, Linear) and match.root in in_mlps else rule, disabled)
 
-    for node in filter(is_foreign, graph.nodes):
+    experts = list(find_experts(graph, is_enabled="experts" not in disabled))
+    routed = [match for match in experts if found.add(match, "experts", disabled) and isinstance(match, Routed)]
+    for router in find_routers(routed, position, in_attention | in_norms):
+        found.add(router, "router", disabled)
+
+    for node in (node for node in graph.nodes if is_foreign(node) and not is_grouped_product(node)):
         found.misses.append(Miss(node, "library", f"{node.target} is another library's op", "declined"))
 
     storages = Storages(graph)

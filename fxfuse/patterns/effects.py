@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from fxfuse.ir.routed import ROUTED
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, may_return_alias, value
 from fxfuse.private import OpOverload, schema, storage_of, tree_leaves
 
@@ -35,7 +36,7 @@ def is_foreign(node: Node) -> bool:
 
 def is_ordered(node: Node) -> bool:
     """Returns whether the op must keep its order because it is random, is an assertion, or is not an ATen op."""
-    if not isinstance(node.target, OpOverload):
+    if not isinstance(node.target, OpOverload) or node.target is ROUTED:
         return False
     if is_op(node, aten.scaled_dot_product_attention):
         return bool(arguments(node)["dropout_p"])
@@ -93,6 +94,8 @@ class Storages:
 
     @staticmethod
     def _shared_with(node: Node) -> Iterator[Hashable]:
+        if is_op(node, aten.sort, aten.topk) and not written_by(node):  # a write to one result leaves the other alone
+            return
         yield from (storage_of(leaf) for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor))
         if node.op in ("placeholder", "get_attr") and is_tensor(node):
             # Dynamo's guards do not check whether inputs alias in a later call. Parameters alias only each other.
@@ -104,6 +107,12 @@ class Storages:
             # Whether `reshape` or `contiguous` copies depends on strides, so they count as views.
             converts = is_op(node, aten.to) and dtype(node) != dtype(first_input(node))
             yield from written_by(node) or ([] if converts else node.all_input_nodes[:1])
+
+
+def written_nodes(graph: Graph) -> set[Node]:
+    """Returns the nodes whose memory is written in place. Rules avoid them, as a rule may move a read or add a copy."""
+    storages = Storages(graph)
+    return {node for node in graph.nodes if storages.is_written(node)}
 
 
 def dependencies(graph: Graph) -> nx.DiGraph:

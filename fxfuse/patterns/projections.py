@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from fxfuse.patterns.nodes import Miss, arguments, aten, first_input, is_op, is_parameter, rank, shape, why_unsupported
-from fxfuse.private import GROUPED_MM
 
-_OTHER_PRODUCTS = (GROUPED_MM, aten.baddbmm, aten.einsum, aten.tensordot, aten.bilinear)
+_OTHER_PRODUCTS = (aten.baddbmm, aten.einsum, aten.tensordot, aten.bilinear)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from fxfuse.codegen.kernel import (
     Launcher,
     Run,
     Schedule,
+    Spec,
     counters,
     fused,
     is_finite,
@@ -28,6 +29,7 @@ from fxfuse.codegen.kernel import (
 from fxfuse.codegen.matmul import backward, fp8, packed, tiles, vendor
 from fxfuse.codegen.matmul.spec import Branch, MatmulSpec
 from fxfuse.codegen.row import kernel as row
+from fxfuse.codegen.row.spec import RowSpec
 from fxfuse.codegen.tiles import Bucket, Hardware, Sizes, Tile, Work, power_of_two
 from fxfuse.ir.expr import Expr, operand, substitute, walk
 from fxfuse.ir.limits import FP8
@@ -84,13 +86,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
         return vendor.matmul(self.spec, tensors, functools.partial(vendor.products, exact=exact), reference)
 
     def generate(self) -> source.Source:
-        spec, with_prologue = self.spec, {}
-        if spec.prologue is not None:
-            (output,) = spec.prologue.outputs
-            passes = _passes(output.value)
-            variables = row.loads(spec.prologue) | {f"sum{i}": f"sums[{i}]" for i in range(len(passes))}
-            bodies = source.cases("PASS", (source.returning([each], variables) for each in (*passes, output.value)))
-            with_prologue = {"PROLOGUE_SUMS": len(passes) - 1, "PROLOGUE_DTYPE": output.dtype, "prologue": bodies}
+        spec = self.spec
         return source.fill(
             "fxfuse.codegen.matmul.skeleton",
             "matmul",
@@ -99,7 +95,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
             ANY_DEPTH=spec.any_depth,
             epilogue_inputs=source.cases("BRANCH", map(_epilogue_inputs, spec.branches)),
             epilogue=source.cases("BRANCH", map(_epilogue, spec.branches)),
-            **with_prologue,
+            **prologue_code(spec.prologue),
         )
 
     def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
@@ -144,12 +140,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
         return {"groups": groups, "norm": norm, "order": order, "partials": None, "M": sizes.rows}, sizes
 
     def constants(self, sizes: Sizes, tile: Tile) -> dict[str, Any]:
-        # A step of the prologue's sums gives each thread 16 terms.
-        sum_block = min(power_of_two(sizes.depth[0]), max(512 * tile.warps // tile.m, tile.k))
-        blocks = Constant(tile.k), Constant(sum_block if self.spec.prologue else 0)
-        is_narrow = tile.k < 64 * tile.warps
-        form = _loads_early(sizes, tile), is_narrow, bool(tile.persistent), sizes.x_transposed, sizes.transposed
-        loop = Loop(*blocks, dot_precision(), *form, even_rows=sizes.x_transposed and sizes.rows % 16 == 0)
+        loop = loop_for(self.spec.prologue, sizes, tile, early=_loads_early(sizes, tile))
         return super().constants(sizes, tile) | {"splits": tile.splits, "LOOP": loop}
 
     def programs(self, sizes: Sizes, tile: Tile) -> int:
@@ -180,7 +171,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
         if self.spec.prologue is None:
             return list(map(fused, offered))
         whole = [fused(tile) for tile in offered if not tile.persistent]
-        in_stages = [staged(tile, _run_prologue) for tile in offered]
+        in_stages = [staged(tile, run_prologue) for tile in offered]
         if call.sizes.rows <= tiles.DECODE_ROWS:  # a single row's norm costs less than a launch
             return whole + in_stages[: 2 * (call.sizes.rows > 1)]
         return in_stages + whole[:1] if call.sizes.rows <= _PROLOGUE_ROWS else in_stages
@@ -229,6 +220,25 @@ class MatmulKernel(Kernel[MatmulSpec]):
         return self.spec.dtype
 
 
+def prologue_code(prologue: RowSpec | None) -> dict[str, Any]:
+    """Returns what `shared_skeleton.py` needs for a prologue, as keywords for `source.fill`."""
+    if prologue is None:
+        return {}
+    (output,) = prologue.outputs
+    passes = _passes(output.value)
+    variables = row.loads(prologue) | {f"sum{i}": f"sums[{i}]" for i in range(len(passes))}
+    bodies = source.cases("PASS", (source.returning([each], variables) for each in (*passes, output.value)))
+    return {"PROLOGUE_SUMS": len(passes) - 1, "PROLOGUE_DTYPE": output.dtype, "prologue": bodies}
+
+
+def loop_for(prologue: RowSpec | None, sizes: Sizes, tile: Tile, *, early: bool) -> Loop:
+    # A step of the prologue's sums gives each thread 16 terms.
+    sum_block = min(power_of_two(sizes.depth[0]), max(512 * tile.warps // tile.m, tile.k))
+    blocks = Constant(tile.k), Constant(sum_block if prologue else 0)
+    form = early, tile.k < 64 * tile.warps, bool(tile.persistent), sizes.x_transposed, sizes.transposed
+    return Loop(*blocks, dot_precision(), *form, even_rows=sizes.x_transposed and sizes.rows % 16 == 0)
+
+
 def _loads_early(sizes: Sizes, tile: Tile) -> bool:
     """Returns whether the weights' first step is loaded before the wait. An fp32 dot has no registers to spare."""
     return tile.m == 1 or (tile.m <= tiles.DECODE_ROWS and sizes.element_bytes < 4)
@@ -246,7 +256,7 @@ def _suits_tma(spec: MatmulSpec, group: Group) -> bool:
     return is_uniform and all(map(suits, group.inputs)) and all(map(suits, weights))
 
 
-def _run_prologue(device: Launcher, call: Call) -> tuple[MatmulSpec, Sequence[Tensor]]:
+def run_prologue(device: Launcher, call: Call) -> tuple[Spec, Sequence[Tensor]]:
     spec, tensors = call.spec, call.tensors
     return spec.after_prologue(tensors, *run_default(device, spec.prologue, spec.split(tensors).prologue))
 

@@ -8,13 +8,17 @@ from torch.fx import Node
 
 from fxfuse.passes.group import Group
 from fxfuse.passes.lower.attention import lower_attention
+from fxfuse.passes.lower.experts import lower_experts
 from fxfuse.passes.lower.heads import lower_heads
 from fxfuse.passes.lower.reader import Lowered
+from fxfuse.passes.lower.router import lower_router
 from fxfuse.passes.lower.rows import lower_matmul, lower_row
 from fxfuse.passes.summarise import Summary
 from fxfuse.patterns.attention import Attention
+from fxfuse.patterns.experts import Routed
 from fxfuse.patterns.projections import Linear
 from fxfuse.patterns.rotary import Heads
+from fxfuse.patterns.router import Router
 
 __all__ = ["Lowered", "lower"]
 
@@ -25,6 +29,10 @@ def lower(group: Group, position: Mapping[Node, int], summary: Summary | None) -
     match = part.matches[0]
     if isinstance(match, Attention):
         return lower_attention(match, part, summary)
+    if isinstance(match, Routed):
+        return lower_experts(group, position)
+    if isinstance(match, Router):
+        return lower_router(match)
     if isinstance(match, Heads):
         return lower_heads(match)
     return lower_matmul(group, position) if isinstance(match, Linear) else lower_row(part, position)

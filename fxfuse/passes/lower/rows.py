@@ -17,24 +17,24 @@ from fxfuse.patterns.projections import Linear
 
 def lower_row(part: Part, position: Mapping[Node, int]) -> Lowered:
     """Lowers a norm to a row kernel. Rows are independent, so the kernel takes them in memory order."""
-    spec, operands, results = _row(part, position)
+    spec, operands, results = row_of(part, position)
     row = value(operands[0].node)
     order = [*(axis for axis in memory_order(row) if axis != row.dim() - 1), row.dim() - 1]
     return Lowered(spec, operands, results, order=order)
 
 
-def _row(part: Part, position: Mapping[Node, int]) -> tuple[RowSpec, list[Argument], list[Node]]:
+def row_of(part: Part, position: Mapping[Node, int]) -> tuple[RowSpec, list[Argument], list[Node]]:
     full = shape(part.root)
     ordered = sorted(part.nodes, key=position.__getitem__)
     read = [s for node in ordered for s in node.all_input_nodes if s not in part.nodes and rank(s) == len(full)]
     # Compare with `agree`, because torch does not always simplify two expressions for one size to the same form.
     row = next(s for s in sorted(read, key=lambda s: shape(s) != full) if agree(sizes(s), sizes(part.root)))
     reader = Reader(part.nodes, dtype(row), [row])
-    spec, results = _formulas(reader, ordered, full)
+    spec, results = formulas(reader, ordered, full)
     return spec, [Argument(node, is_operand=node is not row) for node in reader.operands], results
 
 
-def _formulas(reader: Reader, ordered: Sequence[Node], full: tuple[object, ...]) -> tuple[RowSpec, list[Node]]:
+def formulas(reader: Reader, ordered: Sequence[Node], full: tuple[object, ...]) -> tuple[RowSpec, list[Node]]:
     results = [node for node in ordered if not reader.nodes.issuperset(node.users)]
     outputs = tuple(Output(reader(node), dtype(node), columns=shape(node)[-1] == full[-1]) for node in results)
     # A full-size operand counts as varying by row even if it has one row, so one token and many share a kernel.
@@ -51,13 +51,13 @@ def lower_matmul(group: Group, position: Mapping[Node, int]) -> Lowered:
     for part in group.parts:
         linears = [match for match in part.matches if isinstance(match, Linear)]
         reader = Reader(part.nodes, base, [linear.root for linear in linears])
-        epilogue, stored = _formulas(reader, sorted(part.nodes, key=position.__getitem__), shape(part.root))
+        epilogue, stored = formulas(reader, sorted(part.nodes, key=position.__getitem__), shape(part.root))
         operands = [Argument(node, is_operand=True) for node in reader.operands[len(linears) :]]
         tensors.append(BranchTensors(list(map(_arguments, linears)), operands))
         products = tuple(Product(inputs.index(linear.x), linear.bias is not None) for linear in linears)
         branches.append(Branch(products, epilogue))
         results.extend(stored)
-    prologue, operands, _ = _row(group.prologue, position) if group.prologue else (None, [], [])
+    prologue, operands, _ = row_of(group.prologue, position) if group.prologue else (None, [], [])
     named = MatmulTensors(operands[:1] or [Argument(x) for x in inputs], tensors, operands)
     return Lowered(MatmulSpec(base, len(inputs), tuple(branches), prologue), named.flat(), results)
 

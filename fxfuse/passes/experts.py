@@ -1,0 +1,201 @@
+"""Rewrites each spelling of routed experts as calls of `ROUTED`, which take in the steps around their products."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container
+from dataclasses import replace
+
+from torch.fx import Graph, Node
+
+from fxfuse.ir.routed import ROUTED
+from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
+from fxfuse.patterns.effects import is_pure, written_nodes
+from fxfuse.patterns.experts import Routed, as_routed, is_below, is_stack, selected_rows, unshaped
+from fxfuse.patterns.nodes import (
+    RESHAPES,
+    arguments,
+    aten,
+    dtype,
+    first_input,
+    is_cast,
+    is_getitem,
+    is_op,
+    is_tensor,
+    only_user,
+    rank,
+    shape,
+    swaps_last_axes,
+    value,
+    why_unsupported,
+)
+from fxfuse.patterns.pointwise import is_pointwise, reduced_axes
+from fxfuse.patterns.sorting import Role, Sorting, find_sorting
+
+
+def route_experts(graph: Graph) -> None:
+    sorts, frozen = [node for node in graph.nodes if is_op(node, aten.sort)], written_nodes(graph)
+    for sorting in filter(None, (find_sorting(sort, frozen) for sort in sorts)):
+        _unsort(sorting)
+    frozen = written_nodes(graph) if sorts else frozen
+    for node in list(graph.nodes):
+        _drop_range_check(node, frozen)
+    for node in graph.find_nodes(op="call_function", target=aten.matmul.default):
+        _from_selected_weights(node, frozen)
+    for take_in in (_take_repeats, _take_bias, _take_weighted_sum, _take_slices):
+        for node in graph.find_nodes(op="call_function", target=ROUTED):
+            if node not in frozen:
+                take_in(as_routed(node), frozen)
+
+
+def _put(routed: Routed, old: Node) -> Node:
+    """Adds the call before `old`, and returns it. Its autocast state and its module are those of `routed.root`."""
+    args = routed.x, routed.ids, routed.weight, routed.bias, routed.gates, routed.repeats, routed.dtype
+    return Builder(old, origin=routed.root).call(ROUTED, *args)
+
+
+def _replace(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(Builder(old).with_strides_of(new, old))
+    erase_with_inputs(old)
+
+
+def _plain(product: Node, x: Node, ids: Node, weight: Node) -> Node:
+    pairs = Builder(product).call(aten.unsqueeze.default, ids, 1)
+    return _put(Routed(product, x, weight, ids=pairs, gates=None, repeats=False, dtype=dtype(product)), product)
+
+
+def _unsort(sorting: Sorting) -> None:
+    """Lets the steps between the sort and its inverse run on the rows as they come."""
+    for node, role in sorting.roles.items():
+        new = Builder(node)
+        if role is Role.IDS and is_getitem(node):
+            node.replace_all_uses_with(sorting.ids)
+        elif role is Role.GATHERED:
+            table, index = selected_rows(node) or ()
+            is_repeated = sorting.role(index) is Role.TOKENS
+            rows = new.call(aten.repeat_interleave.self_int, table, index.args[1], 0) if is_repeated else table
+            node.replace_all_uses_with(new.with_strides_of(rows, node))
+        elif role is Role.PRODUCT:
+            x, weight, *_ = arguments(node).values()
+            product = _plain(node, x, sorting.ids, new.swap_last_axes(weight))
+            node.replace_all_uses_with(new.with_strides_of(product, node))
+        elif role is Role.RESTORED:
+            rows = arguments(node)["source" if is_op(node, aten.index_copy_) else "self"]
+            node.replace_all_uses_with(new.with_strides_of(rows, node))
+    for node in reversed(sorting.roles):
+        if not node.users:
+            node.graph.erase_node(node)
+    remove_dead(sorting.ids.graph)
+
+
+def _drop_range_check(node: Node, frozen: Container[Node]) -> None:
+    """Removes a clamp of ids that are in range anyway, or the masking of rows whose ids are out of it."""
+    if not is_op(node, aten.clamp, aten.masked_fill) or node in frozen or (source := first_input(node)) in frozen:
+        return
+    if is_op(node, aten.clamp):
+        _, low, high = arguments(node).values()
+        is_idle = low in (None, 0) and isinstance(high, int) and is_below(source, high + 1)
+    else:
+        mask = unshaped(arguments(node)["mask"])
+        is_idle = mask.target is aten.ge.Scalar and mask not in frozen and is_below(*mask.args)  # type: ignore[arg-type]
+    is_seen = any(user.op == "output" or is_op(user, aten.view) for user in node.users)
+    if is_idle and not is_seen and (dtype(source), shape(source)) == (dtype(node), shape(node)):
+        _replace(node, source)
+
+
+def _from_selected_weights(product: Node, frozen: Container[Node]) -> None:
+    """Rewrites `bmm(weights[ids], x[:, :, None])` and its transpose, which copy a weight for each row."""
+    left, right = arguments(product).values()
+    if rank(left) != 3 or rank(right) != 3 or shape(left)[0] != shape(right)[0] or why_unsupported(product, left, right):
+        return
+    for weights, x, axis in ((left, right, 2), (right, left, 1)):
+        is_swapped = swaps_last_axes(weights)
+        found = selected_rows(selection := first_input(weights) if is_swapped else weights) if weights.args else None
+        if not found or shape(x)[axis] != 1 or not is_stack(found[0]) or any(n in frozen for n in (*found, selection)):
+            continue
+        (weight, ids), new, count = found, Builder(product), shape(found[0])[0]
+        if not is_below(ids, count):  # these wrap around, or raise, as the selection of the weights would
+            every = new.call(aten.arange.default, count, device=value(ids).device)
+            ids = new.call(selection.target, every, *selection.args[1:], **selection.kwargs)
+        is_unsqueezed = is_op(x, aten.unsqueeze) and arguments(x)["dim"] % 3 == axis and x not in frozen
+        x = first_input(x) if is_unsqueezed else new.call(aten.squeeze.dim, x, axis)
+        rows = _plain(product, x, ids, new.swap_last_axes(weight) if is_swapped == (axis == 2) else weight)
+        user = only_user(product)
+        if is_op(user, aten.squeeze) and shape(user) == shape(rows) and user not in frozen:
+            return _replace(user, rows)
+        return _replace(product, new.call(aten.unsqueeze.default, rows, axis))
+
+
+def _in_pairs(tensor: Node, choices: int, place: Node, frozen: Container[Node]) -> Node:
+    """Returns the ids or the gates as [tokens, choices]. That is how they usually began."""
+    source = unshaped(tensor)
+    if rank(source) == 2 and shape(source)[1] == choices and source not in frozen:
+        return source
+    return Builder(place).call(aten.reshape.default, tensor, [-1, choices])
+
+
+def _take_repeats(routed: Routed, frozen: Container[Node]) -> None:
+    x = first_input(routed.x) if is_cast(routed.x) and dtype(routed.x) == routed.dtype else routed.x
+    if x.target is not aten.repeat_interleave.self_int or any(each in frozen for each in (x, routed.x, first_input(x))):
+        return
+    tokens, choices, axis, _ = arguments(x).values()
+    if isinstance(choices, int) and choices and axis in (0, -2) and not why_unsupported(tokens):
+        ids = _in_pairs(routed.ids, choices, routed.root, frozen)
+        _replace(routed.root, _put(replace(routed, x=tokens, ids=ids, repeats=True), routed.root))
+
+
+def _take_bias(routed: Routed, frozen: Container[Node]) -> None:
+    total = only_user(routed.root)
+    if total is None or total.target is not aten.add.Tensor or arguments(total)["alpha"] != 1 or routed.x in frozen:
+        return
+    for side in total.all_input_nodes:
+        table, ids = selected_rows(side) or (None, None)
+        if table is None or ids is None or table in frozen or side in frozen or why_unsupported(table):
+            continue
+        is_own = unshaped(ids) is unshaped(routed.ids) and is_below(ids, shape(table)[0])
+        if is_own and shape(table) == shape(routed.weight)[:2] and dtype(total) == routed.dtype:
+            return _replace(total, _put(replace(routed, bias=table), total))
+
+
+def _take_weighted_sum(routed: Routed, frozen: Container[Node]) -> None:
+    node, gates, width = routed.root, None, shape(routed.root)[-1]
+    while (user := only_user(node)) is not None and user not in frozen and is_tensor(user):
+        others = [side for side in user.all_input_nodes if side is not node and is_tensor(side)]
+        if user.target is aten.mul.Tensor and gates is None and [*map(shape, others)] == [(*shape(node)[:-1], 1)]:
+            (gates,) = others
+        elif not is_op(user, *RESHAPES) or shape(user)[-1:] != (width,) or dtype(user) != dtype(node):
+            break
+        node = user
+    if not is_op(user, aten.sum) or gates is None or rank(node) != 3 or reduced_axes(user) != [1] or rank(user) != 2:
+        return
+    choices = shape(node)[1]
+    if routed.x in frozen or gates in frozen or user in frozen or why_unsupported(gates, user):
+        return
+    if not isinstance(choices, int) or (routed.repeats and choices != shape(routed.ids)[1]):
+        return
+    if arguments(user)["dtype"] not in (None, dtype(node)):
+        return
+    ids, gates = (_in_pairs(each, choices, user, frozen) for each in (routed.ids, gates))
+    total = _put(replace(routed, ids=ids, gates=gates), user)
+    _replace(user, total if dtype(total) == dtype(user) else Builder(user).call(aten.to.dtype, total, dtype(user)))
+
+
+def _take_slices(routed: Routed, frozen: Container[Node]) -> None:
+    """Rewrites two slices of a product's columns, such as gate and up, as products with slices of the weights."""
+    pieces, split = {}, only_user(routed.root)
+    if is_op(split, aten.chunk, aten.split, aten.split_with_sizes) and arguments(split)["dim"] % 2:
+        ends = [0, *itertools.accumulate(int(each.shape[1]) for each in value(split))]
+        pieces = {user: (ends[user.args[1]], ends[user.args[1] + 1], 1) for user in split.users}  # type: ignore[index,operator]
+    elif all(is_op(user, aten.slice) and arguments(user)["dim"] % 2 for user in routed.root.users):
+        pieces = {user: tuple(arguments(user).values())[2:] for user in routed.root.users}
+    if len(pieces) != 2 or not all(isinstance(shape(piece)[1], int) and shape(piece)[1] for piece in pieces):
+        return
+    if not all(is_pointwise(user) and is_pure(user) for piece in pieces for user in piece.users):
+        return
+    new = Builder(routed.root)
+    for piece, bounds in pieces.items():
+        weight = new.call(aten.slice.Tensor, routed.weight, 1, *bounds)
+        bias = routed.bias and new.call(aten.slice.Tensor, routed.bias, 1, *bounds)
+        piece.replace_all_uses_with(_put(replace(routed, weight=weight, bias=bias), routed.root))
+    for piece in pieces:
+        erase_with_inputs(piece)

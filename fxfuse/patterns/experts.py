@@ -1,0 +1,109 @@
+"""Finds routed experts: products in which each row selects its weight from a stack, by the index of a top score."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Graph, Node
+
+from fxfuse.ir.routed import ROUTED
+from fxfuse.patterns.nodes import (
+    RESHAPES,
+    Miss,
+    arguments,
+    aten,
+    dtype,
+    first_input,
+    is_cast,
+    is_getitem,
+    is_op,
+    is_parameter,
+    rank,
+    shape,
+    why_unsupported,
+)
+from fxfuse.patterns.projections import Linear
+from fxfuse.private import GROUPED_MM, OpOverload
+
+# Outside bfloat16, a traced `grouped_mm` of transformers is an op of its own, with the same arguments and meaning.
+_OTHER_GROUPED_MM = "transformers::grouped_mm_fallback"
+_SELECTIONS = (aten.index, aten.index_select, aten.gather)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routed(Linear):
+    """A call of `ROUTED`. The weight is [experts, out, in], and the bias [experts, out]."""
+
+    ids: Node
+    gates: Node | None
+    repeats: bool
+    dtype: torch.dtype = field(compare=False)
+
+
+def as_routed(node: Node) -> Routed:
+    return Routed(node, **arguments(node))
+
+
+def find_experts(graph: Graph, *, is_enabled: bool) -> Iterator[Routed | Miss]:
+    """Also yields a miss for each such product that has not become a `ROUTED`."""
+    for node in graph.nodes:
+        if node.target is ROUTED:
+            yield as_routed(node)
+        elif not (is_grouped_product(node) or _selects_weights(node)):
+            continue
+        elif not is_enabled:
+            yield Miss(node, "experts", "the rule 'experts' is disabled", "declined")
+        elif reason := why_unsupported(node):
+            yield Miss(node, "experts", reason, "declined")
+        elif is_grouped_product(node):
+            yield Miss(node, "experts", "its rows are not just sorted by expert, computed one by one and put back")
+        else:
+            yield Miss(node, "experts", "it does not multiply single rows by weights that one list of ids selects")
+
+
+def is_grouped_product(node: Node) -> bool:
+    return is_op(node, GROUPED_MM) or (isinstance(node.target, OpOverload) and node.target.name() == _OTHER_GROUPED_MM)
+
+
+def is_stack(node: Node) -> bool:
+    """Returns whether the kernels can take the node as a stack of weights."""
+    return rank(node) == 3 and all(isinstance(n, int) and n for n in shape(node)) and not why_unsupported(node)
+
+
+def selected_rows(node: Node) -> tuple[Node, Node] | None:
+    """If the node is `table[ids]` for a vector of integers, returns the table and the ids."""
+    if is_op(node, aten.index_select) and arguments(node)["dim"] % max(rank(node), 1) == 0:
+        table, ids = arguments(node)["self"], arguments(node)["index"]
+    elif node.target is aten.index.Tensor and len(indices := arguments(node)["indices"]) == 1:
+        table, (ids,) = arguments(node)["self"], indices
+    else:
+        return None
+    is_beside = table.meta["val"].device == ids.meta["val"].device
+    return (table, ids) if is_beside and rank(ids) == 1 and dtype(ids) in (torch.int64, torch.int32) else None
+
+
+def unshaped(node: Node) -> Node:
+    """Returns the tensor of which the node is a reshape, or the node itself."""
+    while is_op(node, *RESHAPES) and dtype(first_input(node)) == dtype(node):
+        node = first_input(node)
+    return node
+
+
+def is_below(ids: Node, limit: object) -> bool:
+    """Returns whether all ids provably lie in `range(limit)`, as the indices of the top scores among as many do."""
+    ids = unshaped(ids)
+    if not is_getitem(ids) or ids.args[1] != 1 or not is_op(top := first_input(ids), aten.topk):
+        return False
+    width = shape(first_input(top))[arguments(top)["dim"] :][:1]
+    return all(isinstance(size, int) and isinstance(limit, int) and size <= limit for size in width or (1,))
+
+
+def _selects_weights(node: Node) -> bool:
+    def selects(source: Node) -> bool:
+        while is_cast(source) or is_op(source, aten.permute, aten.slice, aten.clone, *RESHAPES):
+            source = first_input(source)
+        return is_op(source, *_SELECTIONS) and is_parameter(first_input(source))
+
+    return is_op(node, aten.matmul, aten.baddbmm, aten.einsum) and any(map(selects, node.all_input_nodes))
