@@ -13,6 +13,7 @@ from fxfuse.passes.axes import reorient
 from fxfuse.passes.dropout import decompose_dropouts
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
 from fxfuse.passes.experts import route_experts
+from fxfuse.passes.mixtures import repeat_norms, unflatten_inputs
 from fxfuse.passes.modes import detach_into_no_grad
 from fxfuse.passes.moves import bypass_views
 from fxfuse.passes.native import decompose_native_ops, zero_padding
@@ -61,10 +62,13 @@ def canonicalise(
     respell(graph)
     if routes:
         route_experts(graph)
+        unflatten_inputs(graph)
     if reorient(graph, written_nodes(graph)):
         respell(graph)
     bypass_views(graph, written_nodes(graph))
     remove_dead(graph)
+    if grad_mode is None:
+        repeat_norms(graph)
     expose_mask_casts(graph)
     frozen = written_nodes(graph)
     for node in graph.nodes:

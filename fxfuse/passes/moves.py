@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from fxfuse.ir.routed import ROUTED
 from fxfuse.passes.edit import Builder, inverse, is_repeat
+from fxfuse.patterns.experts import unshaped
 from fxfuse.patterns.formulas import NORMS
 from fxfuse.patterns.nodes import (
     arguments,
@@ -45,11 +46,21 @@ def bypass_views(graph: Graph, frozen: Container[Node]) -> None:
         elif node.users and node not in frozen and is_pointwise(node) and not is_op(node, aten.clone):
             if not results.isdisjoint(node.all_input_nodes):
                 results.add(node)
-            elif not (node in rows and is_op(node, aten.add)):  # a residual add is fused into the norm after it
+            elif not (node in rows and is_op(node, aten.add)) or _follows_experts(node):  # or the norm takes the add
                 results.update(_hoist_before_moves(node, results, in_norms, frozen))
     inputs: dict[Node, list[Node]] = defaultdict(list)
     for linear in filter(_is_linear, graph.nodes):
         _share_input(linear, inputs, frozen)
+
+
+def _follows_experts(node: Node) -> bool:
+    """Returns whether an input is a reshape of the experts' result, or of a few pointwise ops on it."""
+    nodes = [unshaped(side) for side in operands_of(node) if is_op(side, *_RESHAPES)]
+    for _ in range(_MAX_MOVES):
+        if any(each.target is ROUTED for each in nodes):
+            return True
+        nodes = list({unshaped(side) for each in nodes if is_pointwise(each) for side in operands_of(each)})
+    return False
 
 
 def _is_linear(node: Node) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxfuse import private
+from fxfuse.codegen.experts.spec import ExpertsSpec, Stack
 from fxfuse.codegen.matmul.scaled import Scaled, rescaled, rows_in_fp8
 from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
@@ -21,6 +22,7 @@ from fxfuse.options import Options
 from fxfuse.passes.edit import Builder
 from fxfuse.passes.recognise import Recognised
 from fxfuse.patterns.effects import Storages
+from fxfuse.patterns.experts import Routed, unshaped
 from fxfuse.patterns.nodes import (
     Miss,
     arguments,
@@ -29,12 +31,15 @@ from fxfuse.patterns.nodes import (
     first_input,
     is_cast,
     is_op,
+    rank,
     shape,
     swaps_last_axes,
     value,
 )
 from fxfuse.patterns.origin import module_of
+from fxfuse.patterns.pointwise import is_pointwise
 from fxfuse.patterns.projections import Linear
+from fxfuse.patterns.router import Router
 from fxfuse.private import dynamo
 from fxfuse.weights.extra_inputs import ExtraInputs
 from fxfuse.weights.quantised import FORMATS, Quantised, why_no_fp8
@@ -73,10 +78,13 @@ class Precision:
         if self.options.precision is None or (self.recipe and not (self.trains or self.recipe.in_eval)):
             return
         stored, storages = {linear: each for linear in linears if (each := _stored(linear))}, Storages(self.graph)
-        ends = self._first_and_last([each.parameter for each in stored.values()])
+        ends = self._first_and_last([each.parameter for linear, each in stored.items() if type(linear) is Linear])
+        scores = {unshaped(node) for match in found.rules if isinstance(match, Router) for node in match.inputs}
         for linear in linears:
             if linear not in stored or storages.is_written(stored[linear].parameter):
                 reason: str | None = "its weight is computed or written in the call"
+            elif _reaches(linear.root, scores) and not isinstance(self.given[stored[linear].parameter], Quantised):
+                reason = "its results choose the experts"
             else:
                 reason = self._why_ineligible(linear, stored[linear], ends, module_of(linear.root, paths))
             if reason:
@@ -86,10 +94,14 @@ class Precision:
                 linear.root.meta["precision"] = "fp8" if self.recipe else self.options.precision
 
     def call(
-        self, call: Call, linears: Sequence[Linear], spec: MatmulSpec, tensors: list[Any], new: Builder
+        self, call: Call, linears: Sequence[Linear], spec: MatmulSpec | ExpertsSpec, tensors: list[Any], new: Builder
     ) -> list[Node]:
         """Adds the low-precision op for a group of `linears` to the graph, through `call`, and returns its outputs."""
         stored = [self._stored[linear.root] for linear in linears]
+        if isinstance(spec, ExpertsSpec):  # only their weights are quantised
+            named, weights = spec.split(tensors), [self._weight(each, new) for each in stored]
+            stacks = [Stack(w.values, old.bias, w.scale) for old, w in zip(named.stacks, weights, strict=True)]
+            return call(replace(spec, scaled=True), replace(named, stacks=stacks).flat(), new)
         if self.recipe:
             amaxes = [self._amaxes_of(each, new, self.recipe) for each in stored if self.recipe.scaling == "delayed"]
             return call(replace(spec, recipe=self.recipe), tensors, new, extras=amaxes)
@@ -116,9 +128,10 @@ class Precision:
                     rows = new.call(
                         aten.mul.Tensor,
                         new.call(aten.to.dtype, codes, torch.float32),
-                        new.call(aten.unsqueeze.default, scales, 1),
+                        new.call(aten.unsqueeze.default, scales, -1),
                     )
-                    weight = new.permute(new.call(aten.to.dtype, rows, given.dtype), [given.axis, 1 - given.axis])
+                    weight = new.call(aten.to.dtype, rows, given.dtype)
+                    weight = new.swap_last_axes(weight) if given.axis else weight
                     user.replace_input_with(node, new.call(aten.contiguous.default, weight))
                 self.graph.erase_node(node)
                 self.extra_inputs.dropped.add(self.places[node])
@@ -152,8 +165,10 @@ class Precision:
             return "exclude names it"
         if not all(isinstance(size, int) and size for size in sizes):
             return "its weight is empty, or has no fixed size"
+        if isinstance(linear, Routed) and self.recipe:
+            return "an FP8Recipe does not train experts in FP8"
         if self.options.precision != "int8":
-            if any(size % 16 for size in sizes):
+            if any(size % 16 for size in sizes) and not isinstance(linear, Routed):
                 return f"FP8 takes sizes that are multiples of 16, not {sizes[0]} x {sizes[1]}"
             if not self.recipe and shape(linear.x)[-1] > MAX_ROW_WIDTH:
                 return f"its input is wider than {MAX_ROW_WIDTH:,}"
@@ -178,18 +193,19 @@ class Precision:
 
     def _weight(self, stored: _Stored, new: Builder) -> Scaled:
         codes, scales = self._inputs_for(stored.parameter, stored.axis)
+        axis = rank(codes) - 2
         for bounds in stored.slices:
-            codes, scales = (new.call(aten.slice.Tensor, each, 0, *bounds) for each in (codes, scales))
+            codes, scales = (new.call(aten.slice.Tensor, each, axis, *bounds) for each in (codes, scales))
         return Scaled(codes, scales, by_row=True)
 
     def _inputs_for(self, parameter: Node, axis: int) -> tuple[Node, Node]:
         if (parameter, axis) not in self._codes:
-            given, sizes = self.given[parameter], shape(parameter)[:: -1 if axis else 1]
+            given, sizes = self.given[parameter], (*shape(parameter)[:-2], *shape(parameter)[-2:][:: -1 if axis else 1])
             storage_dtype = given.codes.dtype if isinstance(given, Quantised) else FORMATS[str(self.options.precision)]
             self.extra_inputs.weights.append((self.places[parameter], storage_dtype, axis))
             name = parameter.name + "_t" * axis  # a tied weight may be quantised along both axes
             codes = self._input(f"{name}_codes", parameter, sizes, storage_dtype)
-            self._codes[parameter, axis] = codes, self._input(f"{name}_scales", parameter, sizes[:1], torch.float32)
+            self._codes[parameter, axis] = codes, self._input(f"{name}_scales", parameter, sizes[:-1], torch.float32)
         return self._codes[parameter, axis]
 
     def _input(self, name: str, like: Node, sizes: Sequence[int], storage_dtype: torch.dtype) -> Node:
@@ -208,12 +224,18 @@ def excluded_by(globs: Iterable[str], path: str) -> list[str]:
     return [glob for glob in globs if fnmatch.fnmatchcase(f".{path}.", f"*.{glob}.*")]
 
 
+def _reaches(node: Node, targets: Container[Node]) -> bool:
+    """Returns whether the node is a target, or a pointwise op or two make one of it."""
+    steps = [user for user in node.users if is_pointwise(user)]
+    return any(each in targets for each in (node, *steps, *(user for step in steps for user in step.users)))
+
+
 def _stored(linear: Linear) -> _Stored | None:
     node, axis, slices = linear.weight, int(linear.transposed), list[tuple[Any, ...]]()
     while node.op != "placeholder":
         if swaps_last_axes(node):
             axis = 1 - axis
-        elif is_op(node, aten.slice) and arguments(node)["dim"] % 2 == axis:
+        elif is_op(node, aten.slice) and arguments(node)["dim"] % rank(node) == rank(node) - 2 + axis:
             slices.insert(0, tuple(arguments(node)[name] for name in ("start", "end", "step")))
         elif not (is_cast(node) or is_op(node, aten.detach)):
             return None

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Graph, Node
 
-from fxfuse.patterns.nodes import Miss, arguments, aten, first_input, is_op, is_parameter, rank, shape, why_unsupported
+from fxfuse.ir.limits import FLOATS
+from fxfuse.patterns.nodes import Miss, arguments, aten, dtype, first_input, is_cast, is_op, is_parameter, rank, shape, why_unsupported
 
 _OTHER_PRODUCTS = (aten.baddbmm, aten.einsum, aten.tensordot, aten.bilinear)
 
@@ -29,7 +31,7 @@ def find_linears(graph: Graph, taken: Container[Node]) -> Iterator[Linear | Miss
     for node in graph.nodes:
         if is_op(node, aten.linear):
             named = arguments(node)
-            yield _checked(Linear(node, named["input"], named["weight"], named["bias"]))
+            yield _checked(Linear(node, named["input"], _before_widening(named["weight"], node), named["bias"]))
         elif is_op(node, aten.matmul) and node not in taken:
             named = arguments(node)
             if _is_weight(named["other"]):
@@ -42,6 +44,14 @@ def find_linears(graph: Graph, taken: Container[Node]) -> Iterator[Linear | Miss
             yield Miss(node, "projection", f"{node.target} does not multiply by one weight matrix")
         elif is_op(node, aten.addmm):
             yield Miss(node, "projection", "addmm scales its terms, or adds more than one number for each output")
+
+
+def _before_widening(weight: Node, linear: Node) -> Node:
+    """Looks through `weight.float()`, as before a router's linear. A kernel converts its weights as it reads them."""
+    if not is_cast(weight) or not dtype(weight) == dtype(linear) == torch.float32:
+        return weight
+    source = first_input(weight)
+    return source if dtype(source) in FLOATS and is_parameter(source) and not source.meta.get("is_written") else weight
 
 
 def _is_stored(node: Node) -> bool:

@@ -19,6 +19,7 @@ from fxfuse.patterns.nodes import (
     aten,
     dtype,
     first_input,
+    is_cast,
     is_getitem,
     is_op,
     is_tensor,
@@ -49,6 +50,11 @@ class Router:
     @property
     def nodes(self) -> frozenset[Node]:
         return frozenset(each for node, op in self.values.items() for each in (node, *(op.inner if op else ())))
+
+    @property
+    def inputs(self) -> list[Node]:
+        nodes = self.nodes
+        return [source for node in sorted(nodes) for source in node.all_input_nodes if source not in nodes]
 
 
 def find_routers(experts: Sequence[Routed], position: Mapping[Node, int], taken: set[Node]) -> Iterator[Router]:
@@ -161,12 +167,12 @@ def _group_scores(node: Node) -> RowOp | None:
 
 def _in_groups(node: Node) -> RowOp | None:
     """Matches `zeros.scatter(-1, groups, 1)`, with each element repeated for the columns of its group."""
-    inner = [node]
+    inner = [node, *(node.all_input_nodes if is_cast(node) and dtype(node) == torch.bool else ())]
     for ops in (RESHAPES, (aten.expand,), (aten.unsqueeze,)):
         if not is_op(inner[-1], *ops):
             return None
         inner.append(first_input(inner[-1]))
-    _, expanded, column, marks = inner
+    *_, expanded, column, marks = inner
     if marks.target is not aten.scatter.value or not all(len(each.users) == 1 for each in inner[1:]):
         return None
     zeros, _, index, mark = arguments(marks).values()

@@ -17,7 +17,11 @@ FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
 def quantise(weight: Tensor, quant_dtype: torch.dtype, axis: int) -> tuple[Tensor, Tensor]:
-    """Returns the quantised values as [out, in], and their fp32 scales. `axis` is the weight's output axis."""
+    """Returns the quantised values as [..., out, in], and their fp32 scales. `axis` is each matrix's output axis."""
+    if weight.dim() > 2:  # one expert at a time, since an fp32 copy of them all may not fit
+        with torch.inference_mode(False), torch.no_grad():
+            codes, scales = zip(*(quantise(matrix, quant_dtype, axis) for matrix in weight), strict=True)
+            return torch.stack(codes), torch.stack(scales)
     largest = torch.finfo(quant_dtype).max if quant_dtype.is_floating_point else torch.iinfo(quant_dtype).max
     with torch.inference_mode(False), torch.no_grad():
         rows = weight.movedim(axis, 0).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -61,7 +65,7 @@ class Quantised(Tensor):
     axis: int
 
     def __new__(cls, codes: Tensor, scales: Tensor, axis: int, dtype: torch.dtype) -> Quantised:
-        return private.wrapper_tensor(cls, codes.shape[::-1] if axis else codes.shape, dtype, codes.device)
+        return private.wrapper_tensor(cls, (codes.mT if axis else codes).shape, dtype, codes.device)
 
     def __init__(self, codes: Tensor, scales: Tensor, axis: int, dtype: torch.dtype) -> None:
         self.codes, self.scales, self.axis = codes, scales, axis
@@ -85,7 +89,7 @@ class Quantised(Tensor):
         self.codes, self.scales, self.axis = new.codes, new.scales, new.axis
 
     def dequantised(self) -> Tensor:
-        return (self.codes.float() * self.scales[:, None]).to(self.dtype).movedim(0, self.axis).contiguous()
+        return (self.codes.float() * self.scales[..., None]).to(self.dtype).movedim(-2, self.axis - 2).contiguous()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["codes", "scales"], (self.axis, self.dtype)

@@ -99,7 +99,7 @@ class ExpertsKernel(Kernel[ExpertsSpec]):
         count, width, depth = weight.shape
         widest = max(named.x.element_size(), weight.element_size())
         sizes = Sizes(named.ids.numel(), (width,), (depth,), count, widest, weight.stride(2) != 1, choices=choices)
-        norm = row.operands(named.prologue, named.x.shape[:1]) or None
+        norm = row.operands(named.prologue, named.x.shape[:-1]) or None
         gates = None if named.gates is None else vector(named.gates.flatten())
         numbers = map(Constant, (count, choices, tiles.slots(self.spec, sizes), tiles.FEW_PAIRS))
         arguments = {

@@ -23,7 +23,7 @@ def in_steps(spec: ExpertsSpec, tensors: Sequence[Tensor], multiply: Multiply, r
     named, products = spec.split(tensors), list[Tensor]()
     with without_autocast(named.x):
         weights = [stack.weight for stack in named.stacks]
-        for stack, rows in zip(named.stacks, multiply(named.x, named.ids, weights), strict=True):
+        for stack, rows in zip(named.stacks, multiply(named.x.flatten(0, -2), named.ids, weights), strict=True):
             rows = rows if stack.scale is None else rows * by_pair(stack.scale, named.ids)
             rows = rows if stack.bias is None else rows + by_pair(stack.bias, named.ids)
             if spec.sums:

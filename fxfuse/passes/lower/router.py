@@ -19,8 +19,7 @@ def lower_router(router: Router) -> Lowered:
     nodes, steps = router.nodes, list[Step]()
     results = [node for node in router.values if not nodes.issuperset(node.users)]
     rows = shape(results[0])[:-1]
-    sources = (source for node in sorted(nodes) for source in node.all_input_nodes if source not in nodes)
-    reader = Reader(set(nodes), None, [next(each for each in sources if shape(each)[:-1] == rows)])
+    reader = Reader(set(nodes), None, [next(each for each in router.inputs if shape(each)[:-1] == rows)])
 
     def run(op: RowOp, rounds_to: Node | None = None) -> Expr:
         args = [number(run(arg) if isinstance(arg, RowOp) else reader(arg)) for arg in op.args]
