@@ -19,7 +19,7 @@ from fxfuse.frontend.analysis import analyse
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import check_precision
 from fxfuse.frontend.optimized import Optimization, attach, detach, is_bypassed, optimization_of, unfused
-from fxfuse.integrations import generation, parts
+from fxfuse.integrations import expert_loops, generation, parts
 from fxfuse.integrations.freeing import weights_to_free
 from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
@@ -64,6 +64,8 @@ def optimize(model: Model, **options: Any) -> Model:
     for module, methods in entries.items():
         attach(module, optimization, methods)
         generation.install(module)
+    if "experts" not in parsed.disable:
+        expert_loops.install(model)
     if quant_dtype is not None:
         optimization.freeable = freeing.freeable(model)
         if not any(parameter.is_meta for parameter in model.parameters()):  # `load` quantises those as they arrive
@@ -213,6 +215,7 @@ def _detach_all(model: torch.nn.Module, *, keeps_packed: bool) -> None:
             unpack(module)
     for module in optimized:
         detach(module)
+    expert_loops.remove(model)
 
 
 def _check_module(model: object) -> None:

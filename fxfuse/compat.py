@@ -26,6 +26,7 @@ _DEFINED_IN = {
     "ir.recipe": ("FP8Recipe",),
     "reports.remarks": ("Remark",),
     "frontend.optimized": ("Optimization", "OptimizedForward", "_Copier", "_Replicator", "_remake"),
+    "integrations.expert_loops": ("GroupedWhenTraced",),
     "integrations.generation.entry": ("AlreadyCompiled", "OptimizedGenerate"),
     "integrations.generation.time_limit": ("TimedCriteria",),
     "weights.freeing": ("_convert", "_save_dequantised"),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 NAMES = ("gpt2", "gptj", "clip", "bert", "llama")
 DECODERS = ("gpt2", "gptj", "llama", "qwen3", "neox")  # the last two add a norm for each head, and partial rotary
+MIXTURES = ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3")  # of experts, at their real widths only
 
 _CLASSES = {
     "gpt2": ("GPT2Config", "GPT2LMHeadModel"),
@@ -20,6 +21,10 @@ _CLASSES = {
     "wide": ("LlamaConfig", "LlamaForCausalLM"),
     "qwen3": ("Qwen3Config", "Qwen3ForCausalLM"),
     "neox": ("GPTNeoXConfig", "GPTNeoXForCausalLM"),
+    "qwen3_moe": ("Qwen3MoeConfig", "Qwen3MoeForCausalLM"),
+    "mixtral": ("MixtralConfig", "MixtralForCausalLM"),
+    "gpt_oss": ("GptOssConfig", "GptOssForCausalLM"),
+    "deepseek_v3": ("DeepseekV3Config", "DeepseekV3ForCausalLM"),
 }
 _TOKENS = {"vocab_size": 99, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
 _TOWER = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 96}
@@ -54,6 +59,9 @@ _REAL: dict[str, dict[str, Any]] = {
     "wide": {"intermediate_size": 14_336, "num_hidden_layers": 8, "num_key_value_heads": 8},
     "qwen3": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8},
     "neox": {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16},
+    # Qwen3-30B-A3B. The other mixtures' defaults are Mixtral-8x7B, gpt-oss-120b and DeepSeek-V3.
+    "qwen3_moe": {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True},
+    "deepseek_v3": {"first_k_dense_replace": 0},
 }
 
 

@@ -1,0 +1,199 @@
+"""Experts and routers that differ from the patterns in one respect. There are N tokens, experts and columns."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.near_misses.tables import N, Outcome, assert_outcome, cases, last, poked
+
+K = 2
+GROUPED = torch.ops.aten._grouped_mm.default
+
+
+def stack(m):
+    """A stack of weights that is a parameter's view."""
+    return m.packed.view(N, K, N)
+
+
+def route(x):
+    return x.softmax(-1).topk(K)
+
+
+def selected(x, weights, ids):
+    return (weights[ids] @ x.unsqueeze(-1)).squeeze(-1)
+
+
+def summed(rows, gates, axis=1):
+    return (rows.view(N, K, -1) * gates.unsqueeze(-1)).sum(axis)
+
+
+def batched(router=route, product=selected, total=summed, repeat=lambda x: x.repeat_interleave(K, 0)):
+    def function(m, q, k, v):
+        gates, ids = router(k[0])
+        return total(product(repeat(q[0]), v, ids.reshape(-1)), gates)
+
+    return function
+
+
+def after_product(step):
+    return batched(product=lambda x, weights, ids: step(selected(x, weights, ids), weights, ids))
+
+
+def in_groups(scores, mark=1, start=torch.zeros_like, score=lambda groups: groups.max(-1).values):
+    by_group = score(scores.view(N, 2, 2))
+    marks = start(by_group).scatter_(1, by_group.topk(1).indices, mark)
+    return scores.masked_fill(~marks.unsqueeze(-1).expand(N, 2, 2).reshape(N, N).bool(), -9.0).topk(K)
+
+
+def gathered(scores, index):
+    ids = scores.topk(K).indices
+    return scores.gather(1, index(ids)), ids
+
+
+WHOLE = {"router": 1, "experts": 1}
+SELECTED = {
+    Outcome(**WHOLE, left={"sum": 0, "index": 0, "topk": 0, "softmax": 0, "repeat_interleave": 0}): {
+        "as transformers writes it": batched(),
+        "transposed weights": batched(product=lambda x, w, ids: (x.unsqueeze(1) @ w[ids]).squeeze(1)),
+        "transposed after the selection": batched(product=lambda x, w, ids: (x.unsqueeze(1) @ w[ids].mT).squeeze(1)),
+        "index_select": batched(product=lambda x, w, ids: (w.index_select(0, ids) @ x[..., None]).squeeze(-1)),
+        "a bias": after_product(lambda rows, w, ids: rows + w[0][ids]),
+        "gates before the view": batched(total=lambda rows, g: (rows * g.reshape(-1, 1)).view(N, K, N).sum(1)),
+        "a needless clamp": batched(product=lambda x, w, ids: selected(x, w, ids.clamp(0, N - 1))),
+        "a needless mask": after_product(lambda rows, w, ids: rows.masked_fill((ids >= N).unsqueeze(-1), 0.0)),
+        "groups by their maximum": batched(in_groups),
+        "groups by a sum": batched(lambda x: in_groups(x, score=lambda groups: groups.topk(2).values.sum(-1))),
+        "the best score is subtracted": batched(lambda x: (x - x.topk(1).values).exp().topk(K)),
+    },
+    Outcome(**WHOLE, left={"sum": 1}): {
+        "a sum over the tokens": batched(total=lambda rows, gates: summed(rows, gates, 0)),
+        "a sum that keeps its axis": batched(total=lambda rows, g: (rows.view(N, K, N) * g[..., None]).sum(1, True)),
+        "a gate for each token": batched(total=lambda rows, gates: summed(rows, gates[:, :1])),
+        "a gate for each column": batched(total=lambda rows, g: (rows.view(N, K, N) * g.repeat(1, 2)[:, None]).sum(1)),
+        "two gates": batched(total=lambda rows, gates: summed(rows * gates.reshape(-1, 1), gates)),
+        "no gates": batched(total=lambda rows, gates: rows.view(N, K, N).sum(1)),
+        "other runs than the tokens'": batched(total=lambda rows, g: (rows.view(K, N, N) * g.view(K, N, 1)).sum(1)),
+        "a sum in another dtype": batched(
+            total=lambda rows, g: (rows.view(N, K, N) * g[..., None]).sum(1, dtype=torch.float64)
+        ),
+        "rows that are returned too": batched(total=lambda rows, gates: (summed(rows, gates), rows)),
+        "gates that are written": batched(total=lambda rows, g: (own := g * 1.5, summed(rows, own), poked(own))[1:]),
+        "a bias by other ids": after_product(lambda rows, w, ids: rows + w[0][ids.flip(0)]),
+        "a bias of one column": after_product(lambda rows, w, ids: rows + w[0, :, :1][ids]),
+        "a scaled bias": after_product(lambda rows, w, ids: rows.add(w[0][ids], alpha=2)),
+        "a mask that hides rows": after_product(lambda rows, w, ids: rows.masked_fill((ids >= 2).unsqueeze(-1), 0.0)),
+    },
+    Outcome(**WHOLE, left={"clamp": 1}): {
+        "a clamp from above": batched(product=lambda x, w, ids: selected(x, w, ids.clamp(0, N - 2))),
+        "a clamp from below": batched(product=lambda x, w, ids: selected(x, w, ids.clamp(1, N - 1))),
+    },
+    Outcome(**WHOLE, left={"index": 1}): {"negative ids": batched(product=lambda x, w, ids: selected(x, w, ids - N))},
+    Outcome(**WHOLE, left={"repeat": 1}): {"tokens in turn": batched(repeat=lambda x: x.repeat(K, 1))},
+    Outcome(**WHOLE, left={"repeat_interleave": 1}): {
+        "repeated columns": batched(repeat=lambda x: x.view(2 * N, 2).repeat_interleave(2, 1)),
+        "tokens that are written": batched(repeat=lambda x: (x.repeat_interleave(K, 0), poked(x))[0]),
+    },
+    Outcome(**WHOLE, left={"softmax": 1}): {"a softmax over the tokens": batched(lambda x: x.softmax(0).topk(K))},
+    Outcome(**WHOLE, left={"gather": 1}): {
+        "a gather by other indices": batched(lambda x: gathered(x, lambda ids: N - 1 - ids)),
+    },
+    Outcome(**WHOLE, left={"scatter": 1}): {
+        "groups that are marked with zero": batched(lambda x: in_groups(x, 0, torch.ones_like)),
+        "groups that are all marked": batched(lambda x: in_groups(x, 1, torch.ones_like)),
+        "groups that are not marked": batched(lambda x: in_groups(x, 0)),
+    },
+    Outcome(**WHOLE, left={"max": 1}): {
+        "groups of every other column": batched(lambda x: in_groups(x, score=lambda groups: groups.max(1).values)),
+    },
+    Outcome(experts=1, left={"topk": 1}): {
+        "the lowest scores": batched(lambda x: x.topk(K, largest=False)),
+        "each expert chooses tokens": batched(lambda x: [each.view(N, K) for each in x.topk(K, 0)]),
+    },
+    Outcome(left={"matmul": 1}): {
+        "two columns for each weight": lambda m, q, k, v: v[k[0, 0].topk(K).indices] @ q[:K, :, :2],
+        "one row for all weights": lambda m, q, k, v: v[k[0, 0].topk(K).indices] @ q[:1, :, :1],
+        "weights that are written": lambda m, q, k, v: last(
+            chosen := v[k[0, 0].topk(K).indices], poked(v), chosen @ q[:K, :, :1]
+        ),
+        "a mask selects columns": lambda m, q, k, v: v[:, k[0, 0].topk(N).indices] @ q[..., :1],
+    },
+    Outcome("it does not multiply single rows"): {
+        "a parameter and two columns": lambda m, q, k, v: stack(m)[k[0, 0].topk(K).indices] @ q[:K, :, :2],
+    },
+    Outcome("kernels take float32"): {
+        "float64": lambda m, q, k, v: selected(q[0, :K].double(), stack(m).double(), k[0, 0].topk(K).indices),
+    },
+}
+
+
+@pytest.mark.parametrize(("outcome", "function"), cases(SELECTED))
+def test_selected_weights(outcome, function):
+    assert_outcome(outcome, function)
+
+
+def restored(rows, order):
+    return torch.empty_like(rows).index_copy_(0, order, rows)
+
+
+def by_inverse(rows, order):
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(len(order))
+    return rows[inverse]
+
+
+def ends_of(ids, low=0, high=N - 1):
+    return torch.histc(ids.float(), N, low, high).cumsum(0, dtype=torch.int32)
+
+
+def grouped(sort=torch.sort, tokens=lambda x, order: x[order // K], ends=ends_of, step=None, restore=restored):
+    def function(m, x, scores, weights):
+        gates, ids = route(scores)
+        ordered, order = sort(ids.reshape(-1))
+        rows = GROUPED(tokens(x, order), weights, ends(ordered))
+        return summed(restore(step(rows, ordered, order, x) if step else rows, order), gates)
+
+    return function
+
+
+SORTED = {
+    Outcome(**WHOLE, left={"sort": 0, "histc": 0, "index": 0, "sum": 0}): {
+        "as transformers writes it": grouped(),
+        "an inverse": grouped(restore=by_inverse),
+        "argsort": grouped(restore=lambda rows, order: rows[order.argsort()]),
+        "a stable sort": grouped(sort=lambda ids: ids.sort(stable=True)),
+        "repeated before the sort": grouped(tokens=lambda x, order: x.repeat_interleave(K, 0)[order]),
+        "a bias": grouped(step=lambda rows, ids, order, x: rows + x[ids]),
+    },
+    Outcome(**WHOLE, left={"sort": 0, "sum": 1}): {
+        "an activation": grouped(step=lambda rows, ids, order, x: F.gelu(rows) * x[0]),
+        "a residual": grouped(step=lambda rows, ids, order, x: rows + x[order // K]),
+    },
+    Outcome("its rows are not just sorted", left={"sort": 1}): {
+        "a descending sort": grouped(sort=lambda ids: ids.sort(descending=True)),
+        "tokens in turn": grouped(tokens=lambda x, order: x[order % N]),
+        "fewer tokens": grouped(tokens=lambda x, order: x[order // (2 * K)]),
+        "shifted tokens": grouped(tokens=lambda x, order: x[(order + 1) // (2 * K)]),
+        "unsorted rows": grouped(tokens=lambda x, order: x.repeat_interleave(K, 0)),
+        "tokens that are written": grouped(tokens=lambda x, order: (x[order // K], poked(x))[0]),
+        "wider bins": grouped(ends=lambda ids: ends_of(ids, 0, 2 * N)),
+        "lower bins": grouped(ends=lambda ids: ends_of(ids, -N)),
+        "counts of other ids": grouped(ends=lambda ids: ends_of(ids // 2)),
+        "a sum over the rows": grouped(step=lambda rows, ids, order, x: rows - rows.mean(0)),
+        "a softmax over the rows": grouped(step=lambda rows, ids, order, x: rows.softmax(0)),
+        "an unsorted operand": grouped(step=lambda rows, ids, order, x: rows * x.repeat(K, 1)),
+        "ids along the columns": grouped(step=lambda rows, ids, order, x: rows * ids),
+        "a flip": grouped(step=lambda rows, ids, order, x: rows.flip(0)),
+        "rows that are written": grouped(step=lambda rows, ids, order, x: poked(rows)),
+        "never put back": grouped(restore=lambda rows, order: rows),
+        "sorted twice": grouped(restore=lambda rows, order: rows[order]),
+        "put back along the columns": grouped(restore=lambda rows, order: torch.empty_like(rows).index_copy_(1, order, rows)),
+        "a reversed inverse": grouped(restore=lambda rows, order: rows[order.argsort(descending=True)]),
+    },
+}
+
+
+@pytest.mark.parametrize(("outcome", "function"), cases(SORTED))
+def test_sorted_rows(outcome, function):
+    """Small whole numbers keep bfloat16 exact, and a row has as many columns as there are pairs."""
+    x, weights = torch.randint(-2, 3, (N, N * K)).bfloat16(), torch.randint(-2, 3, (N, N * K, N * K)).bfloat16()
+    assert_outcome(outcome, function, x, torch.randn(N, N), weights)
