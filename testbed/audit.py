@@ -20,7 +20,7 @@ from fxfuse.private import tree_leaves
 
 _LEFT = {
     "a product": "linear addmm baddbmm matmul mm bmm einsum tensordot _transformer_encoder_layer_fwd",
-    "the experts' product": "_grouped_mm grouped_mm_fallback",
+    "the experts' product": "_grouped_mm grouped_mm_fallback routed",
     "a softmax": "softmax",
     "an attention": "scaled_dot_product_attention _native_multi_head_attention",
     "a norm": "layer_norm rms_norm group_norm instance_norm var std var_mean std_mean rsqrt linalg_vector_norm norm",
@@ -79,8 +79,9 @@ def traits(graph: Graph, paths: Mapping[int, str], *, whole: bool) -> set[str]:
     """What the layers hold: `attention`, `other mixing` and `routing`. A `whole` graph is the model's only one."""
     names = {_name(node) for node in graph.nodes if _layer(module_of(node, paths))}
     attends = any(name.startswith("attention_") or _HEAVY.get(name) in ("an attention", "a softmax") for name in names)
-    routes = _ROUTING.intersection(map(_name, graph.nodes))  # after a graph break, a node knows no layer
-    present = {"attention": attends, "other mixing": names & _MIXERS, "routing": names & _ROUTING if whole else routes}
+    everywhere = set(map(_name, graph.nodes))  # after a graph break, a node knows no layer
+    routes = any(name in _ROUTING or name.startswith("experts_") for name in (names if whole else everywhere))
+    present = {"attention": attends, "other mixing": names & _MIXERS, "routing": routes}
     return {trait for trait, found in present.items() if found}
 
 
@@ -92,12 +93,16 @@ def _fault(node: Node) -> str | None:
         return None if is_outer else f"{_HEAVY[name]} is left to torch"
     if name in _ACTIVATIONS and _follows_kernel(node):
         return "an activation has a launch of its own"
-    if name in ("add", "addcmul") and len(node.all_input_nodes) > 1 and _follows_kernel(node, ("matmul_", "row_")):
+    if (
+        name in ("add", "addcmul")
+        and len(node.all_input_nodes) > 1
+        and _follows_kernel(node, ("matmul_", "row_", "experts_"))
+    ):
         return "a bias or residual add has a launch of its own"
     return None
 
 
-def _follows_kernel(node: Node, kinds: tuple[str, ...] = ("matmul_", "row_", "attention_")) -> bool:
+def _follows_kernel(node: Node, kinds: tuple[str, ...] = ("matmul_", "row_", "attention_", "experts_")) -> bool:
     """Through views, copies, casts and scalings alone."""
     for source in node.all_input_nodes:
         if _name(source).startswith(kinds):

@@ -116,7 +116,9 @@ def static_cache(model: Any, batch: int, slots: int, filled: int = 0) -> Any:
     cache = transformers.StaticCache(config, max_cache_len=slots)
     cache.early_initialization(batch, heads, size, model.dtype, model.device)
     for layer in cache.layers:
-        layer.keys.normal_(), layer.values.normal_(), layer.cumulative_length.fill_(filled)
+        for tensor in (layer.keys, layer.values):  # drawn in fp32, so that one seed serves every dtype
+            tensor.copy_(torch.randn_like(tensor, dtype=torch.float32))
+        layer.cumulative_length.fill_(filled)
     return cache
 
 

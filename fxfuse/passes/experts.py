@@ -21,6 +21,7 @@ from fxfuse.patterns.nodes import (
     is_cast,
     is_getitem,
     is_op,
+    is_returned,
     is_tensor,
     only_user,
     rank,
@@ -98,16 +99,20 @@ def _drop_range_check(node: Node, frozen: Container[Node]) -> None:
     else:
         mask = unshaped(arguments(node)["mask"])
         is_idle = mask.target is aten.ge.Scalar and mask not in frozen and is_below(*mask.args)  # type: ignore[arg-type]
-    is_seen = any(user.op == "output" or is_op(user, aten.view) for user in node.users)
-    if is_idle and not is_seen and (dtype(source), shape(source)) == (dtype(node), shape(node)):
+    if is_idle and not is_returned(node) and (dtype(source), shape(source)) == (dtype(node), shape(node)):
         _replace(node, source)
 
 
 def _from_selected_weights(product: Node, frozen: Container[Node]) -> None:
     """Rewrites `bmm(weights[ids], x[:, :, None])` and its transpose, which copy a weight for each row."""
     left, right = arguments(product).values()
-    if rank(left) != 3 or rank(right) != 3 or shape(left)[0] != shape(right)[0] or why_unsupported(product, left, right):
-        return
+    if (
+        rank(left) != 3
+        or rank(right) != 3
+        or shape(left)[0] != shape(right)[0]
+        or why_unsupported(product, left, right)
+    ):
+        return None
     for weights, x, axis in ((left, right, 2), (right, left, 1)):
         is_swapped = swaps_last_axes(weights)
         found = selected_rows(selection := first_input(weights) if is_swapped else weights) if weights.args else None
@@ -147,7 +152,7 @@ def _take_repeats(routed: Routed, frozen: Container[Node]) -> None:
 def _take_bias(routed: Routed, frozen: Container[Node]) -> None:
     total = only_user(routed.root)
     if total is None or total.target is not aten.add.Tensor or arguments(total)["alpha"] != 1 or routed.x in frozen:
-        return
+        return None
     for side in total.all_input_nodes:
         table, ids = selected_rows(side) or (None, None)
         if table is None or ids is None or table in frozen or side in frozen or why_unsupported(table):

@@ -11,7 +11,7 @@ from torch.fx import Node
 from fxfuse.codegen.snapshot import SNAPSHOT
 from fxfuse.passes.edit import Builder, inverse
 from fxfuse.passes.lower import Lowered
-from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_tensor, rank, value
+from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, is_returned, is_tensor, rank, value
 from fxfuse.private import OpOverload, faking, storage_of
 from fxfuse.runtime.ops import Op
 
@@ -55,7 +55,7 @@ def hand_over(
     replacements = {}
     for old, node in zip(lowered.results, outputs, strict=True):
         node = cloned_if_written(node, old)
-        if trains and lowered.saves_result and _is_returned(old):  # the caller may write to it
+        if trains and lowered.saves_result and is_returned(old):  # the caller may write to it
             node = _for_backward(SNAPSHOT, node, new)
         if lowered.folds_result:
             node = new.call(aten.flatten.using_ints, node, 0, 1)
@@ -84,11 +84,6 @@ def _views_an_input(node: Node) -> bool:
     if node.op != "placeholder" or not is_tensor(node):
         return False
     return not (node.meta.get("is_parameter") and rank(node) <= 1 and value(node).is_floating_point())
-
-
-def _is_returned(node: Node) -> bool:
-    views = (user for user in node.users if is_tensor(user) and storage_of(value(user)) == storage_of(value(node)))
-    return any(user.op == "output" for user in node.users) or any(map(_is_returned, views))
 
 
 def _snapshot(node: Node, new: Builder) -> Node:

@@ -44,9 +44,11 @@ def bypass_views(graph: Graph, frozen: Container[Node]) -> None:
         if _is_linear(node) or node.target is ROUTED or is_op(node, *NORMS) or node in in_norms:
             results.add(node)
         elif node.users and node not in frozen and is_pointwise(node) and not is_op(node, aten.clone):
-            if not results.isdisjoint(node.all_input_nodes):
+            if _follows_experts(node) and (hoisted := _hoist_before_moves(node, results, in_norms, frozen)):
+                results.update(hoisted)
+            elif not results.isdisjoint(node.all_input_nodes):
                 results.add(node)
-            elif not (node in rows and is_op(node, aten.add)) or _follows_experts(node):  # or the norm takes the add
+            elif not (node in rows and is_op(node, aten.add)):  # a residual add is fused into the norm after it
                 results.update(_hoist_before_moves(node, results, in_norms, frozen))
     inputs: dict[Node, list[Node]] = defaultdict(list)
     for linear in filter(_is_linear, graph.nodes):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxfuse.ir.limits import FLOATS
-from fxfuse.private import OpOverload, formula, hint, schema
+from fxfuse.private import OpOverload, formula, hint, schema, storage_of
 
 aten = torch.ops.aten
 RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze)
@@ -106,6 +106,12 @@ def is_parameter(node: Node) -> bool:
     while is_cast(node) or is_op(node, *_VIEWS):
         node = first_input(node)
     return bool(node.meta.get("is_parameter"))
+
+
+def is_returned(node: Node) -> bool:
+    """Returns whether the graph returns the tensor or a view of it."""
+    views = (user for user in node.users if is_tensor(user) and storage_of(value(user)) == storage_of(value(node)))
+    return any(user.op == "output" for user in node.users) or any(map(is_returned, views))
 
 
 def only_user(node: Node) -> Node | None:

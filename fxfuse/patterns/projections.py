@@ -9,7 +9,19 @@ import torch
 from torch.fx import Graph, Node
 
 from fxfuse.ir.limits import FLOATS
-from fxfuse.patterns.nodes import Miss, arguments, aten, dtype, first_input, is_cast, is_op, is_parameter, rank, shape, why_unsupported
+from fxfuse.patterns.nodes import (
+    Miss,
+    arguments,
+    aten,
+    dtype,
+    first_input,
+    is_cast,
+    is_op,
+    is_parameter,
+    rank,
+    shape,
+    why_unsupported,
+)
 
 _OTHER_PRODUCTS = (aten.baddbmm, aten.einsum, aten.tensordot, aten.bilinear)
 

@@ -14,7 +14,19 @@ from torch.fx import Node
 
 from fxfuse.patterns.effects import is_pure, written_by
 from fxfuse.patterns.experts import is_grouped_product, is_stack, selected_rows
-from fxfuse.patterns.nodes import agree, arguments, aten, dtype, first_input, is_cast, is_getitem, is_op, rank, shape, sizes
+from fxfuse.patterns.nodes import (
+    agree,
+    arguments,
+    aten,
+    dtype,
+    first_input,
+    is_cast,
+    is_getitem,
+    is_op,
+    rank,
+    shape,
+    sizes,
+)
 from fxfuse.patterns.pointwise import is_pointwise, reduced_axes
 
 _ALONG_ONE_AXIS = (aten.slice, aten.chunk, aten.split, aten.split_with_sizes, aten.softmax)

@@ -38,7 +38,9 @@ def ids_of(tokens):
 
 def up(dtype, tokens):
     norm = specs.add_and_layer_norm(dtype)
-    spec = ExpertsSpec(dtype, specs.gated(dtype).epilogue, True, stacks=2, prologue=replace(norm, outputs=norm.outputs[:1]))
+    spec = ExpertsSpec(
+        dtype, specs.gated(dtype).epilogue, True, stacks=2, prologue=replace(norm, outputs=norm.outputs[:1])
+    )
     x, *others = (randn(*shape, dtype=dtype) for shape in ((tokens, IN), (tokens, IN), (IN,), (IN,)))
     return spec, [x, ids_of(tokens), *(randn(EXPERTS, 2 * OUT, IN, dtype=dtype) / 4).chunk(2, 1), *others]
 

@@ -42,7 +42,7 @@ def after_product(step):
 def in_groups(scores, mark=1, start=torch.zeros_like, score=lambda groups: groups.max(-1).values):
     by_group = score(scores.view(N, 2, 2))
     marks = start(by_group).scatter_(1, by_group.topk(1).indices, mark)
-    return scores.masked_fill(~marks.unsqueeze(-1).expand(N, 2, 2).reshape(N, N).bool(), -9.0).topk(K)
+    return torch.where(marks.unsqueeze(-1).expand(N, 2, 2).reshape(N, N).bool(), scores, scores - 9).topk(K)
 
 
 def gathered(scores, index):
@@ -186,7 +186,9 @@ SORTED = {
         "rows that are written": grouped(step=lambda rows, ids, order, x: poked(rows)),
         "never put back": grouped(restore=lambda rows, order: rows),
         "sorted twice": grouped(restore=lambda rows, order: rows[order]),
-        "put back along the columns": grouped(restore=lambda rows, order: torch.empty_like(rows).index_copy_(1, order, rows)),
+        "put back along the columns": grouped(
+            restore=lambda rows, order: torch.empty_like(rows).index_copy_(1, order, rows)
+        ),
         "a reversed inverse": grouped(restore=lambda rows, order: rows[order.argsort(descending=True)]),
     },
 }

@@ -28,7 +28,12 @@ def some(cases, quick):
 @pytest.mark.parametrize(("name", "spelling"), some([(n, s) for n in mixtures.NAMES for s in SPELLINGS], _QUICK))
 def test_a_block_leaves_nothing_to_torch(name, spelling):
     ran = check(block_of(name, spelling), torch.randn(3, 5, 32))
-    assert (ran.kernels["router"], ran.kernels["experts"], ran.work, ran.reasons("missed", "declined")) == (1, 2, {}, "")
+    assert (ran.kernels["router"], ran.kernels["experts"], ran.work, ran.reasons("missed", "declined")) == (
+        1,
+        2,
+        {},
+        "",
+    )
 
 
 @pytest.mark.parametrize(
@@ -42,7 +47,8 @@ def test_a_block_leaves_nothing_to_torch(name, spelling):
 )
 def test_one_token_and_enough_to_be_sorted(name, dtype, tokens):
     ran = check(block_of(name).to(dtype), torch.randn(1, tokens, 32, dtype=dtype))
-    assert (ran.kernels["experts"], ran.kernels["order"], ran.work) == (2, 2 * (tokens > 100), {})
+    assert (ran.kernels["experts"], ran.kernels["order"]) == (2, 2 * (tokens > 100))
+    assert ran.work == ({"to": 1} if name == "glm4_moe" and dtype != torch.float32 else {})  # for its router
 
 
 @pytest.mark.parametrize(
@@ -55,9 +61,15 @@ def test_one_token_and_enough_to_be_sorted(name, dtype, tokens):
 )
 def test_a_decoder_layer_is_at_most_eight_launches(name, batch, dtype):
     model = mixture(name, layers=2).to(dtype)
-    ran = check(model, **step_inputs(model, torch.ones(batch, 4).long(), 16))
-    has_shared_expert = name in ("qwen2_moe", "glm4_moe")
-    head = 1
+
+    def step(model):
+        torch.manual_seed(0)
+        return observe(model, **step_inputs(model, torch.ones(batch, 4).long(), 16))
+
+    untouched, exact = step(model), step(copy.deepcopy(model).float()) if dtype != torch.float32 else None
+    step(fxfuse.optimize(model, **STRICT))
+    assert_same((ran := step(model)).output.logits, untouched.output.logits, exact and exact.output.logits)
+    has_shared_expert, head = name in ("qwen2_moe", "glm4_moe"), 1
     assert ran.kernels == {"matmul": 2 * (3 + has_shared_expert) + head, "attention": 2, "router": 2, "experts": 4}
     assert not ran.heavy
 
@@ -103,7 +115,10 @@ def test_the_reference_serves_other_sizes_with_the_same_graph(options):
         inputs = padded_batch(model, *size) | {"use_cache": False}
         assert_same(observe(model, **inputs).output, observe(untouched, **inputs).output)
     report = fxfuse.report(model)
-    assert (report.graphs, sum(remark.rule == "experts" and remark.kind == "fused" for remark in report.remarks)) == (1, 6)
+    assert (report.graphs, sum(remark.rule == "experts" and remark.kind == "fused" for remark in report.remarks)) == (
+        1,
+        6,
+    )
 
 
 def test_the_loop_comes_back_with_restore_and_is_replaced_in_a_pickle():
@@ -146,7 +161,12 @@ def by_hand(model, dtype, *, transposed):
 @pytest.mark.parametrize(
     ("name", "precision", "keep_weights"),
     some(
-        [(name, precision, keep) for name in ("gpt_oss", "mixtral") for precision in ("int8", "fp8") for keep in (True, False)],
+        [
+            (name, precision, keep)
+            for name in ("gpt_oss", "mixtral")
+            for precision in ("int8", "fp8")
+            for keep in (True, False)
+        ],
         {("gpt_oss", "int8", False), ("mixtral", "fp8", True)},
     ),
 )
@@ -171,6 +191,8 @@ def test_gradients_pass_through_frozen_quantised_experts(dtype):
     block = block_of("mixtral").requires_grad_(False)
     expected, (x,) = by_hand(block, torch.int8, transposed=False), leaves((2, 7, 32))
     fxfuse.optimize(block.to(dtype), **STRICT, precision="int8")
-    ours, theirs = (torch.autograd.grad(m(x.to(d)).float().square().sum(), x)[0] for m, d in ((block, dtype), (expected, x.dtype)))
+    ours, theirs = (
+        torch.autograd.grad(m(x.to(d)).float().square().sum(), x)[0] for m, d in ((block, dtype), (expected, x.dtype))
+    )
     assert lowered(fxfuse.report(block)) == {"experts"}
     assert (ours - theirs).norm() / theirs.norm() < (1e-4 if dtype == torch.float32 else 3e-2)

@@ -32,7 +32,9 @@ def _forward(run: Run, spec: ExpertsSpec, tensors: Sequence[Tensor], wanted: lis
         (x, ids, weight), (gradient,), found = saved, given, {}
         assert gradient is not None
         if 0 in wanted:
-            of_x = ExpertsSpec(torch.bfloat16 if is_wide else dtype, unchanged(dtype), sums="plain" if repeats else None)
+            of_x = ExpertsSpec(
+                torch.bfloat16 if is_wide else dtype, unchanged(dtype), sums="plain" if repeats else None
+            )
             (found[0],) = run(of_x, [gradient, ids, weight.mT])
         if 2 in wanted:
             (found[2],) = run(GradientSpec(dtype, count, repeats), [gradient, x, ids])

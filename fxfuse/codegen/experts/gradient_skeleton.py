@@ -38,7 +38,11 @@ def gradient(
         places = first + tl.arange(0, BLOCK_K)
         inside = places < end
         pairs = tl.load(order.pairs + places, inside, 0).to(tl.int64)
-        left = tl.load(given.pointer + pairs[None, :] * given.row + rows * given.column, in_column & inside[None, :], 0.0)
-        right = tl.load(x.pointer + pairs[:, None] // REPEATS * x.row + columns * x.column, inside[:, None] & in_row, 0.0)
+        left = tl.load(
+            given.pointer + pairs[None, :] * given.row + rows * given.column, in_column & inside[None, :], 0.0
+        )
+        right = tl.load(
+            x.pointer + pairs[:, None] // REPEATS * x.row + columns * x.column, inside[:, None] & in_row, 0.0
+        )
         total = tl.dot(left.to(dtype), right.to(dtype), total, input_precision=PRECISION)
     tl.store(result + (expert * OUT + rows) * IN + columns, total, in_column & in_row)
