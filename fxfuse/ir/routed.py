@@ -18,8 +18,8 @@ def routed(
 ) -> Tensor:
     """Returns `x[pair] @ weight[id].T + bias[id]` in `dtype`, for each pair. `weight` is [experts, out, in].
 
-    With `repeats`, x has one row for each token, along any leading axes. With `gates`, which have the shape of `ids`, the result is each
-    token's weighted sum over its pairs.
+    With `repeats`, x has one row for each token, along any leading axes. With `gates`, which have the shape of `ids`,
+    the result is each token's weighted sum over its pairs.
     """
     rows = PRODUCT(x.flatten(0, -2), ids, weight, repeats, dtype)
     rows = rows if bias is None else (rows + by_pair(bias, ids)).to(dtype)

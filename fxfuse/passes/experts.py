@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from fxfuse.ir.routed import ROUTED
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
 from fxfuse.patterns.effects import is_pure, written_nodes
-from fxfuse.patterns.experts import Routed, as_routed, is_below, is_stack, selected_rows, unshaped
+from fxfuse.patterns.experts import Routed, Selected, as_routed, as_selected, is_below, selected_rows, unshaped
 from fxfuse.patterns.nodes import (
     RESHAPES,
     arguments,
@@ -26,7 +26,6 @@ from fxfuse.patterns.nodes import (
     only_user,
     rank,
     shape,
-    swaps_last_axes,
     value,
     why_unsupported,
 )
@@ -42,7 +41,8 @@ def route_experts(graph: Graph) -> None:
     for node in list(graph.nodes):
         _drop_range_check(node, frozen)
     for node in graph.find_nodes(op="call_function", target=aten.matmul.default):
-        _from_selected_weights(node, frozen)
+        if found := as_selected(node, frozen):
+            _from_selected_weights(found)
     for take_in in (_take_repeats, _take_bias, _take_weighted_sum, _take_slices):
         for node in graph.find_nodes(op="call_function", target=ROUTED):
             if node not in frozen:
@@ -72,7 +72,7 @@ def _unsort(sorting: Sorting) -> None:
         if role is Role.IDS and is_getitem(node):
             node.replace_all_uses_with(sorting.ids)
         elif role is Role.GATHERED:
-            table, index = selected_rows(node) or ()
+            table, index = node.all_input_nodes
             is_repeated = sorting.role(index) is Role.TOKENS
             rows = new.call(aten.repeat_interleave.self_int, table, index.args[1], 0) if is_repeated else table
             node.replace_all_uses_with(new.with_strides_of(rows, node))
@@ -103,32 +103,14 @@ def _drop_range_check(node: Node, frozen: Container[Node]) -> None:
         _replace(node, source)
 
 
-def _from_selected_weights(product: Node, frozen: Container[Node]) -> None:
-    """Rewrites `bmm(weights[ids], x[:, :, None])` and its transpose, which copy a weight for each row."""
-    left, right = arguments(product).values()
-    if (
-        rank(left) != 3
-        or rank(right) != 3
-        or shape(left)[0] != shape(right)[0]
-        or why_unsupported(product, left, right)
-    ):
-        return None
-    for weights, x, axis in ((left, right, 2), (right, left, 1)):
-        is_swapped = swaps_last_axes(weights)
-        found = selected_rows(selection := first_input(weights) if is_swapped else weights) if weights.args else None
-        if not found or shape(x)[axis] != 1 or not is_stack(found[0]) or any(n in frozen for n in (*found, selection)):
-            continue
-        (weight, ids), new, count = found, Builder(product), shape(found[0])[0]
-        if not is_below(ids, count):  # these wrap around, or raise, as the selection of the weights would
-            every = new.call(aten.arange.default, count, device=value(ids).device)
-            ids = new.call(selection.target, every, *selection.args[1:], **selection.kwargs)
-        is_unsqueezed = is_op(x, aten.unsqueeze) and arguments(x)["dim"] % 3 == axis and x not in frozen
-        x = first_input(x) if is_unsqueezed else new.call(aten.squeeze.dim, x, axis)
-        rows = _plain(product, x, ids, new.swap_last_axes(weight) if is_swapped == (axis == 2) else weight)
-        user = only_user(product)
-        if is_op(user, aten.squeeze) and shape(user) == shape(rows) and user not in frozen:
-            return _replace(user, rows)
-        return _replace(product, new.call(aten.unsqueeze.default, rows, axis))
+def _from_selected_weights(found: Selected) -> None:
+    product, new, (weight, ids) = found.product, Builder(found.product), found.selection.all_input_nodes
+    if not is_below(ids, count := shape(weight)[0]):  # these wrap around, or raise, as the weights' selection would
+        every = new.call(aten.arange.default, count, device=value(ids).device)
+        ids = new.call(found.selection.target, every, *found.selection.args[1:], **found.selection.kwargs)
+    x = found.rows if rank(found.rows) == 2 else new.call(aten.squeeze.dim, found.rows, found.axis)
+    rows = _plain(product, x, ids, new.swap_last_axes(weight) if found.transposed else weight)
+    _replace(found.root, rows if rank(found.root) == 2 else new.call(aten.unsqueeze.default, rows, found.axis))
 
 
 def _in_pairs(tensor: Node, choices: int, place: Node, frozen: Container[Node]) -> Node:
@@ -152,14 +134,14 @@ def _take_repeats(routed: Routed, frozen: Container[Node]) -> None:
 def _take_bias(routed: Routed, frozen: Container[Node]) -> None:
     total = only_user(routed.root)
     if total is None or total.target is not aten.add.Tensor or arguments(total)["alpha"] != 1 or routed.x in frozen:
-        return None
+        return
     for side in total.all_input_nodes:
         table, ids = selected_rows(side) or (None, None)
         if table is None or ids is None or table in frozen or side in frozen or why_unsupported(table):
             continue
         is_own = unshaped(ids) is unshaped(routed.ids) and is_below(ids, shape(table)[0])
         if is_own and shape(table) == shape(routed.weight)[:2] and dtype(total) == routed.dtype:
-            return _replace(total, _put(replace(routed, bias=table), total))
+            _replace(total, _put(replace(routed, bias=table), total))
 
 
 def _take_weighted_sum(routed: Routed, frozen: Container[Node]) -> None:

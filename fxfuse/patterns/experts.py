@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -20,8 +20,11 @@ from fxfuse.patterns.nodes import (
     is_getitem,
     is_op,
     is_parameter,
+    only_user,
     rank,
     shape,
+    swaps_last_axes,
+    value,
     why_unsupported,
 )
 from fxfuse.patterns.projections import Linear
@@ -44,6 +47,47 @@ class Routed(Linear):
 
 def as_routed(node: Node) -> Routed:
     return Routed(node, **arguments(node))
+
+
+@dataclass(frozen=True)
+class Selected:
+    """`bmm(weights[ids], rows[:, :, None])` or its transpose, which copies a weight for each row.
+
+    `axis` is the one of size 1. `root` and `rows` lack it if the graph adds it only for the `product`.
+    """
+
+    root: Node
+    product: Node
+    selection: Node
+    rows: Node
+    axis: int
+    transposed: bool  # the weights are [experts, in, out]
+
+
+def as_selected(product: Node, frozen: Container[Node]) -> Selected | None:
+    left, right = sides = arguments(product).values()
+    if {rank(left), rank(right)} != {3} or shape(left)[0] != shape(right)[0] or why_unsupported(product, *sides):
+        return None
+    for weights, rows, axis in ((left, right, 2), (right, left, 1)):
+        selection = first_input(weights) if swaps_last_axes(weights) else weights
+        found = selected_rows(selection)
+        if (
+            not found
+            or shape(rows)[axis] != 1
+            or not is_stack(found[0])
+            or any(n in frozen for n in (*found, selection))
+        ):
+            continue
+        if is_op(rows, aten.unsqueeze) and arguments(rows)["dim"] % 3 == axis:
+            rows = first_input(rows)
+        user = only_user(product)
+        root = (
+            user
+            if is_op(user, aten.squeeze) and shape(user) == (shape(product)[0], shape(product)[3 - axis])
+            else product
+        )
+        return Selected(root, product, selection, rows, axis, transposed=(selection is weights) == (axis == 1))
+    return None
 
 
 def find_experts(graph: Graph, *, is_enabled: bool) -> Iterator[Routed | Miss]:
@@ -80,7 +124,7 @@ def selected_rows(node: Node) -> tuple[Node, Node] | None:
         table, (ids,) = arguments(node)["self"], indices
     else:
         return None
-    is_beside = table.meta["val"].device == ids.meta["val"].device
+    is_beside = value(table).device == value(ids).device
     return (table, ids) if is_beside and rank(ids) == 1 and dtype(ids) in (torch.int64, torch.int32) else None
 
 

@@ -20,8 +20,8 @@ def quantise(weight: Tensor, quant_dtype: torch.dtype, axis: int) -> tuple[Tenso
     """Returns the quantised values as [..., out, in], and their fp32 scales. `axis` is each matrix's output axis."""
     if weight.dim() > 2:  # one expert at a time, since an fp32 copy of them all may not fit
         with torch.inference_mode(False), torch.no_grad():
-            codes, scales = zip(*(quantise(matrix, quant_dtype, axis) for matrix in weight), strict=True)
-            return torch.stack(codes), torch.stack(scales)
+            parts = [quantise(matrix, quant_dtype, axis) for matrix in weight]
+            return torch.stack([codes for codes, _ in parts]), torch.stack([scales for _, scales in parts])
     largest = torch.finfo(quant_dtype).max if quant_dtype.is_floating_point else torch.iinfo(quant_dtype).max
     with torch.inference_mode(False), torch.no_grad():
         rows = weight.movedim(axis, 0).to(torch.float32, copy=True, memory_format=torch.contiguous_format)

@@ -107,7 +107,7 @@ class ExpertsKernel(Kernel[ExpertsSpec]):
             "norm": norm,
             "routes": Routes(vector(named.ids.flatten()), gates, *numbers),
             "stacks": tuple(
-                StackArguments(each.weight, *each.weight.stride(), _table(each.bias), _table(each.scale))
+                StackArguments._make((each.weight, *each.weight.stride(), _table(each.bias), _table(each.scale)))
                 for each in named.stacks
             ),
             "results": Results(
@@ -136,12 +136,13 @@ class ExpertsKernel(Kernel[ExpertsSpec]):
         x, ids, sizes, added = *call.tensors[:2], call.sizes, dict[str, Any]()
         if tile.m > 1 and sizes.rows > tiles.FEW_PAIRS:
             if self.spec.sums:
-                return _sum_afterwards(device, call, tile)
+                _sum_afterwards(device, call, tile)
+                return
             added["order"] = sort_pairs(device, ids, sizes.batches)
         elif tile.m > 1 and self.spec.sums:
             sums = x.new_empty((sizes.rows, *sizes.columns), dtype=torch.float32)
             added["partials"] = Partials(sums, counters(x, blocks(sizes.columns[0], tile.n)))
-        return device.launch(self.source, replace(call, arguments=call.arguments | added), tile)
+        device.launch(self.source, replace(call, arguments=call.arguments | added), tile)
 
     def schedules(self, call: Call, offered: Sequence[Tile]) -> list[Schedule]:
         if self.spec.prologue is None or call.sizes.rows <= tiles.FEW_PAIRS:

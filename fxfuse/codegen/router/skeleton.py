@@ -1,6 +1,7 @@
 """The router's kernel in Triton. Every row lies in the first columns of a block, and the other columns hold anything.
 
-A row of one element fills all columns, so that it broadcasts. Among equal scores the first is chosen, as torch does on CUDA. NaN counts as the largest.
+A row of one element fills all columns, so that it broadcasts.
+Among equal scores the first is chosen, as torch does on CUDA. NaN counts as the largest.
 """
 
 import triton

@@ -41,7 +41,7 @@ class Reader:
     """Translates `nodes` into expressions. Any other node that they read is appended to `operands`."""
 
     nodes: set[Node]
-    base: torch.dtype | None
+    base: torch.dtype
     operands: list[Node]
     known: dict[Node, Expr] = field(default_factory=dict)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
 from torch.fx import Node
 
 from fxfuse.codegen.router.spec import Result, RouterSpec, Step, step_result
@@ -19,7 +20,7 @@ def lower_router(router: Router) -> Lowered:
     nodes, steps = router.nodes, list[Step]()
     results = [node for node in router.values if not nodes.issuperset(node.users)]
     rows = shape(results[0])[:-1]
-    reader = Reader(set(nodes), None, [next(each for each in router.inputs if shape(each)[:-1] == rows)])
+    reader = Reader(set(nodes), torch.float32, [next(each for each in router.inputs if shape(each)[:-1] == rows)])
 
     def run(op: RowOp, rounds_to: Node | None = None) -> Expr:
         args = [number(run(arg) if isinstance(arg, RowOp) else reader(arg)) for arg in op.args]
