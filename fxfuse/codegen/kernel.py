@@ -55,6 +55,7 @@ class Spec(ABC):
 
     skeleton: ClassVar[str]  # the name of the kind, and of its Triton function
     free_tensors: ClassVar[int | None] = None  # if set, later tensors must agree with each other, as a mask's spans do
+    reference_waits: ClassVar[bool] = False  # its reference reads values on the host, so no CUDA graph can hold it
 
     @abstractmethod
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:

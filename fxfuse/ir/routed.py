@@ -87,13 +87,14 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")
-_library.define(
-    "routed(Tensor x, Tensor ids, Tensor weight, Tensor? bias, Tensor? gates, bool repeats, ScalarType dtype) -> Tensor"
-)
+for _schema in (
+    "routed(Tensor x, Tensor ids, Tensor weight, Tensor? bias, Tensor? gates, bool repeats, ScalarType dtype)"
+    " -> Tensor",
+    "routed_product(Tensor x, Tensor ids, Tensor weight, bool repeats, ScalarType dtype) -> Tensor",
+    "routed_gradient(Tensor gradient, Tensor x, Tensor ids, SymInt experts, bool repeats) -> Tensor",
+):
+    _library.define(_schema, tags=[torch.Tag.cudagraph_unsafe])
 _library.impl("routed", routed, "CompositeImplicitAutograd")
-_WAITS = {"tags": (torch.Tag.cudagraph_unsafe,)}
-_library.define("routed_product(Tensor x, Tensor ids, Tensor w, bool repeats, ScalarType dtype) -> Tensor", **_WAITS)
-_library.define("routed_gradient(Tensor g, Tensor x, Tensor ids, SymInt experts, bool repeats) -> Tensor", **_WAITS)
 ROUTED = torch.ops.fxfuse.routed.default
 PRODUCT, WEIGHT_GRADIENT = torch.ops.fxfuse.routed_product.default, torch.ops.fxfuse.routed_gradient.default
 for _op, _run, _allocate in (

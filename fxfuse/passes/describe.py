@@ -59,7 +59,7 @@ def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
 def _router(match: Router) -> str:
     ops = [op for op in match.values.values() if op is not None]
     width, count = [op.sizes for op in ops if op.name == "top"][-1]
-    traits = {"softmax": "softmax", "in_groups": "groups", "total": "renormalised"}
+    traits = {"softmax": "softmax", "group_scores": "groups", "total": "renormalised"}
     return ", ".join([f"top {count} of {width}", *dict.fromkeys(traits[op.name] for op in ops if op.name in traits)])
 
 

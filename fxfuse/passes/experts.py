@@ -11,7 +11,16 @@ from torch.fx import Graph, Node
 from fxfuse.ir.routed import ROUTED
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
 from fxfuse.patterns.effects import is_pure, written_nodes
-from fxfuse.patterns.experts import Routed, Selected, as_routed, as_selected, is_below, selected_rows, unshaped
+from fxfuse.patterns.experts import (
+    Routed,
+    Selected,
+    as_routed,
+    as_selected,
+    is_below,
+    multiplies_by_experts,
+    selected_rows,
+    unshaped,
+)
 from fxfuse.patterns.nodes import (
     RESHAPES,
     arguments,
@@ -31,6 +40,15 @@ from fxfuse.patterns.nodes import (
 )
 from fxfuse.patterns.pointwise import is_pointwise, reduced_axes
 from fxfuse.patterns.sorting import Role, Sorting, find_sorting
+
+
+def fix_choices(graph: Graph) -> None:
+    """Guards on the number of experts that each token has. It is an input of the graph if a list held it."""
+    if any(map(multiplies_by_experts, graph.nodes)):
+        for top in graph.find_nodes(op="call_function", target=aten.topk.default):
+            scores, count, axis, *_ = arguments(top).values()
+            if isinstance(count, Node) and rank(scores) and isinstance(shape(scores)[axis], int):
+                int(value(count))
 
 
 def route_experts(graph: Graph) -> None:

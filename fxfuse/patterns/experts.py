@@ -32,6 +32,7 @@ from fxfuse.private import GROUPED_MM, OpOverload
 
 # Outside bfloat16, a traced `grouped_mm` of transformers is an op of its own, with the same arguments and meaning.
 _OTHER_GROUPED_MM = "transformers::grouped_mm_fallback"
+TOP_SCORES = (aten.topk.default, aten.max.dim)  # each gives values and their indices
 _SELECTIONS = (aten.index, aten.index_select, aten.gather)
 
 
@@ -95,7 +96,7 @@ def find_experts(graph: Graph, *, is_enabled: bool) -> Iterator[Routed | Miss]:
     for node in graph.nodes:
         if node.target is ROUTED:
             yield as_routed(node)
-        elif not (is_grouped_product(node) or _selects_weights(node)):
+        elif not multiplies_by_experts(node):
             continue
         elif not is_enabled:
             yield Miss(node, "experts", "the rule 'experts' is disabled", "declined")
@@ -138,16 +139,19 @@ def unshaped(node: Node) -> Node:
 def is_below(ids: Node, limit: object) -> bool:
     """Returns whether all ids provably lie in `range(limit)`, as the indices of the top scores among as many do."""
     ids = unshaped(ids)
-    if not is_getitem(ids) or ids.args[1] != 1 or not is_op(top := first_input(ids), aten.topk):
+    if is_op(ids, aten.cat):
+        return all(is_below(part, limit) for part in ids.all_input_nodes)
+    if not is_getitem(ids) or ids.args[1] != 1 or (top := first_input(ids)).target not in TOP_SCORES:
         return False
     width = shape(first_input(top))[arguments(top)["dim"] :][:1]
     return all(isinstance(size, int) and isinstance(limit, int) and size <= limit for size in width or (1,))
 
 
-def _selects_weights(node: Node) -> bool:
+def multiplies_by_experts(node: Node) -> bool:
     def selects(source: Node) -> bool:
         while is_cast(source) or is_op(source, aten.permute, aten.slice, aten.clone, *RESHAPES):
             source = first_input(source)
         return is_op(source, *_SELECTIONS) and is_parameter(first_input(source))
 
-    return is_op(node, aten.matmul, aten.baddbmm, aten.einsum) and any(map(selects, node.all_input_nodes))
+    is_product = is_op(node, aten.matmul, aten.bmm, aten.baddbmm, aten.einsum)
+    return is_grouped_product(node) or (is_product and any(map(selects, node.all_input_nodes)))

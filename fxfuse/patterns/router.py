@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from fxfuse.ir.limits import MAX_ROUTER_WIDTH
-from fxfuse.patterns.experts import Routed, is_below, unshaped
+from fxfuse.patterns.experts import TOP_SCORES, Routed, is_below, unshaped
 from fxfuse.patterns.nodes import (
     RESHAPES,
     arguments,
@@ -27,7 +27,7 @@ from fxfuse.patterns.nodes import (
     shape,
     why_unsupported,
 )
-from fxfuse.patterns.pointwise import constant, is_pointwise, reduced_axes
+from fxfuse.patterns.pointwise import constant, is_pointwise, is_readable, reduced_axes
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class RowOp:
     """An op along the row, by the name that the router's kernel has for it. `inner` are its other nodes."""
 
     name: str
-    args: tuple[Node | RowOp, ...]
+    args: tuple[Node | RowOp | float, ...]
     sizes: tuple[int, ...]
     inner: tuple[Node, ...] = ()
 
@@ -112,19 +112,33 @@ def _width(node: Node) -> int:
 
 
 def _as_row_op(node: Node) -> RowOp | None:
-    if not is_tensor(node) or rank(node) < 2 or not node.all_input_nodes:
+    if not is_tensor(node) or rank(node) < 2 or not _width(node) or not node.all_input_nodes:
         return None
-    if op := _group_scores(node) or _in_groups(node):
+    if op := _group_scores(node) or _repeated(node):
         return op
     x = first_input(node)
     if is_getitem(node):
         if (top := _top(x)) is None or not all(map(is_getitem, x.users)):
             return None
         return top if node.args[1] else RowOp("take", (top.args[0], top), top.sizes[:1], top.inner)
+    if is_op(node, aten.cat):
+        parts = arguments(node)["tensors"]
+        fits = all(
+            shape(part)[:-1] == shape(node)[:-1] and _width(part) and dtype(part) == dtype(node) for part in parts
+        )
+        is_exact = not why_unsupported(node) or is_below(node, MAX_ROUTER_WIDTH)
+        return (
+            RowOp("joined", tuple(parts), tuple(map(_width, parts))) if len(parts) == 2 and fits and is_exact else None
+        )
     if not is_tensor(x) or why_unsupported(x) or not _width(x) or shape(x)[:-1] != shape(node)[:-1]:
         return None
-    if is_op(node, aten.gather) and _is_along_rows(node, x) and is_below(index := arguments(node)["index"], _width(x)):
-        return RowOp("take", (x, index), (_width(x),))
+    if node.target in (aten.gather.default, aten.scatter.value):
+        index, fill = arguments(node)["index"], constant(arguments(node).get("value"))
+        if not _is_along_rows(node, x) or shape(index)[:-1] != shape(x)[:-1] or not is_below(index, _width(x)):
+            return None
+        if is_op(node, aten.gather):
+            return RowOp("take", (x, index), (_width(x),))
+        return None if fill is None or not _width(index) else RowOp("put", (x, index, fill), (_width(x), _width(index)))
     if is_op(node, aten.detach):
         return RowOp("detached", (x,), (_width(x),))
     if why_unsupported(node):
@@ -139,10 +153,11 @@ def _is_along_rows(node: Node, x: Node) -> bool:
 
 
 def _top(node: Node) -> RowOp | None:
-    if not is_op(node, aten.topk):
+    if node.target not in TOP_SCORES:
         return None
-    x, count, _, largest, _ = arguments(node).values()
-    fits = largest and isinstance(count, int) and count and _is_along_rows(node, x) and not why_unsupported(x)
+    x, named = first_input(node), arguments(node)
+    count, is_top = named.get("k", 1), named.get("largest") or named.get("keepdim")
+    fits = is_top and isinstance(count, int) and count and _is_along_rows(node, x) and not why_unsupported(x)
     return RowOp("top", (x,), (_width(x), count), (node,)) if fits and _width(x) else None
 
 
@@ -165,22 +180,17 @@ def _group_scores(node: Node) -> RowOp | None:
     return RowOp("group_scores", (x,), sizes, tuple(inner)) if all(len(n.users) == 1 for n in inner) else None
 
 
-def _in_groups(node: Node) -> RowOp | None:
-    """Matches `zeros.scatter(-1, groups, 1)`, with each element repeated for the columns of its group."""
+def _repeated(node: Node) -> RowOp | None:
+    """Matches a row in which each element is repeated for the columns of its group, and any cast of that to bool."""
     inner = [node, *(node.all_input_nodes if is_cast(node) and dtype(node) == torch.bool else ())]
     for ops in (RESHAPES, (aten.expand,), (aten.unsqueeze,)):
         if not is_op(inner[-1], *ops):
             return None
         inner.append(first_input(inner[-1]))
-    *_, expanded, column, marks = inner
-    if marks.target is not aten.scatter.value or not all(len(each.users) == 1 for each in inner[1:]):
+    *_, expanded, column, x = inner
+    rows, count, size = shape(node)[:-1], _width(x), _width(expanded)
+    wanted = [(*rows, count * size), (*rows, count, size), (*rows, count, 1), (*rows, count)]
+    if [*map(shape, (node, expanded, column, x))] != wanted or dtype(node) not in (dtype(x), torch.bool):
         return None
-    zeros, _, index, mark = arguments(marks).values()
-    if constant(zeros) != 0 or mark != 1 or not _is_along_rows(marks, zeros) or not is_below(index, _width(zeros)):
-        return None
-    rows, count, size = shape(node)[:-1], _width(zeros), _width(expanded)
-    wanted = [(*rows, count * size), (*rows, count, size), (*rows, count, 1), (*rows, _width(index))]
-    if [*map(shape, (node, expanded, column, index))] != wanted or dtype(node) not in (dtype(marks), torch.bool):
-        return None
-    own = [zeros] if len(zeros.users) == 1 else []
-    return RowOp("in_groups", (index,), (_width(index), size, count), (*inner[1:], *own))
+    is_private = all(len(each.users) == 1 for each in inner[1:-1])
+    return RowOp("repeated", (x,), (count, size), tuple(inner[1:-1])) if is_private and is_readable(x) else None

@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from fxfuse.patterns.effects import is_pure, written_by
 from fxfuse.patterns.experts import is_grouped_product, is_stack, selected_rows
+from fxfuse.patterns.formulas import NORMS
 from fxfuse.patterns.nodes import (
     agree,
     arguments,
@@ -167,6 +168,9 @@ def _works_by_row(node: Node, found: Sorting) -> bool:
         has_rows = arguments(node)["dim"] % rank(node) > 0
     elif is_op(node, *_ALONG_ONE_AXIS):
         has_rows = arguments(node)["dim"] % rank(source) > 0
+    elif is_op(node, *NORMS):
+        has_plain_weights = not any(map(found.role, node.all_input_nodes[1:]))
+        has_rows = has_plain_weights and len(arguments(node)["normalized_shape"]) < rank(node)
     elif is_op(node, aten.sum, aten.mean):
         has_rows = 0 not in reduced_axes(node)
     elif is_pointwise(node) or is_cast(node) or torch.Tag.pointwise in getattr(node.target, "tags", ()):

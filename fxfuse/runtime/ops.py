@@ -45,7 +45,8 @@ class Op:
         self.name = f"{spec.skeleton}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
 
         schema = _WRITING_SCHEMA if spec.writes_cache else _SCHEMA
-        _library.define(self.name + schema)
+        waits = spec.reference_waits and policy.kernels == "torch"
+        _library.define(self.name + schema, tags=[torch.Tag.cudagraph_unsafe] * waits)
         self.overload = getattr(torch.ops.fxfuse, self.name).default
         if not self.runs_kernel:
             # Inductor decomposes an implicit op, and can then fuse its parts.

@@ -15,7 +15,7 @@ from fxfuse.codegen.router.spec import Result, RouterSpec, Step, step_result
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.codegen.tiles import Tile
 from fxfuse.frontend.analysis import analyse
-from fxfuse.ir.expr import where
+from fxfuse.ir.expr import number, where
 from fxfuse.ir.limits import FP8
 from fxfuse.options import Options
 from fxfuse.runtime.offline import TARGETS, OfflineGpu, compile_launch
@@ -112,7 +112,7 @@ def test_the_gradient_of_the_weights(dtype, repeats):
 
 
 def test_a_router_takes_nan_first_and_the_first_of_equal_scores():
-    spec = RouterSpec((Operand(F32),), (Step("top", (V0,), (5, 4)),), (Result(step_result(0), torch.int64, 4),))
+    spec = RouterSpec((Operand(F32),), (Step("top", (V0,), (5, 4)),), (Result(step_result(0), torch.int64, 4),), 5)
     scores = [[1, 2, 2, math.nan, math.inf], [-math.inf] * 5, [-0.0, 0.0, -1e-30, -0.0, 1e-40], [-3, -1, -2, -5, -4]]
     (ids,) = fused(Tile(1, 32)).run(Watched(), bind(spec, [torch.tensor(scores)]))
     assert ids.tolist() == [[3, 4, 1, 2], [0, 1, 2, 3], [4, 0, 1, 3], [1, 2, 0, 4]]
@@ -122,9 +122,10 @@ def test_a_router_with_groups_that_are_no_power_of_two():
     steps = (
         Step("group_scores", (V0,), (15, 5, 2, 4)),
         Step("top", (step_result(0),), (3, 2)),
-        Step("in_groups", (step_result(1),), (2, 5, 3)),
+        Step("put", (number(0.0), step_result(1), number(1.0)), (3, 2)),
+        Step("repeated", (step_result(2),), (3, 5)),
     )
-    spec = RouterSpec((Operand(F32),), steps, (Result(where(step_result(2), V0, 0.0), F32, 15),))
+    spec = RouterSpec((Operand(F32),), steps, (Result(where(step_result(3), V0, 0.0), F32, 15),), 15)
     (kept,) = check(spec, [randn(9, 15, dtype=F32)], [Tile(4, 16)])
     assert (kept != 0).sum(1).tolist() == [10] * 9
 

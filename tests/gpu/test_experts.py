@@ -7,9 +7,9 @@ import torch
 
 import fxfuse
 from fxfuse.runtime.devices import device_for
-from fxfuse.runtime.ops import Op
 from fxfuse.runtime.schedules import launches
 from fxfuse.runtime.tuning import tuner
+from fxfuse.runtime.tuning.chooser import Chooser
 from testbed import models
 from testbed.settings import DTYPES
 from testbed.training import step, wrong_gradients
@@ -35,11 +35,12 @@ WIDTH = SIZES.get("hidden_size", 32)
 @torch.no_grad()
 def test_every_schedule(monkeypatch, tokens, dtype, precision):
     block, seen = block_of("qwen3_moe", **SIZES).to(CUDA, DTYPES[dtype]), []
-    run = Op.run
-    monkeypatch.setattr(Op, "run", lambda op, given: seen.append((op.spec, given)) or run(op, given))
+    run = Chooser.run
+    monkeypatch.setattr(Chooser, "repeat", lambda *_: None)
+    monkeypatch.setattr(Chooser, "run", lambda self, device, call: seen.append(call) or run(self, device, call))
     fxfuse.optimize(block, compiler="eager", cuda_graphs=False, tune=False, precision=precision, strict=True)
     block(randn(1, tokens, WIDTH, dtype=DTYPES[dtype]))
-    own = [(spec, tuner.test_inputs(spec, given)) for spec, given in seen if spec.skeleton in ("router", "experts")]
+    own = [(c.spec, tuner.test_inputs(c.spec, c.tensors)) for c in seen if c.spec.skeleton in ("router", "experts")]
     assert len(own) == 3
     for spec, tensors in own:
         expected = tuner.expected(spec, tensors)

@@ -45,6 +45,12 @@ def in_groups(scores, mark=1, start=torch.zeros_like, score=lambda groups: group
     return torch.where(marks.unsqueeze(-1).expand(N, 2, 2).reshape(N, N).bool(), scores, scores - 9).topk(K)
 
 
+def one_by_one(scores):
+    best, first = scores.max(-1, keepdim=True)
+    second, other = scores.scatter(-1, first, -torch.inf).max(-1, keepdim=True)
+    return torch.cat([best, second], -1), torch.cat([first, other], -1)
+
+
 def gathered(scores, index):
     ids = scores.topk(K).indices
     return scores.gather(1, index(ids)), ids
@@ -52,7 +58,9 @@ def gathered(scores, index):
 
 WHOLE = {"router": 1, "experts": 1}
 SELECTED = {
-    Outcome(**WHOLE, left={"sum": 0, "index": 0, "topk": 0, "softmax": 0, "repeat_interleave": 0}): {
+    Outcome(
+        **WHOLE, left={"sum": 0, "index": 0, "topk": 0, "scatter": 0, "cat": 0, "softmax": 0, "repeat_interleave": 0}
+    ): {
         "as transformers writes it": batched(),
         "transposed weights": batched(product=lambda x, w, ids: (x.unsqueeze(1) @ w[ids]).squeeze(1)),
         "transposed after the selection": batched(product=lambda x, w, ids: (x.unsqueeze(1) @ w[ids].mT).squeeze(1)),
@@ -63,6 +71,10 @@ SELECTED = {
         "a needless mask": after_product(lambda rows, w, ids: rows.masked_fill((ids >= N).unsqueeze(-1), 0.0)),
         "groups by their maximum": batched(in_groups),
         "groups by a sum": batched(lambda x: in_groups(x, score=lambda groups: groups.topk(2).values.sum(-1))),
+        "groups that are marked with zero": batched(lambda x: in_groups(x, 0, torch.ones_like)),
+        "groups that are all marked": batched(lambda x: in_groups(x, 1, torch.ones_like)),
+        "groups that are not marked": batched(lambda x: in_groups(x, 0)),
+        "one best score after another": batched(one_by_one),
         "the best score is subtracted": batched(lambda x: (x - x.topk(1).values).exp().topk(K)),
     },
     Outcome(**WHOLE, left={"sum": 1}): {
@@ -96,11 +108,6 @@ SELECTED = {
     Outcome(**WHOLE, left={"softmax": 1}): {"a softmax over the tokens": batched(lambda x: x.softmax(0).topk(K))},
     Outcome(**WHOLE, left={"gather": 1}): {
         "a gather by other indices": batched(lambda x: gathered(x, lambda ids: N - 1 - ids)),
-    },
-    Outcome(**WHOLE, left={"scatter": 1}): {
-        "groups that are marked with zero": batched(lambda x: in_groups(x, 0, torch.ones_like)),
-        "groups that are all marked": batched(lambda x: in_groups(x, 1, torch.ones_like)),
-        "groups that are not marked": batched(lambda x: in_groups(x, 0)),
     },
     Outcome(**WHOLE, left={"max": 1}): {
         "groups of every other column": batched(lambda x: in_groups(x, score=lambda groups: groups.max(1).values)),

@@ -164,8 +164,8 @@ def experts(
             seen = peek(partials.counters + tile_n)
         columns = tile_n.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         in_row = within(columns, N, BLOCK_N)
+        in_batch, pairs = pairs >= 0, tl.maximum(pairs, 0).to(tl.int64)
         if has_work:
-            in_batch, pairs = pairs >= 0, tl.maximum(pairs, 0).to(tl.int64)
             rows = pairs // routes.choices if REPEATS else pairs
             sums = None if norm is None else prologue_sums(norm, rows, in_batch, x.depth, LOOP.sum_block)
             weights = [

@@ -48,7 +48,7 @@ class ExpertsSpec(Spec):
     gives two products, from its even and its odd rows.
     """
 
-    skeleton = "experts"
+    skeleton, reference_waits = "experts", True
     dtype: torch.dtype
     epilogue: RowSpec
     repeats: bool = False

@@ -63,10 +63,10 @@ def _with_dot(spec: ExpertsSpec, sizes: Sizes) -> list[Tile]:
     if spec.dtype.itemsize == 4:
         return [Tile(16, 32, 32, 3), Tile(16, 64, 32, 3)] if rows <= 32 or sizes.rows <= FEW_PAIRS else [_FP32_TILE]
     if rows <= 8 or sizes.rows <= FEW_PAIRS:
-        return [Tile(16, 64, 128, 4), Tile(16, 32, 128, 4), Tile(32, 64, 128, 3)]
+        return [Tile(16, 64 // spec.stacks, 128, 4), Tile(16, 32 // spec.stacks, 256, 4), Tile(32, 64, 128, 3)]
     if rows <= 64:
         m = min(2 * power_of_two(rows), 64)
-        return [Tile(m, 64, 64, 4), Tile(m, 128 // spec.stacks, 128, 3, 8), Tile(16, 64, 128, 4)]
+        return [Tile(m, 64, 64, 4), Tile(m, 128 // spec.stacks, 128, 3, 8), Tile(16, 64 // spec.stacks, 128, 4)]
     n = 128 // spec.stacks
     return [Tile(128, n, 64, 3, 8), Tile(128, 2 * n, 64, 3, 8), Tile(64, n, 64, 4)]
 

@@ -27,7 +27,11 @@ class RouterKernel(Kernel[RouterSpec]):
         rows, steps = first.shape[:-1], WITH_FIRST_OF_EQUALS if exact else STEPS
         with without_autocast(first):
             for place, step in enumerate(spec.steps):
-                args = [each.expand(*rows, -1) for each in evaluate(step.args, variables, first.device)]
+                x, *others = evaluate(step.args, variables, first.device)
+                args = [
+                    x.expand(*rows, step.sizes[0]),
+                    *(each.expand(*rows, *each.shape[-1:] or [1]) for each in others),
+                ]
                 variables[step_result(place).name] = steps[step.name](*args, *step.sizes)
         values = evaluate([result.value for result in spec.results], variables, first.device)
         return [
@@ -58,8 +62,7 @@ class RouterKernel(Kernel[RouterSpec]):
             "outputs": tuple(outputs),
             "M": rows.numel(),
         }
-        widest = max(*widths, *(step.sizes[0] for step in self.spec.steps), *(each.width for each in self.spec.results))
-        return arguments, Sizes(rows.numel(), (widest,))
+        return arguments, Sizes(rows.numel(), (self.spec.widest,))
 
     def programs(self, sizes: Sizes, tile: Tile) -> int:
         return blocks(sizes.rows, tile.m)

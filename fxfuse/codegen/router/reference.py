@@ -13,11 +13,6 @@ def _group_scores(x: Tensor, width: int, size: int, count: int, _: int) -> Tenso
     return x.unflatten(-1, (width // size, size)).topk(count).values.sum(-1)
 
 
-def _in_groups(index: Tensor, count: int, size: int, groups: int) -> Tensor:
-    """Returns 1 in the columns of the groups that `index` lists, and 0 in the others."""
-    return (index[..., None] == torch.arange(groups * size, device=index.device) // size).any(-2).float()
-
-
 STEPS: dict[str, Callable[..., Tensor]] = {
     "top": lambda x, width, count: x.topk(count).indices,
     "take": lambda x, index, width: x.gather(-1, index.long()),
@@ -25,7 +20,9 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "softmax": lambda x, width: x.softmax(-1),
     "detached": lambda x, width: x.detach(),
     "group_scores": _group_scores,
-    "in_groups": _in_groups,
+    "put": lambda x, index, fill, width, count: x.scatter(-1, index.long(), fill.expand_as(index)),
+    "repeated": lambda x, width, size: x.repeat_interleave(size, -1),
+    "joined": lambda x, y, width, other: torch.cat([x, y.expand(*y.shape[:-1], other)], -1),
 }
 # `topk` may choose any of several equal scores.
 WITH_FIRST_OF_EQUALS = STEPS | {"top": lambda x, width, count: x.argsort(stable=True, descending=True)[..., :count]}

@@ -74,12 +74,23 @@ def group_scores(x, WIDTH: tl.constexpr, SIZE: tl.constexpr, COUNT: tl.constexpr
 
 
 @triton.jit
-def in_groups(index, COUNT: tl.constexpr, SIZE: tl.constexpr, GROUPS: tl.constexpr):
-    columns, found = tl.arange(0, index.shape[1])[None, :], tl.zeros(index.shape, tl.float32)
+def put(x, index, fill, WIDTH: tl.constexpr, COUNT: tl.constexpr):
+    columns = tl.arange(0, x.shape[1])[None, :]
     for place in range(COUNT):
-        group = tl.max(tl.where(columns == place, index.to(tl.int32), 0), 1, keep_dims=True)
-        found = tl.where(columns // SIZE == group, 1.0, found)
-    return found
+        target = tl.max(tl.where(columns == place, index.to(tl.int32), 0), 1, keep_dims=True)
+        x = tl.where((columns == target) | (WIDTH == 1), fill, x)
+    return x
+
+
+@triton.jit
+def repeated(x, WIDTH: tl.constexpr, SIZE: tl.constexpr):
+    return take(x, tl.broadcast(tl.arange(0, x.shape[1])[None, :] // SIZE, x)[0], WIDTH)
+
+
+@triton.jit
+def joined(x, y, WIDTH: tl.constexpr, OTHER: tl.constexpr):
+    columns = tl.broadcast(tl.arange(0, x.shape[1])[None, :], x)[0]
+    return tl.where(columns < WIDTH, x, take(y, columns - WIDTH, OTHER))
 
 
 @triton.jit(do_not_specialize=["M"])

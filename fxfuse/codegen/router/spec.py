@@ -48,6 +48,7 @@ class RouterSpec(Spec):
     operands: tuple[Operand, ...]
     steps: tuple[Step, ...]
     results: tuple[Result, ...]
+    widest: int
 
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensors[0].new_empty((*tensors[0].shape[:-1], each.width), dtype=each.dtype) for each in self.results]

@@ -23,7 +23,10 @@ def lower_router(router: Router) -> Lowered:
     reader = Reader(set(nodes), torch.float32, [next(each for each in router.inputs if shape(each)[:-1] == rows)])
 
     def run(op: RowOp, rounds_to: Node | None = None) -> Expr:
-        args = [number(run(arg) if isinstance(arg, RowOp) else reader(arg)) for arg in op.args]
+        args = [
+            number(run(arg) if isinstance(arg, RowOp) else reader(arg) if isinstance(arg, Node) else arg)
+            for arg in op.args
+        ]
         step = Step(op.name, tuple(args), op.sizes)
         if rounds_to is not None:  # `softmax` and `sum` cast their input to their result's dtype
             step = replace(step, args=(rounded(args[0], dtype(rounds_to)),))
@@ -36,4 +39,5 @@ def lower_router(router: Router) -> Lowered:
     stored = tuple(Result(reader(node), dtype(node), shape(node)[-1]) for node in results)
     first, *others = (as_operand(node, slice(-1)) for node in reader.operands)
     operands = Operand(first.dtype, columns=first.columns), *others
-    return Lowered(RouterSpec(operands, tuple(steps), stored), list(map(Argument, reader.operands)), results)
+    widest = max(width for node in (*router.values, *reader.operands) for width in (1, *shape(node)[-1:]))
+    return Lowered(RouterSpec(operands, tuple(steps), stored, widest), list(map(Argument, reader.operands)), results)
