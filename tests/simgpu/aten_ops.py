@@ -66,7 +66,8 @@ class Kernel:
         args = args if self.takes_numbers else boxed  # a number keeps its digits beside a half-precision tensor
         if getattr(_thread, "in_kernel", False):
             return self.on_cuda.call_boxed(keys, *boxed, **kwargs)
-        if self._host_needs_values(args):
+        # torch compiles the kernel of `prod` at run time, which the stand-in for the driver cannot load.
+        if self._host_needs_values(args) or self.name in ("prod", "prod.dim_int"):
             return self._run_now(args, kwargs)
 
         given, seed = _placed((args, kwargs)), self._seed(kwargs)
