@@ -26,7 +26,7 @@ def parts(bench: Bench) -> list[Part]:
         _tests(
             "generate",
             "generate in fp32: the stock loops, the fast one, the demo",
-            *("test_generate", "test_token_graphs", "test_demo"),
+            *("test_generate", "test_generate_calls", "test_token_graphs", "test_demo"),
         ),
         _tests(
             "replay",

@@ -194,3 +194,8 @@ def zero_all(tensors: list[Tensor]) -> None:
 def mark_sizes_static(tensor: Tensor, axes: Sequence[int]) -> None:
     """Replaces `torch._dynamo.mark_static`, which acts as if it were being traced while another thread compiles."""
     vars(tensor).update(_dynamo_static_indices=set(axes), _has_dynamo_dim_marking=True)
+
+
+def mark_address_static(tensor: Tensor) -> None:
+    """Replaces `torch._dynamo.mark_static_address`, for the same reason."""
+    vars(tensor).update(_dynamo_static_input_type="unguarded")

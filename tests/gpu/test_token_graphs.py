@@ -12,7 +12,7 @@ import transformers
 
 import fxfuse
 from fxfuse.integrations.generation import caches, choice, loop, token_graphs
-from fxfuse.runtime.cuda_graphs.shortcut import SettledStep
+from fxfuse.runtime.cuda_graphs.shortcut import RecordedStep
 from testbed import models
 from tests import simgpu
 from tests.gpu.support import CUDA, cases, optimized, setbacks, slow_when_simulated
@@ -65,7 +65,7 @@ def twins():
 
 @pytest.fixture
 def captures():
-    with mock.patch.object(SettledStep, "capture", autospec=True, side_effect=SettledStep.capture) as capture:
+    with mock.patch.object(RecordedStep, "capture", autospec=True, side_effect=RecordedStep.capture) as capture:
         yield capture
 
 
@@ -172,7 +172,7 @@ class OwnTemperature(transformers.TemperatureLogitsWarper):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"forced_eos_token_id": 3}, "ForcedEOS"),
+        ({"no_repeat_ngram_size": 2}, "NoRepeatNGram"),
         ({"logits_processor": [OwnTemperature(1.0)]}, None),
         swept({"logits_processor": [transformers.RepetitionPenaltyLogitsProcessor(9.0, 10)]}, "RepetitionPenalty"),
         swept({"max_time": 1e6}, "TimeLimit"),
@@ -186,13 +186,13 @@ def test_other_processors_and_criteria_run_outside_the_graph(twins, captures, se
 
 @pytest.mark.parametrize("value", [torch.nan, swept(torch.inf)])
 def test_probabilities_that_are_nan_raise(twins, monkeypatch, value):
-    def poisoned(step, *args, run=SettledStep.run):
+    def poisoned(step, *args, run=RecordedStep.run):
         logits = run(step, *args)
         logits[1, :, 5] += poison
         return logits
 
     poison = torch.zeros((), device=CUDA)
-    monkeypatch.setattr(SettledStep, "run", poisoned)
+    monkeypatch.setattr(RecordedStep, "run", poisoned)
     given = models.padded_batch(twins.model, 3, 6) | {"do_sample": True, "eos_token_id": None, "max_new_tokens": 4}
     twins.model.generate(**given)
     poison.fill_(value)
@@ -306,7 +306,7 @@ def test_concurrent_calls_never_share_a_graph(monkeypatch):
 @pytest.mark.parametrize("mode", ["bf16", "autocast", "inference_mode", "inductor"])
 def test_the_graph_gives_the_tokens_of_separate_steps(late, mode):
     """The reference is the same optimised model, since rounding differs from the untouched one's."""
-    model = models.build("gpt2", layers=1).to(CUDA)  # under autocast, a Llama may get the stock loop
+    model = models.build("llama", layers=1).to(CUDA)
     twins = Twins(model, compiler="inductor" if mode == "inductor" else "eager")
     twins.untouched = mock.Mock(generate=lambda **given: twins.model.generate(**given, stopping_criteria=[never]))
     twins.model.to(torch.bfloat16 if mode == "bf16" else torch.float32)

@@ -21,35 +21,13 @@ import fxfuse
 from benchmarks import host_time
 from fxfuse import backend
 from fxfuse.frontend import dispatch
-from fxfuse.frontend.optimized import unfused
-from fxfuse.integrations.generation import caches, loop
+from fxfuse.integrations.generation import caches
 from testbed.models import build, padded_batch, randomise
 from tests.support import STRICT, assert_same, observe, swept
 
 FAST = STRICT | {"kernels": "torch"}
 SIZES = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "rotary_dim": 8}
 SIZES |= {"intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 99, "pad_token_id": 0, "eos_token_id": 1}
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The cache of each call of an optimised model, which runs uncompiled."""
-    seen = []
-
-    def uncompiled(self, model, method, args, kwargs):
-        seen.append(kwargs.get("cache", kwargs.get("past_key_values")))
-        with unfused():
-            return dispatch.call(model, method, args, kwargs)
-
-    monkeypatch.setattr(dispatch.Dispatcher, "__call__", uncompiled)
-    return seen
-
-
-@pytest.fixture(params=["ready", "late"])
-def flags(request, monkeypatch):
-    """Whether the stop flag has reached the host when the loop first looks."""
-    monkeypatch.setattr(loop.HostCopy, "is_ready", lambda self: request.param == "ready")
-    return request.param
 
 
 def pair(model=None, **options):
@@ -247,16 +225,12 @@ def with_own_layer(model):
 @pytest.mark.parametrize(
     "settings",
     [
-        lambda model: {"past_key_values": transformers.DynamicCache(config=model.config)},
+        lambda model: {"past_key_values": transformers.DynamicCache(), "stopping_criteria": [Witness().stop]},
         lambda model: {"cache_implementation": "dynamic"},
         lambda model: {"generation_config": transformers.GenerationConfig(cache_implementation="dynamic")},
-        lambda model: setattr(model.generation_config, "return_dict_in_generate", True) or {},
+        lambda model: {"return_dict_in_generate": True, "output_hidden_states": True},
         lambda model: {"use_cache": False},
-        lambda model: {"num_beams": 2},
-        lambda model: {"prompt_lookup_num_tokens": 2},
-        lambda model: {"assistant_model": model},
-        lambda model: {"prefill_chunk_size": 4},
-        lambda model: {"input_ids": None, "inputs_embeds": torch.ones(1, 9, 64)},
+        lambda model: hooked(model) | {"num_beams": 2},
         lambda model: {"custom_generate": transformers.GenerationMixin._sample},
         lambda model: model.train() and {},
         lambda model: setattr(model, "forward", wrapped(model.forward)) or {},
@@ -282,8 +256,10 @@ def test_whoever_could_tell_gets_the_stock_loop(calls, settings):
         ("gpt_neox", {}, "StaticCache"),
         ("qwen3", {}, "StaticCache"),
         ("mistral", {"sliding_window": 29}, "StaticCache"),
-        ("mistral", {"sliding_window": 12}, "DynamicCache"),
-        ("bloom", {}, "DynamicCache"),
+        ("mistral", {"sliding_window": 12}, "StaticCache"),
+        ("llama", {"sliding_window": 29}, "StaticCache"),
+        ("llama", {"sliding_window": 12}, "DynamicCache"),  # its cache drops old tokens, but its mask shows them
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]]}, "DynamicCache"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "DynamicCache"),
     ],
 )

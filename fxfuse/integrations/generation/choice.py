@@ -27,6 +27,12 @@ _BANS: dict[type, Callable[[Any], tuple[Tensor, int]]] = {
     ),
     transformers.SuppressTokensLogitsProcessor: lambda p: (p.suppress_tokens, _FOR_EVER),
 }
+# These change the scores at one length of the sequence only. The loop chooses that token outside the graph.
+_ACTS_ONCE: dict[type, Callable[[Any], int]] = {
+    transformers.ForcedBOSTokenLogitsProcessor: lambda p: 1,
+    transformers.ForcedEOSTokenLogitsProcessor: lambda p: p.max_length - 1,
+    transformers.SuppressTokensAtBeginLogitsProcessor: lambda p: p.begin_index,
+}
 # These read nothing but the scores and their own numbers, and never make the host wait, so they are used as they are.
 _STATELESS = (
     transformers.TemperatureLogitsWarper,
@@ -39,6 +45,7 @@ _STATELESS = (
     transformers.LogitNormalization,
 )
 _PENALTY = transformers.RepetitionPenaltyLogitsProcessor
+_OUTPUTS = ("output_scores", "output_logits")
 
 
 def obstacles(request: Request) -> Iterator[str]:
@@ -49,8 +56,11 @@ def obstacles(request: Request) -> Iterator[str]:
     criteria = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
     others += [each for each in request.criteria if type(each) not in criteria]
     yield from (f"the call has a {type(each).__name__}" for each in others)
-    if request.model_kwargs["position_ids"].dtype != torch.long:
-        yield "position_ids is not int64"
+
+
+def special_lengths(request: Request) -> list[int]:
+    """Returns the lengths of the sequences at which `Choice` cannot choose the next token."""
+    return [_ACTS_ONCE[type(each)](each) for each in request.processors if type(each) in _ACTS_ONCE]
 
 
 def _has_fixed_form(processor: Any, prompt_length: int) -> bool:
@@ -60,13 +70,13 @@ def _has_fixed_form(processor: Any, prompt_length: int) -> bool:
         return ignores_only_prompt and isinstance(processor.penalty, float)
     if type(processor) in _STATELESS:
         return all(isinstance(setting, int | float) for setting in vars(processor).values())
-    return type(processor) in _BANS
+    return type(processor) in _BANS or type(processor) in _ACTS_ONCE
 
 
 def signature(request: Request) -> tuple[Any, ...]:
     """Returns what two calls must have in common to share a `Choice`, apart from the shape and dtype of the logits."""
     stages = tuple((kind, kind.signature(processors)) for kind, processors in _stages(request))
-    return stages, bool(request.config.do_sample), bool(_end_tokens(request))
+    return stages, bool(request.config.do_sample), bool(_end_tokens(request)), *map(request.wants, _OUTPUTS)
 
 
 class _Stage:
@@ -131,7 +141,7 @@ def _stages(request: Request) -> Iterator[tuple[type[_Stage], list[Any]]]:
     def kind_of(processor: Any) -> type[_Stage]:
         return _Bans if type(processor) in _BANS else _Penalty if type(processor) is _PENALTY else _Stage
 
-    for kind, run in itertools.groupby(request.processors, kind_of):
+    for kind, run in itertools.groupby((each for each in request.processors if type(each) not in _ACTS_ONCE), kind_of):
         processors = list(run)
         yield from ((kind, [each]) for each in processors) if kind is _Penalty else [(kind, processors)]
 
@@ -146,6 +156,9 @@ class Choice:
         self._noise = scores.new_ones(scores.shape, dtype=torch.float32) if request.config.do_sample else None
         self._is_end = scores.new_zeros(vocabulary, dtype=torch.bool) if _end_tokens(request) else None
         self._pad = scores.new_zeros(batch, dtype=torch.long) if _end_tokens(request) and batch > 1 else None
+        self._scores, self._logits = (
+            scores.new_empty(scores.shape, dtype=torch.float32) if request.wants(name) else None for name in _OUTPUTS
+        )
         # Widening half precision changes neither a ban nor the argmax.
         only_bans = all(type(stage) is _Bans for stage in self._stages)
         self._casts = self._noise is not None or not only_bans or (bool(self._stages) and scores.dtype.itemsize > 4)
@@ -175,8 +188,12 @@ class Choice:
     def __call__(self, logits: Tensor, length: Tensor) -> None:
         """Chooses the tokens that follow sequences of `length`. It may overwrite `logits`."""
         scores, tokens = logits[:, -1].float() if self._casts else logits[:, -1], self.outcome[0]
+        if self._logits is not None:
+            self._logits.copy_(scores)
         for stage in self._stages:
             scores = stage(scores, self.tokens, length)
+        if self._scores is not None:
+            self._scores.copy_(scores)
         if self._noise is not None:
             probabilities = scores.softmax(-1)
             # A row of a softmax is either a distribution or all NaN.
@@ -187,6 +204,10 @@ class Choice:
             torch.where(self.finished, self._pad, chosen, out=tokens)
         if self._is_end is not None:
             self.finished |= self._is_end.gather(0, chosen)
+
+    def outputs(self) -> list[Tensor | None]:
+        """Returns copies of the last token's scores and logits, or None for those that the call does not want."""
+        return [None if each is None else each.clone() for each in (self._scores, self._logits)]
 
     def draw(self) -> None:
         """Draws the next token's random numbers, as `multinomial` would. A capture must not include this."""

@@ -1,74 +1,80 @@
-"""Finds the reasons why a call of `generate` cannot use the fast loop without a visible change in behaviour.
-
-Take only the first reason, from the call and then from the model: each check relies on those before it.
-"""
+"""Finds the reasons why a call of `generate` cannot use a static cache without a visible change in behaviour."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache, GenerationMixin, cache_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from fxfuse import private
-from fxfuse.integrations.generation.request import Request
+from fxfuse.integrations.generation.request import Declined, Request, decoder_part
 from fxfuse.integrations.parts import is_custom, is_stock
 
-_SETTINGS = (
-    *("cache_implementation", "prefill_chunk_size", "compile_config", "is_assistant"),
-    *("return_dict_in_generate", "output_attentions", "output_hidden_states"),
-)
-_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+_SETTINGS = ("cache_implementation", "compile_config", "output_attentions", "output_hidden_states")
 # The fast loop reimplements these methods of `GenerationMixin`, so a model must not override them.
-_STEPS = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_STEPS = ("_sample", "_prefill", "_update_model_kwargs_for_generation")
+# transformers 5.27 has a dummy for each layer that stores nothing.
+_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, getattr(cache_utils, "DummyLayer", None))
+# These do not declare that they support a static cache, but take their masks and positions from it as the others do.
+# A trial cannot tell that: GPT-Neo, for one, is right on a static cache only while that is shorter than its window.
+_ALSO_STATIC = {
+    *("aria_text", "bert", "bert-generation", "camembert", "ctrl", "data2vec-text", "electra", "ergo", "ernie"),
+    *("jetmoe", "megatron-bert", "mvp", "plbart", "rembert", "roberta", "roberta-prelayernorm", "roc_bert"),
+    *("big_bird", "doge", "roformer", "trocr", "xlm-roberta", "xlm-roberta-xl"),
+}
 
 
-def obstacles_in_call(model: Any, request: Request) -> Iterator[str]:
+def check(model: Any, request: Request) -> None:
+    """Raises `Declined` with the first reason. Each check relies on those before it."""
+    obstacles = (_in_call(request), _in_cache(request), _in_model(model, request))
+    if reason := next(itertools.chain(*obstacles), None):
+        raise Declined(reason)
+
+
+def has_own(model: Any, name: str) -> bool:
+    """Returns whether the model or its class overrides, or adds to, the methods of `GenerationMixin`."""
+    return name in vars(model) or getattr(type(model), name, None) is not getattr(GenerationMixin, name, None)
+
+
+def _in_call(request: Request) -> Iterator[str]:
     yield from (f"{name} is set" for name in _SETTINGS if getattr(request.config, name, None))
     if request.synced_gpus:
         yield "synced_gpus is set"
-    if request.stock_cache is None or getattr(request.stock_cache, "_is_user_defined", False):
-        yield "the cache is the caller's, or there is none"
     if request.max_length is None:
         yield "the length has no plain limit"
-    yield from (f"{name} is passed" for name in request.model_kwargs.keys() - _INPUTS)
-    batch, length = request.input_ids.shape
-    for name in ("attention_mask", "position_ids"):
-        tensor = request.model_kwargs.get(name, request.input_ids)
-        shapes = [(batch, length), *[(1, length)] * (name == "position_ids")]
-        if tensor.shape not in shapes or tensor.device != request.input_ids.device or not tensor.numel():
-            yield f"{name} does not match input_ids"
-    mask = request.model_kwargs.get("attention_mask")
-    # Under eager attention, a fully masked row is the mean over all cache slots, including the empty ones.
-    if mask is not None and model.config._attn_implementation == "eager" and not mask.any(1).all():
-        yield "a row is all padding"
 
 
-def obstacles_in_model(model: Any, request: Request) -> Iterator[str]:
-    if model.config.is_encoder_decoder or getattr(model.config, "add_cross_attention", False):
-        yield "the model has an encoder"
-    if type(request.stock_cache) is not DynamicCache or not request.stock_cache.layers:
-        yield "the model has its own kind of cache"
-    for layer in request.stock_cache.layers:
-        never_slides = type(layer) is DynamicSlidingWindowLayer and request.max_length <= layer.sliding_window
-        if type(layer) is not DynamicLayer and not never_slides:
-            yield f"the cache has a {type(layer).__name__} that holds less than the whole sequence"
-    if "position_ids" not in request.model_kwargs:
-        yield "the model takes no position_ids"
-    if not getattr(model, "_can_compile_fullgraph", False):
+def _in_cache(request: Request) -> Iterator[str]:
+    if request.stock_cache is None or not request.model_kwargs.get("use_cache"):
+        yield "the call has no cache"
+    cache = decoder_part(request.stock_cache)
+    for part in (cache, getattr(request.stock_cache, "cross_attention_cache", cache)):
+        if type(part) is not DynamicCache or part.offloading:
+            yield f"the cache is a {type(part).__name__}, not a plain DynamicCache"
+        yield from (f"the cache has a {type(each).__name__}" for each in part.layers if type(each) not in _LAYERS)
+    if request.has_callers_cache and request.has_callers_rules:
+        yield "your own processor or criterion could read your cache, which is filled only at the end"
+
+
+def _in_model(model: Any, request: Request) -> Iterator[str]:
+    if getattr(model.config, "add_cross_attention", False) and not model.config.is_encoder_decoder:
+        yield "the model reads an encoder that is not its own"
+    # A step runs only the decoder, so an image tower's lack of support does not matter.
+    if not any(map(_supports_static_cache, (model, model.get_decoder()))):
         yield "the model does not declare that it supports a static cache"
-    if model.config._attn_implementation not in ("sdpa", "eager"):
-        yield f"the attention is {model.config._attn_implementation}"
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        if config._attn_implementation not in ("sdpa", "eager"):
+            yield f"the attention is {config._attn_implementation}"
     is_wrapped = _own_forward(model) is not None or type(model).__call__ is not torch.nn.Module.__call__
     if is_wrapped or not is_stock(type(model).forward):
         yield "forward is not transformers' own"
-    for name in _STEPS:
-        if name in vars(model) or getattr(type(model), name) is not getattr(GenerationMixin, name):
-            yield f"the model has its own {name}"
-    if hasattr(model, "create_masks_for_generate"):
-        yield "the model has its own create_masks_for_generate"
+    yield from (f"the model has its own {name}" for name in _STEPS if has_own(model, name))
+    if not is_stock(getattr(model.prepare_inputs_for_generation, "__func__", None)):
+        yield "prepare_inputs_for_generation is not transformers' own"
     modules = list(model.modules())
     if not all(is_stock(hook) or _is_ours(hook) for hook in private.forward_hooks(modules)):
         yield "a forward hook could see the cache"
@@ -83,6 +89,11 @@ def obstacles_in_model(model: Any, request: Request) -> Iterator[str]:
             yield "the rotary embedding is dynamic"
     if any(parameter.device != request.input_ids.device for parameter in model.parameters()):
         yield "the model is not wholly on the device of input_ids"
+
+
+def _supports_static_cache(model: Any) -> bool:
+    model_type = getattr(getattr(model, "config", None), "model_type", None)
+    return getattr(model, "_can_compile_fullgraph", False) or model_type in _ALSO_STATIC
 
 
 def _own_forward(module: torch.nn.Module) -> Any:

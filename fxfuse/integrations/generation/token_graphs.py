@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor
 
 from fxfuse.integrations.generation import choice
+from fxfuse.integrations.generation.arguments import Arguments
 from fxfuse.integrations.generation.request import Request
-from fxfuse.runtime.cuda_graphs.shortcut import SettledStep
+from fxfuse.runtime.cuda_graphs.recording import without_broadcast
+from fxfuse.runtime.cuda_graphs.shortcut import RecordedStep
 
 # Limits for each cache: its token graphs, and the bytes of their buffers. The newest graph stays, whatever its size.
 MAX_GRAPHS = 64
@@ -25,32 +28,42 @@ Decline = Callable[[str | Exception], None]  # is told why a call gets no token 
 class TokenGraph:
     """A token's work, on buffers of its own. The decode loop hands its state over with `load`."""
 
-    def __init__(self, step: SettledStep, inputs: dict[str, Any], request: Request) -> None:
+    def __init__(self, step: RecordedStep, inputs: Arguments, request: Request) -> None:
         self.choice = choice.Choice(request, step.example)
-        self._mask = torch.empty_like(inputs["attention_mask"])
-        # One launch advances them all: each row's position, and the number of filled slots.
-        self._counters = self._mask.new_zeros((len(self._mask) + 1, 1), dtype=torch.long)
-        self._positions, self._filled = self._counters[:-1], self._counters[-1]
-        self.held_bytes = self.choice.held_bytes + self._mask.nbytes
+        self._mask = torch.empty_like(inputs.mask)
+        # One launch advances them all: the positions, the number of filled slots, and the length of the sequences.
+        shape = (0,) if inputs.positions is None else inputs.positions.shape
+        self._counters = self._mask.new_zeros(math.prod(shape) + 2, dtype=torch.long)
+        self._positions = self._counters[:-2].view(shape)
+        self._filled, self._length = self._counters[-2:-1], self._counters[-1:]
+        self._constants = [each.new_empty_strided(each.shape, each.stride()) for each in _constants(step, inputs)]
+        self.held_bytes = self.choice.held_bytes + sum(each.nbytes for each in (self._mask, *self._constants))
         self.captured: Callable[[], None] | None = None
-        self.choice(step.example.clone(), self._filled)  # a trial, while an error still costs no token
+        self.choice(step.example.clone(), self._length)  # a trial, while an error still costs no token
 
-    def load(self, inputs: dict[str, Any], request: Request, sequences: Tensor, finished: Tensor) -> None:
-        self.choice.load(request, sequences, finished)
-        self._mask.copy_(inputs["attention_mask"])
-        self._positions.copy_(inputs["position_ids"])
-        self._filled.fill_(sequences.shape[1] - 1)
+    def load(self, step: RecordedStep, inputs: Arguments, filled: int, length: int) -> None:
+        """Takes over after `filled` slots, where the sequences have `length`. The loop also loads the `choice`."""
+        self._mask.copy_(inputs.mask)
+        if inputs.positions is not None:
+            self._positions.copy_(inputs.positions)
+        self._filled.fill_(filled)
+        self._length.fill_(length - 1)
+        for buffer, constant in zip(self._constants, _constants(step, inputs), strict=True):
+            without_broadcast(buffer).copy_(without_broadcast(constant))
 
-    def unload(self, inputs: dict[str, Any]) -> Tensor:
+    def unload(self, inputs: Arguments) -> Tensor:
         """Brings `inputs` up to date, and returns the flags of the finished rows."""
-        inputs["attention_mask"].copy_(self._mask)
-        inputs["position_ids"].copy_(self._positions)
+        inputs.mask.copy_(self._mask)
+        if inputs.positions is not None:
+            inputs.positions.copy_(self._positions)
         return self.choice.finished.clone()
 
-    def run(self, step: SettledStep, inputs: dict[str, Any]) -> None:
+    def run(self, step: RecordedStep, inputs: Arguments) -> None:
         self._mask.scatter_(1, self._filled.expand(len(self._mask), 1), True)
         self._counters.add_(1)
-        self.choice(step.run(_changing(inputs), (self.choice.tokens, self._mask, self._positions)), self._filled)
+        changing = _changing(inputs)
+        buffers = [*(self.choice.tokens, self._mask, self._positions)[: len(changing)], *self._constants]
+        self.choice(step.run([*changing, *_constants(step, inputs)], buffers), self._length)
 
     def replay(self) -> None:
         assert self.captured is not None
@@ -66,13 +79,16 @@ class TokenGraphs:
         self._graphs: OrderedDict[Any, TokenGraph | None] = OrderedDict()
         self._broken = False
 
-    def get(self, step: SettledStep, inputs: dict[str, Any], request: Request, decline: Decline) -> TokenGraph | None:
+    def get(self, step: RecordedStep, inputs: Arguments, request: Request, decline: Decline) -> TokenGraph | None:
         """Returns the graph for this step and these settings, which may be new, or None if there can be none."""
-        if reason := next(choice.obstacles(request), None):
+        reason = next(choice.obstacles(request), None)
+        if inputs.positions is not None and inputs.positions.dtype != torch.long:
+            reason = "position_ids is not int64"
+        if reason:
             decline(reason)
         if reason or self._broken:
             return None
-        key = (*step.key(_changing(inputs)), choice.signature(request))
+        key = (step.key, choice.signature(request))
         if key not in self._graphs:
             self._graphs[key] = None
             with self._falling_back(decline):
@@ -81,7 +97,7 @@ class TokenGraphs:
         self._graphs.move_to_end(key)
         return self._graphs[key]
 
-    def start(self, graph: TokenGraph, step: SettledStep, inputs: dict[str, Any], decline: Decline) -> bool:
+    def start(self, graph: TokenGraph, step: RecordedStep, inputs: Arguments, decline: Decline) -> bool:
         """Queues a token on the graph that `get` has just returned, and returns whether more can be replayed."""
         if graph.captured is not None:
             graph.replay()
@@ -111,5 +127,10 @@ class TokenGraphs:
             graphs.popitem(last=False)
 
 
-def _changing(inputs: dict[str, Any]) -> list[Tensor]:
-    return [inputs[name] for name in ("input_ids", "attention_mask", "position_ids")]
+def _changing(inputs: Arguments) -> list[Tensor]:
+    return [each for each in (inputs.tokens, inputs.mask, inputs.positions) if each is not None]
+
+
+def _constants(step: RecordedStep, inputs: Arguments) -> list[Tensor]:
+    """Returns the inputs that stay the same during a call but not between calls, such as an encoder's mask."""
+    return [each for each in step.unpinned if id(each) not in map(id, _changing(inputs))]

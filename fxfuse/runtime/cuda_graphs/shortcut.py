@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +31,7 @@ class Replay:
 replay_log: ContextVar[list[Replay] | None] = ContextVar("fxfuse_replays", default=None)
 
 
-class SettledStep:
+class RecordedStep:
     """A step that is known to be one replay on the same tensors. It can be repeated, or be part of a larger capture."""
 
     def __init__(self, replay: Replay, output: int) -> None:
@@ -48,11 +48,15 @@ class SettledStep:
         by_id = dict(zip(map(id, inputs), substitutes, strict=True))
         return self._recording.function(*(by_id.get(id(arg), arg) for arg in self._args))[self._output]
 
-    def key(self, inputs: Sequence[Tensor]) -> tuple[weakref.ref[Recording], Hashable]:
-        """Returns what a capture of `run` depends on. The recording stands for the sizes and the pinned addresses."""
-        others = [self._args[place] for place in self._recording.plan.copied]
-        addresses = tuple(tensor.data_ptr() for tensor in others if id(tensor) not in map(id, inputs))
-        return weakref.ref(self._recording), addresses
+    @property
+    def key(self) -> weakref.ref[Recording]:
+        """Stands for the sizes and the pinned addresses, on which a capture of `run` depends."""
+        return weakref.ref(self._recording)
+
+    @property
+    def unpinned(self) -> list[Tensor]:
+        """The inputs whose addresses may differ under the same `key`, so that a capture of `run` needs substitutes."""
+        return [self._args[place] for place in self._recording.plan.copied]
 
     def capture(self, function: Callable[[], None]) -> Callable[[], None]:
         """Captures `function`, which calls `run`, and returns its replay. That keeps none of the step's tensors alive.
@@ -80,11 +84,11 @@ class GuardlessStep:
     def __init__(self, step: Callable[[], Tensor]) -> None:
         self._step = step
         self._last: Replay | None = None
-        self.settled: SettledStep | None = None
+        self.recorded: RecordedStep | None = None
 
     def __call__(self) -> Tensor:
-        if self.settled is not None:
-            return self.settled()
+        if self.recorded is not None:
+            return self.recorded()
         replays: list[Replay] = []
         token = replay_log.set(replays)
         try:
@@ -94,7 +98,7 @@ class GuardlessStep:
         before, self._last = self._last, replays[0] if len(replays) == 1 else None
         if before is not None and self._last is not None and _same(before, self._last):
             place = next((i for i, output in enumerate(self._last.outputs) if output is result), None)
-            self.settled = None if place is None else SettledStep(self._last, place)
+            self.recorded = None if place is None else RecordedStep(self._last, place)
         return result
 
 
