@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Container
 from dataclasses import replace
+from typing import Any, cast
 
 from torch.fx import Graph, Node
 
 from fxfuse.ir.routed import ROUTED
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
+from fxfuse.patterns.dense_experts import DenseExperts, as_dense_experts
 from fxfuse.patterns.effects import is_pure, written_nodes
 from fxfuse.patterns.experts import (
     Routed,
@@ -65,6 +66,9 @@ def route_experts(graph: Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=ROUTED):
             if node not in frozen:
                 take_in(as_routed(node), frozen)
+    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        if dense := as_dense_experts(node, frozen):
+            _from_dense(dense)
 
 
 def _put(routed: Routed, old: Node) -> Node:
@@ -131,6 +135,25 @@ def _from_selected_weights(found: Selected) -> None:
     _replace(found.root, rows if rank(found.root) == 2 else new.call(aten.unsqueeze.default, rows, found.axis))
 
 
+def _from_dense(found: DenseExperts) -> None:
+    """Scales the products in place of the input, so that a token's row serves all of its experts."""
+    new, (_, _, ids, scores) = Builder(found.root, origin=found.up), arguments(found.scatter).values()
+    chosen = {found.scatter: scores}
+    for node in found.gating:
+        chosen[node] = Builder(found.root, origin=node).again(node, chosen)
+    scales = new.call(aten.reshape.default, [*chosen.values()][-1], [-1, 1])
+    up, down = (new.swap_last_axes(arguments(each)["other"]) for each in (found.up, found.down))
+    routed = Routed(found.up, found.x, up, ids=ids, gates=None, repeats=True, dtype=dtype(found.up))
+    for half in found.halves:
+        weight = new.call(aten.slice.Tensor, up, 1, *_bounds(half))
+        chosen[half] = new.call(aten.mul.Tensor, _put(replace(routed, weight=weight), found.root), scales)
+    for node in found.activation:
+        chosen[node] = new.again(node, chosen)
+    ones = new.call(aten.ones_like.default, scores, dtype=routed.dtype) if shape(ids)[1] > 1 else None
+    total = replace(routed, root=found.down, x=chosen[found.activation[-1]], weight=down, gates=ones, repeats=False)
+    _replace(found.root, _put(total, found.root))
+
+
 def _in_pairs(tensor: Node, choices: int, place: Node, frozen: Container[Node]) -> Node:
     """Returns the ids or the gates as [tokens, choices]. That is how they usually began."""
     source = unshaped(tensor)
@@ -185,12 +208,17 @@ def _take_weighted_sum(routed: Routed, frozen: Container[Node]) -> None:
     _replace(user, total if dtype(total) == dtype(user) else Builder(user).call(aten.to.dtype, total, dtype(user)))
 
 
+def _bounds(piece: Node) -> tuple[int, int]:
+    """Returns the columns of one result of a split."""
+    index, widths = cast(int, piece.args[1]), [int(each.shape[-1]) for each in value(first_input(piece))]
+    return sum(widths[:index]), sum(widths[: index + 1])
+
+
 def _take_slices(routed: Routed, frozen: Container[Node]) -> None:
     """Rewrites two slices of a product's columns, such as gate and up, as products with slices of the weights."""
-    pieces, split = {}, only_user(routed.root)
+    pieces, split = dict[Node, Any](), only_user(routed.root)
     if is_op(split, aten.chunk, aten.split, aten.split_with_sizes) and arguments(split)["dim"] % 2:
-        ends = [0, *itertools.accumulate(int(each.shape[1]) for each in value(split))]
-        pieces = {user: (ends[user.args[1]], ends[user.args[1] + 1], 1) for user in split.users}  # type: ignore[index,operator]
+        pieces = {user: _bounds(user) for user in split.users}
     elif all(is_op(user, aten.slice) and arguments(user)["dim"] % 2 for user in routed.root.users):
         pieces = {user: tuple(arguments(user).values())[2:] for user in routed.root.users}
     if len(pieces) != 2 or not all(isinstance(shape(piece)[1], int) and shape(piece)[1] for piece in pieces):

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from fxfuse.patterns.effects import is_pure, written_by
-from fxfuse.patterns.experts import is_grouped_product, is_stack, selected_rows
+from fxfuse.patterns.experts import is_below, is_grouped_product, is_stack, selected_rows
 from fxfuse.patterns.formulas import NORMS
 from fxfuse.patterns.nodes import (
     agree,
@@ -113,7 +113,8 @@ def _role_of(node: Node, found: Sorting) -> Role | None:
         return Role.IDS
     if first is Role.IDS and is_op(node, aten.histc):
         _, bins, low, high = arguments(node).values()
-        return Role.COUNTS if low == 0 and high == bins - 1 > 0 else None
+        has_range = high > 0 or is_below(found.ids, 1)  # or torch takes the range from the data
+        return Role.COUNTS if low == 0 and high == bins - 1 and has_range else None
     if first is Role.COUNTS:
         return Role.ENDS if is_op(node, aten.cumsum) and dtype(node) == torch.int32 else None
     return Role.ROWS if _works_by_row(node, found) else None

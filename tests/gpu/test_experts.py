@@ -14,8 +14,9 @@ from testbed import models
 from testbed.settings import DTYPES
 from testbed.training import step, wrong_gradients
 from tests.gpu.schedules import check_schedules
-from tests.gpu.support import CUDA, REAL, cases, checked_error, optimized, randn, setbacks, slow_when_simulated
+from tests.gpu.support import CUDA, REAL, cases, optimized, randn, setbacks, slow_when_simulated
 from tests.mixtures import block_of, mixture
+from tests.support import assert_same
 
 pytestmark = pytest.mark.gpu
 SIZES = (
@@ -32,7 +33,6 @@ WIDTH = SIZES.get("hidden_size", 32)
         exhaustive=[(tokens, dtype, None) for tokens in (1, 3, 19, 700, 5000) for dtype in DTYPES],
     ),
 )
-@torch.no_grad()
 def test_every_schedule(monkeypatch, tokens, dtype, precision):
     block, seen = block_of("qwen3_moe", **SIZES).to(CUDA, DTYPES[dtype]), []
     run = Chooser.run
@@ -74,11 +74,12 @@ def test_generate_replays_each_token_and_other_prompts_make_no_graph(graphs, nam
 
 
 @slow_when_simulated
+@torch.enable_grad()
 def test_a_training_step():
     untouched, x = block_of("qwen3_moe", **SIZES).to(CUDA), randn(2, 70, WIDTH).requires_grad_()
     model = fxfuse.optimize(copy.deepcopy(untouched), strict=True)
     with launches() as seen:
         ours, theirs = (step(each, (x,), {}) for each in (model, untouched))
-    checked_error(ours.output, theirs.output)
+    assert_same(ours.output, theirs.output)
     assert (wrong_gradients(ours, theirs, None), setbacks(fxfuse.report(model))) == ([], [])
     assert {"experts", "gradient", "order"} <= {launch.spec.skeleton for launch in seen}
