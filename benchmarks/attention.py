@@ -117,8 +117,9 @@ def _trial(name: str, model: Any, workload: Workload) -> Callable[[], object]:
     heads = config.num_attention_heads
     queries, keys = 1 if workload.new_tokens else workload.length, workload.length + workload.new_tokens
     shapes = [(queries, heads), *[(keys, getattr(config, "num_key_value_heads", heads))] * 2]
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
     q, k, v = (
-        torch.randn(workload.batch, count, length, config.hidden_size // heads, dtype=model.dtype, device=model.device)
+        torch.randn(workload.batch, count, length, size, dtype=model.dtype, device=model.device)
         for length, count in shapes
     )
     seen = F.pad(padding_mask(model, workload), (0, workload.new_tokens), value=1).bool()

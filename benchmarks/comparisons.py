@@ -1,4 +1,4 @@
-"""The targets for training and for lower precision. Each contender has a process of its own, as its memory needs."""
+"""The targets that need no kernel timings, such as those for training. Each contender has a process of its own."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ import fxfuse
 from benchmarks import attention, inductor_private
 from benchmarks.bench import Bench, require_no_setback
 from benchmarks.cases import Outcome
-from benchmarks.contenders import EAGER, OURS, Contender
+from benchmarks.contenders import EAGER, OURS, RIVALS, Contender
 from benchmarks.workloads import Workload, prepare
 from fxfuse.inspection.timing import time_interleaved
 from testbed import models
 from testbed.checks import require
 from testbed.settings import PRECISIONS
 
-COMPILED = "compile"
+COMPILED, SECOND_TURN = "compile", "second-turn"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class Comparison:
 
     @property
     def goal(self) -> str:
-        names = {COMPILED: "torch.compile", OURS: "fxfuse in bf16"}
+        if tuple(self.over) == RIVALS:
+            return f"{max(self.over.values()):g}x over each mode of torch.compile"
+        names = {COMPILED: "torch.compile", OURS: "a first turn" if self.ours == SECOND_TURN else "fxfuse in bf16"}
         ratios = (f"{ratio:g}x over {names.get(name, name)}" for name, ratio in self.over.items())
         return ", ".join([*ratios, *["no more memory than torch.compile"] * (COMPILED in self.over)])
 
@@ -58,6 +60,27 @@ COMPARISONS = (
         "recipe",
         {OURS: 1.2},
         True,
+    ),
+    Comparison(
+        "gemma-window",
+        "Gemma-3-1B shape, decode, batch 1, after 1,024 tokens with a window of 512",
+        Workload("gemma3", 1, 1024, 128),
+        OURS,
+        dict.fromkeys(RIVALS, 1.5),
+    ),
+    Comparison(
+        "whisper-decode",
+        "Whisper-large-v3-turbo shape, decode, batch 1",
+        Workload("whisper", 1, 4, 128),
+        OURS,
+        dict.fromkeys(RIVALS, 1.5),
+    ),
+    Comparison(
+        "llama-chat",
+        "Llama-3.2-1B shape, decode in a chat's second turn, which must compile no new graph",
+        Workload("llama", 1, 320, 128),
+        SECOND_TURN,
+        {OURS: 0.97},
     ),
 )
 
@@ -110,13 +133,20 @@ def _training(bench: Bench, workload: Workload, name: str) -> tuple[Any, dict[st
 
 
 def _inference(bench: Bench, workload: Workload, name: str) -> tuple[Any, dict[str, Callable[[], object]]]:
-    contender = Contender(bench, workload, *prepare(bench, workload), EAGER)
+    contender = Contender(bench, workload, *prepare(bench, workload), name if name in RIVALS else EAGER)
+    model = _set_up(bench, contender.model, name)
+    if name == SECOND_TURN:
+        contender()
+        graphs = fxfuse.report(model).graphs
+        contender.continue_a_chat()
+        contender()
+        require(fxfuse.report(model).graphs == graphs, "the second turn compiled a new graph")
     runs: dict[str, Callable[[], object]] = {"call": contender}
-    return _set_up(bench, contender.model, name), runs | ({"prompt": contender.prompt} if workload.new_tokens else {})
+    return model, runs | ({"prompt": contender.prompt} if workload.new_tokens else {})
 
 
 def _set_up(bench: Bench, model: Any, name: str) -> Any:
-    if name == EAGER:
+    if name in (EAGER, *RIVALS):
         return model
     options = {} if bench.gpu else {"kernels": "triton", "compiler": bench.compiler}
     return fxfuse.optimize(model, precision=PRECISIONS.get(name), **options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -37,6 +38,7 @@ class Contender:
     def __init__(self, bench: Bench, workload: Workload, model: Any, inputs: dict[str, Any], name: str) -> None:
         self.name, self.workload, self.model, self.inputs = name, workload, model, inputs
         self._callee, self._cache, self._compile_config = model, None, None
+        self._first_turn: Any = None
         self.set_up = attention.use_fastest(bench, model, workload) if name in RIVALS else {}
         slots = workload.length + workload.new_tokens
         compiling: dict[str, Any] = {"backend": bench.compiler, "mode": name, "fullgraph": True, "dynamic": False}
@@ -49,6 +51,11 @@ class Contender:
             self._callee = torch.compile(model, **compiling)
         elif name != EAGER:
             self._cache = transformers.StaticCache(model.config, max_cache_len=slots)
+            if any(self._cache.is_sliding):  # such a layer counts its tokens in an int, which must become symbolic
+                compiling["dynamic"] = None
+            if model.config.is_encoder_decoder:
+                encoded = transformers.StaticCache(model.config, max_cache_len=model.config.max_source_positions)
+                self._cache = transformers.EncoderDecoderCache(self._cache, encoded)
             self._compile_config = transformers.CompileConfig(**compiling)
             self._compile_config._compile_all_devices = True  # or `generate` would not compile on a CPU
 
@@ -67,11 +74,18 @@ class Contender:
         if self._cache is not None:
             self._cache.reset()
             settings |= {"past_key_values": self._cache, "compile_config": self._compile_config}
+        if self._first_turn is not None:
+            settings["past_key_values"] = copy.deepcopy(self._first_turn)
         # Every step looks for the end of the sequence, as in real use, but this one never comes.
         tokens = {"eos_token_id": self.model.config.vocab_size, "pad_token_id": 0}
         sequences = self._callee.generate(**self.inputs, max_new_tokens=new_tokens, **tokens, **settings)
         require(sequences.shape[1] == self.workload.length + new_tokens, f"{self.name} stopped early")
         return sequences
+
+    def continue_a_chat(self) -> None:
+        """From now on, each call gets the first half of its prompt in the cache that an earlier turn returned."""
+        half = {name: tensor[:, : self.workload.length // 2] for name, tensor in self.inputs.items()}
+        *_, self._first_turn = self.model.generate(**half, max_new_tokens=1, return_dict_in_generate=True).values()
 
     def warm_up(self) -> None:
         """The first call compiles and tunes, and the third is the first that replays a CUDA graph."""

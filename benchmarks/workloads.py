@@ -96,6 +96,14 @@ def prepare(bench: Bench, workload: Workload, layers: int | None = None) -> tupl
     """The model in bf16, with SDPA if it has that, and the arguments of its `forward` or its `generate`."""
     model = bench.build(workload.model, "bf16", layers=layers)
     inputs: dict[str, Any] = models.padded_batch(model, workload.batch, workload.length)
+    if workload.model == "whisper":  # the tokens are the decoder's prompt, which follows one whole window of sound
+        size = (workload.batch, model.config.num_mel_bins, 2 * model.config.max_source_positions)
+        sound = torch.randn(size, generator=torch.Generator("cpu").manual_seed(0)).to(model.device, model.dtype)
+        return model, {
+            "input_features": sound,
+            "decoder_input_ids": inputs["input_ids"],
+            "force_unique_generate_call": True,
+        }
     inputs["attention_mask"] = padding_mask(model, workload)
     if not workload.new_tokens:
         if workload.shortest is None:  # a mask of ones would only keep the rival from its fastest attention

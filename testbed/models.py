@@ -21,6 +21,8 @@ _CLASSES = {
     "wide": ("LlamaConfig", "LlamaForCausalLM"),
     "qwen3": ("Qwen3Config", "Qwen3ForCausalLM"),
     "neox": ("GPTNeoXConfig", "GPTNeoXForCausalLM"),
+    "gemma3": ("Gemma3TextConfig", "Gemma3ForCausalLM"),
+    "whisper": ("WhisperConfig", "WhisperForConditionalGeneration"),
     "qwen3_moe": ("Qwen3MoeConfig", "Qwen3MoeForCausalLM"),
     "mixtral": ("MixtralConfig", "MixtralForCausalLM"),
     "gpt_oss": ("GptOssConfig", "GptOssForCausalLM"),
@@ -41,6 +43,9 @@ _TINY: dict[str, dict[str, Any]] = {
     "wide": _TOWER | _TOKENS,
     "qwen3": _TOWER | _TOKENS | {"num_key_value_heads": 2, "head_dim": 32},
     "neox": _TOWER | _TOKENS,
+    "gemma3": _TOWER | _TOKENS | {"num_key_value_heads": 1, "head_dim": 16, "sliding_window": 4},
+    "whisper": {"d_model": 96, "encoder_ffn_dim": 96, "decoder_ffn_dim": 96, "decoder_layers": 1, **_TOKENS}
+    | {"max_source_positions": 10, "decoder_start_token_id": 0, "begin_suppress_tokens": [5]},
 }
 # The configs' defaults are GPT-2 small, GPT-J-6B, CLIP ViT-B/32 and BERT-base.
 # These are the widths of Llama-3.2-1B, the layers of Llama-3-8B, Qwen3-0.6B and Pythia-1.4B.
@@ -59,6 +64,12 @@ _REAL: dict[str, dict[str, Any]] = {
     "wide": {"intermediate_size": 14_336, "num_hidden_layers": 8, "num_key_value_heads": 8},
     "qwen3": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8},
     "neox": {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16},
+    # Gemma-3-1B and Whisper-large-v3-turbo.
+    "gemma3": {"hidden_size": 1152, "intermediate_size": 6912, "num_attention_heads": 4, "num_key_value_heads": 1}
+    | {"vocab_size": 262_144, "sliding_window": 512},
+    "whisper": {"d_model": 1280, "encoder_layers": 32, "decoder_layers": 4, "num_mel_bins": 128, "vocab_size": 51_866}
+    | {f"{part}_attention_heads": 20 for part in ("encoder", "decoder")}
+    | {f"{part}_ffn_dim": 5120 for part in ("encoder", "decoder")},
     # Qwen3-30B-A3B. The other mixtures' defaults are Mixtral-8x7B, gpt-oss-120b and DeepSeek-V3.
     "qwen3_moe": {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True},
     "deepseek_v3": {"first_k_dense_replace": 0},

@@ -81,3 +81,18 @@ def test_a_model_that_ran_no_kernel_or_lost_a_schedule_fails():
 
 def test_an_fp8_training_step_is_timed():
     assert run_part(Bench(gpu=False), "wide-fp8.recipe") == {"compare/wide-fp8/recipe": {}}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "part",
+    [
+        "gemma-window.default",
+        "gemma-window.fxfuse",
+        "whisper-decode.default",
+        "whisper-decode.fxfuse",
+        "llama-chat.second-turn",
+    ],
+)
+def test_a_window_an_encoder_and_a_second_turn_are_timed(part):
+    assert run_part(Bench(gpu=False), part) == {f"compare/{part.replace('.', '/')}": {}}
