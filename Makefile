@@ -3,9 +3,12 @@ BIN := .venv/bin
 OLDEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0
 PYTEST := -m pytest -n 2
 
-# The tests with the `gpu` marker, in the environment $(1) and with the markers $(2). Without a GPU they simulate one.
+# The tests with the `gpu` marker, in the environment $(1), with the markers $(2) and the paths $(3). Without a GPU
+# they simulate one.
 gpu_tests = $(1)/bin/python $$($(1)/bin/python -c 'import torch; torch.cuda.is_available() or print("-m tests.simgpu")') \
-	$(PYTEST) tests/gpu -m "gpu and $(2)"
+	$(PYTEST) $(3) -m "gpu and $(2)"
+# These spend their time in the compilers, so every run has them on the oldest versions only.
+COMPILING := $(addprefix tests/gpu/test_,demo.py experts.py launches.py start.py training.py)
 
 # Every guard's near miss, every skeleton, and the core patterns with their gradients.
 QUICK := tests/near_misses tests/codegen/test_skeletons.py tests/passes/test_effects.py tests/runtime/test_ops.py \
@@ -24,8 +27,8 @@ test: .venv/.installed
 	$(BIN)/python $(PYTEST)
 
 test-gpu: .venv/.installed .venv-oldest/.installed
-	$(call gpu_tests,.venv-oldest,not sweep)
-	$(call gpu_tests,.venv,not sweep)
+	$(call gpu_tests,.venv-oldest,not sweep,tests/gpu)
+	$(call gpu_tests,.venv,not sweep,tests/gpu $(addprefix --ignore=,$(COMPILING)))
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -40,7 +43,8 @@ sweep: .venv/.installed
 	$(BIN)/python $(PYTEST) -m "sweep and not gpu"
 
 sweep-gpu: .venv/.installed
-	$(call gpu_tests,.venv,sweep)
+	$(call gpu_tests,.venv,not sweep,$(COMPILING))
+	$(call gpu_tests,.venv,sweep,tests/gpu)
 
 # Breaks each guard of the patterns and passes in turn, and lists those that no test notices.
 guards: .venv/.installed

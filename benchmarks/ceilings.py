@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from benchmarks.bench import Bench
 from benchmarks.workloads import Workload
+from fxfuse.codegen.experts.spec import ExpertsSpec
 from fxfuse.codegen.kernel import Spec
 from fxfuse.inspection.timing import time_interleaved
 from testbed.calls import extent
@@ -55,7 +56,7 @@ def measure_ceilings(bench: Bench) -> Ceilings:
 def model_work(model: Any, workload: Workload, inputs: dict[str, Any]) -> Work:
     """Of one forward pass, or of the average decode step: the products, and attention to the keys that count.
 
-    The bytes are the weights and the live cache alone, since activations need not leave the chip.
+    The bytes are the weights that are read and the live cache alone, since activations need not leave the chip.
     """
     if workload.new_tokens:
         inputs = {"input_ids": inputs["input_ids"][:, -1:], "use_cache": False}
@@ -66,13 +67,26 @@ def model_work(model: Any, workload: Workload, inputs: dict[str, Any]) -> Work:
         columns = output.shape[1 if isinstance(module, nn.Conv2d) else -1]
         products.append(Work(2 * wanted * output.numel() / columns * module.weight.numel(), module.weight.nbytes))
 
+    def count_experts(module: Any, args: Any, _: Tensor) -> None:
+        products.extend(_chosen(each, args[1]) for each in _stacks(module))
+
     hooks = [m.register_forward_hook(count) for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d | Conv1D)]
+    hooks += [m.register_forward_hook(count_experts) for m in model.modules() if _stacks(m)]
     try:
         model(**inputs)
     finally:
         for hook in hooks:
             hook.remove()
     return sum([*products, *_attention(model, workload)], Work())
+
+
+def _stacks(module: nn.Module) -> list[Tensor]:
+    return [each for each in module.parameters(recurse=False) if each.dim() == 3 and hasattr(module, "num_experts")]
+
+
+def _chosen(stack: Tensor, ids: Tensor) -> Work:
+    """A call reads only the weights of the experts that its tokens have chosen."""
+    return Work(2 * ids.numel() * stack[0].numel(), len(ids.unique()) * stack[0].nbytes)
 
 
 def _attention(model: Any, workload: Workload) -> Iterator[Work]:
@@ -98,6 +112,9 @@ def kernel_work(spec: Spec, tensors: Sequence[Tensor]) -> Work:
     """Of one op: each tensor moved once, and the products. An attention counts only the keys inside its spans."""
     flops = sum(2 * each.x.shape[:-1].numel() * each.weight.numel() for each in spec.linears(tensors))
     work = Work(flops, sum(map(_bytes, spec.allocate(tensors))))
+    if isinstance(spec, ExpertsSpec):
+        ids, stacks = tensors[1], [stack.weight for stack in spec.split(tensors).stacks]
+        return sum((_chosen(each, ids) for each in stacks), work + Work(bytes=_bytes(tensors[0])))
     if (parts := spec.attention(tensors)) is None:
         return work + Work(bytes=sum(map(_bytes, tensors)))
     queries, keys = parts.q.shape[-2], parts.k.shape[-2]

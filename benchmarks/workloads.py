@@ -69,6 +69,13 @@ TARGETS = (
     ),
     Target("gpt2-decode", "GPT-2, decode, batch 1", Workload("gpt2", 1, 32, 128), 2.0),
     Target("gptj-decode", "GPT-J-6B, decode, batch 1", Workload("gptj", 1, 32, 128), _OTHER, bandwidth=0.9),
+    Target(
+        "qwen3-moe-decode",
+        "Qwen3-30B-A3B shape, with a sixth of its layers and vocabulary, decode, batch 1",
+        Workload("qwen3_moe", 1, 32, 128),
+        2.0,
+        bandwidth=0.65,
+    ),
     Target("bert-small", "BERT-base, 1 x 128", Workload("bert", 1, 128), 1.4),
     Target("bert-padded", "BERT-base, 32 x 512, half of it padding", Workload("bert", 32, 512, shortest=1), 1.2),
     Target(

@@ -64,8 +64,7 @@ def optimize(model: Model, **options: Any) -> Model:
     for module, methods in entries.items():
         attach(module, optimization, methods)
         generation.install(module)
-    if "experts" not in parsed.disable:
-        expert_loops.install(model)
+    expert_loops.install(model, parsed)
     if quant_dtype is not None:
         optimization.freeable = freeing.freeable(model)
         if not any(parameter.is_meta for parameter in model.parameters()):  # `load` quantises those as they arrive
@@ -110,7 +109,7 @@ def explain(
     parsed, remarks = abilities.usable(Options.parse(options, to_run=False), to_run=False)
     if parsed is None:
         return Report(remarks)
-    with unfused():
+    with unfused(), expert_loops.installed(model, parsed):
         found = analyse(model, _inputs("args", args), _keywords(kwargs), parsed)
     return _with_shard_remarks(found.report(), model)
 

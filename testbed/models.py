@@ -10,7 +10,7 @@ from torch import Tensor
 
 NAMES = ("gpt2", "gptj", "clip", "bert", "llama")
 DECODERS = ("gpt2", "gptj", "llama", "qwen3", "neox")  # the last two add a norm for each head, and partial rotary
-MIXTURES = ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3")  # of experts, at their real widths only
+MIXTURES = ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3")  # of experts; only the first is also tiny
 
 _CLASSES = {
     "gpt2": ("GPT2Config", "GPT2LMHeadModel"),
@@ -43,6 +43,7 @@ _TINY: dict[str, dict[str, Any]] = {
     "wide": _TOWER | _TOKENS,
     "qwen3": _TOWER | _TOKENS | {"num_key_value_heads": 2, "head_dim": 32},
     "neox": _TOWER | _TOKENS,
+    "qwen3_moe": _TOWER | _TOKENS | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gemma3": _TOWER | _TOKENS | {"num_key_value_heads": 1, "head_dim": 16, "sliding_window": 4},
     "whisper": {"d_model": 96, "encoder_ffn_dim": 96, "decoder_ffn_dim": 96, "decoder_layers": 1, **_TOKENS}
     | {"max_source_positions": 10, "decoder_start_token_id": 0, "begin_suppress_tokens": [5]},
@@ -70,8 +71,9 @@ _REAL: dict[str, dict[str, Any]] = {
     "whisper": {"d_model": 1280, "encoder_layers": 32, "decoder_layers": 4, "num_mel_bins": 128, "vocab_size": 51_866}
     | {f"{part}_attention_heads": 20 for part in ("encoder", "decoder")}
     | {f"{part}_ffn_dim": 5120 for part in ("encoder", "decoder")},
-    # Qwen3-30B-A3B. The other mixtures' defaults are Mixtral-8x7B, gpt-oss-120b and DeepSeek-V3.
-    "qwen3_moe": {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True},
+    # A sixth of Qwen3-30B-A3B's layers and vocabulary, so that a copy for each contender fits on one GPU.
+    "qwen3_moe": {"num_hidden_layers": 8, "vocab_size": 25_344, "head_dim": 128, "norm_topk_prob": True},
+    # The other mixtures' defaults are Mixtral-8x7B, gpt-oss-120b and DeepSeek-V3.
     "deepseek_v3": {"first_k_dense_replace": 0},
 }
 

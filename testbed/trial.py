@@ -31,6 +31,8 @@ class Verdict:
     kind: str = ""
     graphs: int = 0
     launches: int = 0
+    scans: bool = False  # a layer has a convolution or a scan
+    stock_loop: str | None = None  # why greedy `generate` does not get the fast loop, or "" if it does
 
 
 def run(name: str) -> Verdict:
@@ -62,7 +64,7 @@ def judge(model: Any, inputs: dict[str, Any]) -> Verdict:
         reasons.append("it has graph breaks, and what runs between its graphs is left to torch")
     reasons += [_explained(each, report.remarks) for gm in graphs for each in leftovers(gm.graph, paths)]
     found = {trait for gm in graphs for trait in traits(gm.graph, paths, whole=len(graphs) == 1)}
-    return Verdict("right", sorted(set(reasons)), _kind(found), report.graphs, len(launched))
+    return Verdict("right", sorted(set(reasons)), _kind(found), report.graphs, len(launched), "other mixing" in found)
 
 
 def _kind(found: set[str]) -> str:

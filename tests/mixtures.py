@@ -15,9 +15,10 @@ _SETTINGS = {
     "qwen3_moe": {"num_experts": 6, "moe_intermediate_size": 48, "norm_topk_prob": True},
     "gpt_oss": {"num_local_experts": 5, "sliding_window": 64},
     "glm4_moe": {"moe_intermediate_size": 48, **_GROUPS},
+    "llama4_text": {"num_local_experts": 5, "intermediate_size_mlp": 16},
     "granitemoe": {"num_local_experts": 5, "num_experts_per_tok": 1},
 }
-NAMES = tuple(_SETTINGS)
+NAMES = tuple(name for name in _SETTINGS if name != "llama4_text")  # which has only a spelling of its own
 
 
 def mixture(name, spelling="grouped_mm", layers=1, **changed):
@@ -34,4 +35,4 @@ def mixture(name, spelling="grouped_mm", layers=1, **changed):
 def block_of(name, spelling="grouped_mm", **changed):
     """The router and the experts alone."""
     layer = mixture(name, spelling, **changed).model.layers[0]
-    return layer.block_sparse_moe if name == "granitemoe" else layer.mlp
+    return getattr(layer, {"granitemoe": "block_sparse_moe", "llama4_text": "feed_forward"}.get(name, "mlp"))

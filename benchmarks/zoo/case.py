@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from benchmarks.cases import Outcome
 from fxfuse.runtime.offline import TARGETS, OfflineGpu, compile_launch
 from testbed.audit import rewritten_graphs
 from testbed.checks import require
+from testbed.fast_loop import obstacle
 from testbed.trial import run
 
 _TARGET = "sm_90"
@@ -15,7 +16,10 @@ _compiled: set[object] = set()
 
 
 def as_outcome(name: str) -> Outcome:
-    """Also compiles each kernel for an H100, and raises if one does not compile or does not fit."""
+    """Also compiles each kernel for an H100, and raises if one does not compile or does not fit.
+
+    For a causal model it tries `generate` too, and raises if that gives other results than the stock loop.
+    """
     with rewritten_graphs() as graphs:
         verdict = run(name)
     gpu = OfflineGpu(_TARGET)
@@ -27,4 +31,6 @@ def as_outcome(name: str) -> Outcome:
                     shared <= TARGETS[_TARGET].shared_bytes, f"{call.source.name} needs {shared} bytes of shared memory"
                 )
                 _compiled.add(key)
+    if name.startswith("causal/") and verdict.status == "right":
+        verdict = replace(verdict, stock_loop=obstacle(name) or "")
     return Outcome(asdict(verdict))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from testbed.trial import DENSE, EXPERTS, HYBRID, OTHER, Verdict
 
 _BROKEN = "dense, with graph breaks"
+_LEFT = "What is left to torch, and the first module with that reason"
 _KINDS = (DENSE, _BROKEN, EXPERTS, HYBRID, OTHER)
 _INTRODUCTION = """\
 # Models
@@ -18,8 +20,7 @@ generated kernels, in Triton's interpreter with torch {torch}, and compares ever
 
 A model is **fully fused** if, inside its layers, no attention, norm, linear or expert is left to torch, sibling
 projections share a launch, and no bias, activation or residual add has a launch of its own. A layer is a numbered
-submodule. No kernel computes stacked experts, whether transformers runs them as `grouped_mm`, as `batched_mm` or in a
-loop. This page uses its default for each model.
+submodule. A router's softmax counts too. This page uses transformers' default spelling of the experts.
 
 The kinds come from the graph: a *mixture of experts* routes tokens, a *hybrid* has a convolution or a scan in its
 layers, and *dense* is any other model with an attention. No rule of the compiler names a model.
@@ -55,9 +56,31 @@ def render(verdicts: Mapping[str, Verdict], versions: Mapping[str, str]) -> str:
             lines += ["", "Fully fused:", "", *_by_task(fused)]
         if rest := {name: verdict for name, verdict in members.items() if verdict.reasons}:
             lines += ["", *_table(rest)]
+    lines += _generation(verdicts)
     unbuilt = [name for name, verdict in sorted(verdicts.items()) if verdict.status == "unbuilt"]
     lines += ["", "## Not built", "", "These do not run untouched from a shrunk config and made-up inputs.", ""]
     return "\n".join([*lines, *_by_task(unbuilt), ""])
+
+
+def _generation(verdicts: Mapping[str, Verdict]) -> list[str]:
+    tried = {name: verdict for name, verdict in sorted(verdicts.items()) if verdict.stock_loop is not None}
+    plain = [verdict for verdict in tried.values() if not verdict.scans]
+    fast = sum(not verdict.stock_loop for verdict in plain)
+    stock = {
+        name: replace(verdict, reasons=[verdict.stock_loop]) for name, verdict in tried.items() if verdict.stock_loop
+    }
+    return [
+        "",
+        "## The fast loop",
+        "",
+        f"Of the {len(plain)} causal models with no convolution or scan in their layers, {fast} get "
+        f"[the fast loop](../guide/generation.md) ({fast / max(len(plain), 1):.0%}).",
+        "Each runs uncompiled and greedily here, and must give the stock loop's tokens, logits and cache.",
+        "",
+        *_by_task(name for name in tried if name not in stock),
+        "",
+        *_table(stock, "Why it gets the stock loop"),
+    ]
 
 
 def _kind(verdict: Verdict) -> str:
@@ -71,7 +94,7 @@ def _by_task(names: Iterable[str]) -> list[str]:
     return [f"- {task}: {', '.join(listed)}" for task, listed in types.items()]
 
 
-def _table(verdicts: Mapping[str, Verdict]) -> list[str]:
+def _table(verdicts: Mapping[str, Verdict], title: str = _LEFT) -> list[str]:
     """Models with the same reasons share a row."""
     rows = defaultdict(list)
     for name, verdict in verdicts.items():
@@ -81,4 +104,4 @@ def _table(verdicts: Mapping[str, Verdict]) -> list[str]:
         cell = "<br>".join(f"{first}: {reason}" if first else reason for reason, (first, *_) in modules.items())
         rows[cell.replace("|", r"\|")].append(name)
     cells = [f"| {', '.join(names)} | {reasons} |" for reasons, names in rows.items()]
-    return ["| Model | What is left to torch, and the first module with that reason |", "|---|---|", *cells]
+    return [f"| Model | {title} |", "|---|---|", *cells]

@@ -20,6 +20,7 @@ from fxfuse.cli.terminal import Terminal
 from fxfuse.frontend import abilities
 from fxfuse.frontend.analysis import Analysis, analyse, copies_for_tracing
 from fxfuse.inspection.layers import find_layers
+from fxfuse.integrations import expert_loops
 from fxfuse.integrations.checkpoints import open_checkpoint, quantization_method
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
@@ -100,6 +101,7 @@ def traced(terminal: Terminal, subject: Subject, options: Options, *, dynamic: b
     with (
         terminal.progress(f"Tracing {name}"),
         as_bad_input(f"{name} fails on its inputs", "Return inputs that suit it from a file.py:factory."),
+        expert_loops.installed(subject.model, options),
     ):
         found = analyse(subject.model, subject.args, subject.kwargs, options, dynamic=dynamic, keeps_history=True)
     found.note(subject.remarks)

@@ -6,26 +6,42 @@ has a form with grouped products, which a trace gets in its place.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from fxfuse.compat import picklable
-from fxfuse.frontend.optimized import Attribute, detach
+from fxfuse.frontend.optimized import Attribute
+from fxfuse.options import Options
 
 _SPELLINGS = "transformers.integrations.moe"
 
 
-def install(model: Module) -> None:
-    for module in filter(_loops, model.modules()):
-        vars(module).setdefault("forward", GroupedWhenTraced(module, "forward"))
+def install(model: Module, options: Options) -> list[Module]:
+    """Returns the modules that it has changed. One with a `forward` of its own keeps that."""
+    found = [] if "experts" in options.disable else [each for each in model.modules() if _loops(each)]
+    for module in found:
+        vars(module)["forward"] = GroupedWhenTraced(module, "forward")
+    return found
+
+
+@contextlib.contextmanager
+def installed(model: Module, options: Options) -> Iterator[None]:
+    changed = install(model, options)
+    try:
+        yield
+    finally:
+        for module in changed:
+            remove(module)
 
 
 def remove(model: Module) -> None:
     for module in model.modules():
         if isinstance(vars(module).get("forward"), GroupedWhenTraced):
-            detach(module)
+            del vars(module)["forward"]
 
 
 @picklable
@@ -40,7 +56,8 @@ class GroupedWhenTraced(Attribute):
 
 def _loops(module: Module) -> bool:
     has_spellings = getattr(type(module).forward, "__globals__", {}).get("__name__") == _SPELLINGS
-    return has_spellings and type(module).__module__.startswith("transformers.models.") and _asks_for_loop(module)
+    is_stock = type(module).__module__.startswith("transformers.models.") and "forward" not in vars(module)
+    return has_spellings and is_stock and _asks_for_loop(module)
 
 
 def _asks_for_loop(module: Any) -> bool:

@@ -12,6 +12,7 @@ from benchmarks.zoo import page
 from fxfuse.runtime.devices import Interpreter
 from testbed import architectures, trial
 from testbed.audit import leftovers, rewritten_graphs
+from tests.mixtures import block_of
 from tests.support import STRICT, Block, observe, swept
 
 SAMPLE = {
@@ -30,26 +31,20 @@ def test_a_dense_architecture_is_right_and_fully_fused(name):
     assert verdict.launches >= 10
 
 
-def test_a_mixture_of_experts_with_sinks_leaves_only_its_experts():
-    verdict = trial.run("causal/gpt_oss")
-    assert (verdict.status, verdict.kind) == ("right", trial.EXPERTS)
-    assert verdict.reasons
-    assert all(reason.startswith("`mlp") for reason in verdict.reasons)
+@pytest.mark.parametrize("name", ["llama4_text", *map(swept, ("gpt_oss", "phimoe", "ergo", "deepseek_v2"))])
+def test_a_mixture_of_experts_is_right_and_fully_fused(name):
+    verdict = trial.run(f"causal/{name}")
+    assert (verdict.status, verdict.kind, verdict.graphs, verdict.reasons) == ("right", trial.EXPERTS, 1, [])
 
 
-@pytest.mark.parametrize(
-    ("spelling", "reason"),
-    [
-        ("grouped_mm", "`mlp.experts`: the experts' product is left to torch"),
-        swept("batched_mm", "`mlp.experts`: each row selects its weight from a stack of matrices"),
-        swept("eager", "it has graph breaks, and what runs between its graphs is left to torch"),
-    ],
-)
-def test_experts_that_run_on_torch_are_not_fully_fused(spelling, reason):
-    model, inputs = architectures.build("causal/minimax_m2")  # its router has no softmax, so nothing else is left
-    model.set_experts_implementation(spelling)
-    verdict = trial.judge(model, inputs)
-    assert (verdict.status, verdict.kind, verdict.reasons) == ("right", trial.EXPERTS, [reason])
+@pytest.mark.parametrize("spelling", ["grouped_mm", swept("batched_mm")])
+def test_the_audit_sees_experts_that_run_on_torch(spelling):
+    with rewritten_graphs() as graphs:
+        model = fxfuse.optimize(block_of("mixtral", spelling), **STRICT, disable="experts")
+        observe(model, torch.randn(2, 3, 32))
+    left = {each.what for gm in graphs for each in leftovers(gm.graph, {}, layers_only=False)}
+    assert "a softmax is left to torch" in left
+    assert left & {"a product is left to torch", "the experts' product is left to torch"}
 
 
 def test_a_model_with_a_graph_break_is_not_fully_fused():
@@ -85,6 +80,7 @@ def test_the_audit_sees_each_kind_of_leftover(function, disable, what):
     assert [each.what for each in leftovers(graphs[0].graph, {}, layers_only=False)] == [what]
 
 
+@pytest.mark.sweep
 def test_the_command_resumes_and_writes_the_page(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(architectures, "names", lambda: ["image/vit", "masked/xmod"])
     argv = ["--output", str(tmp_path), "--page", str(tmp_path / "models.md"), "--workers", "1"]
@@ -99,8 +95,12 @@ def test_the_page_gives_each_models_reason():
     verdicts = {
         "causal/a": trial.Verdict("right", ["`attn`: why | not"], trial.DENSE, 1),
         "causal/b": trial.Verdict("crashed", ["KeyError: 1"]),
+        "causal/c": trial.Verdict("right", [], trial.DENSE, 1, stock_loop=""),
+        "causal/d": trial.Verdict("right", [], trial.DENSE, 1, stock_loop="it has no cache"),
+        "causal/e": trial.Verdict("right", [], trial.HYBRID, 1, scans=True, stock_loop="it has a state"),
     }
     text = page.render(verdicts, {"torch": "2", "transformers": "5"})
     assert r"| causal/a | `attn`: why \| not |" in text
     assert "| causal/b | KeyError: 1 |" in text
+    assert all(part in text for part in ("Of the 2 causal", "(50%)", "- causal: c\n", "| causal/d | it has no cache |"))
     assert "0 are wrong and 1 crash" in text

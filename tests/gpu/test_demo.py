@@ -11,7 +11,7 @@ import transformers
 import fxfuse
 from examples import demo
 from testbed.models import randomise
-from tests.gpu.support import REAL, setbacks
+from tests.gpu.support import REAL, setbacks, slow_when_simulated
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +29,7 @@ def save_model(folder):
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
 
 
+@slow_when_simulated
 def test_the_demo_tunes_captures_replays_and_gives_the_untouched_tokens(
     monkeypatch, tmp_path, capsys, graphs, new_process
 ):

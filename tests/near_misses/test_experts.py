@@ -206,3 +206,41 @@ def test_sorted_rows(outcome, function):
     """Small whole numbers keep bfloat16 exact, and a row has as many columns as there are pairs."""
     x, weights = torch.randint(-2, 3, (N, N * K)).bfloat16(), torch.randint(-2, 3, (N, N * K, N * K)).bfloat16()
     assert_outcome(outcome, function, x, torch.randn(N, N), weights)
+
+
+def spread(scores, fill=-torch.inf, axis=1, ids=lambda ids: ids):
+    best, chosen = scores.topk(K, axis)
+    return torch.full_like(scores, fill).scatter(axis, ids(chosen), best).sigmoid()
+
+
+def dense(scales=lambda x: spread(x).T, copies=lambda x: x.repeat(N, 1), act=torch.mul, axis=0):
+    def function(m, q, k, v):
+        rows = (copies(q[0]) * scales(k[0]).reshape(-1, 1)).view(N, N, N)
+        hidden = act(*(rows @ torch.cat([v, k], -1)).chunk(2, -1))
+        return (hidden @ q).sum(axis)
+
+    return function
+
+
+DENSE = {
+    Outcome(router=1, experts=2, left={"matmul": 0, "repeat": 0}): {
+        "as Llama 4 writes it": dense(act=lambda gate, up: F.silu(gate) * up),
+    },
+    Outcome(left={"matmul": 2}): {
+        "the others count a little": dense(lambda x: spread(x, 0.0).T),
+        "scales that are not transposed": dense(spread),
+        "each expert chooses tokens": dense(lambda x: spread(x, axis=0).T),
+        "other indices": dense(lambda x: spread(x, ids=lambda ids: N - 1 - ids).T),
+        "scales with a bias": dense(lambda x: (spread(x) + x).T),
+        "tokens in runs": dense(copies=lambda x: x.repeat_interleave(N, 0)),
+        "tokens that are written": dense(copies=lambda x: (x.repeat(N, 1), poked(x))[0]),
+        "an activation that is not zero at zero": dense(act=lambda gate, up: gate.sigmoid() + up),
+        "one half": dense(act=lambda gate, up: gate.relu()),
+        "a sum over the tokens": dense(axis=1),
+    },
+}
+
+
+@pytest.mark.parametrize(("outcome", "function"), cases(DENSE))
+def test_experts_with_an_input_of_zero(outcome, function):
+    assert_outcome(outcome, function)

@@ -16,7 +16,6 @@ from tests.support import STRICT, assert_same, check, observe, swept
 from tests.training.support import check_step, leaves
 from tests.watched import times_touched
 
-pytestmark = pytest.mark.oldest
 SPELLINGS = ("grouped_mm", "batched_mm", "eager")
 _QUICK = {("mixtral", "eager"), ("qwen2_moe", "batched_mm"), ("gpt_oss", "grouped_mm"), ("glm4_moe", "grouped_mm")}
 
@@ -25,6 +24,7 @@ def some(cases, quick):
     return [case if case in quick else swept(*case) for case in cases]
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(("name", "spelling"), some([(n, s) for n in mixtures.NAMES for s in SPELLINGS], _QUICK))
 def test_a_block_leaves_nothing_to_torch(name, spelling):
     ran = check(block_of(name, spelling), torch.randn(3, 5, 32))
@@ -90,6 +90,7 @@ def test_the_weights_of_an_expert_that_is_not_chosen_are_not_read(watched, token
         assert tokens > 1 or reads.max() == 1
 
 
+@pytest.mark.sweep
 def test_an_overflow_in_one_expert_reaches_only_its_tokens():
     block = block_of("mixtral")
     with torch.no_grad():
@@ -150,6 +151,15 @@ def test_training(name, spelling, settings):
         assert ran.heavy.keys() <= {"aten::_softmax_backward_data"}  # the router's
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("choices", [1, 2])
+def test_experts_whose_input_is_scaled_to_zero_do_not_run(choices):
+    block = block_of("llama4_text", None, num_experts_per_tok=choices)
+    ran = check(copy.deepcopy(block), torch.randn(2, 7, 32))
+    assert (ran.kernels["router"], ran.kernels["experts"], ran.heavy) == (1, 2, {})
+    assert check_step(block, *leaves((2, 7, 32))).backward["gradient"] == 3
+
+
 def by_hand(model, dtype, *, transposed):
     twin = copy.deepcopy(model)
     with torch.no_grad():
@@ -167,7 +177,7 @@ def by_hand(model, dtype, *, transposed):
             for precision in ("int8", "fp8")
             for keep in (True, False)
         ],
-        {("gpt_oss", "int8", False), ("mixtral", "fp8", True)},
+        {("mixtral", "int8", False)},
     ),
 )
 def test_quantised_experts_and_a_router_that_keeps_its_precision(watched, name, precision, keep_weights):

@@ -42,7 +42,7 @@ def test_its_writes_keep_their_place():
     assert check(Block(block, a=(N, N), b=(N, N)), torch.randn(N, N)).kernels == {"matmul": 3}
 
 
-def test_experts_stay_with_a_remark_and_their_router_fuses():
+def test_a_stack_that_every_token_uses_stays_with_a_remark():
     def block(m, x):
         weights = F.linear(F.rms_norm(x, (N,)), m.router).softmax(-1)
         return (x @ m.experts * weights.T[..., None]).sum(0)

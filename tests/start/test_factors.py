@@ -6,7 +6,7 @@ import torch
 from peft.helpers import rescale_adapter_scale
 
 from testbed.models import build, padded_batch
-from tests.support import Block, assert_same, observe
+from tests.support import Block, assert_same, observe, swept
 from tests.usage.pairs import Pair
 
 X = torch.linspace(-2, 3, 24).sin().view(3, 8)
@@ -17,7 +17,7 @@ def logits(model):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["eager", swept("inductor")])
 def test_a_new_lora_scale_meets_no_new_graph(layer_calls, compiler):
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     pair = Pair(peft.inject_adapter_in_model(config, build("llama", layers=3)).eval(), compiler=compiler)

@@ -336,8 +336,8 @@ def forward(model):
     ("name", "use", "graphs", "kinds"),
     [
         ("llama", generate, 2, 1),
-        ("llama", forward, 1, 1),
-        ("bert", forward, 1, 1),
+        swept("llama", forward, 1, 1),
+        swept("bert", forward, 1, 1),
         swept("gpt2", generate, 2, 1),
         swept("gptj", generate, 2, 1),
         swept("qwen3", generate, 2, 1),
@@ -392,7 +392,13 @@ def with_a_wider_first_layer():
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: from_config("gemma2", sliding_window=4), with_a_hook, with_an_adapter, with_a_wider_first_layer]
+    "make",
+    [
+        lambda: from_config("gemma2", sliding_window=4),
+        with_a_hook,
+        swept(with_an_adapter),
+        swept(with_a_wider_first_layer),
+    ],
 )
 def test_layers_that_differ_stay_right_and_fully_fused(layer_calls, make):
     pair = Pair(make())

@@ -98,6 +98,7 @@ def test_layers_with_other_constants_get_their_own_piece(compiled):
     assert 2 <= len(compiled) <= 3
 
 
+@pytest.mark.sweep
 def test_a_frozen_layer_among_trained_ones_passes_its_gradient_on():
     model = randomise(Stack(7))
     for layer in (*model.layers[:2], model.layers[4]):

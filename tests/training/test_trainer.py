@@ -44,7 +44,8 @@ def losses(folder, steps, resume=None, **options):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-@pytest.mark.parametrize("kernels", ["torch", pytest.param("triton", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
 def test_fifty_steps_follow_eagers_loss_and_in_fp8_resume_exactly(kernels, tmp_path):
     eager = losses(tmp_path, 50)
     assert eager[-1] < 0.8 * eager[0]

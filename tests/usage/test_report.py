@@ -8,14 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxfuse
 from fxfuse.reports.remarks import Kind
 from fxfuse.reports.text import code_at
-from tests.integrations.configs import SETTINGS
+from tests.mixtures import block_of
 from tests.support import STRICT, Block, check, observe, swept
 from tests.usage.pairs import mlp, rows
 
@@ -82,23 +81,17 @@ def test_a_checkpoint_beside_a_graph_break_has_none():
     assert unfused(check(Block(function, a=(N, N)), torch.randn(3, N)).remarks) == []
 
 
-@pytest.mark.parametrize(
-    ("spelling", "dtype"),
-    [
-        ("batched_mm", torch.float32),
-        ("eager", torch.float32),
-        swept("grouped_mm", torch.float32),
-        swept("grouped_mm", torch.bfloat16),
-    ],
-)
-def test_experts_have_a_remark_in_each_spelling(spelling, dtype):
-    config = transformers.MixtralConfig(**SETTINGS["llama"], num_local_experts=4, experts_implementation=spelling)
-    model, ids = transformers.MixtralModel(config).eval().to(dtype), torch.randint(50, (2, 5))
-    observe(fxfuse.optimize(model, **STRICT | {"kernels": "torch"}), ids, use_cache=False)
-    for report in (fxfuse.report(model), fxfuse.explain(model, ids, {"use_cache": False})):
-        on_experts = [remark for remark in report.remarks if remark.module == "layers.0.mlp.experts"]
-        assert {remark.rule for remark in on_experts} & {"projection", "library"}
-        assert "fused" not in {remark.kind for remark in on_experts}
+@pytest.mark.parametrize("spelling", ["batched_mm", swept("eager"), swept("grouped_mm")])
+def test_explain_reports_a_mixture_as_optimize_does(spelling):
+    block, x = block_of("glm4_moe", spelling), torch.randn(2, 5, 32)
+    explained = fxfuse.explain(block, x)
+    observe(fxfuse.optimize(block, **STRICT), x)
+    for report in (explained, fxfuse.report(block)):
+        assert [(each.module, each.reason) for each in report.remarks if each.rule in ("router", "experts")] == [
+            ("gate", "top 3 of 12, groups, renormalised"),
+            *[("experts", "2 routed linears in one launch + activation")] * 2,
+            ("experts", "routed linear + weighted sum"),
+        ]
 
 
 def attend(q):
