@@ -27,6 +27,16 @@ class Matrix(NamedTuple):
     column: int
 
 
+class Repeated(NamedTuple):
+    """A matrix whose row `r // repeat % period` serves row r, such as one with a row for each sample."""
+
+    pointer: Tensor
+    row: int
+    column: int
+    repeat: int
+    period: int
+
+
 class Strided(NamedTuple):
     """A tensor of shape [batch, heads, rows, columns]."""
 

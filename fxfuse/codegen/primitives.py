@@ -29,3 +29,11 @@ def uniform(seed, column):
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return (x >> 8).to(tl.float32) * (1 / 16777216)
+
+
+@triton.jit
+def row_starts(operand, rows):
+    """Returns the addresses at which `rows` start in a `Matrix` or in a `Repeated`, which has more fields."""
+    if len(operand) > 3:
+        rows = rows // operand.repeat % operand.period
+    return operand.pointer + rows * operand.row

@@ -88,7 +88,12 @@ def returning(roots: Sequence[Expr], variables: Mapping[str, str]) -> list[str]:
 def load(address: str, masks: Sequence[str], dtype: torch.dtype) -> str:
     """Returns Triton code that loads a tensor of `dtype` as booleans or as fp32 numbers."""
     masking = f", {' & '.join(masks)}, 0" if masks else ""
-    return f"tl.load({address}{masking})" + (" != 0" if dtype == torch.bool else ".to(tl.float32)")
+    return as_value(f"tl.load({address}{masking})", dtype)
+
+
+def as_value(block: str, dtype: torch.dtype) -> str:
+    """Returns Triton code that converts a loaded block of `dtype` to booleans or to fp32 numbers."""
+    return block + (" != 0" if dtype == torch.bool else ".to(tl.float32)")
 
 
 def cases(selector: str, bodies: Iterable[Sequence[str]]) -> list[str]:

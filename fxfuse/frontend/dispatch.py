@@ -16,7 +16,7 @@ from typing import Any, cast
 import torch
 from torch.fx import GraphModule
 
-from fxfuse.frontend import abilities, graph_cache, images
+from fxfuse.frontend import abilities, fragments, graph_cache, images
 from fxfuse.frontend.breaks import BreakRecorder, own_weights, uncaptured
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Built, Compiler
@@ -64,6 +64,10 @@ def _run_eagerly(*_: Any) -> None:
     raise _RunEagerly
 
 
+class _AttendsPieceByPiece(BaseException):
+    """Aborts the trace of a loop that is unrolled for one number of windows."""
+
+
 class _NotAnImage(BaseException):
     """Aborts a trace that fixed the sizes of a non-image. Dynamo would take an `Exception` for a failure."""
 
@@ -80,6 +84,8 @@ class _PendingCall:
     failed: dict[types.CodeType, Exception] = field(default_factory=dict)
     breaks: BreakRecorder = field(default_factory=BreakRecorder)
     images: list[torch.Tensor] = field(default_factory=list)  # the inputs whose sizes the current trace fixes
+    pieces: int = 0  # how many a tensor was cut into at the graph break from which the current frame resumes
+    fused_ops: int | None = None  # in the current frame's graph, once it has one
     # By id: the weights of each module whose `forward` Dynamo met as a frame, and the inputs of the graphs that ran.
     weights: dict[int, dict[int, int]] = field(default_factory=dict)
     captured: set[int] = field(default_factory=set)
@@ -100,6 +106,8 @@ class _Compiler(Compiler):
         if len(confirmed := images.confirmed(own.images, gm, example_inputs)) < len(own.images):
             own.images = confirmed
             raise _NotAnImage
+        if own.pieces and fragments.attends_piece_by_piece(gm, own.pieces):
+            raise _AttendsPieceByPiece
         compiled = super().__call__(gm, example_inputs)
 
         def run(*inputs: Any) -> Any:
@@ -112,7 +120,9 @@ class _Compiler(Compiler):
     def build(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Built:
         built = super().build(gm, example_inputs)
         is_whole = self.entry is not None and dynamo.is_whole_frame(gm, self.entry)
-        self.pending[threading.get_ident()].built = built if is_whole and graph_cache.takes(gm, built) else None
+        own = self.pending[threading.get_ident()]
+        own.built = built if is_whole and graph_cache.takes(gm, built) else None
+        own.fused_ops = len(built.outcome.uses)
         return built
 
 
@@ -130,6 +140,7 @@ class Dispatcher:
         self._current = self._snapshot_hooks(model)
         self._compiled: Counter[types.CodeType] = Counter()
         self._verdicts: dict[types.CodeType, Verdict] = {}
+        self._idle = fragments.IdleFrames()
         self._pending = self._compiler.pending
         self._recompiles = 0  # the calls in a row whose new graph failed its own guards straight afterwards
         self._guards: list[Any] = []
@@ -200,6 +211,8 @@ class Dispatcher:
 
     def _compile(self, frame: Frame, is_entry: bool) -> Verdict:
         code = frame.code
+        if frame in self._idle:
+            return SKIP_FRAME
         if (reason := frames.why_cannot_compile()) is None and self._compiled[code] >= RECOMPILE_LIMIT:
             where = "the model" if is_entry else code.co_qualname
             reason = f"{where} has reached its recompile limit of {RECOMPILE_LIMIT}; TORCH_LOGS=recompiles shows how"
@@ -207,9 +220,13 @@ class Dispatcher:
             self._log.note([graph_remark("declined", reason)])
             return SKIP_WITH_CALLEES
         pending = self._pending.setdefault(threading.get_ident(), _PendingCall(self._log.graphs))
+        pending.pieces, pending.fused_ops = fragments.count_pieces(frame), None
         try:
             with collection_paused():  # collections over a trace's objects would take a tenth of its time
                 graph = self._restore_or_trace(frame, pending) if is_entry else self._trace(frame, False, pending)
+        except _AttendsPieceByPiece:
+            self._log.note([graph_remark("declined", fragments.PIECE_BY_PIECE)])
+            graph = None
         except Exception as error:
             if self._strict and frames.is_backend_failure(error):
                 raise
@@ -218,6 +235,8 @@ class Dispatcher:
         if graph is None:
             pending.skipped.append(code)
             return SKIP_WITH_CALLEES if is_entry else SKIP_FRAME  # Dynamo skips an entry that raises or is empty
+        if pending.fused_ops is not None and not is_entry:
+            self._idle.record(frame, fuses=pending.fused_ops > 0)
         self._compiled[code] += 1
         pending.graphs.append(graph)
         self._guards.append(graph.guards)

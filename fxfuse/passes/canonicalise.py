@@ -11,12 +11,14 @@ from torch.fx import Graph, Node, map_arg
 
 from fxfuse.passes.axes import reorient
 from fxfuse.passes.dropout import decompose_dropouts
-from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
+from fxfuse.passes.edit import Builder, erase_with_inputs, has_strides_of, remove_dead
 from fxfuse.passes.experts import fix_choices, route_experts
+from fxfuse.passes.gates import hoist_gates
 from fxfuse.passes.mixtures import repeat_norms, unflatten_inputs
 from fxfuse.passes.modes import detach_into_no_grad
 from fxfuse.passes.moves import bypass_views
 from fxfuse.passes.native import decompose_native_ops, zero_padding
+from fxfuse.passes.slices import join_assigned_slices
 from fxfuse.passes.spellings import RESPELLINGS
 from fxfuse.passes.spellings.elementary import SYNONYMS
 from fxfuse.patterns.effects import Storages, is_pure, written_by, written_nodes
@@ -59,6 +61,7 @@ def canonicalise(
         detach_into_no_grad(graph, enabled=grad_mode)
     respell_assignments(graph)
     make_functional(graph)
+    join_assigned_slices(graph)
     decompose_dropouts(graph)
     respell(graph)
     if routes:
@@ -66,7 +69,8 @@ def canonicalise(
         unflatten_inputs(graph)
     if reorient(graph, written_nodes(graph)):
         respell(graph)
-    bypass_views(graph, written_nodes(graph))
+    hoist_gates(graph, frozen := written_nodes(graph))
+    bypass_views(graph, frozen)
     remove_dead(graph)
     if grad_mode is None:
         repeat_norms(graph)
@@ -125,7 +129,7 @@ def make_functional(graph: Graph) -> None:
             result = Builder(node).call(twin, *node.args, **node.kwargs)
             if dtype(result) == dtype(node):
                 laid_out = Builder(node).with_strides_of(result, node)
-                if layout(value(laid_out)) == layout(value(node)):
+                if has_strides_of(laid_out, node):
                     node.replace_all_uses_with(laid_out)
                     graph.erase_node(node)
         read_until[storage] = max(read_until[storage], last_use)

@@ -29,12 +29,16 @@ def remark(kind: Kind, rule: str, node: Node, reason: str, paths: Mapping[int, s
 
 def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
     if isinstance(match, Attention):
-        return _attention(match, mask)
+        return _attention(match, mask) + " + gate or activation" * bool(part.epilogue)
     if isinstance(match, Router):
         return _router(match)
     host = group.parts[0].matches[0]
     hosts = {Attention: "the attention", Heads: "the rotary embedding", Linear: "the projection", Routed: "the experts"}
     inside = "" if isinstance(match, type(host)) else f", inside {hosts[type(host)]}"
+    if isinstance(match, Heads) and match.join:
+        return "join of streams" + " + rotary embedding" * match.rotates
+    if isinstance(host, Heads) and host.join:
+        inside = ", inside the join of streams"
     if isinstance(match, CacheWrite | Heads):
         return ("key and value write" if isinstance(match, CacheWrite) else "rotary embedding") + inside
     is_own = isinstance(part.matches[0], type(match))

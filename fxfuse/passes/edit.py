@@ -77,14 +77,17 @@ class Builder:
 
     def with_strides_of(self, node: Node, model: Node) -> Node:
         """Returns `node`, or a copy of it if that is needed to give it the strides of `model`."""
-        axes = [axis for axis, size in enumerate(shape(model)) if size != 1]
-        same = agree(*([value(each).stride(axis) for axis in axes] for each in (node, model)))
-        return node if same else self.copy_like(node, model)
+        return node if has_strides_of(node, model) else self.copy_like(node, model)
 
     def copy_like(self, node: Node, model: Node) -> Node:
         order = memory_order(value(model))
         dense = self.call(aten.clone.default, self.permute(node, order), memory_format=torch.contiguous_format)
         return self.permute(dense, inverse(order))
+
+
+def has_strides_of(node: Node, model: Node) -> bool:
+    axes = [axis for axis, size in enumerate(shape(model)) if size != 1]
+    return agree(*([value(each).stride(axis) for axis in axes] for each in (node, model)))
 
 
 def inverse(order: Sequence[int]) -> list[int]:

@@ -18,6 +18,7 @@ from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.cache import CacheWrite
 from fxfuse.patterns.effects import dependencies
 from fxfuse.patterns.experts import Routed
+from fxfuse.patterns.gate import find_gate
 from fxfuse.patterns.nodes import Miss, aten, dtype, is_op, is_tensor, shape
 from fxfuse.patterns.norm import Norm
 from fxfuse.patterns.pointwise import is_pointwise, operands_of
@@ -29,7 +30,7 @@ MAX_PRODUCTS = 2  # accumulators that one tile holds
 MAX_BRANCHES = 8  # more would hoist every layer's projections of a shared input into one launch
 MAX_NODES = 48  # keeps an epilogue's operands within the registers
 _PRECEDENCE = (Attention, CacheWrite, Heads, Norm, Router, Routed, Linear)  # each kind may absorb those after it
-WITH_EPILOGUE = (Norm, Linear)  # the matches that pointwise ops on their result may join
+WITH_EPILOGUE = (Norm, Linear)  # the matches whose epilogue may store several results
 
 
 @dataclass(eq=False)
@@ -41,6 +42,7 @@ class Part:
     # What an attention has absorbed: the per-head ops on its query, and a cache write with those on its key and value.
     query: Heads | None = None
     write: tuple[CacheWrite, Heads, Heads] | None = None
+    epilogue: frozenset[Node] = frozenset()  # and the pointwise ops on its result, such as a gate
 
     @property
     def root(self) -> Node:
@@ -125,6 +127,9 @@ class _Grouper:
             self.join(part := Part([match, *getattr(match, "norms", ())], set()), nodes)
             if isinstance(match, Attention) and match not in self.alone:
                 self.add_heads(part, match)
+        for part in dict.fromkeys(self.owner.values()):
+            if isinstance(match := part.matches[0], Attention) and match not in self.alone:
+                self.add_gate(part, match)
         for node in self.position:
             if self.is_free(node):
                 self.add_to_epilogue(node)
@@ -140,7 +145,7 @@ class _Grouper:
         inputs = self.found.attention_inputs[attention]
 
         def is_private(heads: Heads) -> bool:
-            return len(heads.root.users) == 1 and self.owner.keys().isdisjoint(heads.nodes)
+            return len(heads.root.users) == 1 and not heads.join and self.owner.keys().isdisjoint(heads.nodes)
 
         def takes(write: list[CacheWrite], *steps: Heads) -> bool:
             matches: list[Match] = [*write, *steps, *(norm for heads in steps for norm in heads.norms)]
@@ -158,6 +163,12 @@ class _Grouper:
         is_own = inputs.query.root not in (attention.k.source, attention.v.source) and not attention.q.unfolded
         if inputs.query.nodes and is_own and is_private(inputs.query) and takes([], inputs.query):
             part.query = inputs.query
+
+    def add_gate(self, part: Part, attention: Attention) -> None:
+        nodes = find_gate(attention, self.is_free)
+        if self.is_legal(part.nodes | nodes):
+            self.join(part, nodes)
+            part.epilogue = nodes
 
     def with_prologue(self, group: Group) -> Group:
         """Returns `group` with the preceding norm as its prologue, if only the group's linears read that norm."""
@@ -292,9 +303,10 @@ def _may_share_tiles(first: Part, second: Part) -> bool:
 
 
 def _broadcasts_without_copy(node: Node, full: tuple[object, ...]) -> bool:
-    """Returns whether each operand varies along all leading axes or none. Any other would need a full-size copy."""
+    """Returns whether each operand varies along adjacent leading axes only. Any other would need a full-size copy."""
     for source in filter(is_tensor, operands_of(node)):
         rows = ((1,) * len(full) + shape(source))[-len(full) : -1]
-        if rows != full[:-1] and any(size != 1 for size in rows):
+        varying = [axis for axis, size in enumerate(rows) if size != 1]
+        if varying and rows[varying[0] : varying[-1] + 1] != full[varying[0] : varying[-1] + 1]:
             return False
     return True

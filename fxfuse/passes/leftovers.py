@@ -114,7 +114,7 @@ def _why_not_joined(run: Sequence[Node], owners: Mapping[Node, Match], activatio
     elif (producer := _before_moves(source)) not in owners:
         reason = f"its input comes from {_name(producer)}, which is no kernel's"
     elif not isinstance(owners[producer], WITH_EPILOGUE):
-        reason = "the kernel of its input has no epilogue; only a linear or a norm has one"
+        reason = "the kernel of its input has no epilogue, or is an attention whose epilogue cannot take it"
     elif source is not producer:
         reason = f"{_name(source)} comes between it and the kernel of its input"
     else:

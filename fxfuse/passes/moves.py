@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from fxfuse.ir.routed import ROUTED
 from fxfuse.passes.edit import Builder, inverse, is_repeat
 from fxfuse.patterns.experts import unshaped
-from fxfuse.patterns.formulas import NORMS
+from fxfuse.patterns.formulas import NORMS, POINTWISE
 from fxfuse.patterns.nodes import (
     arguments,
     aten,
@@ -29,7 +29,7 @@ from fxfuse.patterns.nodes import (
 from fxfuse.patterns.norm import find_scalings
 from fxfuse.patterns.pointwise import between, is_pointwise, operands_of
 
-_RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.view_as, aten.reshape_as)
+_RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten)
 _COPIES = (aten.clone, aten.contiguous)
 _MAX_MOVES = 8
 
@@ -71,7 +71,7 @@ def _is_linear(node: Node) -> bool:
     )
 
 
-def _moves_before(node: Node, frozen: Container[Node]) -> list[Node]:
+def moves_before(node: Node, frozen: Container[Node]) -> list[Node]:
     """Returns the chain of views and copies that ends at `node`, earliest first."""
     moves: list[Node] = []
     while len(moves) < _MAX_MOVES and is_op(node, aten.permute, *_RESHAPES, *_COPIES) and node not in frozen:
@@ -83,9 +83,9 @@ def _moves_before(node: Node, frozen: Container[Node]) -> list[Node]:
 
 
 def _share_input(linear: Node, inputs: dict[Node, list[Node]], frozen: Container[Node]) -> None:
-    """Drops a needless copy of a linear's input, and lets linears that read identical views share one of them."""
+    """Drops a needless copy of a linear's input, and lets linears that read identical tensors share one of them."""
     x = first_input(linear)
-    moves = _moves_before(x, frozen)
+    moves = moves_before(x, frozen)
     if any(is_op(move, aten.clone) for move in moves) and all(is_op(move, aten.permute, *_COPIES) for move in moves):
         source, order = first_input(moves[0]), list(range(rank(x)))
         for move in (move for move in moves if is_op(move, aten.permute)):
@@ -93,17 +93,22 @@ def _share_input(linear: Node, inputs: dict[Node, list[Node]], frozen: Container
         if order == sorted(order):
             x = source
     source = x
-    while is_cast(source) or is_op(source, aten.permute, aten.slice, *_RESHAPES, *_COPIES):
+    # Each block of a diffusion transformer applies the same activation to the time step's embedding.
+    while _is_unary(source) or is_op(source, aten.permute, aten.slice, *_RESHAPES, *_COPIES):
         source = first_input(source)
     twin = next((other for other in inputs[source] if is_repeat(other, x, frozen)), None)
     inputs[source] += [x] * (twin is None)
     linear.update_arg(0, twin or x)
 
 
+def _is_unary(node: Node) -> bool:
+    return is_cast(node) or (len(node.all_input_nodes) == 1 and is_op(node, *POINTWISE))
+
+
 def _hoist_before_moves(node: Node, results: set[Node], in_norms: set[Node], frozen: Container[Node]) -> list[Node]:
     """Rewrites `f(move(y), z)` as `move(f(y, z'))`, or moves the views ahead of y's linear. Returns the new nodes."""
     for side in operands_of(node):
-        moves = _moves_before(side, frozen)
+        moves = moves_before(side, frozen)
         if not moves or first_input(moves[0]) not in results or shape(side) != shape(node):
             continue
         if not all(is_pointwise(user) and user not in in_norms for user in side.users):
@@ -133,7 +138,7 @@ def _hoisted(node: Node, moves: list[Node], frozen: Container[Node]) -> Node | N
 
 def _undo_moves(node: Node, moves: list[Node], new: Builder, frozen: Container[Node]) -> Node | None:
     """Returns `node` with the inverse of `moves` applied, or None if a kernel could not read that without a copy."""
-    theirs = _moves_before(node, frozen)
+    theirs = moves_before(node, frozen)
     if len(theirs) >= len(moves) and all(map(_is_alike, moves, theirs[-len(moves) :])):
         return first_input(theirs[-len(moves)])
     if node in frozen:
@@ -174,7 +179,7 @@ def _move_input_instead(moves: list[Node], frozen: Container[Node]) -> Node | No
     if not all(value(user).is_contiguous() for user in moves[-1].users):  # the rewrite makes them contiguous
         return None
     x = first_input(linear)
-    if not any(is_op(move, aten.reshape, *_COPIES) for move in _moves_before(x, frozen)):
+    if not any(is_op(move, aten.reshape, *_COPIES) for move in moves_before(x, frozen)):
         return None
     for move in moves:
         keeps_last = arguments(move)["dims"][-1] == rank(move) - 1 if is_op(move, aten.permute) else True

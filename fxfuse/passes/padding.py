@@ -167,7 +167,8 @@ class _Stream:
         if not isinstance(spec, AttentionSpec) or spec.writes_cache or self._tokens.axes.get(node) != HEADS:
             return None
         named = spec.split(cast("list[Node]", user.args[0]))
-        if named.spans is None or node not in (named.k, named.v) or node in (*named.operands, *named.tables):
+        others = (*named.operands, *named.tables, *named.gates)
+        if named.spans is None or node not in (named.k, named.v) or node in others:
             return None
         is_batched = rank(node) == 4 and (1, 1, 1, *shape(named.spans))[-4] == shape(node)[0]
         return named.spans if is_batched else None

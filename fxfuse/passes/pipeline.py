@@ -88,7 +88,7 @@ def fuse(
     canonicalise(graph, weights.model, grad_mode, routes="experts" not in options.disable)
     history.record_graph("canonicalise")
     position = {node: index for index, node in enumerate(graph.nodes)}
-    found = recognise(graph, position, options.disable)
+    found = recognise(graph, position, options.disable, trains=grad_mode is not None)
     if options.compiler == "inductor":
         found.reserved |= embedding_sums(graph)
     tables = per_layer_tables(found.attention_inputs.values()) if options.compiler == "inductor" else set()

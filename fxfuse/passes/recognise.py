@@ -14,10 +14,10 @@ from fxfuse.patterns.effects import Storages, is_foreign, written_by
 from fxfuse.patterns.experts import Routed, find_experts, is_grouped_product
 from fxfuse.patterns.mask import Mask, find_mask
 from fxfuse.patterns.mlp import find_mlp_linears
-from fxfuse.patterns.nodes import Miss
+from fxfuse.patterns.nodes import Miss, aten, is_op
 from fxfuse.patterns.norm import Norm, find_norms
 from fxfuse.patterns.projections import Linear, find_linears
-from fxfuse.patterns.rotary import Heads, find_heads
+from fxfuse.patterns.rotary import Heads, find_heads, find_loose_rotations
 from fxfuse.patterns.router import Router, find_routers
 
 Match = Attention | CacheWrite | Heads | Norm | Router | Linear
@@ -54,8 +54,8 @@ class Recognised:
         return match in self.rules
 
 
-def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[str]) -> Recognised:
-    attention, norms = list(find_attention(graph, position)), list(find_norms(graph, position))
+def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[str], *, trains: bool) -> Recognised:
+    attention, norms = list(find_attention(graph, position, trains=trains)), list(find_norms(graph, position))
     in_attention = {node for match in attention if isinstance(match, Attention) for node in match.nodes}
     in_norms = {node for match in norms if isinstance(match, Norm) for node in match.nodes}
     linears = list(find_linears(graph, taken=in_attention))
@@ -80,18 +80,30 @@ def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[st
     @functools.cache
     def heads(root: Node) -> Heads:
         match = find_heads(root, position, norm_of, found.reserved)
-        return match if not match.rotates or found.add(match, "rotary", disabled) else Heads(root)
+        if not (match.rotates or match.join):
+            return match
+        return match if found.add(match, "rotary" if match.rotates else "norm", disabled) else Heads(root)
 
-    for match in [match for match in found.rules if isinstance(match, Attention)]:
+    def of_new_tokens(source: Node) -> Node:
+        return source if is_op(source, aten.cat) and heads(source).join else new_tokens(source)
+
+    attentions = [match for match in found.rules if isinstance(match, Attention)]
+    for match in attentions:
         write = find_cache_write(match, storages)
         if write is not None and not found.add(write, "cache", disabled):
             write = None
         assert not isinstance(write, Miss)
-        roots = [match.q.source, *(write.sources if write else map(new_tokens, (match.k.source, match.v.source)))]
+        roots = [match.q.source, *(write.sources if write else map(of_new_tokens, (match.k.source, match.v.source)))]
         q, k, v = (
             Heads(r) if f.transposed else heads(r) for f, r in zip((match.q, match.k, match.v), roots, strict=True)
         )
         found.attention_inputs[match] = AttentionInputs(q, k, v, write, mask := find_mask(match))
         if mask is not None:
             found.reserved.add(mask.node)
+
+    results = {match.root for match in found.rules if isinstance(match, Linear | Norm)}
+    taken = found.reserved.union(*(match.nodes for match in found.rules if not isinstance(match, Norm)))
+    ends = [*graph.output_node().all_input_nodes, *(f.source for each in attentions for f in (each.q, each.k))]
+    for loose in find_loose_rotations(ends, lambda root: find_heads(root, position, norm_of, taken), results):
+        found.add(loose, "rotary", disabled)
     return found

@@ -78,6 +78,7 @@ def _through_kernel(node: Node, spec: Spec) -> tuple[Axes | None, list[Node]]:
         formulas, axes, read = [spec.formula.value], HEADS, tensors
     elif isinstance(spec, AttentionSpec) and not spec.writes_cache and spec.finish == RESULT:
         formulas, axes, read = [spec.score, *([spec.query.value] if spec.query else [])], HEADS, tensors[:1]
+        formulas += [out.value for out in spec.epilogue.outputs] if spec.epilogue else []
     else:
         return None, []
     if rank(read[0]) != axes.token + 2 or not _stays_finite(formulas):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Graph, Node
 
-from fxfuse.ir.limits import MAX_HEAD_SIZE
+from fxfuse.ir.limits import MAX_FP32_GRADIENT_HEAD_SIZE, MAX_HEAD_SIZE
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.factors import Factor, is_batch_head_reshape, peel
 from fxfuse.patterns.nodes import (
@@ -66,12 +66,12 @@ class Attention:
         return self.steps | self.q.nodes | self.k.nodes | self.v.nodes
 
 
-def find_attention(graph: Graph, position: Mapping[Node, int]) -> Iterator[Attention | Miss]:
+def find_attention(graph: Graph, position: Mapping[Node, int], *, trains: bool = False) -> Iterator[Attention | Miss]:
     for node in graph.nodes:
         if is_op(node, aten.scaled_dot_product_attention):
-            yield _sdpa(node)
+            yield _within_limits(_sdpa(node), trains)
         elif (softmax := as_softmax(node)) and (product := product_before(split_sink(softmax)[0], position)):
-            yield _written_out(product, softmax, position)
+            yield _within_limits(_written_out(product, softmax, position), trains)
         elif _is_attention_without_softmax(node, position):
             yield Miss(node, "attention", "the weights of the values are not a softmax of the scores")
 
@@ -186,11 +186,20 @@ def _traced_back(found: Attention) -> Attention | Miss:
             break
     else:
         return _declined(found.root, "keys and values have different numbers of heads")
-    if max(int(sizes(node)[-1]) for node in (found.q.source, found.root)) > MAX_HEAD_SIZE:
-        return _declined(found.root, f"the head size is over {MAX_HEAD_SIZE}")
     # A product of two half-precision numbers is exact in fp32, so the kernel can skip an upcast of q and k.
     widened = found.product and found.key_dtype == torch.float32 and dtype(q.source) == dtype(k.source)
     return replace(found, q=q, k=k, v=v, key_dtype=dtype(q.source) if widened else found.key_dtype)
+
+
+def _within_limits(found: Attention | Miss, trains: bool) -> Attention | Miss:
+    if isinstance(found, Miss):
+        return found
+    size = max(int(found.q.shape[-1]), int(sizes(found.root)[-1]))
+    if size > MAX_HEAD_SIZE:
+        return _declined(found.root, f"the head size is over {MAX_HEAD_SIZE}")
+    if trains and size > MAX_FP32_GRADIENT_HEAD_SIZE and torch.float32 in (found.key_dtype, dtype(found.root)):
+        return _declined(found.root, f"in fp32, the backward kernel takes head sizes to {MAX_FP32_GRADIENT_HEAD_SIZE}")
+    return found
 
 
 def _declined(node: Node, reason: str) -> Miss:

@@ -28,7 +28,7 @@ from fxfuse.patterns.nodes import (
 )
 
 _SPLITS = (aten.chunk, aten.split, aten.split_with_sizes, aten.unbind)
-_SELECTIONS = (aten.slice, aten.narrow, aten.select, *_SPLITS)
+SELECTIONS = (aten.slice, aten.narrow, aten.select, *_SPLITS)
 _SHUFFLES = (aten.cat, aten.concat, aten.stack, aten.flip, aten.roll, aten.repeat_interleave)
 
 
@@ -44,7 +44,7 @@ def is_split(node: Node) -> bool:
 def moved_from(node: Node, tail: int) -> tuple[list[Node], int] | None:
     """If `node` only rearranges the columns in its last `tail` axes, returns its input tensors and their tail."""
     op = _op_of(node)
-    if not is_op(op, *RESHAPES, *_SELECTIONS, *_SHUFFLES):
+    if not is_op(op, *RESHAPES, *SELECTIONS, *_SHUFFLES):
         return None
     sources = [source for source in op.all_input_nodes if is_tensor(source)]
     their_tail = tail + rank(sources[0]) - rank(node)

@@ -15,7 +15,7 @@ from fxfuse.ir.routed import ROUTED
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, may_return_alias, value
 from fxfuse.private import OpOverload, schema, storage_of, tree_leaves
 
-# These update their running statistics, though their schemas do not say so.
+# These update their running statistics in training, though their schemas do not say so.
 _UNDECLARED_WRITERS = (aten.batch_norm, aten.native_batch_norm, aten.instance_norm, aten.cudnn_batch_norm)
 _TORCHS_OWN = ("aten", "prim", "prims", "profiler", "_c10d_functional")
 _ARITHMETIC_MODULES = ("_operator", "math")
@@ -46,7 +46,9 @@ def is_ordered(node: Node) -> bool:
 
 def written_by(node: Node) -> list[Node]:
     if is_op(node, *_UNDECLARED_WRITERS):
-        return [n for name, n in arguments(node).items() if name.startswith("running_") and n is not None]
+        named = arguments(node)
+        updates = named.get("training", named.get("use_input_stats"))
+        return [n for name, n in named.items() if updates and name.startswith("running_") and n is not None]
     if not isinstance(node.target, OpOverload):
         return []
     # Untested: this only saves time.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -56,6 +57,7 @@ def skip_code(code: CodeType) -> None:
 SKIP_FRAME = _skip(find("torch._dynamo.types.FrameAction.DEFAULT"))
 SKIP_WITH_CALLEES = _skip(find("torch._dynamo.types.FrameAction.SKIP"))
 
+_RESUMES = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+$")
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # torch 2.11 has no regions. There our graphs count towards the limit of a `torch.compile` of the same function.
 _set_region = getattr(c_frames, "set_eval_frame_isolate_recompiles_id", lambda region: -1)
@@ -101,6 +103,17 @@ class Frame:
     @property
     def arguments(self) -> list[Any]:
         return list(self._callback_args[0].f_locals.values())
+
+    @property
+    def resumed_with(self) -> Any:
+        """The result of the call that broke the graph, if this frame resumes a function after it, or else None."""
+        stack = [value for name, value in self._callback_args[0].f_locals.items() if name.lstrip("_")[:5] == "stack"]
+        return stack[-1] if stack and _RESUMES.search(self.code.co_name) else None
+
+    @property
+    def function(self) -> tuple[str, str]:
+        """The file and the name of the frame's function, which are the same before and after a graph break."""
+        return self.code.co_filename, _RESUMES.sub(r"\1", self.code.co_qualname)
 
     def compile(
         self,

@@ -94,7 +94,7 @@ TABLE = {
         ),
     },
     Outcome(attention=1, left={"slice": 1}): {
-        "queries cut from a wide row": lambda m, q, k, v: sdpa(q.repeat(1, 1, 200)[..., :N].flip(-1), k, v),
+        "queries cut from a wide row": lambda m, q, k, v: sdpa(q.repeat(1, 1, 400)[..., :N].flip(-1), k, v),
     },
     Outcome(attention=1, left={"permute": 1}): {
         "axes swapped inside a view as pairs": lambda m, q, k, v: sdpa(

@@ -125,7 +125,7 @@ TABLE = {
         "unequal slices": lambda m, q, k, v: (h := linear(q, m.w))[..., :1] * h[..., 1:],
         "halves, and the whole returned": lambda m, q, k, v: (torch.mul(*(h := linear(q, m.w)).chunk(2, -1)), h),
         "one half alone": lambda m, q, k, v: linear(q, m.w)[..., :2] * 2,
-        "a factor for each head": lambda m, q, k, v: linear(q, m.w) * k[:, :1],
+        "a factor that skips an axis": lambda m, q, k, v: linear(q.expand(N, N, N, N), m.w) * k[:, None],
     },
     Outcome(matmul=1, left={"tanh": 3}): {
         "a very long epilogue": lambda m, q, k, v: repeated(torch.tanh, 50, linear(q, m.w)),

@@ -210,7 +210,7 @@ NEAR_MISSES = {
     "scores are also": scores_returned,
     "a write": keys_written,
     "float64": lambda m, q, k, v: sdpa(q.double(), k.double(), v.double()),
-    "head size is over 256": lambda m, q, k, v: sdpa(q.repeat(1, 1, 1, 65), k.repeat(1, 1, 1, 65), v),
+    "head size is over 512": lambda m, q, k, v: sdpa(q.repeat(1, 1, 1, 129), k.repeat(1, 1, 1, 129), v),
     "2 to 4 axes": lambda m, q, k, v: sdpa(q[None], k[None, :, :2], v[None, :, :2], enable_gqa=True),
     "queries are broadcast": lambda m, q, k, v: (q[:1] @ k.mT).softmax(-1) @ v,
 }

@@ -25,6 +25,9 @@ def attention(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor]) -> Tenso
     if spec.new:  # gradients would flow through the cache to earlier calls, so let autograd track the reference
         return reference(spec, tensors)[0]
     parts = spec.split(tensors)
+    if spec.epilogue:
+        result = attention(run, replace(spec, epilogue=None), replace(parts, gates=[]).flat())
+        return spec.with_epilogue(functools.partial(row, run), result, parts.gates)
     if spec.query:
         order = (0, 2, 1, 3) if tensors[0].dim() == 4 else ()
         parts = replace(parts, q=heads(run, HeadsSpec(spec.query, order), [parts.q, *parts.tables]), tables=[])
@@ -48,10 +51,8 @@ def _forward(run: Run, spec: AttentionSpec, tensors: Sequence[Tensor], wanted: l
         (out, statistics), (d_out, d_statistics) = saved[-2:], given
         d_out = (torch.zeros_like(out) if d_out is None else d_out).to(spec.dtype)
         dot = Output(row_sum(operand(0) * operand(1)), torch.float32, columns=False)
-        (delta,) = run(
-            RowSpec((Operand(out.dtype), Operand(d_out.dtype)), (dot,)), [_by_rows(spec, out), _by_rows(spec, d_out)]
-        )
-        delta = _by_rows(spec, delta)
+        factors = [spec.by_rows(out), spec.by_rows(d_out)]
+        delta = spec.by_rows(*run(RowSpec((Operand(out.dtype), Operand(d_out.dtype)), (dot,)), factors))
         if d_statistics is not None:  # the peak is treated as a constant, so only the sum has a gradient
             delta = delta - (statistics * d_statistics)[..., 1:]
         results = run(AttentionGradSpec(spec, operands, d_statistics is None), [*saved, d_out, delta])
@@ -76,10 +77,5 @@ def _finished(run: Run, spec: AttentionSpec, out: Tensor, statistics: Tensor, op
     by_row = (Operand(dtype, columns=False) for dtype in (torch.float32, torch.float32, *dtypes))
     finish = RowSpec((Operand(out.dtype), *by_row), (Output(substitute(spec.finish, moved), spec.dtype),))
     others = (statistics[..., :1].detach(), statistics[..., 1:], *(operands[index - 1] for index in used))
-    tensors = [_by_rows(spec, t) for t in (out, *(other.expand(*out.shape[:-1], 1) for other in others))]
-    return _by_rows(spec, row(run, finish, tensors)[0])
-
-
-def _by_rows(spec: AttentionSpec, tensor: Tensor) -> Tensor:
-    """Permutes the axes into the memory order of the attention's result. Applying it twice undoes it."""
-    return tensor.transpose(1, 2) if spec.heads_inner else tensor
+    tensors = [spec.by_rows(t) for t in (out, *(other.expand(*out.shape[:-1], 1) for other in others))]
+    return spec.by_rows(row(run, finish, tensors)[0])

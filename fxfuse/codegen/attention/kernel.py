@@ -34,7 +34,7 @@ from fxfuse.codegen.kernel import (
     staged,
     without_autocast,
 )
-from fxfuse.codegen.row.spec import Operand
+from fxfuse.codegen.row.spec import Operand, RowSpec
 from fxfuse.codegen.tiles import Bucket, Hardware, Sizes, Tile, Work, blocks, dot_size, power_of_two
 from fxfuse.ir.expr import COLUMN, IN_SPAN, RESULT, WEIGHT, Expr, operand
 
@@ -104,6 +104,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
             solid_score=source.returning([solid_score], variables),
             weighted=source.returning([spec.weight], variables),
             finish=source.returning([spec.finish], variables),
+            epilogue=_epilogue(spec.epilogue) if spec.epilogue else ["return v0"],
             **_shared_with_backward(spec),
             **{name: heads.code(formula) for name, formula in formulas if formula},
         )
@@ -116,6 +117,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
             k=strided(named.k),
             v=strided(named.v),
             operands=_all_strided(named.operands),
+            gates=_all_strided(named.gates),
             query=None,
             new=None,
             out=strided(outputs[0]),
@@ -283,6 +285,14 @@ def _variables(operands: Sequence[Operand]) -> dict[str, str]:
             masks.append("in_keys")
         variables[operand(place + 1).name] = source.load(address, masks, each.dtype)
     return variables
+
+
+def _epilogue(spec: RowSpec) -> list[str]:
+    variables = {}
+    for place, each in enumerate(spec.operands[1:]):
+        block = "SIZE, v0.shape[1]" if each.columns else "1, 1"
+        variables[operand(place + 1).name] = source.as_value(f"load_rows(gates[{place}], rows, {block})", each.dtype)
+    return source.returning([spec.outputs[0].value], variables)
 
 
 def _without_scale(score: Expr) -> tuple[Expr, float]:

@@ -74,7 +74,7 @@ def attention(spec: AttentionSpec, tensors: Sequence[Tensor], *, exact: bool = F
             log_total = peak if spec.statistics == "peak" else peak + total.log()
             rest = torch.where(total == 0, float(spec.zero_if_all_masked), total * (peak - log_total).exp())
             statistics.append(torch.cat([log_total, rest], -1))
-    return [out.transpose(1, 2).contiguous().transpose(1, 2) if spec.heads_inner else out.contiguous(), *statistics]
+    return [spec.with_epilogue(reference, spec.by_rows(spec.by_rows(out).contiguous()), parts.gates), *statistics]
 
 
 def attention_grad(spec: AttentionGradSpec, tensors: Sequence[Tensor]) -> list[Tensor]:

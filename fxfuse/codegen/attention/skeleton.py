@@ -64,6 +64,11 @@ def finish(result, row_peak, row_total, operands, rows):
 
 
 @triton.jit
+def epilogue(v0, gates, rows, SIZE: tl.constexpr):
+    """Generated. Returns the finished result `v0` after the pointwise ops that follow the attention."""
+
+
+@triton.jit
 def pairs(index, batch, key_head, QUERIES, GROUP: tl.constexpr):
     """Returns the `Rows` of the (query, head) pairs that are numbered `index` within one key head."""
     return Rows(batch, key_head * GROUP + index % GROUP, (index // GROUP).to(tl.int64), index < QUERIES * GROUP)
@@ -168,7 +173,7 @@ def place_of(rows, QUERIES, heads):
 
 
 @triton.jit
-def store_result(out, statistics, softmax, operands, rows, place, SHAPE: tl.constexpr):
+def store_result(out, statistics, softmax, operands, gates, rows, place, SHAPE: tl.constexpr):
     peak, total, acc = softmax
     if statistics is not None:
         log_total = peak + tl.log(total) if LOG_SUM_EXP else peak
@@ -177,7 +182,8 @@ def store_result(out, statistics, softmax, operands, rows, place, SHAPE: tl.cons
         tl.store(statistics + place * 2 + 1, rest, rows.inside)
     if ZERO_IF_ALL_MASKED:
         total = tl.where(total == 0.0, 1.0, total)
-    store_rows(out, rows, finish(acc / total, peak, total, operands, rows), SHAPE.value_size)
+    result = finish(acc / total, peak, total, operands, rows)
+    store_rows(out, rows, epilogue(result, gates, rows, SHAPE.value_size), SHAPE.value_size)
 
 
 @triton.jit(do_not_specialize=["QUERIES", "splits", "least"])
@@ -186,6 +192,7 @@ def attention(
     k,
     v,
     operands,
+    gates,
     spans,
     query,
     new,
@@ -267,12 +274,13 @@ def attention(
     softmax = softmax[0][:, None], softmax[1][:, None], softmax[2]
 
     if partials is None:
-        store_result(out, statistics, softmax, operands, rows, place_of(rows, QUERIES, KEY_HEADS * GROUP), SHAPE)
+        place = place_of(rows, QUERIES, KEY_HEADS * GROUP)
+        store_result(out, statistics, softmax, operands, gates, rows, place, SHAPE)
     elif used == 1:
-        store_result(out, None, softmax, operands, rows, None, SHAPE)
+        store_result(out, None, softmax, operands, gates, rows, None, SHAPE)
     else:
         store_split(partials, softmax, rows, place_of(rows, QUERIES, KEY_HEADS * GROUP) * splits + split, SHAPE)
         if is_last(counter, seen, used):
             real = pairs(first + tl.arange(0, partials.pairs)[:, None], batch, key_head, QUERIES, GROUP)
             whole = merged(partials, real, place_of(real, QUERIES, KEY_HEADS * GROUP) * splits, used, SHAPE)
-            store_result(out, None, whole, operands, real, None, SHAPE)
+            store_result(out, None, whole, operands, gates, real, None, SHAPE)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen.heads.spec import HeadFormula
-from fxfuse.codegen.kernel import Attention, CacheWrite, Spec, T
-from fxfuse.codegen.row.spec import Operand
+from fxfuse.codegen.kernel import Attention, CacheWrite, Run, Spec, T
+from fxfuse.codegen.row.spec import Operand, RowSpec
 from fxfuse.ir.derivative import gradients
 from fxfuse.ir.expr import D_COUNT, DELTA, RESULT, WEIGHT, Expr, operand
 
@@ -37,10 +37,12 @@ class AttentionTensors(Generic[T]):
     positions: T | None = None
     new_key: list[T] = field(default_factory=list)
     new_value: list[T] = field(default_factory=list)
+    gates: list[T] = field(default_factory=list)  # the epilogue's operands that follow the result
 
     def flat(self) -> list[T]:
         optional = [tensor for tensor in (self.spans, self.positions) if tensor is not None]
-        return [self.q, self.k, self.v, *self.operands, *self.tables, *optional, *self.new_key, *self.new_value]
+        new = [*self.new_key, *self.new_value]
+        return [self.q, self.k, self.v, *self.operands, *self.tables, *self.gates, *optional, *new]
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,10 @@ class AttentionSpec(Spec):
     output to store, as a formula of `RESULT`, `PEAK` and `TOTAL`. Both may read the operands, but `finish` only those
     that do not vary by key.
 
-    Four more parts are optional.
+    Five more parts are optional.
 
     - `query` computes q from its tensors, for example with a rotary embedding.
+    - `epilogue` computes what is stored from the result and from tensors that broadcast to it, such as a gate.
     - With `new`, k and v are KV caches. Its two formulas compute a key and a value for each query, which are stored at
       that query's position before the attention runs.
     - With a `solid_score`, each query has a `Span`, and `score` may read `IN_SPAN`. `solid_score` is the score without
@@ -81,6 +84,7 @@ class AttentionSpec(Spec):
     weight: Expr = WEIGHT
     finish: Expr = RESULT
     statistics: Literal["", "log-sum-exp", "peak"] = ""
+    epilogue: RowSpec | None = None
 
     @property
     def result(self) -> torch.dtype:
@@ -96,7 +100,7 @@ class AttentionSpec(Spec):
 
     def attention(self, tensors: Sequence[Tensor]) -> Attention:
         named = self.split(tensors)
-        others = [*named.tables, *named.new_key, *named.new_value]
+        others = [*named.tables, *named.gates, *named.new_key, *named.new_value]
         return Attention(named.q, named.k, named.v, named.spans, others, self.dtype, self.causal)
 
     def split(self, tensors: Sequence[T]) -> AttentionTensors[T]:
@@ -104,10 +108,21 @@ class AttentionSpec(Spec):
         rest = iter(others)
         operands = [next(rest) for _ in self.operands]
         tables = [next(rest) for _ in self.query.tensors[1:]] if self.query else []
+        gates = [next(rest) for _ in self.epilogue.operands[1:]] if self.epilogue else []
         spans = next(rest) if self.solid_score else None
         positions = next(rest) if self.new else None
         new_key = [next(rest) for _ in self.new[0].tensors] if self.new else []
-        return AttentionTensors(q, k, v, operands, tables, spans, positions, new_key, list(rest))
+        return AttentionTensors(q, k, v, operands, tables, spans, positions, new_key, list(rest), gates)
+
+    def by_rows(self, tensor: Tensor) -> Tensor:
+        """Permutes the axes into the memory order of the result. Applying it twice undoes it."""
+        return tensor[(None,) * (4 - tensor.dim())].transpose(1, 2) if self.heads_inner else tensor
+
+    def with_epilogue(self, run: Run, result: Tensor, gates: Sequence[Tensor]) -> Tensor:
+        """Runs any epilogue on `result` as a row spec of its own."""
+        if self.epilogue is None:
+            return result
+        return self.by_rows(*run(self.epilogue, list(map(self.by_rows, (result, *gates)))))
 
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         q, _, v = tensors[:3]
@@ -130,7 +145,7 @@ class GradientTensors:
 
 @dataclass(frozen=True)
 class AttentionGradSpec(Spec):
-    """The backward pass of an attention that has `statistics`, and no `query`, `new` or `finish`.
+    """The backward pass of an attention that has `statistics`, and no `query`, `new`, `finish` or `epilogue`.
 
     The results are the gradients of q, k and v, then those of the `wanted` operands, with one element for each score.
     """

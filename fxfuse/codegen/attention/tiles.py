@@ -54,6 +54,8 @@ def _forward(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
     head = dot_size(max(sizes.depth))
     if 4 in (spec.dtype.itemsize, spec.key_dtype.itemsize):
         tiles = [Tile(32, 32 if head <= 64 else 16, 0, 2, 8), Tile(32, 32, 0, 2), Tile(64, 32, 0, 2, 8)]
+    elif head > 256:  # with more rows, a pipelined loop spills
+        tiles = [Tile(16, 32, 0, 2, 8), Tile(32, 32, 0, 1, 8), Tile(16, 16, 0, 3, 8), Tile(64, 16, 0, 2, 8)]
     elif sizes.rows <= DECODE_PAIRS:
         # A loop has one buffer fewer than its stages.
         default = Tile(32, 64, 0, 4) if head <= 64 else Tile(32, 32, 0, 4 if head <= 128 else 3, 8)
@@ -70,7 +72,7 @@ def _forward(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
     rows, k = dot_size(sizes.rows), 16 if spec.key_dtype.itemsize == 4 else dot_size(sizes.depth[0])
     tiles = [replace(t, m=min(t.m, rows), k=k, splits=_splits(sizes)) for t in tiles]
     splits = [max(tiles[0].splits // divisor, 1) for divisor in (2, 4, _MAX_SPLITS)]
-    smallest = Tile(rows if sizes.rows <= DECODE_PAIRS else 16, 16, k)
+    smallest = Tile(rows if sizes.rows <= DECODE_PAIRS else 16, 16, k, warps=4 if head <= 256 else 8)
     return [*tiles, *(replace(tiles[0], splits=count) for count in splits), smallest]
 
 
@@ -84,9 +86,11 @@ def _backward(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
         tiles = [Tile(64, n, 0, 3), Tile(64, 64, 0, 3), Tile(128, 32, 0, 3, 8), Tile(128, 64, 0, 3, 8)]
     elif head <= 128:
         tiles = [Tile(64, 32, 0, 2, 8), Tile(128, 32, 0, 3, 8), Tile(64, 32, 0, 3), Tile(64, 64, 0, 2, 8)]
-    else:
+    elif head <= 256:
         tiles = [Tile(32, 16, 0, 2, 8), Tile(32, 32, 0, 2, 8), Tile(64, 32, 0, 2, 8)]
-    return [*tiles, Tile(16, 16)]
+    else:
+        tiles = [Tile(16, 16, 0, 2, 8), Tile(32, 16, 0, 2, 8)]
+    return [*tiles, Tile(16, 16, warps=4 if head <= 256 else 8)]
 
 
 def _splits(sizes: Sizes) -> int:

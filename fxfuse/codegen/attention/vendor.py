@@ -18,13 +18,13 @@ from fxfuse.private import kernels
 
 
 def through_sdpa(device: Launcher, call: Call) -> list[Tensor]:
-    """Writes the cache and computes the query with generated kernels, then calls SDPA where possible."""
-    spec, tensors = write_cache(functools.partial(run_default, device), call.spec, call.tensors)
-    if spec.query is not None:
-        named = spec.split(tensors)
-        (q,) = run_default(device, HeadsSpec(spec.query), [named.q, *named.tables])
-        spec, tensors = replace(spec, query=None), replace(named, q=q, tables=[]).flat()
-    return reference(spec, tensors)
+    """Calls SDPA where possible. Generated kernels write the cache, and compute the query and the epilogue."""
+    run = functools.partial(run_default, device)
+    spec, tensors = write_cache(run, call.spec, call.tensors)
+    named = spec.split(tensors)
+    (q,) = run(HeadsSpec(spec.query), [named.q, *named.tables]) if spec.query else (named.q,)
+    (out,) = reference(replace(spec, query=None, epilogue=None), replace(named, q=q, tables=[], gates=[]).flat())
+    return [spec.with_epilogue(run, out, named.gates)]
 
 
 def for_training(spec: AttentionSpec, q: Tensor, *, backward: bool) -> list[Schedule]:

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fxfuse.codegen import source
-from fxfuse.codegen.arguments import WITH_ASSERTS, strided, vector
+from fxfuse.codegen.arguments import WITH_ASSERTS, Strided, strided, vector
 from fxfuse.codegen.heads import backward
-from fxfuse.codegen.heads.spec import HeadFormula, HeadsSpec, Read
-from fxfuse.codegen.kernel import Kernel, Run
+from fxfuse.codegen.heads.spec import HeadFormula, HeadsSpec, JoinedHeadsSpec, Read
+from fxfuse.codegen.kernel import Kernel, Run, kernel_for, reference
 from fxfuse.codegen.tiles import Hardware, Sizes, Tile, blocks, power_of_two, row_tiles, tallest_tile
 from fxfuse.ir.expr import COLUMN, IN_ROW, WIDTH, dtype_name, evaluate, numbered, operand
+
+_SKELETON = "fxfuse.codegen.heads.skeleton"
+
+
+class StreamArguments(NamedTuple):
+    tensors: tuple[Strided, ...]
+    out: Strided
+    rows: int
+    tokens: int
+    heads: int
 
 
 class HeadsKernel(Kernel[HeadsSpec]):
@@ -26,7 +36,7 @@ class HeadsKernel(Kernel[HeadsSpec]):
 
     def generate(self) -> source.Source:
         formula = self.spec.formula
-        return source.fill("fxfuse.codegen.heads.skeleton", "heads", WIDTH=formula.width, head_formula=code(formula))
+        return source.fill(_SKELETON, "heads", WIDTH=formula.width, head_formula=code(formula))
 
     def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
         batch, heads, tokens, _ = (1, 1, *tensors[0].shape)[-4:]
@@ -55,6 +65,37 @@ class HeadsKernel(Kernel[HeadsSpec]):
 
     def with_gradients(self, run: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [backward.heads(run, self.spec, tensors)]
+
+
+class JoinedHeadsKernel(Kernel[JoinedHeadsSpec]):
+    def reference(self, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
+        return [self.spec.in_parts(lambda spec, own: reference(spec, own)[0], tensors)]
+
+    def generate(self) -> source.Source:
+        formulas = [stream.formula for stream in self.spec.streams]
+        bodies = source.cases("STREAM", map(code, formulas))
+        return source.fill(_SKELETON, "joined_heads", WIDTH=formulas[0].width, stream_formula=bodies)
+
+    def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
+        (out,), inputs, streams = outputs, [own for _, own in self.spec.split(tensors)], []
+        parts = out.split([own[0].shape[self.spec.axis] for own in inputs], self.spec.axis)
+        for own, part in zip(inputs, parts, strict=True):
+            batch, heads, tokens, _ = (1, 1, *part.shape)[-4:]
+            sizes = batch * heads * tokens, tokens, heads
+            streams.append(StreamArguments(tuple(map(strided, own)), strided(part), *sizes))
+        return {"streams": tuple(streams)}, Sizes(out.shape[:-1].numel(), (out.shape[-1],))
+
+    def programs(self, sizes: Sizes, tile: Tile) -> int:
+        return blocks(sizes.rows, tile.m) + len(self.spec.streams) - 1  # each stream may end in a partial block
+
+    def gpu_tiles(self, sizes: Sizes, gpu: Hardware) -> list[Tile]:
+        return row_tiles(sizes.rows, power_of_two(sizes.columns[0]))
+
+    def interpreter_tile(self, sizes: Sizes) -> Tile:
+        return tallest_tile(sizes.rows, power_of_two(sizes.columns[0]))
+
+    def with_gradients(self, run: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [self.spec.in_parts(lambda spec, own: kernel_for(spec).differentiable(run, own)[0], tensors)]
 
 
 def evaluated(formula: HeadFormula, tensors: Sequence[Tensor]) -> Tensor:

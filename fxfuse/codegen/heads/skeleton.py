@@ -56,16 +56,39 @@ def head_formula(tensors, rows, BLOCK: tl.constexpr):
     """Generated. Returns the result for these rows, with zeros past the head's last column."""
 
 
+@triton.jit
+def stream_formula(STREAM: tl.constexpr, tensors, rows, BLOCK: tl.constexpr):
+    """Generated. Returns what `head_formula` does, for stream number STREAM."""
+
+
+@triton.jit
+def rows_of(program, ROWS, TOKENS, HEADS, BLOCK_M: tl.constexpr):
+    # Heads are innermost, as a projection leaves them, so that a token's heads share its rotary table.
+    index = program.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    return Rows(index // HEADS // TOKENS, index % HEADS, index // HEADS % TOKENS, index < ROWS)
+
+
 @triton.jit(do_not_specialize=["ROWS", "TOKENS"])
 def heads(
     tensors, out, positions, KEYS, ROWS, TOKENS, HEADS, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GPU: tl.constexpr
 ):
     start_next_kernel(GPU)
     wait_for_earlier_kernels(GPU)
-    # Heads are innermost, as a projection leaves them, so that a token's heads share its rotary table.
-    index = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    rows = Rows(index // HEADS // TOKENS, index % HEADS, index // HEADS % TOKENS, index < ROWS)
+    rows = rows_of(tl.program_id(0), ROWS, TOKENS, HEADS, BLOCK_M)
     block = head_formula(tensors, rows, BLOCK_N)
     if positions is not None:
         rows = cache_slots(positions, rows, KEYS)
     store_rows(out, rows, block, WIDTH)
+
+
+@triton.jit
+def joined_heads(streams, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GPU: tl.constexpr):
+    start_next_kernel(GPU)
+    wait_for_earlier_kernels(GPU)
+    program = tl.program_id(0)
+    for i in tl.static_range(len(streams)):
+        count = tl.cast((streams[i].rows + BLOCK_M - 1) // BLOCK_M, tl.int32)
+        if (program >= 0) & (program < count):
+            rows = rows_of(program, streams[i].rows, streams[i].tokens, streams[i].heads, BLOCK_M)
+            store_rows(streams[i].out, rows, stream_formula(i, streams[i].tensors, rows, BLOCK_N), WIDTH)
+        program -= count

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen import source
-from fxfuse.codegen.arguments import Constant, Matrix, Vector, dot_precision, matrix, vector
+from fxfuse.codegen.arguments import Constant, Matrix, Repeated, Vector, dot_precision, matrix, vector
 from fxfuse.codegen.kernel import (
     Call,
     Kernel,
@@ -50,7 +50,7 @@ class BranchArguments(NamedTuple):
     width: Constant
     skips_rows: Constant
     weights: tuple[tuple[Matrix, ...], ...]  # for each input of the group, the weights that multiply it
-    tensors: tuple[tuple[Vector, ...], tuple[Matrix, ...], tuple[Tensor, ...]]  # biases, operands and outputs
+    tensors: tuple[tuple[Vector, ...], tuple[Matrix | Repeated, ...], tuple[Tensor, ...]]  # biases, operands, outputs
 
 
 class Group(NamedTuple):
@@ -105,7 +105,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
         is_mixed = len(spec.branches) > 1 and len({linear.weight.dtype for linear in linears}) > 1
         norm = row.operands(named.prologue, rows) or None
         inputs = [
-            Input(*(norm[0] if norm else matrix(x)), x.shape[-1] if spec.any_depth else Constant(x.shape[-1]))
+            Input(*(norm[0][:3] if norm else matrix(x)), x.shape[-1] if spec.any_depth else Constant(x.shape[-1]))
             for x in named.inputs
         ]
         alike: dict[tuple[bool, tuple[int, ...]], list[BranchArguments]] = {}

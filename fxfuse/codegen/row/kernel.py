@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen import source
-from fxfuse.codegen.arguments import Matrix, matrix
+from fxfuse.codegen.arguments import Matrix, Repeated, matrix
 from fxfuse.codegen.kernel import Call, Kernel, Launcher, Run
 from fxfuse.codegen.row import backward
 from fxfuse.codegen.row.spec import RowSpec
@@ -72,23 +72,26 @@ class RowKernel(Kernel[RowSpec]):
         return backward.row(run, self.spec, tensors)
 
 
-def operands(tensors: Sequence[Tensor], rows: torch.Size) -> tuple[Matrix, ...]:
-    """Returns the tensors as matrices. A tensor that varies along only some leading axes is expanded to all `rows`."""
+def operands(tensors: Sequence[Tensor], rows: torch.Size) -> tuple[Matrix | Repeated, ...]:
+    """Returns the tensors as matrices. One that varies along leading axes that are not adjacent is copied."""
 
-    def is_partial(tensor: Tensor) -> bool:
-        return tensor.dim() > 1 and tensor.numel() not in (tensor.shape[-1], tensor.shape[-1] * rows.numel())
+    def as_matrix(tensor: Tensor) -> Matrix | Repeated:
+        if tensor.dim() < 2 or (count := tensor.shape[:-1].numel()) in (1, rows.numel()):
+            return matrix(tensor)
+        varying = [axis for axis, size in enumerate(tensor.shape[:-1], len(rows) + 1 - tensor.dim()) if size != 1]
+        if rows[varying[0] : varying[-1] + 1].numel() != count:
+            return matrix(tensor.expand(*rows, -1))
+        return Repeated(*matrix(tensor), rows[varying[-1] + 1 :].numel(), count)
 
-    return tuple(matrix(tensor.expand(*rows, -1) if is_partial(tensor) else tensor) for tensor in tensors)
+    return tuple(map(as_matrix, tensors))
 
 
 def loads(spec: RowSpec, first: int = 0) -> dict[str, str]:
     """Returns the code that loads each variable. The kernel's `operands` tuple starts at operand number `first`."""
     variables = {WIDTH.name: "tl.full((1, 1), N, tl.float32)"}
     for place, each in enumerate(spec.operands[first:]):
-        address, masks = f"operands[{place}].pointer", []
-        if each.rows:
-            address += f" + rows * operands[{place}].row"
-            masks.append("in_batch")
+        address = f"row_starts(operands[{place}], rows)" if each.rows else f"operands[{place}].pointer"
+        masks = ["in_batch"] if each.rows else []
         if each.columns:
             address += f" + columns * operands[{place}].column"
             masks.append("in_row")

@@ -1,4 +1,4 @@
-"""Lowers an attention, with its mask, the per-head ops on its query, and its KV cache write."""
+"""Lowers an attention, with its mask, the per-head ops on its query, its KV cache write, and its epilogue."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ from fxfuse.passes.edit import Builder
 from fxfuse.passes.group import Part
 from fxfuse.passes.lower.heads import head_formula
 from fxfuse.passes.lower.reader import Argument, Lowered, Reader, as_operand
+from fxfuse.passes.lower.rows import formulas
 from fxfuse.passes.summarise import Summary
 from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.factors import is_batch_head_reshape
@@ -69,6 +70,12 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
         tensors = replace(tensors, k=k, v=v, positions=Argument(write.positions), new_key=new_key, new_value=new_value)
         new, writes = (key, value_formula), (write.root, write.other)
 
+    epilogue, result = None, match.root
+    if part.epilogue:
+        reader = Reader(set(part.epilogue), dtype(match.root), [match.root])
+        epilogue, (result,) = formulas(reader, sorted(part.epilogue), shape(match.root))
+        tensors = replace(tensors, gates=[Argument(node, is_operand=True) for node in reader.operands[1:]])
+
     spec = AttentionSpec(
         score,
         tuple(as_operand(node, slice(-3, -1)) for node in operands),
@@ -76,16 +83,17 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
         dtype=dtype(match.root),
         causal=match.causal or (summary is not None and summary.mask.is_causal),
         zero_if_all_masked=match.product is None,
-        heads_inner=_wants_heads_inner(match.root),
+        heads_inner=_wants_heads_inner(result),
         query=query,
         new=new,
         solid_score=solid_score,
         weight=weight,
         finish=finish,
+        epilogue=epilogue,
     )
     folds_result = match.folded_heads is not None and rank(match.root) == 3
-    saves_result = match.product is not None  # SDPA saves its result too, but a plain matmul does not
-    return Lowered(spec, tensors.flat(), [match.root], folds_result, saves_result, writes, tuple(draws))
+    saves_result = match.product is not None and not epilogue  # SDPA saves its result too, but a plain matmul does not
+    return Lowered(spec, tensors.flat(), [result], folds_result, saves_result, writes, tuple(draws))
 
 
 def _sdpa_dropout(match: Attention, operands: list[Node], draws: list[Node]) -> Expr:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from fxfuse.codegen.heads.spec import HeadFormula, HeadsSpec, Read
+from fxfuse.codegen.heads.spec import HeadFormula, HeadsSpec, JoinedHeadsSpec, Read, Stream
 from fxfuse.ir.expr import COLUMN, Expr, apply, operand, operands_in, substitute, walk, where
 from fxfuse.passes.lower.reader import Argument, Lowered, operand_dtype
 from fxfuse.patterns.columns import broadcast, moved_from, origins, width
@@ -19,16 +19,36 @@ from fxfuse.patterns.rotary import Heads, keeps_head_axis
 
 
 def lower_heads(heads: Heads) -> Lowered:
-    formula, tensors = head_formula(heads)
-    return Lowered(HeadsSpec(formula, tuple(memory_order(value(heads.root)))), tensors, [heads.root])
+    order = tuple(memory_order(value(heads.root)))
+    if heads.join is None:
+        formula, tensors = head_formula(heads)
+        return Lowered(HeadsSpec(formula, order), tensors, [heads.root])
+    streams, tensors = [], []
+    for stream in arguments(heads.join)["tensors"]:
+        formula, own = _formula(reader := _HeadReader(heads, stream))
+        shared = [i for i, each in enumerate(own) if each.is_shared and _varies(each, reader.axis)]
+        streams.append(Stream(formula, tuple(shared)))
+        tensors += own
+    return Lowered(JoinedHeadsSpec(tuple(streams), reader.axis - len(order), order), tensors, [heads.root])
+
+
+def _varies(tensor: Argument, axis: int) -> bool:
+    """Returns whether the tensor has a size other than 1 along this leading axis of the result."""
+    order = tensor.order or ()
+    leading = ((1,) * len(order) + shape(tensor.node)[: -tensor.tail])[1 - len(order) :]
+    return bool(leading[order[axis]] != 1)
 
 
 def head_formula(heads: Heads) -> tuple[HeadFormula, list[Argument]]:
-    root, reader = heads.root, _HeadReader(heads)
-    formula = reader.read(_View(root, _identity(root), tuple(range(rank(root)))))
+    return _formula(_HeadReader(heads))
+
+
+def _formula(reader: _HeadReader) -> tuple[HeadFormula, list[Argument]]:
+    heads, root = reader.heads, reader.heads.root
+    formula = reader.read(_View(root, _identity(root), tuple(range(rank(root))), is_shared=heads.join is not None))
     used = {index: reader.reads[index] for index in operands_in(formula)}
     # If an earlier kernel computes `heads.source`, that node has been replaced by now, so look for it by shape.
-    leading, loaded = Counter(shape(root)[:-1]), [tensor for tensor, _ in reader.reads]
+    leading, loaded = Counter(shape(reader.stream or root)[:-1]), [t for t, _ in reader.reads if not t.is_shared]
     wholes = [tensor for tensor in loaded if Counter(shape(tensor.node)[: -tensor.tail]) == leading]
     whole = next((tensor for tensor in loaded if tensor.node is (heads.source or root)), None) or wholes[0]
     tensors = list(dict.fromkeys([whole, *(tensor for tensor, _ in used.values())]))
@@ -54,11 +74,15 @@ class _View:
     columns: tuple[tuple[int, int], ...]
     order: tuple[int, ...]
     tail: int = 1
+    is_shared: bool = False  # it is read after the join of several streams
 
 
 class _HeadReader:
-    def __init__(self, heads: Heads) -> None:
-        self.heads = heads
+    """Reads the ops of `heads`, and of those before its join only the ones that lead to the input `stream`."""
+
+    def __init__(self, heads: Heads, stream: Node | None = None) -> None:
+        self.heads, self.stream = heads, stream
+        self.axis = 0  # of the result, along which the streams are joined
         self.reads: list[tuple[Argument, Read]] = []
         self.read = functools.cache(self._read)
 
@@ -66,14 +90,18 @@ class _HeadReader:
         node = view.node
         if node not in self.heads.nodes:
             return self._load(view)
+        if node is self.heads.join and self.stream is not None:
+            self.axis = view.order.index(arguments(node)["dim"] % rank(node))
+            return self.read(replace(view, node=self.stream, is_shared=False))
         if moved := moved_from(node, view.tail):
             places = origins(node, view.tail)
             pieces: dict[Node, dict[int, int]] = defaultdict(dict)
             for column, own in view.columns:
                 pieces[places[own][0]][column] = places[own][1]
             for source in (source for source in moved[0] if source not in pieces and width(source, moved[1])):
-                self.read(_View(source, ((0, 0),), view.order, moved[1]))  # it may be the input that gives the shape
-            return _select([(c, self.read(_View(s, (*c.items(),), view.order, moved[1]))) for s, c in pieces.items()])
+                self.read(replace(view, node=source, columns=((0, 0),), tail=moved[1]))  # it may give the shape
+            views = (replace(view, node=s, columns=(*c.items(),), tail=moved[1]) for s, c in pieces.items())
+            return _select([(dict(each.columns), self.read(each)) for each in views])
         if keeps_head_axis(node, view.tail):
             axes = arguments(node)["dims"]
             return self.read(replace(view, node=first_input(node), order=tuple(axes[axis] for axis in view.order)))
@@ -94,7 +122,7 @@ class _HeadReader:
         return substitute(formula, sums | seen_from(view))
 
     def _load(self, view: _View) -> Expr:
-        tensor, loads = Argument(view.node, tail=view.tail, order=view.order), []
+        tensor, loads = Argument(view.node, tail=view.tail, order=view.order, is_shared=view.is_shared), []
         for columns, read in _as_reads(dict(view.columns)):
             if (tensor, read) not in self.reads:
                 self.reads.append((tensor, read))

@@ -22,6 +22,7 @@ class Argument:
     tail: int = 1  # flatten this many last axes into one
     order: tuple[int, ...] | None = None  # pad the tensor to this many axes, and permute them into this order
     is_operand: bool = False  # read by a pointwise formula, so torch might not have saved it for backward
+    is_shared: bool = False  # read by a per-head formula after it has joined several streams
 
 
 @dataclass(frozen=True)

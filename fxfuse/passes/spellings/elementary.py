@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxfuse.passes.edit import Builder
+from fxfuse.passes.edit import Builder, has_strides_of
 from fxfuse.passes.spellings.registry import respells
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, rank, shape, value
 from fxfuse.patterns.pointwise import is_pointwise, operands_of
@@ -93,6 +93,14 @@ def broadcast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     return source if rank(source) and node not in frozen and all(map(broadcasts, node.users)) else None
 
 
+@respells(aten.view_as, aten.reshape_as)
+def shape_of_another(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """Spells out the sizes, so that the result no longer depends on the other tensor."""
+    target = aten.view if is_op(node, aten.view_as) else aten.reshape
+    sizes = [new.size_of(node, axis) for axis in range(rank(node))]
+    return new.call(target.default, first_input(node), sizes, traced=value(node))
+
+
 @respells(aten.squeeze)
 def squeeze_of_unsqueeze(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     source = first_input(node)
@@ -101,23 +109,39 @@ def squeeze_of_unsqueeze(node: Node, new: Builder, frozen: Container[Node]) -> N
     return source if shape(source) == shape(node) and source not in frozen else None
 
 
+@respells(aten.view, aten.reshape, aten.unflatten)
+def unflattened(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """Drops a `flatten` and the reshape that undoes it."""
+    if not is_op(flat := first_input(node), aten.flatten) or any(user.op == "output" for user in node.users):
+        return None
+    source = first_input(flat)
+    is_same = (shape(source), dtype(source)) == (shape(node), dtype(node)) and has_strides_of(source, node)
+    return source if is_same and source not in frozen else None
+
+
 @respells(aten.view, aten.reshape)
 def mask_for_each_window(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     """Folds the mask of windowed attention, instead of unfolding scores [batch * windows, heads, m, n] to add it."""
-    total = first_input(node)
-    if total.target is not aten.add.Tensor or (rank(node), rank(total)) != (4, 5) or len(total.all_input_nodes) != 2:
+    total = unfolded = first_input(node)
+    if (rank(node), rank(total)) != (4, 5):
         return None
-    unfolded, mask = total.all_input_nodes
-    if not is_op(unfolded, aten.view, aten.reshape) or shape(unfolded) != shape(total) or not rank(mask):
+    sums: list[Node] = []
+    while unfolded.target is aten.add.Tensor and len(unfolded.all_input_nodes) == 2 and len(unfolded.users) == 1:
+        sums.insert(0, unfolded)
+        unfolded = first_input(unfolded)
+    masks = [each.all_input_nodes[1] for each in sums]
+    if not sums or not is_op(unfolded, aten.view, aten.reshape) or shape(unfolded) != shape(total):
         return None
     scores = first_input(unfolded)
     if shape(scores) != shape(node) or shape(total)[2:] != shape(node)[1:] or dtype(scores) != dtype(node):
         return None
-    if len(total.users) > 1 or any(each in frozen for each in (node, scores, mask)):
+    if not all(map(rank, masks)) or any(each in frozen for each in (node, scores, *masks)):
         return None
     sizes = [new.size_of(total, 0), new.size_of(total, 1), -1, -1, -1]
-    folded = new.flatten(new.call(aten.expand.default, new.padded(mask, 5), sizes), 0, 2)
-    return new.with_strides_of(new.again(total, {unfolded: scores, mask: folded}), node)
+    for each, mask in zip(sums, masks, strict=True):
+        folded = new.flatten(new.call(aten.expand.default, new.padded(mask, 5), sizes), 0, 2)
+        scores = new.again(each, {first_input(each): scores, mask: folded})
+    return new.with_strides_of(scores, node)
 
 
 @respells(aten.type_as)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
+import torch
 from torch.fx import Node
 
 from fxfuse.passes.edit import Builder
@@ -20,6 +21,7 @@ from fxfuse.patterns.nodes import (
     rank,
     shape,
     value,
+    why_unsupported,
 )
 from fxfuse.patterns.pointwise import is_pointwise
 
@@ -133,6 +135,44 @@ def sliced_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | Non
         halves[half] = tuple(bounds)
     _as_two_linears(linear, halves, frozen, list(halves))
     return None
+
+
+@respells(aten.select)
+def selected_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """Does what `packed_gate` does, for `h.view(..., 2, n)[..., 0, :]` and `[..., 1, :]`."""
+    pair, half = first_input(node), shape(node)[-1:]
+    if not is_op(pair, aten.view, aten.reshape, aten.unflatten) or not half or not isinstance(width := half[0], int):
+        return None
+    linear, halves = first_input(pair), {}
+    if shape(pair) != (*shape(linear)[:-1], 2, width) or dtype(pair) != dtype(linear):
+        return None
+    for user in pair.users:
+        if not is_op(user, aten.select) or user.args[1] not in (-2, rank(pair) - 2):
+            return None
+        start = 0 if user.args[2] in (0, -2) else width
+        halves[user] = start, start + width, 1
+    if len(halves) == 2 and not any(isinstance(user.args[2], Node) for user in halves):
+        _as_two_linears(linear, halves, frozen, [pair])
+    return None
+
+
+@respells(aten.batch_norm)
+def stored_statistics(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """Writes out a batch norm in eval mode after a linear, as pointwise ops that can join its epilogue."""
+    x, weight, bias, mean, variance, trains, _, eps, _ = arguments(node).values()
+    linear = first_input(x) if is_op(x, aten.view, aten.reshape, aten.flatten) else x
+    if trains or rank(x) != 2 or not is_op(linear, aten.linear) or shape(linear)[-1] != shape(x)[-1]:
+        return None
+    if why_unsupported(node) or dtype(linear) != dtype(node) or any(s in frozen for s in node.all_input_nodes):
+        return None
+    # As in torch, the formula runs in fp32 and rounds once.
+    wide = {s: new.call(aten.to.dtype, s, torch.float32) for s in (linear, weight, bias, mean, variance) if s}
+    scale = new.call(aten.rsqrt.default, new.call(aten.add.Tensor, wide[variance], eps))
+    result = new.call(aten.mul.Tensor, new.call(aten.sub.Tensor, wide[linear], wide[mean]), scale)
+    for op, factor in ((aten.mul.Tensor, weight), (aten.add.Tensor, bias)):
+        result = new.call(op, result, wide[factor]) if factor else result
+    result = new.call(aten.to.dtype, result, dtype(node))
+    return new.with_strides_of(result if linear is x else new.again(x, {linear: result}), node)
 
 
 def _as_two_linears(
