@@ -86,6 +86,7 @@ TARGETS = (
     ),
     Target("clip", "CLIP ViT-B/32, batch 8", Workload("clip", 8, 77), 1.2),
     Target("llama-prefill", "Llama-3.2-1B shape, prefill of 4,096", Workload("llama", 1, 4096), 1.05),
+    Target("flux-block", "Flux-shaped block, 4,096 + 512 tokens", Workload("flux", 1, 4096 + 512), 1.05),
     # Sizes that no tile divides, between the few rows where Triton should win and the many where cuBLAS should.
     Target(
         "other-decode",

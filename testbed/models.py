@@ -8,6 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from testbed import two_streams
+
 NAMES = ("gpt2", "gptj", "clip", "bert", "llama")
 DECODERS = ("gpt2", "gptj", "llama", "qwen3", "neox")  # the last two add a norm for each head, and partial rotary
 MIXTURES = ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3")  # of experts; only the first is also tiny
@@ -20,6 +22,7 @@ _CLASSES = {
     "llama": ("LlamaConfig", "LlamaForCausalLM"),
     "wide": ("LlamaConfig", "LlamaForCausalLM"),
     "qwen3": ("Qwen3Config", "Qwen3ForCausalLM"),
+    "flux": ("TwoStreamConfig", "TwoStreamModel"),
     "neox": ("GPTNeoXConfig", "GPTNeoXForCausalLM"),
     "gemma3": ("Gemma3TextConfig", "Gemma3ForCausalLM"),
     "whisper": ("WhisperConfig", "WhisperForConditionalGeneration"),
@@ -41,6 +44,7 @@ _TINY: dict[str, dict[str, Any]] = {
     "bert": _TOWER | _TOKENS,
     "llama": _TOWER | _TOKENS | {"num_key_value_heads": 2},
     "wide": _TOWER | _TOKENS,
+    "flux": _TOWER | {"text_tokens": 2},
     "qwen3": _TOWER | _TOKENS | {"num_key_value_heads": 2, "head_dim": 32},
     "neox": _TOWER | _TOKENS,
     "qwen3_moe": _TOWER | _TOKENS | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
@@ -83,7 +87,9 @@ def build(name: str, *, tiny: bool = True, layers: int | None = None, attention:
 
     Raises ValueError if the model lacks the `attention` implementation ("eager" or "sdpa").
     """
-    config_class, model_class = (getattr(transformers, part) for part in _CLASSES[name])
+    config_class, model_class = (
+        getattr(two_streams if name == "flux" else transformers, part) for part in _CLASSES[name]
+    )
     settings = dict((_TINY if tiny else _REAL).get(name, {}))
     if tiny or layers:
         depth = {"num_hidden_layers": layers or 2}

@@ -78,9 +78,7 @@ def test_a_block_is_right_in_at_most_half_of_the_launches(name):
         eager, ran = observe(model, **inputs), check(model, **inputs)
         assert ran.heavy.keys() <= {"einsum"} and fxfuse.report(model).graphs == 1
         counts.append((launches(ran), launches(eager)))
-        print(ran.kernels, ran.work)
     ours, eagers = (deep - shallow for shallow, deep in zip(*counts, strict=True))
-    print(name, ours, eagers, ran.reasons("declined", "missed"))
     assert 0 < 2 * ours <= eagers
 
 

@@ -225,7 +225,7 @@ class Dispatcher:
             with collection_paused():  # collections over a trace's objects would take a tenth of its time
                 graph = self._restore_or_trace(frame, pending) if is_entry else self._trace(frame, False, pending)
         except _AttendsPieceByPiece:
-            self._log.note([graph_remark("declined", fragments.PIECE_BY_PIECE)])
+            self._log.note([Remark("declined", "attention", "", "", fragments.PIECE_BY_PIECE)])
             graph = None
         except Exception as error:
             if self._strict and frames.is_backend_failure(error):

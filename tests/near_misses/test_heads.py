@@ -1,0 +1,181 @@
+"""Gates, joined streams, filled slices and rotations with no attention, each with one thing changed."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import cat
+from torch.nn.functional import linear
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from tests.near_misses.tables import N, Outcome, assert_outcome, cases, last, poked, repeated
+
+
+def heads(x):
+    return x.expand(N, N, N, N)
+
+
+def attended(q, k, v):
+    return sdpa(heads(q), heads(k), heads(v))
+
+
+def merged(q, k, v, order=(0, 2, 1, 3)):
+    return attended(q, k, v).permute(order).flatten(2)
+
+
+def wide(x):
+    return x.repeat(1, 1, N)
+
+
+def normed(x):
+    return F.rms_norm(heads(x), (N,))
+
+
+def filled(like, *assignments):
+    out = torch.zeros_like(like)
+    for columns, source in assignments:
+        out[..., columns].copy_(source)
+    return out
+
+
+def read_between(m, q, k, v):
+    out = torch.zeros_like(q)
+    out[..., EVEN] = k[..., :2]
+    early = out + 1
+    out[..., ODD] = v[..., :2]
+    return out, early
+
+
+def switch_between(m, q, k, v):
+    out = torch.zeros_like(q)
+    out[..., EVEN] = k[..., :2]
+    with torch.autocast("cpu", torch.bfloat16):
+        out[..., ODD] = v[..., :2]
+    return out
+
+
+def along_rows(m, q, k, v):
+    out = torch.zeros_like(q)
+    out[:, EVEN], out[:, ODD] = k[:, :2], v[:, :2]
+    return out
+
+
+def rotated(x, cos, sin):
+    return x * cos + cat([-x[..., 2:], x[..., :2]], -1) * sin
+
+
+def batch_norm(m, x, training=False):
+    return F.batch_norm(x, m.b.detach() * 2, m.b.detach().abs(), m.w[0], m.b, training)
+
+
+def halves(m, q):
+    return linear(q, m.packed).view(N, N, 2, N)
+
+
+def attention_to(keys, q):
+    return sdpa(q.repeat(N, 1, 1, 1), keys, keys.sin())
+
+
+def turned(keys):
+    return keys * keys.transpose(1, 2)
+
+
+def half(x):
+    return F.rms_norm(heads(x)[:, :, :2], (N,))
+
+
+EVEN, ODD = slice(0, None, 2), slice(1, None, 2)
+TABLE = {
+    Outcome(attention=1, left={"mul": 0, "sigmoid": 0}): {
+        "control, a gate": lambda m, q, k, v: merged(q, k, v) * wide(k).sigmoid(),
+        "a gate for each column": lambda m, q, k, v: merged(q, k, v) * m.w.flatten(),
+        "a gate for each sample": lambda m, q, k, v: attended(q, k, v).transpose(1, 2) * m.b[:, None, None, None],
+    },
+    Outcome(attention=1, left={"mul": 0, "sigmoid": 1}): {
+        "a gate that is returned too": lambda m, q, k, v: (merged(q, k, v) * (gate := wide(k).sigmoid()), gate),
+        "a gate whose input is written": lambda m, q, k, v: last(
+            gate := (own := wide(k)).sigmoid(), poked(own), merged(q, k, v) * gate
+        ),
+    },
+    Outcome(attention=1, left={"mul": 1}): {
+        "heads merged in another order": lambda m, q, k, v: merged(q, k, v, (0, 2, 3, 1)) * wide(k),
+        "tokens merged with the heads": lambda m, q, k, v: attended(q, k, v).transpose(1, 2).flatten(1, 2) * m.b,
+        "a result that is returned too": lambda m, q, k, v: ((y := attended(q, k, v)) * k, y),
+        "a merged result that is returned too": lambda m, q, k, v: ((y := merged(q, k, v)) * wide(k), y),
+        "a gate that is written": lambda m, q, k, v: attended(q, k, v) * poked(k),
+        "a gate that broadcasts the result": lambda m, q, k, v: attended(q, k, v) * k.expand(2, N, N, N, N),
+        "a result with three axes": lambda m, q, k, v: sdpa(q, k, v) * k,
+    },
+    Outcome(attention=1, left={"mul": 0, "to": 1}): {
+        "a gate and a narrower dtype": lambda m, q, k, v: (attended(q, k, v) * k).half(),
+    },
+    Outcome(attention=1, left={"tanh": 3}): {
+        "a very long gate": lambda m, q, k, v: repeated(torch.tanh, 14, attended(q, k, v)),
+    },
+    Outcome(left={"copy_": 0}): {
+        "control, interleaved": lambda m, q, k, v: filled(q, (ODD, k[..., :2]), (EVEN, v[..., :2].half())),
+        "control, runs": lambda m, q, k, v: filled(q.mT, (slice(3, 4), k[..., :1]), (slice(0, 3), v[..., :3])),
+    },
+    Outcome(left={"copy_": 2}): {
+        "a column is left out": lambda m, q, k, v: filled(q, (EVEN, k[..., :2]), (slice(1, 2), v[..., :1])),
+        "columns overlap": lambda m, q, k, v: filled(q, (slice(0, 3), k[..., :3]), (slice(2, 4), v[..., :2])),
+        "an odd width": lambda m, q, k, v: filled(q[..., :3], (EVEN, k[..., :2]), (ODD, v[..., :1])),
+        "a source is broadcast": lambda m, q, k, v: filled(q, (EVEN, k[..., :1]), (ODD, v[..., :2])),
+        "a source is written": lambda m, q, k, v: filled(q, (EVEN, poked(k)[..., :2]), (ODD, v[..., :2])),
+        "a read comes between": read_between,
+        "a switch of modes comes between": switch_between,
+        "slices of rows": along_rows,
+    },
+    Outcome(left={"copy_": 3}): {
+        "columns written twice": lambda m, q, k, v: filled(q, *((EVEN, x[..., :2]) for x in (q, k)), (ODD, v[..., :2])),
+    },
+    Outcome(matmul=1, heads=1, left={"cat": 0}): {
+        "control, a rotation is returned": lambda m, q, k, v: rotated(linear(q, m.w)[:2], k[0], v[0]).transpose(0, 1),
+    },
+    Outcome(left={"cat": 1}): {
+        "a rotation of an input": lambda m, q, k, v: rotated(q, k, v),
+    },
+    Outcome(matmul=1, left={"cat": 1}): {
+        "a shuffle with one product": lambda m, q, k, v: cat([(x := linear(q, m.w))[..., 2:], x[..., :2]], -1) * k,
+    },
+    Outcome(matmul=1, left={"batch_norm": 0, "rsqrt": 0, "add": 0}): {
+        "control, stored statistics": lambda m, q, k, v: batch_norm(m, linear(q, m.w).flatten(0, 1)).view_as(k) + k,
+    },
+    Outcome(matmul=1, left={"batch_norm": 1}): {
+        "the batch's statistics": lambda m, q, k, v: batch_norm(m, linear(q[0], m.w), training=True),
+        "statistics of the tokens": lambda m, q, k, v: batch_norm(m, linear(q, m.w)),
+        "statistics of half rows": lambda m, q, k, v: batch_norm(m, linear(q, m.packed).view(-1, N)),
+        "statistics of an activation": lambda m, q, k, v: batch_norm(m, linear(q[0], m.w).relu()),
+    },
+    Outcome(matmul=1, left={"mul": 0}): {
+        "control, selected halves": lambda m, q, k, v: (h := halves(m, q))[..., 1, :].relu() * h[..., -2, :],
+    },
+    Outcome(matmul=1, left={"mul": 1}): {
+        "selected tokens": lambda m, q, k, v: (h := halves(m, q[:, :1].expand(N, N, N)))[:, 0] * h[:, 1],
+        "selected pairs": lambda m, q, k, v: (h := linear(q, m.packed).view(N, N, N, 2))[..., 0] * h[..., 1],
+        "one selected half": lambda m, q, k, v: halves(m, q)[..., 1, :] * k,
+    },
+    Outcome(attention=1, joined_heads=1, left={"cat": 0}): {
+        "control, two streams": lambda m, q, k, v: attention_to(cat([normed(k), normed(v)], 2), q),
+        "streams joined by head": lambda m, q, k, v: attention_to(
+            cat([F.rms_norm(heads(x)[:, :2], (N,)) for x in (k, v)], 1), q
+        ),
+        "a table after the join": lambda m, q, k, v: attention_to(cat([normed(k), normed(v)], 2) * m.packed, q),
+        "three streams": lambda m, q, k, v: attention_to(cat([normed(x) for x in (k, v, q)], 2) * k[:, :1], q),
+    },
+    Outcome(attention=1, row=1, left={"cat": 1}): {
+        "a stream with no norm": lambda m, q, k, v: attention_to(cat([normed(k), heads(v)], 2), q),
+    },
+    Outcome(attention=1, row=2, left={"cat": 1}): {
+        "streams of two dtypes": lambda m, q, k, v: attention_to(cat([normed(k), normed(v).half()], 2), q),
+        "a stream that is returned too": lambda m, q, k, v: (attention_to(cat([x := normed(k), normed(v)], 2), q), x),
+        "a join read in two orders": lambda m, q, k, v: attention_to(turned(cat([half(k), half(v)], 2)), q),
+        "a join broadcast over the batch": lambda m, q, k, v: attention_to(
+            cat([F.rms_norm(x[None], (N,)) for x in (k, v)], 2) * m.b.view(N, 1, 1, 1), q
+        ),
+    },
+}
+
+
+@pytest.mark.parametrize(("outcome", "function"), cases(TABLE))
+def test_it_keeps_its_meaning(outcome, function):
+    assert_outcome(outcome, function)
