@@ -51,7 +51,7 @@ class IdleFrames:
 def _signature(frame: Frame) -> Hashable:
     """Returns a key that is equal for calls that differ only in sizes and numbers, and so likely take one path."""
 
-    def kind(argument: object) -> Hashable:
+    def kind(argument: object) -> object:
         if isinstance(argument, Tensor):
             return argument.dim(), argument.dtype, argument.device
         if isinstance(argument, nn.Module):

@@ -30,10 +30,13 @@ def join_assigned_slices(graph: Graph) -> None:
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     views = (first_input(copy) for copy in copies if is_op(first_input(copy), aten.slice))
     tensors = [tensor for tensor in dict.fromkeys(map(first_input, views)) if is_op(tensor, *_NEW)]
-    storages = Storages(graph) if tensors else None
-    for tensor in tensors:
-        assert storages is not None
-        if (writes := _writes(tensor, storages)) and (joined := _joined(tensor, writes)):
+    # Untested: this only saves time.
+    if not tensors:
+        return
+    storages = Storages(graph)
+    # All are judged before the first edit, since `storages` does not know the new nodes.
+    for tensor, writes in [(tensor, _writes(tensor, storages)) for tensor in tensors]:
+        if writes and (joined := _joined(tensor, writes)):
             for write in writes.values():
                 view = first_input(write)
                 graph.erase_node(write)
@@ -43,7 +46,6 @@ def join_assigned_slices(graph: Graph) -> None:
 
 def _writes(tensor: Node, storages: Storages) -> dict[range, Node]:
     """Returns the copies that fill `tensor` before anything reads it, by their columns, or nothing if they do not."""
-    # A dynamic width gets a guard. The heads kernel, for which this rewrite is, needs one anyway.
     writes: dict[range, Node] = {}
     users = sorted(tensor.users)
     while users and is_op(view := users[0], aten.slice) and is_op(write := only_user(view), aten.copy_):
@@ -55,6 +57,7 @@ def _writes(tensor: Node, storages: Storages) -> dict[range, Node]:
             return {}
         if not agree(sizes(source), sizes(view)):
             return {}
+        # A dynamic width gets a guard, which the heads kernel would need anyway.
         columns = range(int(sizes(tensor)[-1]))[slice(*(int(value(n)) if isinstance(n, Node) else n for n in bounds))]
         if columns in writes:
             return {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 import torch
 from torch.fx import Node
@@ -176,7 +176,7 @@ def stored_statistics(node: Node, new: Builder, frozen: Container[Node]) -> Node
 
 
 def _as_two_linears(
-    linear: Node, halves: dict[Node, tuple[int, ...]], frozen: Container[Node], readers: list[Node]
+    linear: Node, halves: Mapping[Node, tuple[int, ...]], frozen: Container[Node], readers: list[Node]
 ) -> None:
     if not is_op(linear, aten.linear) or linear in frozen or set(linear.users) != set(readers):
         return
