@@ -101,6 +101,9 @@ def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[st
         if mask is not None:
             found.reserved.add(mask.node)
 
+    # The keys of an attention that stays with torch may be returned too, but Inductor rotates them with its queries.
+    if any(miss.rule == "attention" for miss in found.misses):
+        return found
     results = {match.root for match in found.rules if isinstance(match, Linear | Norm)}
     taken = found.reserved.union(*(match.nodes for match in found.rules if not isinstance(match, Norm)))
     ends = [*graph.output_node().all_input_nodes, *(f.source for each in attentions for f in (each.q, each.k))]
