@@ -74,6 +74,7 @@ def _compiled_reference(bench: Bench, spec: Spec, tensors: Sequence[Tensor]) -> 
     def reference(*tensors: Tensor) -> Any:
         return [op(*tensors[:3], list(tensors[3:]))] if writes else op(list(tensors))
 
+    reference.__code__ = reference.__code__.replace()  # Dynamo compiles each code object at most 8 times
     mode = "max-autotune-no-cudagraphs" if bench.gpu else None  # the timer makes its own
     return partial(torch.compile(reference, backend=bench.compiler, mode=mode, dynamic=False, fullgraph=True), *tensors)
 
