@@ -44,7 +44,8 @@ class Kernel:
         spec, tensors, device = sample.spec, sample.tensors(bench.device), bench.runner
         expected, call = tuner.expected(spec, tensors), bind(spec, tensors)
         runs: dict[str, Run] = {str(s): partial(s.run, device, call) for s in candidates(device, call, vendor=True)}
-        if with_inductor:
+        # The experts' reference waits for the GPU, and a router's may choose other experts among equal scores.
+        if with_inductor and spec.skeleton not in ("experts", "router"):
             runs[INDUCTOR] = _compiled_reference(bench, spec, tensors)
         errors, allowed = {}, tuner.tolerance(spec, [*tensors, *expected])
         for name, run in runs.items():

@@ -81,7 +81,7 @@ def _is_stacked(node: Node) -> bool:
 
 
 def _scaled_copies(rows: Node) -> tuple[Node, Node] | None:
-    """Matches `x.repeat(experts, 1) * scales.T.reshape(-1, 1)` as [experts, tokens, width]. Returns x and the scales."""
+    """Matches `x.repeat(experts, 1) * scales.T.reshape(-1, 1)` as [experts, tokens, width], and returns both."""
     product = unshaped(rows)
     if product.target is not aten.mul.Tensor or len(product.all_input_nodes) != 2:
         return None

@@ -90,7 +90,7 @@ def test_explain_reports_a_mixture_as_optimize_does(spelling):
         assert [(each.module, each.reason) for each in report.remarks if each.rule in ("router", "experts")] == [
             ("gate", "top 3 of 12, groups, renormalised"),
             *[("experts", "2 routed linears in one launch + activation")] * 2,
-            ("experts", "routed linear + weighted sum"),
+            ("experts", "routed linear + weighted sum + residual add"),
         ]
 
 
