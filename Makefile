@@ -8,7 +8,7 @@ PYTEST := -m pytest -n 2
 gpu_tests = $(1)/bin/python $$($(1)/bin/python -c 'import torch; torch.cuda.is_available() or print("-m tests.simgpu")') \
 	$(PYTEST) $(3) -m "gpu and $(2)"
 # These spend their time in the compilers, so every run has them on the oldest versions only.
-COMPILING := $(addprefix tests/gpu/test_,demo.py experts.py launches.py start.py training.py)
+COMPILING := $(addprefix tests/gpu/test_,demo.py experts.py launches.py sharded.py start.py training.py)
 
 # Every guard's near miss, every skeleton, and the core patterns with their gradients.
 QUICK := tests/near_misses tests/codegen/test_skeletons.py tests/passes/test_effects.py tests/runtime/test_ops.py \

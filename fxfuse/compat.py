@@ -34,6 +34,7 @@ _DEFINED_IN = {
     "weights.quantised": ("_unpickled",),
     "sharding.adapters": ("_AddsSplit",),
     "sharding.forwards": ("Overlay", "Scope", "SplitLinear", "Surrounded"),
+    "sharding.head": ("SplitHead",),
     "sharding.install": ("_SamplesAlike", "_take_parts"),
     "sharding.call_checks": ("CallChecks", "_after_call", "_before_call", "_before_inner_call"),
     "sharding.plan": ("Cut", "Form", "Projection", "Sizes", "Split"),

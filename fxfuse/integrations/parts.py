@@ -29,6 +29,11 @@ def is_stock(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("transformers.")
 
 
+def is_ours(thing: object) -> bool:
+    """The same for fxfuse."""
+    return str(getattr(thing, "__module__", "")).startswith("fxfuse.")
+
+
 def is_custom(module: torch.nn.Module) -> bool:
     """Returns whether the `forward` of the module's class is defined outside transformers, torch and PEFT."""
     return not type(module).forward.__module__.startswith(("transformers.", "torch.", "peft."))

@@ -47,7 +47,7 @@ def run_op(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def skip_collectives() -> Iterator[None]:
-    """Makes an uncompiled sharded model skip its all-reduces. Its shapes are then right, but its values are not."""
+    """Makes an uncompiled sharded model skip its collectives. Its shapes are then right, but its values are not."""
     token = _skips_collectives.set(True)
     try:
         yield
@@ -61,6 +61,14 @@ def all_reduce(x: Tensor, group: str) -> Tensor:
         return x.clone()
     collectives = torch.ops._c10d_functional
     return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), "sum", group))
+
+
+def all_gather(x: Tensor, ranks: int, group: str) -> Tensor:
+    """Joins the ranks' tensors along the first axis, in the same way."""
+    if not torch.compiler.is_dynamo_compiling() and _skips_collectives.get():
+        return torch.cat([x] * ranks)
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_gather_into_tensor(x.contiguous(), ranks, group))
 
 
 def group_named(name: str) -> Any:

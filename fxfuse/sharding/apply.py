@@ -17,6 +17,7 @@ from fxfuse.reports.report import Report
 from fxfuse.sharding.adapters import adopt_earlier
 from fxfuse.sharding.call_checks import check_calls, checks_for
 from fxfuse.sharding.coordination import all_or_none, gather_objects, sync_rng
+from fxfuse.sharding.head import split_heads
 from fxfuse.sharding.install import install, keep_split
 from fxfuse.sharding.patches import patch_libraries
 from fxfuse.sharding.plan import joined, owner_of
@@ -76,6 +77,7 @@ def shard(model: Module, mesh: Any, args: Sequence[Any], kwargs: Mapping[str, An
     adopt_earlier(model)
     if plan.projections:
         check_calls(model, checks)
+        split_heads(model, ranks)
     mark(model, ranks).remarks = plan.remarks
     guard_until_loaded(model)
     if plan.remarks and ranks.rank == 0:

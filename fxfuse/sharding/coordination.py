@@ -34,6 +34,11 @@ def _on_own_device(ranks: Ranks) -> contextlib.AbstractContextManager[Any]:
     return torch.get_device_module(ranks.device_type).device(ranks.device_index)
 
 
+def can_be_captured(ranks: Ranks) -> bool:
+    """Returns whether a CUDA graph can hold the group's collectives. Those of other backends run on the host."""
+    return ranks.device_type == "cuda" and "nccl" in dist.get_backend_config(group_named(ranks.group))
+
+
 def barrier(ranks: Ranks) -> None:
     gather_objects(None, ranks)
 

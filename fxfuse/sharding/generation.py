@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 from transformers import MaxTimeCriteria, StoppingCriteriaList
 
+from fxfuse.runtime.cuda_graphs.collective import Ballot
 from fxfuse.runtime.tuning.progress import compile_time
-from fxfuse.sharding.coordination import broadcast, gather_tensors, sync_rng
+from fxfuse.sharding.coordination import broadcast, can_be_captured, gather_tensors, sync_rng
 from fxfuse.sharding.state import Ranks
 
 
@@ -46,17 +47,22 @@ class FirstRankScores:
 class AnyRankStops(StoppingCriteriaList):
     """Stops a sequence on all ranks when a criterion stops it on any.
 
-    While one rank compiles, the others wait for it. So `max_time` leaves out the longest compile time of any rank.
+    While one rank compiles, the others wait for it. So `max_time` leaves out the longest compile time of any rank. The
+    same collective carries the `ballot` on replaying the next step, in which a rank on another loop votes against.
     """
 
     def __init__(self, criteria: Any, ranks: Ranks) -> None:
         super().__init__(each for each in criteria if type(each) is not MaxTimeCriteria)
         ends = [each.initial_timestamp + each.max_time for each in criteria if type(each) is MaxTimeCriteria]
         self._ranks, self._deadline, self._waited_before = ranks, min(ends, default=math.inf), compile_time.seconds
+        self.ballot = Ballot(ranks.group) if can_be_captured(ranks) else None
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         flags = super().__call__(input_ids, scores, **kwargs) & 1  # the stock loop reads the lowest bit of an integer
-        times = [time.time() - self._deadline, compile_time.seconds - self._waited_before]
-        own = torch.cat([flags.flatten().float(), torch.tensor(times, dtype=torch.float32, device=flags.device)])
-        stops, overrun, waited = gather_tensors(own, self._ranks).amax(0).split([flags.numel(), 1, 1])
+        vote = -self.ballot.own if self.ballot else 0
+        numbers = [time.time() - self._deadline, compile_time.seconds - self._waited_before, vote]
+        own = torch.cat([flags.flatten().float(), torch.tensor(numbers, dtype=torch.float32, device=flags.device)])
+        stops, overrun, waited, votes = gather_tensors(own, self._ranks).amax(0).split([flags.numel(), 1, 1, 1])
+        if self.ballot:
+            self.ballot.least = -votes
         return (stops.bool() | (overrun > waited)).view(flags.shape)

@@ -76,7 +76,13 @@ def run(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("target", "quick"),
-    [("bert-padded", True), swept("llama-decode", False), swept("llama-ragged", False), swept("flux-block", False)],
+    [
+        ("bert-padded", True),
+        swept("llama-decode", False),
+        swept("llama-ragged", False),
+        swept("flux-block", False),
+        swept("qwen3-moe-decode", False),
+    ],
 )
 def test_a_target_goes_from_warm_up_to_the_report(run, target, quick):
     results = run(target, quick=quick)

@@ -23,13 +23,13 @@ _meshes = {}
 
 
 class Pool:
-    def __init__(self, size, timeout=120):
+    def __init__(self, size, timeout=120, context=_context):
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
         for rank in range(size):
-            ours, theirs = _context.Pipe()
+            ours, theirs = context.Pipe()
             settings = (rank, size, os.path.join(self._folder.name, "store"), timeout, dict(os.environ))
-            self.processes.append(_context.Process(target=_serve, args=(theirs, *settings), daemon=True))
+            self.processes.append(context.Process(target=_serve, args=(theirs, *settings), daemon=True))
             self.processes[-1].start()
             theirs.close()
             self._pipes.append(ours)

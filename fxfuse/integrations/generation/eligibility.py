@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from fxfuse import private
 from fxfuse.integrations.generation.request import Declined, Request, decoder_part
-from fxfuse.integrations.parts import is_custom, is_stock
+from fxfuse.integrations.parts import is_custom, is_ours, is_stock
 
 _SETTINGS = ("cache_implementation", "compile_config", "output_attentions", "output_hidden_states")
 # The fast loop reimplements these methods of `GenerationMixin`, so a model must not override them.
@@ -76,13 +76,13 @@ def _in_model(model: Any, request: Request) -> Iterator[str]:
     if not is_stock(getattr(model.prepare_inputs_for_generation, "__func__", None)):
         yield "prepare_inputs_for_generation is not transformers' own"
     modules = list(model.modules())
-    if not all(is_stock(hook) or _is_ours(hook) for hook in private.forward_hooks(modules)):
+    if not all(is_stock(hook) or is_ours(hook) for hook in private.forward_hooks(modules)):
         yield "a forward hook could see the cache"
     for module in modules:
         attributes = vars(module)
         if attributes["training"]:
             yield "the model is in training mode"
-        if module is not model and (_own_forward(module) or (is_custom(module) and not _is_ours(type(module).forward))):
+        if module is not model and (_own_forward(module) or (is_custom(module) and not is_ours(type(module).forward))):
             yield f"a {type(module).__name__} has its own forward, which could see the cache or count the steps"
         # A dynamic rotary embedding remembers the longest position, and the fast loop makes extra calls.
         if "dynamic" in str(attributes.get("rope_type", "")):
@@ -99,10 +99,6 @@ def _supports_static_cache(model: Any) -> bool:
 def _own_forward(module: torch.nn.Module) -> Any:
     """Returns the `forward` that someone other than fxfuse has set on the instance, or None."""
     forward = vars(module).get("forward")
-    while _is_ours(type(forward)):
+    while is_ours(type(forward)):
         forward = getattr(forward, "replaced", None)
     return forward
-
-
-def _is_ours(thing: object) -> bool:
-    return str(getattr(thing, "__module__", "")).startswith("fxfuse.")

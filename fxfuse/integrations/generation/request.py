@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor
 from transformers import EncoderDecoderCache, MaxLengthCriteria, PrefixConstrainedLogitsProcessor
 
-from fxfuse.integrations.generation.time_limit import TimeLimit
-from fxfuse.integrations.parts import is_stock
+from fxfuse.integrations.parts import is_ours, is_stock
 
 # transformers 5.17 has the first name, and 5.27 the second.
 _CACHE_NAMES = ("past_key_values", "cache")
@@ -86,7 +85,7 @@ class Request:
     def has_callers_rules(self) -> bool:
         """Whether a processor or a criterion runs the caller's code."""
         return any(
-            not (is_stock(each) or type(each) is TimeLimit) or isinstance(each, PrefixConstrainedLogitsProcessor)
+            not (is_stock(each) or is_ours(each)) or isinstance(each, PrefixConstrainedLogitsProcessor)
             for each in (*self.processors, *self.criteria)
         )
 

@@ -14,6 +14,7 @@ from fxfuse.integrations.generation.caches import ReusableCache
 from fxfuse.integrations.generation.request import Request
 from fxfuse.integrations.generation.token_graphs import Decline, TokenGraph
 from fxfuse.integrations.parts import is_stock
+from fxfuse.runtime.cuda_graphs.collective import Ballot, CollectiveStep, Readiness
 from fxfuse.runtime.cuda_graphs.shortcut import GuardlessStep, RecordedStep
 
 
@@ -36,6 +37,7 @@ class Steps:
         self.positions = self.limit if table is None else table - self._left_out
         # The caller's code might change the model between steps, which only Dynamo's guards would notice.
         self._runs_user_code = request.has_callers_rules or not (request.streamer is None or is_stock(request.streamer))
+        self._ballot: Ballot | None = getattr(request.criteria, "ballot", None)  # of a sharded model
         self._step, self._may_use_graph = self._new_step(), True
 
     def run_prompt(self, prompt: Arguments) -> Tensor:
@@ -54,7 +56,10 @@ class Steps:
             self.inputs.positions.add_(1)
         self.inputs.mask.select(1, self.filled).fill_(True)
         self.filled += 1
-        return self._step()
+        logits = self._step()
+        if self._ballot and self.filled == self.kv_cache.length:  # the next step has another cache
+            self._ballot.own = Readiness.NONE
+        return logits
 
     def store(self, length: int) -> None:
         """Fills the stock cache as its loop would for sequences of `length`, without the slot of a needless step."""
@@ -90,4 +95,6 @@ class Steps:
         def step() -> Tensor:
             return model(**inputs).logits
 
-        return step if self._runs_user_code else GuardlessStep(step)
+        if self._runs_user_code:
+            return step
+        return CollectiveStep(step, self._ballot) if self._ballot else GuardlessStep(step)

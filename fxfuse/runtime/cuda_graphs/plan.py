@@ -22,6 +22,7 @@ LAUNCH_SECONDS = 20e-6
 BYTES_PER_SECOND = 2e12
 
 _INDEXERS = (aten.index, aten.index_put, aten.index_put_)
+_COLLECTIVES = {f"_c10d_functional::{name}" for name in ("all_reduce", "all_gather_into_tensor", "wait_tensor")}
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe}
 
 
@@ -37,6 +38,7 @@ class Plan:
     restored: tuple[int, ...] | None
     copied: tuple[int, ...]
     has_kernels: bool  # it calls generated kernels
+    groups: frozenset[str]  # the process groups of its collectives
     launches: int
     symbols: tuple[Any, ...]  # one for each of `numbers`
     # Formulas in the symbols: the bytes that go in and out through copies, and those of all new tensors.
@@ -108,6 +110,7 @@ def plan(graph: Graph, *, folds_constants: bool) -> Plan | str:
         restored=None if written & reached else tuple(p for p in changed if not _is_plain_cache(inputs[p])),
         copied=tuple(copied),
         has_kernels=any(map(runs_kernel, (node.target for node in graph.nodes))),
+        groups=frozenset(filter(None, map(_group_of, graph.nodes))),
         launches=launches - len(copied) - len(returned) - 1,
         symbols=tuple(symbol for symbol in symbols if symbol.free_symbols),
         copied_bytes=sympy.Add(*(_bytes(value(inputs[place])) for place in copied), *(made[s] for s in returned)),
@@ -160,8 +163,15 @@ def _is_foreign_or_random(node: Node) -> bool:
     if not is_ordered(node):
         return False
     op: Any = node.target
+    if op.name() in _COLLECTIVES:
+        return False
     is_check = op.namespace == "aten" and not schema(op).returns and "print" not in op.name()
     return not is_check and op.namespace not in ("fxfuse", "prims")
+
+
+def _group_of(node: Node) -> str | None:
+    is_collective = isinstance(node.target, OpOverload) and node.target.name() in _COLLECTIVES
+    return arguments(node).get("group_name") if is_collective else None
 
 
 def _is_plain_cache(node: Node) -> bool:

@@ -22,7 +22,7 @@ from fxfuse.runtime.cuda_graphs import cuda
 from fxfuse.runtime.cuda_graphs.dependent import DependentLaunches
 from fxfuse.runtime.cuda_graphs.plan import Plan, plan
 from fxfuse.runtime.cuda_graphs.recording import Recording
-from fxfuse.runtime.cuda_graphs.shortcut import Replay, replay_log
+from fxfuse.runtime.cuda_graphs.shortcut import Offer, Replay, offer_log, replay_log
 
 # Limits per Dynamo graph: its recordings, the bytes of their inputs and outputs, and each thread's uncaptured keys.
 MAX_RECORDINGS = 128
@@ -123,6 +123,8 @@ class Replayer:
 
     def __call__(self, *args: Any) -> Any:
         stream = None if self._broken else self.recorder.stream()
+        if stream is not None and self.plan.groups:
+            return self._run_and_offer(args)
         if stream is not None:
             # Given Dynamo's guards, the integer inputs determine every shape and stride.
             key = (
@@ -143,6 +145,15 @@ class Replayer:
             self.seen.add(key)
         return outputs
 
+    def _run_and_offer(self, args: Sequence[Any]) -> Any:
+        """Only a caller that can make the ranks agree may capture collectives."""
+        outputs = self.function(*args)
+        if self.is_whole and (offers := offer_log.get()) is not None:
+            offers.append(Offer(functools.partial(self._capture, args), self.function, self.plan.groups, args, outputs))
+        else:
+            self.note([_remark("declined", "it has collectives, which are captured only in generate's steps on NCCL")])
+        return outputs
+
     def _recording(self, key: Hashable, args: Sequence[Any]) -> Recording | None:
         self._credit = min(self._credit + 1, MAX_RECORDINGS * CALLS_PER_EVICTION)
         if (recording := self.recordings.get(key)) is not None:
@@ -155,9 +166,17 @@ class Replayer:
             return self._decline(key, "at some sizes its launches cost less than a replay's copies and memory")
         if not self._make_room(needed):
             return None
+        if (recording := self._capture(args, key)) is not None:
+            self.recordings[key] = recording
+            del self.seen.keys[key]
+        return recording
+
+    def _capture(self, args: Sequence[Any], key: Hashable = None) -> Recording | None:
         try:
             pool = self.recorder.pool()
-            recording = self.recordings[key] = Recording(self._launches.function_for(args, pool), args, self.plan, pool)
+            # Comparing the kinds of launch would run collectives that the other ranks do not expect.
+            function = self.function if self.plan.groups else self._launches.function_for(args, pool)
+            return Recording(function, args, self.plan, pool)
         except torch.OutOfMemoryError:
             return self._decline(key, "at some sizes there was no memory for one")
         except Exception as error:
@@ -167,8 +186,6 @@ class Replayer:
             self.recordings.clear()
             self.note([_remark("failed", f"the capture raised {summary(error)}")])
             return None
-        del self.seen.keys[key]
-        return recording
 
     def _make_room(self, needed: int) -> bool:
         held = sum(recording.held_bytes for recording in self.recordings.values())

@@ -31,6 +31,24 @@ class Replay:
 replay_log: ContextVar[list[Replay] | None] = ContextVar("fxfuse_replays", default=None)
 
 
+@dataclass(frozen=True)
+class Offer:
+    """A record of one run of a graph that covers the whole `forward`, but has collectives and so was not captured."""
+
+    capture: Callable[[], Recording | None]  # None if it failed
+    function: Callable[..., Any]
+    groups: frozenset[str]
+    args: Sequence[Any]
+    outputs: Sequence[Any]
+
+    def repeats(self, other: Offer) -> bool:
+        pairs = zip(self.args, other.args, strict=False)
+        return self.function is other.function and all(a is b if isinstance(a, Tensor) else a == b for a, b in pairs)
+
+
+offer_log: ContextVar[list[Offer] | None] = ContextVar("fxfuse_offers", default=None)
+
+
 class RecordedStep:
     """A step that is known to be one replay on the same tensors. It can be repeated, or be part of a larger capture."""
 
