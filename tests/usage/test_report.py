@@ -113,8 +113,8 @@ def rotated(m, x):
         (lambda m, x: F.linear(x, m.a).cumsum(1).tanh(), "elementwise", "its input comes from cumsum", "tanh"),
         (lambda m, x: F.linear(x, m.a).cumsum_(1).tanh(), "elementwise", "its input comes from cumsum_", "tanh"),
         (lambda m, x: F.linear(x.tanh(), m.a), "elementwise", "no kernel comes before it", "tanh"),
-        (lambda m, x: F.linear(x, m.a) * x[:, :1], "elementwise", "an operand has other rows", "mul"),
-        (rotated, "rotary", "does not go straight to a fused attention", "cat"),
+        (lambda m, x: F.linear(x.expand(2, 3, N, N), m.a) * x[:2, None], "elementwise", "has other rows", "mul"),
+        (lambda m, x: rotated(m, x).cumsum(1), "rotary", "does not go straight to a fused attention", "cat"),
     ],
 )
 def test_steps_that_a_layer_leaves_to_torch_have_a_remark(function, rule, reason, left):
