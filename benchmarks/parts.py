@@ -34,6 +34,7 @@ def parts(bench: Bench) -> list[Part]:
             *("test_replay", "test_capture", "test_tuning", "test_vendor", "test_launch_cache", "test_overlap"),
         ),
         _tests("experts", "a mixture: every schedule of its kernels, its tokens and its gradients", "test_experts"),
+        _tests("heads", "wide heads, gates and a diffusion transformer's block: every schedule", "test_heads"),
         _tests("sharded", "that two ranks replay a decode step together; it needs two GPUs", "test_sharded"),
         _tests("usage", "changed, moved, copied and adapted models, other loops, varied requests", "test_usage"),
         _tests("start", "the work of a first call at two depths, a second process, and the shortlist", "test_start"),

@@ -100,7 +100,7 @@ def attend(q):
 
 def rotated(m, x):
     angles = torch.arange(N)[:, None] * torch.linspace(0.1, 1, N)
-    q = F.linear(x, m.a)
+    q = F.linear(x, m.a)[1:]
     return q * angles.cos() + torch.cat([-q[..., N // 2 :], q[..., : N // 2]], -1) * angles.sin()
 
 
