@@ -106,7 +106,7 @@ class Gpu:
         with TRITON_LOCK:
             launch, dependent, arguments = triton_api.launcher(load(source), call.programs(tile), keywords, self.device)
         if self.hardware.capability >= overlap.CAPABILITY:
-            launch = overlap.either(launch, dependent, arguments, call.kernel.early_reads(call, tile))
+            launch = overlap.plain_or_dependent(launch, dependent, arguments, call.kernel.early_reads(call, tile))
         return launch, arguments
 
     def compile(self, launches: Sequence[tuple[Call, Tile]]) -> None:

@@ -42,7 +42,7 @@ def overlapping(unchanging: Iterable[Tensor]) -> Iterator[Overlap]:
         _current.reset(token)
 
 
-def either(
+def plain_or_dependent(
     plain: Callable[..., None], dependent: Callable[..., None], example: Sequence[Any], early_reads: Sequence[Tensor]
 ) -> Callable[..., None]:
     """Returns a launch function that picks one of the two. `early_reads` are among the arguments `example`."""

@@ -74,6 +74,16 @@ def test_generate_replays_each_token_and_other_prompts_make_no_graph(graphs, nam
 
 
 @slow_when_simulated
+def test_later_calls_with_sorted_pairs_choose_other_experts():
+    untouched = block_of("qwen3_moe", **SIZES).to(CUDA)
+    model = optimized(untouched, compiler="eager")
+    for _ in range(4):  # from the second, the launches are repeated as they were recorded
+        x = randn(1, 130, WIDTH)
+        assert_same(model(x), untouched(x))
+    assert setbacks(fxfuse.report(model)) == []
+
+
+@slow_when_simulated
 @torch.enable_grad()
 def test_a_training_step():
     untouched, x = block_of("qwen3_moe", **SIZES).to(CUDA), randn(2, 70, WIDTH).requires_grad_()
