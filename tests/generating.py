@@ -18,6 +18,9 @@ _WINDOW = _TEXT | {"sliding_window": 5}
 _ALTERNATING = _WINDOW | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _ROTARY_3D = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+_SCAN = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+_INDEXER = {"index_topk": 6, "index_n_heads": 16, "index_head_dim": 16}
 _PATCHES = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 32}
 _CONFIGS = SETTINGS | {
     "mistral": _WINDOW,
@@ -26,6 +29,9 @@ _CONFIGS = SETTINGS | {
     "gpt_oss": _ALTERNATING | _EXPERTS,
     "mixtral": _TEXT | _EXPERTS,
     "phi3": _TEXT,
+    "lfm2": _TEXT | {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": _TEXT | _SCAN | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+    "deepseek_v32": SETTINGS["llama"] | _LATENT | _INDEXER | {"num_key_value_heads": 2},
     "t5": SETTINGS["t5"] | {"decoder_start_token_id": 0},
     "whisper": SETTINGS["whisper"] | {"max_target_positions": 64, "begin_suppress_tokens": [5, 7]},
     "llava": {

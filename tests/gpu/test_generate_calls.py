@@ -60,7 +60,7 @@ def assert_one_replay_a_token(model, inputs):
 @pytest.mark.parametrize(
     ("name", "kernels", "compiler"),
     cases(
-        slow=[(name, "torch", "eager") for name in ("mistral", "t5", *OTHERS)]
+        slow=[(name, "torch", "eager") for name in ("mistral", "t5", "lfm2", "qwen3_5_text", *OTHERS)]
         + [("mixtral", "triton", "eager"), ("gpt_oss", "triton", "eager")],  # the experts' reference waits for the host
         swept=[(name, "triton", "eager") for name in ("gemma3_text", "t5", "whisper")]
         + [("gemma3_text", "auto", "inductor"), ("bart", "auto", "inductor")],

@@ -18,6 +18,7 @@ WITH_IMAGES = ["llava", "gemma3", "qwen2_5_vl"]
 WITH_ENCODER = ["t5", "bart", "whisper"]
 # Random weights repeat their greedy token whatever the cache holds, but sampled tokens show any change.
 SAMPLED = {"max_new_tokens": 8, "do_sample": True, "temperature": 1.5, "suppress_tokens": [48, 49]}
+HAS_INDEXES = hasattr(transformers.cache_utils, "DynamicCompressedLayer")  # transformers 5.17 has another layout
 
 pytestmark = pytest.mark.usefixtures("calls")
 
@@ -97,6 +98,21 @@ def test_embeddings_in_a_cache_that_grows(calls, monkeypatch, name):
     settings = SAMPLED | EVERYTHING | {"max_new_tokens": 20, "min_new_tokens": 20, "repetition_penalty": 1.5}
     assert_same_results(ours, untouched, **embedded(untouched, prompt(ours)), **settings)
     assert (on_static_cache(calls) >= 19, reasons(ours)) == (True, [])
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5_text", *["deepseek_v32"] * HAS_INDEXES])
+def test_a_cache_with_states_grows_ends_early_and_serves_a_second_turn(calls, flags, monkeypatch, name):
+    monkeypatch.setattr(caches, "HEADROOM", 4)
+    ours, untouched = pair(tiny(name))
+    inputs, settings = prompt(ours), SAMPLED | {"max_new_tokens": 12, "eos_token_id": 99}
+    ends = assert_same_results(ours, untouched, **inputs, **settings)[:, -3].tolist()
+    assert on_static_cache(calls) == 11
+    first = assert_same_results(ours, untouched, **inputs, **settings | EVERYTHING | {"eos_token_id": ends})
+    assert on_static_cache(calls) == len(first.scores) - 1 < 11  # no step has run ahead
+    assert_same_results(ours, untouched, **next_turn(inputs, first), **settings, **EVERYTHING)
+    assert (on_static_cache(calls), reasons(ours)) == (11, [])
+    assert_same_results(ours, untouched, **inputs, **EVERYTHING, num_beams=2, max_new_tokens=3)
+    assert (on_static_cache(calls), "more than keys and values" in reasons(ours)[1]) == (0, True)
 
 
 def test_processors_and_criteria_are_shown_the_scores(calls):
@@ -183,6 +199,12 @@ def test_the_zoo_says_which_loop_an_architecture_gets(name, reason):
     assert found is None if reason is None else reason in found
 
 
+@pytest.mark.parametrize("name", ["causal/qwen4"] * HAS_INDEXES)
+def test_a_failed_trial_leaves_the_stock_cache_as_it_was(name):
+    """The trial's step replaces the tokens that the index has yet to pool."""
+    assert "pool several tokens" in fast_loop.obstacle(name)
+
+
 def test_the_zoo_notices_other_results(monkeypatch):
     monkeypatch.setattr(caches.ReusableCache, "store", lambda *_: None)
     with pytest.raises(AssertionError, match="differ from the stock loop's"):
@@ -196,4 +218,4 @@ def test_every_architecture_that_generates_keeps_its_tokens_logits_and_cache():
         if name.startswith(("causal/", "seq2seq/")):
             with contextlib.suppress(architectures.Unbuilt):
                 fast += [name] * (fast_loop.obstacle(name) is None)
-    assert len(fast) >= 130
+    assert len(fast) >= 150

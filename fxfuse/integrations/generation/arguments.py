@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxfuse.integrations.generation.eligibility import has_own
 from fxfuse.integrations.generation.request import Declined, Names, Request, cached_tokens
+from fxfuse.integrations.generation.states import has_states
 
 _PREPARE = "prepare_inputs_for_generation"
 _PLAIN = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
@@ -87,7 +88,8 @@ def plain_prompt(model: Any, request: Request) -> Arguments | None:
     is_plain = {"attention_mask", "position_ids"} <= given.keys() - {names.cache} <= _PLAIN
     if not is_plain or model.config.is_encoder_decoder or config.prefill_chunk_size is not None:
         return None
-    if not model._can_compile_fullgraph or has_own(model, _PREPARE) or has_own(model, "create_masks_for_generate"):
+    has_own_inputs = has_own(model, _PREPARE) or has_own(model, "create_masks_for_generate")
+    if has_own_inputs or not model._can_compile_fullgraph or has_states(request.stock_cache):
         return None
     mask, positions, cached = given["attention_mask"], given["position_ids"], cached_tokens(request.stock_cache)
     name = "inputs_embeds" if "inputs_embeds" in given and not config.is_assistant else "input_ids"

@@ -5,15 +5,17 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache, StaticCache
-from transformers.cache_utils import DynamicLayer, StaticLayer
+from transformers.cache_utils import DynamicLayer
 
 from fxfuse import private
 from fxfuse.integrations.generation.request import Declined, cached_tokens, decoder_part
+from fxfuse.integrations.generation.states import States
 from fxfuse.integrations.generation.token_graphs import TokenGraphs
 
 # A cache grows by this many tokens at a time, however large max_length is.
@@ -21,8 +23,13 @@ HEADROOM = 1024
 # A cache is reallocated when a call needs less than this share of its memory, unless it has only a few slots.
 _SHRINK_BELOW, _FEW_SLOTS = 1 / 4, 4096
 
-# For each layer, keys and values like those that a step stores in it, or None if it stores nothing there.
-Examples = Sequence[tuple[Tensor, Tensor] | None]
+
+@dataclass(frozen=True)
+class Example:
+    """One layer of a static cache: its class, and keys and values like those that a step stores in it, if any."""
+
+    kind: Any
+    stored: tuple[Tensor, Tensor] | None
 
 
 def bucket(length: int) -> int:
@@ -38,19 +45,20 @@ class ReusableCache:
     window has the full length too, and the model's mask hides the older slots.
     """
 
-    def __init__(self, examples: Examples, signature: Hashable = None) -> None:
+    def __init__(self, examples: Sequence[Example], signature: Hashable = None) -> None:
         self.signature, self.batch, self.length = signature, 0, 0
         self.token_graphs = TokenGraphs()  # they write to this cache, so one call at a time has them too
         self.cache: Any = StaticCache.__new__(StaticCache)  # its constructor would read the layers from a config
         self.layers: dict[int, Any] = {}  # those that a step writes
         self._encoded: dict[Hashable, Tensor] = {}  # the keys and values of the cross-attentions
         with torch.inference_mode(False):  # an inference tensor could not be reused outside that mode
-            Cache.__init__(self.cache, layers=[StaticLayer(max_cache_len=0) for _ in examples])
+            Cache.__init__(self.cache, layers=[example.kind(max_cache_len=0) for example in examples])
             for index, (layer, example) in enumerate(zip(self.cache.layers, examples, strict=True)):
-                if example is not None:
-                    layer.lazy_initialization(*example)
-                    layer.values = layer.values.to(example[1].dtype)  # transformers 5.17 gives them the keys' dtype
+                if example.stored is not None:
+                    layer.lazy_initialization(*example.stored)
+                    layer.values = layer.values.to(example.stored[1].dtype)  # 5.17 gives them the keys' dtype
                     self.layers[index] = layer
+        self._states = States(self.cache.layers)
 
     def start(self, batch: int, filled: int, limit: int) -> None:
         """Empties the cache, for a prompt of `filled` tokens in a sequence of at most `limit`."""
@@ -58,10 +66,12 @@ class ReusableCache:
         # Stale values are masked, but a stale NaN times a weight of zero would spread.
         private.zero_all([tensor for layer in self.layers.values() for tensor in (layer.keys, layer.values)])
         private.zero_all(self._counters)
+        self._states.zero()
 
     def grow(self, filled: int, limit: int) -> None:
         """Lengthens the cache beyond `filled` slots, and keeps its contents."""
         self._resize(self.batch, _length(filled, limit), keep=self.length)
+        self._states.resize(self.length)
 
     def load(self, stock: Any) -> Any:
         """Copies a dynamic cache into this empty one, and returns the object to pass to the model in its place."""
@@ -72,6 +82,7 @@ class ReusableCache:
         unwritten = (layer for index, layer in enumerate(source.layers) if index not in self.layers)
         if any(isinstance(layer, DynamicLayer) and layer.get_seq_length() for layer in unwritten):
             raise Declined("the cache has a layer that the steps read but do not write")
+        self._states.load(source.layers, self.length)
         if source is stock:
             return self.cache
         both = copy.copy(stock)
@@ -89,6 +100,7 @@ class ReusableCache:
             for slots in (slice(first, middle), slice(middle, filled)):
                 if slots.start < slots.stop:
                     target.update(layer.keys[:, :, slots], layer.values[:, :, slots], index)
+        self._states.store(target.layers, filled)
 
     def rewind(self, count: int) -> None:
         """Forgets the last `count` tokens."""
@@ -135,12 +147,13 @@ def sliding_windows(stock: Any) -> dict[int, int]:
 
 
 def shallow_copy(cache: Any) -> Any:
-    """Returns a copy of a dynamic cache that shares its tensors, which no step changes in place."""
+    """Returns a copy of a dynamic cache that shares only its keys and values, which no step changes in place."""
     twin = copy.copy(cache)
     if decoder_part(cache) is cache:
         twin.layers = [copy.copy(layer) for layer in cache.layers]
-        for index in sliding_windows(cache):
-            twin.layers[index].cumulative_length = cached_tokens(cache.layers[index])
+        for layer in twin.layers:
+            others = {name: value for name, value in vars(layer).items() if name not in ("keys", "values")}
+            vars(layer).update(copy.deepcopy(others))
     else:
         twin.self_attention_cache = shallow_copy(cache.self_attention_cache)
         twin.cross_attention_cache, twin.is_updated = shallow_copy(cache.cross_attention_cache), dict(cache.is_updated)

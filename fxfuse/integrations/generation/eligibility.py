@@ -7,24 +7,22 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationMixin, cache_utils
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import DynamicCache, GenerationMixin
 
 from fxfuse import private
 from fxfuse.integrations.generation.request import Declined, Request, decoder_part
+from fxfuse.integrations.generation.states import static_kind
 from fxfuse.integrations.parts import is_custom, is_ours, is_stock
 
 _SETTINGS = ("cache_implementation", "compile_config", "output_attentions", "output_hidden_states")
 # The fast loop reimplements these methods of `GenerationMixin`, so a model must not override them.
 _STEPS = ("_sample", "_prefill", "_update_model_kwargs_for_generation")
-# transformers 5.27 has a dummy for each layer that stores nothing.
-_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, getattr(cache_utils, "DummyLayer", None))
 # These do not declare that they support a static cache, but take their masks and positions from it as the others do.
 # A trial cannot tell that: GPT-Neo, for one, is right on a static cache only while that is shorter than its window.
 _ALSO_STATIC = {
     *("aria_text", "bert", "bert-generation", "camembert", "ctrl", "data2vec-text", "electra", "ergo", "ernie"),
     *("jetmoe", "megatron-bert", "mvp", "plbart", "rembert", "roberta", "roberta-prelayernorm", "roc_bert"),
-    *("big_bird", "doge", "roformer", "trocr", "xlm-roberta", "xlm-roberta-xl"),
+    *("big_bird", "doge", "roformer", "trocr", "xlm-roberta", "xlm-roberta-xl", "zaya"),
 }
 
 
@@ -55,7 +53,7 @@ def _in_cache(request: Request) -> Iterator[str]:
     for part in (cache, getattr(request.stock_cache, "cross_attention_cache", cache)):
         if type(part) is not DynamicCache or part.offloading:
             yield f"the cache is a {type(part).__name__}, not a plain DynamicCache"
-        yield from (f"the cache has a {type(each).__name__}" for each in part.layers if type(each) not in _LAYERS)
+        yield from (f"the cache has a {type(each).__name__}" for each in part.layers if not static_kind(each))
     if request.has_callers_cache and request.has_callers_rules:
         yield "your own processor or criterion could read your cache, which is filled only at the end"
 

@@ -74,10 +74,9 @@ def _generate(steps: Steps, logits: Tensor | None, results: Results, decline: De
         graph = steps.token_graph(decline) if continues else None
         if streamer is not None or (criteria and continues):
             host_copy = HostCopy(finished) if streamer is None else HostCopy(finished, tokens)
-            # Start the next step before the stop flags arrive: a needless step changes only our cache. But it must not
-            # index beyond a position table, nor delay the first token, since that step may compile.
+            # Start the next step before the stop flags arrive, unless it would delay the first token: it may compile.
             is_first = streamer is not None and length == request.input_ids.shape[1] + 1
-            is_safe = may_run_ahead and length <= steps.positions and not is_first
+            is_safe = may_run_ahead and steps.is_harmless(length) and not is_first
             if continues and is_safe and graph is None and not host_copy.is_ready():
                 logits = steps.advance(column)
             on_host = host_copy.wait()
@@ -110,7 +109,7 @@ def _replay_tokens(graph: TokenGraph, steps: Steps, results: Results, decline: D
         host_copy = HostCopy(graph.choice.outcome)
         results.add(*graph.choice.outputs())
         has_next = length < min(end, limit)
-        if is_ahead := has_next and length <= steps.positions and not host_copy.is_ready():
+        if is_ahead := has_next and steps.is_harmless(length) and not host_copy.is_ready():
             graph.replay()
         tokens, is_finished = graph.choice.read(*host_copy.wait())
         added.append(tokens)

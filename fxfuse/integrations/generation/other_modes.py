@@ -12,6 +12,7 @@ from fxfuse.integrations.generation.arguments import Arguments
 from fxfuse.integrations.generation.pool import CachePool
 from fxfuse.integrations.generation.proxy import Proxy
 from fxfuse.integrations.generation.request import Declined, Request, cached_tokens, decoder_part
+from fxfuse.integrations.generation.states import has_states
 
 BEAM_SEARCH, ASSISTED_DECODING = "_beam_search", "_assisted_decoding"
 
@@ -27,6 +28,8 @@ class _BorrowedCache:
         step.check_sizes(self.filled)
         if any(value is True for name, value in step.values.items() if name.startswith("output_")):
             raise Declined("the assistant reads the model's states")
+        if has_states(self._stock):
+            raise Declined("the cache holds more than keys and values")
         if hasattr(model, "_reorder_cache"):
             raise Declined("the model has its own _reorder_cache")
         # The cache may hold embeddings, which the sequences leave out.

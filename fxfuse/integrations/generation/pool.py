@@ -10,7 +10,7 @@ import torch
 
 from fxfuse.integrations.generation import trials
 from fxfuse.integrations.generation.arguments import Arguments
-from fxfuse.integrations.generation.caches import Examples, ReusableCache, sliding_windows
+from fxfuse.integrations.generation.caches import Example, ReusableCache, sliding_windows
 from fxfuse.integrations.generation.request import Declined, decoder_part
 
 
@@ -20,7 +20,7 @@ class CachePool:
     def __init__(self) -> None:
         self.idle: ReusableCache | None = None
         self._layout: Hashable = None
-        self._trials: dict[Hashable, Examples | str] = {}  # a string is the reason why one failed
+        self._trials: dict[Hashable, list[Example] | str] = {}  # a string is the reason why one failed
         self._lock = threading.Lock()
 
     def acquire(self, model: Any, step: Arguments, stock: Any, limit: int) -> ReusableCache:
@@ -42,7 +42,7 @@ class CachePool:
                 raise Declined(examples)
             # A step may still be running when its cache goes idle, and only its own stream waits for that.
             stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-            signature = (layout, stream, *(example is None for example in examples))
+            signature = (layout, stream, *((example.kind, example.stored is None) for example in examples))
             kv_cache, self.idle = self.idle, None
         return (
             kv_cache if kv_cache is not None and kv_cache.signature == signature else ReusableCache(examples, signature)

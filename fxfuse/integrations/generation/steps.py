@@ -12,6 +12,7 @@ from fxfuse.integrations.generation import choice
 from fxfuse.integrations.generation.arguments import Arguments, known_positions
 from fxfuse.integrations.generation.caches import ReusableCache
 from fxfuse.integrations.generation.request import Request
+from fxfuse.integrations.generation.states import has_states
 from fxfuse.integrations.generation.token_graphs import Decline, TokenGraph
 from fxfuse.integrations.parts import is_stock
 from fxfuse.runtime.cuda_graphs.collective import Ballot, CollectiveStep, Readiness
@@ -35,6 +36,7 @@ class Steps:
 
         table = known_positions(model, step)
         self.positions = self.limit if table is None else table - self._left_out
+        self._returns_states = request.returns_cache and has_states(request.stock_cache)
         # The caller's code might change the model between steps, which only Dynamo's guards would notice.
         self._runs_user_code = request.has_callers_rules or not (request.streamer is None or is_stock(request.streamer))
         self._ballot: Ballot | None = getattr(request.criteria, "ballot", None)  # of a sharded model
@@ -60,6 +62,13 @@ class Steps:
         if self._ballot and self.filled == self.kv_cache.length:  # the next step has another cache
             self._ballot.own = Readiness.NONE
         return logits
+
+    def is_harmless(self, length: int) -> bool:
+        """Returns whether a step after sequences of `length` may prove needless.
+
+        It must not index beyond a position table. Its keys are left out of a returned cache, but a state would keep it.
+        """
+        return length <= self.positions and not self._returns_states
 
     def store(self, length: int) -> None:
         """Fills the stock cache as its loop would for sequences of `length`, without the slot of a needless step."""

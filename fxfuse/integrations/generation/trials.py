@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, StaticLayer
 
 from fxfuse.frontend.optimized import unfused
 from fxfuse.integrations.generation.arguments import Arguments
-from fxfuse.integrations.generation.caches import Examples, ReusableCache, shallow_copy
+from fxfuse.integrations.generation.caches import Example, ReusableCache, shallow_copy
 from fxfuse.integrations.generation.request import Declined, cached_tokens, decoder_part
+from fxfuse.integrations.generation.states import static_kind
 from fxfuse.private.distributed import skip_collectives
 from fxfuse.reports.text import summary
 
@@ -28,14 +29,15 @@ def first_token(prompt: Arguments) -> Arguments:
     return prompt.replace(tokens=token, positions=token, mask=None, inputs_embeds=None, cache=cache)
 
 
-def try_step(model: Any, step: Arguments, windows: dict[int, int]) -> Examples:
+def try_step(model: Any, step: Arguments, windows: dict[int, int]) -> list[Example]:
     """Returns what the step stores in each layer, or raises `Declined` if a static cache would change its logits.
 
     `windows` has the size of each layer's sliding window, by its index, where the call may outgrow it.
     """
     with unfused(), skip_collectives():  # the other ranks may not make this call
         expected, examples = _on_dynamic_cache(model, step)
-        if not examples or examples[0] is None:  # masks and positions follow the first layer's counter
+        # Masks and positions follow the counter of the first layer that can hold keys.
+        if next((each.stored for each in examples if issubclass(each.kind, StaticLayer)), None) is None:
             raise Declined("the model does not put keys and values into its cache")
         filled, count = cached_tokens(step.cache), step.tokens.shape[1]
         kv_cache = ReusableCache(examples)
@@ -43,7 +45,7 @@ def try_step(model: Any, step: Arguments, windows: dict[int, int]) -> Examples:
         static = step.on_static_cache(kv_cache.load(step.cache), kv_cache.length, filled + count)
         for layer in kv_cache.layers.values():
             layer.values[:, :, filled + count :] = _DECOY
-        is_half = any(tensor.itemsize < 4 for example in examples for tensor in example or ())
+        is_half = any(tensor.itemsize < 4 for example in examples for tensor in example.stored or ())
         agrees = _agree(_logits(model, static), expected, _HALF_TOLERANCE if is_half else _TOLERANCE)
         if not agrees or any(layer.cumulative_length != filled + count for layer in kv_cache.layers.values()):
             raise Declined("a trial step gives other logits on a static cache")
@@ -52,7 +54,7 @@ def try_step(model: Any, step: Arguments, windows: dict[int, int]) -> Examples:
     return examples
 
 
-def _on_dynamic_cache(model: Any, step: Arguments) -> tuple[Tensor, Examples]:
+def _on_dynamic_cache(model: Any, step: Arguments) -> tuple[Tensor, list[Example]]:
     # No config field gives the shapes for all models, and a cache that allocates itself costs one more compilation.
     def update(keys: Any, values: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if keys is not None or values is not None:
@@ -65,9 +67,10 @@ def _on_dynamic_cache(model: Any, step: Arguments) -> tuple[Tensor, Examples]:
     own = decoder_part(cache := shallow_copy(step.cache))
     own.update = update
     try:
-        return _logits(model, step.replace(cache=cache, return_dict=True)), [*map(stored.get, range(len(own.layers)))]
+        logits = _logits(model, step.replace(cache=cache, return_dict=True))
     finally:
         del own.update  # a cycle would keep the step's keys and values until a collection
+    return logits, [Example(static_kind(layer), stored.get(index)) for index, layer in enumerate(own.layers)]
 
 
 def _hides_old_slots(model: Any, step: Arguments, kv_cache: ReusableCache, windows: dict[int, int]) -> bool:
