@@ -70,5 +70,6 @@ ON_CPU = {
     "_log_softmax": lambda x, dim, widens: (x.float() if widens else x).log_softmax(dim),
     "_softmax_backward_data": lambda *args: torch.ops.aten._softmax_backward_data(*args[:3], args[0].dtype),
     "native_layer_norm_backward": _layer_norm_backward,
+    "_conv_depthwise2d": lambda x, weight, _, *args: torch.conv2d(x, weight, *args, groups=x.shape[1]),
     "histc": lambda x, *args: x.float().histc(*args),
 }
