@@ -60,10 +60,11 @@ def assert_one_replay_a_token(model, inputs):
 @pytest.mark.parametrize(
     ("name", "kernels", "compiler"),
     cases(
-        slow=[(name, "torch", "eager") for name in ("mistral", "t5", "lfm2", "qwen3_5_text", *OTHERS)]
+        slow=[(name, "torch", "eager") for name in ("mistral", "t5", "lfm2", *OTHERS)]
         + [("mixtral", "triton", "eager"), ("gpt_oss", "triton", "eager")],  # the experts' reference waits for the host
         swept=[(name, "triton", "eager") for name in ("gemma3_text", "t5", "whisper")]
         + [("gemma3_text", "auto", "inductor"), ("bart", "auto", "inductor")],
+        exhaustive=[("qwen3_5_text", "torch", "eager")],  # the simulator cannot run the scan of its prompt
     ),
 )
 def test_a_token_is_one_replay(replays, name, kernels, compiler):

@@ -22,7 +22,7 @@ _STEPS = ("_sample", "_prefill", "_update_model_kwargs_for_generation")
 _ALSO_STATIC = {
     *("aria_text", "bert", "bert-generation", "camembert", "ctrl", "data2vec-text", "electra", "ergo", "ernie"),
     *("jetmoe", "megatron-bert", "mvp", "plbart", "rembert", "roberta", "roberta-prelayernorm", "roc_bert"),
-    *("big_bird", "doge", "roformer", "trocr", "xlm-roberta", "xlm-roberta-xl", "zaya"),
+    *("big_bird", "doge", "trocr", "xlm-roberta", "xlm-roberta-xl", "zaya"),
 }
 
 
