@@ -55,7 +55,7 @@ def _signature(frame: Frame) -> Hashable:
         if isinstance(argument, Tensor):
             return argument.dim(), argument.dtype, argument.device
         if isinstance(argument, nn.Module):
-            return id(argument), argument.training
+            return id(argument), vars(argument).get("training")  # one that is being built has none yet
         return argument if isinstance(argument, bool) else type(argument)
 
     return frame.code, tuple(map(kind, frame.arguments))

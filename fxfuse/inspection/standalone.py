@@ -57,4 +57,9 @@ def _indices(name: str, tensor: Tensor, call: Call) -> str:
     """Returns source for valid values of an index tensor, since random ones would be out of bounds, or else ""."""
     if name == "spans":
         return f", [0, {call.arguments['KEYS']}, {Span.SOLID.value}]"
-    return f", range({len(tensor)})" if name.endswith(("positions", "order")) else ""
+    if name == "order.ends":  # runs of equal length
+        pairs, experts = len(call.arguments["order"].pairs), len(tensor) - 1
+        return f", [min(run + 1, {experts}) * {pairs} // {experts} for run in range({experts + 1})]"
+    if name == "routes.ids":
+        return f", [pair % {call.arguments['routes'].experts} for pair in range({len(tensor)})]"
+    return f", range({len(tensor)})" if name.endswith(("positions", "order", "order.pairs")) else ""

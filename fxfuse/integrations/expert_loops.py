@@ -1,12 +1,13 @@
 """Lets a trace see the experts that transformers runs in a loop, for `experts_implementation="eager"`.
 
 The loop goes over the experts that the data has chosen, so no graph can hold it. Each such class of transformers also
-has a form with grouped products, which a trace gets in its place.
+has forms with grouped and batched products, one of which a trace gets in its place.
 """
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.nn import Module
 
 from fxfuse.compat import picklable
 from fxfuse.frontend.optimized import Attribute
+from fxfuse.ir.limits import FLOATS
 from fxfuse.options import Options
 
 _SPELLINGS = "transformers.integrations.moe"
@@ -46,12 +48,23 @@ def remove(model: Module) -> None:
 
 @picklable
 class GroupedWhenTraced(Attribute):
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and not kwargs and _asks_for_loop(self.model):
-            from transformers.integrations.moe import grouped_mm_experts_forward
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # A loop that computes in fp32 is more exact than the other forms are on narrower weights.
+        self._widens = not {"float", "float32"}.isdisjoint(inspect.unwrap(type(self.model).forward).__code__.co_names)
 
-            return grouped_mm_experts_forward(self.model, *args)
-        return type(self.model).forward(self.model, *args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        weight = self.model.down_proj
+        is_exact = weight.dtype in FLOATS and (weight.dtype == torch.float32 or not self._widens)
+        if not (torch.compiler.is_dynamo_compiling() and is_exact and _asks_for_loop(self.model)) or kwargs:
+            return type(self.model).forward(self.model, *args, **kwargs)
+        from transformers.integrations import moe
+
+        # Both forms become the same kernels, but the batched one would copy weights if it ever ran unfused. The grouped
+        # one ignores autocast, and needs rows of a multiple of 16 bytes.
+        if torch.is_autocast_enabled(weight.device.type) or weight.shape[1] % 8 or weight.shape[2] % 8:
+            return moe.batched_mm_experts_forward(self.model, *args)
+        return moe.grouped_mm_experts_forward(self.model, *args)
 
 
 def _loops(module: Module) -> bool:

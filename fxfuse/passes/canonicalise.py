@@ -21,7 +21,7 @@ from fxfuse.passes.native import decompose_native_ops, zero_padding
 from fxfuse.passes.slices import join_assigned_slices
 from fxfuse.passes.spellings import RESPELLINGS
 from fxfuse.passes.spellings.elementary import SYNONYMS
-from fxfuse.patterns.effects import Storages, is_pure, written_by, written_nodes
+from fxfuse.patterns.effects import Storages, is_pure, mark_written, written_by, written_nodes
 from fxfuse.patterns.formulas import POINTWISE
 from fxfuse.patterns.nodes import (
     agree,
@@ -75,9 +75,7 @@ def canonicalise(
     if grad_mode is None:
         repeat_norms(graph)
     expose_mask_casts(graph)
-    frozen = written_nodes(graph)
-    for node in graph.nodes:
-        node.meta["is_written"] = node in frozen
+    mark_written(graph)
 
 
 def detach_sizes(graph: Graph) -> None:

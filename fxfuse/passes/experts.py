@@ -6,18 +6,20 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Any, cast
 
+import torch
 from torch.fx import Graph, Node
 
 from fxfuse.ir.routed import ROUTED
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
 from fxfuse.patterns.dense_experts import DenseExperts, as_dense_experts
-from fxfuse.patterns.effects import is_pure, written_nodes
+from fxfuse.patterns.effects import is_pure, mark_written, written_nodes
 from fxfuse.patterns.experts import (
     Routed,
     Selected,
     as_routed,
     as_selected,
     is_below,
+    is_grouped_product,
     multiplies_by_experts,
     selected_rows,
     unshaped,
@@ -53,22 +55,28 @@ def fix_choices(graph: Graph) -> None:
 
 
 def route_experts(graph: Graph) -> None:
-    sorts, frozen = [node for node in graph.nodes if is_op(node, aten.sort)], written_nodes(graph)
+    if any(is_grouped_product(node) or as_selected(node, ()) for node in graph.nodes):
+        _route(graph)
+    sums = [node for node in graph.nodes if is_op(node, aten.sum) and is_op(unshaped(first_input(node)), aten.matmul)]
+    frozen = written_nodes(graph) if sums else set()
+    for dense in filter(None, (as_dense_experts(node, frozen) for node in sums)):
+        _from_dense(dense)
+
+
+def _route(graph: Graph) -> None:
+    sorts, frozen = [node for node in graph.nodes if is_op(node, aten.sort)], mark_written(graph)
     for sorting in filter(None, (find_sorting(sort, frozen) for sort in sorts)):
         _unsort(sorting)
-    frozen = written_nodes(graph) if sorts else frozen
+    frozen = mark_written(graph) if sorts else frozen
     for node in list(graph.nodes):
         _drop_range_check(node, frozen)
-    for node in graph.find_nodes(op="call_function", target=aten.matmul.default):
+    for node in list(graph.nodes):
         if found := as_selected(node, frozen):
             _from_selected_weights(found)
     for take_in in (_take_repeats, _take_bias, _take_weighted_sum, _take_slices):
         for node in graph.find_nodes(op="call_function", target=ROUTED):
-            if node not in frozen:
+            if frozen.isdisjoint([node, *node.all_input_nodes]):  # since the call may move
                 take_in(as_routed(node), frozen)
-    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
-        if dense := as_dense_experts(node, frozen):
-            _from_dense(dense)
 
 
 def _put(routed: Routed, old: Node) -> Node:
@@ -89,6 +97,7 @@ def _plain(product: Node, x: Node, ids: Node, weight: Node) -> Node:
 
 def _unsort(sorting: Sorting) -> None:
     """Lets the steps between the sort and its inverse run on the rows as they come."""
+    is_copied = len(sorting.having(Role.RESTORED)) > 1  # or two results could become one tensor
     for node, role in sorting.roles.items():
         new = Builder(node)
         if role is Role.IDS and is_getitem(node):
@@ -104,7 +113,7 @@ def _unsort(sorting: Sorting) -> None:
             node.replace_all_uses_with(new.with_strides_of(product, node))
         elif role is Role.RESTORED:
             rows = arguments(node)["source" if is_op(node, aten.index_copy_) else "self"]
-            node.replace_all_uses_with(new.with_strides_of(rows, node))
+            node.replace_all_uses_with(new.copy_like(rows, node) if is_copied else new.with_strides_of(rows, node))
     for node in reversed(sorting.roles):
         if not node.users:
             node.graph.erase_node(node)
@@ -136,7 +145,7 @@ def _from_selected_weights(found: Selected) -> None:
 
 
 def _from_dense(found: DenseExperts) -> None:
-    """Scales the products in place of the input, so that a token's row serves all of its experts."""
+    """Scales the products in place of the input, which saves a launch, unless an unscaled one could overflow."""
     new, (_, _, ids, scores) = Builder(found.root, origin=found.up), arguments(found.scatter).values()
     chosen = {found.scatter: scores}
     for node in found.gating:
@@ -144,9 +153,12 @@ def _from_dense(found: DenseExperts) -> None:
     scales = new.call(aten.reshape.default, [*chosen.values()][-1], [-1, 1])
     up, down = (new.swap_last_axes(arguments(each)["other"]) for each in (found.up, found.down))
     routed = Routed(found.up, found.x, up, ids=ids, gates=None, repeats=True, dtype=dtype(found.up))
+    if routed.dtype == torch.float16:
+        rows = new.call(aten.repeat_interleave.self_int, found.x, shape(ids)[1], 0)
+        routed = replace(routed, x=new.call(aten.mul.Tensor, rows, scales), repeats=False)
     for half in found.halves:
-        weight = new.call(aten.slice.Tensor, up, 1, *_bounds(half))
-        chosen[half] = new.call(aten.mul.Tensor, _put(replace(routed, weight=weight), found.root), scales)
+        product = _put(replace(routed, weight=new.call(aten.slice.Tensor, up, 1, *_bounds(half))), found.root)
+        chosen[half] = new.call(aten.mul.Tensor, product, scales) if routed.repeats else product
     for node in found.activation:
         chosen[node] = new.again(node, chosen)
     ones = new.call(aten.ones_like.default, scores, dtype=routed.dtype) if shape(ids)[1] > 1 else None
@@ -164,7 +176,7 @@ def _in_pairs(tensor: Node, choices: int, place: Node, frozen: Container[Node]) 
 
 def _take_repeats(routed: Routed, frozen: Container[Node]) -> None:
     x = first_input(routed.x) if is_cast(routed.x) and dtype(routed.x) == routed.dtype else routed.x
-    if x.target is not aten.repeat_interleave.self_int or any(each in frozen for each in (x, routed.x, first_input(x))):
+    if x.target is not aten.repeat_interleave.self_int or any(each in frozen for each in (x, first_input(x))):
         return
     tokens, choices, axis, _ = arguments(x).values()
     if isinstance(choices, int) and choices and axis in (0, -2) and not why_unsupported(tokens):
@@ -174,7 +186,7 @@ def _take_repeats(routed: Routed, frozen: Container[Node]) -> None:
 
 def _take_bias(routed: Routed, frozen: Container[Node]) -> None:
     total = only_user(routed.root)
-    if total is None or total.target is not aten.add.Tensor or arguments(total)["alpha"] != 1 or routed.x in frozen:
+    if total is None or total.target is not aten.add.Tensor or arguments(total)["alpha"] != 1:
         return
     for side in total.all_input_nodes:
         table, ids = selected_rows(side) or (None, None)
@@ -197,7 +209,7 @@ def _take_weighted_sum(routed: Routed, frozen: Container[Node]) -> None:
     if not is_op(user, aten.sum) or gates is None or rank(node) != 3 or reduced_axes(user) != [1] or rank(user) != 2:
         return
     choices = shape(node)[1]
-    if routed.x in frozen or gates in frozen or user in frozen or why_unsupported(gates, user):
+    if gates in frozen or user in frozen or why_unsupported(gates, user):
         return
     if not isinstance(choices, int) or (routed.repeats and choices != shape(routed.ids)[1]):
         return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from fxfuse.options import Options
 from fxfuse.passes.edit import Builder
 from fxfuse.passes.recognise import Recognised
 from fxfuse.patterns.effects import Storages
-from fxfuse.patterns.experts import Routed, unshaped
+from fxfuse.patterns.experts import Routed
 from fxfuse.patterns.nodes import (
     Miss,
     arguments,
@@ -37,9 +37,7 @@ from fxfuse.patterns.nodes import (
     value,
 )
 from fxfuse.patterns.origin import module_of
-from fxfuse.patterns.pointwise import is_pointwise
 from fxfuse.patterns.projections import Linear
-from fxfuse.patterns.router import Router
 from fxfuse.private import dynamo
 from fxfuse.weights.extra_inputs import ExtraInputs
 from fxfuse.weights.quantised import FORMATS, Quantised, why_no_fp8
@@ -79,11 +77,11 @@ class Precision:
             return
         stored, storages = {linear: each for linear in linears if (each := _stored(linear))}, Storages(self.graph)
         ends = self._first_and_last([each.parameter for linear, each in stored.items() if type(linear) is Linear])
-        scores = {unshaped(node) for match in found.rules if isinstance(match, Router) for node in match.inputs}
+        choosers = {node for linear in linears if isinstance(linear, Routed) for node in _choosing(linear)}
         for linear in linears:
             if linear not in stored or storages.is_written(stored[linear].parameter):
                 reason: str | None = "its weight is computed or written in the call"
-            elif _reaches(linear.root, scores) and not isinstance(self.given[stored[linear].parameter], Quantised):
+            elif linear.root in choosers and not isinstance(self.given[stored[linear].parameter], Quantised):
                 reason = "its results choose the experts"
             else:
                 reason = self._why_ineligible(linear, stored[linear], ends, module_of(linear.root, paths))
@@ -224,10 +222,15 @@ def excluded_by(globs: Iterable[str], path: str) -> list[str]:
     return [glob for glob in globs if fnmatch.fnmatchcase(f".{path}.", f"*.{glob}.*")]
 
 
-def _reaches(node: Node, targets: Container[Node]) -> bool:
-    """Returns whether the node is a target, or a pointwise op or two make one of it."""
-    steps = [user for user in node.users if is_pointwise(user)]
-    return any(each in targets for each in (node, *steps, *(user for step in steps for user in step.users)))
+def _choosing(experts: Routed) -> set[Node]:
+    """Returns the nodes that lead to the ids, back to the products that give their scores."""
+    found, waiting = set[Node](), [experts.ids]
+    while waiting:
+        node = waiting.pop()
+        if node not in found and node is not experts.x and not isinstance(value(node), torch.SymInt):
+            found.add(node)
+            waiting += [] if is_op(node, aten.linear, aten.matmul) else node.all_input_nodes
+    return found
 
 
 def _stored(linear: Linear) -> _Stored | None:

@@ -117,6 +117,14 @@ def written_nodes(graph: Graph) -> set[Node]:
     return {node for node in graph.nodes if storages.is_written(node)}
 
 
+def mark_written(graph: Graph) -> set[Node]:
+    """Returns the same nodes, and notes on each node whether it is one of them."""
+    written = written_nodes(graph)
+    for node in graph.nodes:
+        node.meta["is_written"] = node in written
+    return written
+
+
 def dependencies(graph: Graph) -> nx.DiGraph:
     """Returns a DAG with an edge for each pair of nodes that must keep their order. Any topological order is valid."""
     storages = Storages(graph)

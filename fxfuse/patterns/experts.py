@@ -66,6 +66,8 @@ class Selected:
 
 
 def as_selected(product: Node, frozen: Container[Node]) -> Selected | None:
+    if product.target is not aten.matmul.default:
+        return None
     left, right = sides = arguments(product).values()
     if {rank(left), rank(right)} != {3} or shape(left)[0] != shape(right)[0] or why_unsupported(product, *sides):
         return None
@@ -139,6 +141,8 @@ def unshaped(node: Node) -> Node:
 def is_below(ids: Node, limit: object) -> bool:
     """Returns whether all ids provably lie in `range(limit)`, as the indices of the top scores among as many do."""
     ids = unshaped(ids)
+    if ids.meta.get("is_written"):
+        return False
     if is_op(ids, aten.cat):
         return all(is_below(part, limit) for part in ids.all_input_nodes)
     if not is_getitem(ids) or ids.args[1] != 1 or (top := first_input(ids)).target not in TOP_SCORES:

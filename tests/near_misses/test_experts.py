@@ -56,6 +56,13 @@ def gathered(scores, index):
     return scores.gather(1, index(ids)), ids
 
 
+def dropped(m, q, k, v):
+    gates, ids = route(k[0])
+    ids[2:, 1] = N
+    rows = selected(q[0].repeat_interleave(K, 0), v, ids.reshape(-1).clamp(0, N - 1))
+    return summed(rows.masked_fill((ids.reshape(-1) >= N).unsqueeze(-1), 0.0), gates)
+
+
 WHOLE = {"router": 1, "experts": 1}
 SELECTED = {
     Outcome(
@@ -94,6 +101,9 @@ SELECTED = {
         "a bias of one column": after_product(lambda rows, w, ids: rows + w[0, :, :1][ids]),
         "a scaled bias": after_product(lambda rows, w, ids: rows.add(w[0][ids], alpha=2)),
         "a mask that hides rows": after_product(lambda rows, w, ids: rows.masked_fill((ids >= 2).unsqueeze(-1), 0.0)),
+    },
+    Outcome(experts=1, left={"topk": 1}, said="routed linear + activation"): {
+        "a mask of ids that are written": dropped
     },
     Outcome(**WHOLE, left={"clamp": 1}): {
         "a clamp from above": batched(product=lambda x, w, ids: selected(x, w, ids.clamp(0, N - 2))),
@@ -201,11 +211,30 @@ SORTED = {
 }
 
 
-@pytest.mark.parametrize(("outcome", "function"), cases(SORTED))
-def test_sorted_rows(outcome, function):
+def whole_numbers():
     """Small whole numbers keep bfloat16 exact, and a row has as many columns as there are pairs."""
     x, weights = torch.randint(-2, 3, (N, N * K)).bfloat16(), torch.randint(-2, 3, (N, N * K, N * K)).bfloat16()
-    assert_outcome(outcome, function, x, torch.randn(N, N), weights)
+    return x, torch.randn(N, N), weights
+
+
+@pytest.mark.parametrize(("outcome", "function"), cases(SORTED))
+def test_sorted_rows(outcome, function):
+    assert_outcome(outcome, function, *whole_numbers())
+
+
+def test_weights_that_are_written_after_their_product_are_read_before():
+    def function(m, x, scores, weights):
+        return grouped(restore=lambda rows, order: (restored(rows, order), poked(weights))[0])(m, x, scores, weights)
+
+    assert_outcome(Outcome(**WHOLE, left={"sum": 1}), function, *whole_numbers())
+
+
+def test_rows_that_are_put_back_twice_stay_two_tensors():
+    def twice(rows, order):
+        first, second = restored(rows, order), restored(rows, order)
+        return poked(first) + second
+
+    assert_outcome(Outcome(**WHOLE), grouped(restore=twice), *whole_numbers())
 
 
 def spread(scores, fill=-torch.inf, axis=1, ids=lambda ids: ids):

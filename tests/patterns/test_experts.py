@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 
 import fxfuse
 from testbed.models import padded_batch, step_inputs
@@ -17,6 +18,14 @@ from tests.training.support import check_step, leaves
 from tests.watched import times_touched
 
 SPELLINGS = ("grouped_mm", "batched_mm", "eager")
+PRIVACY_FILTER = {
+    "hidden_size": 32,
+    "intermediate_size": 16,
+    "num_local_experts": 5,
+    "num_hidden_layers": 1,
+    "vocab_size": 50,
+    "pad_token_id": 0,
+}
 _QUICK = {("mixtral", "eager"), ("qwen2_moe", "batched_mm"), ("gpt_oss", "grouped_mm"), ("glm4_moe", "grouped_mm")}
 
 
@@ -206,3 +215,48 @@ def test_gradients_pass_through_frozen_quantised_experts(dtype):
     )
     assert lowered(fxfuse.report(block)) == {"experts"}
     assert (ours - theirs).norm() / theirs.norm() < (1e-4 if dtype == torch.float32 else 3e-2)
+
+
+@pytest.mark.sweep
+def test_a_router_keeps_its_precision_when_it_is_not_fused():
+    model = fxfuse.optimize(mixture("mixtral"), **STRICT, precision="int8", disable="router")
+    observe(model, torch.randint(50, (2, 3)))
+    assert kept(fxfuse.report(model))["model.layers.0.mlp.gate"] == "its results choose the experts"
+
+
+@pytest.mark.sweep
+def test_a_loop_under_autocast_multiplies_in_its_dtype(watched):
+    with torch.autocast("cpu", torch.bfloat16):
+        check(block_of("mixtral", "eager"), torch.randn(2, 5, 32), half=True)
+    assert watched.last("experts")[0].spec.dtype == torch.bfloat16
+
+
+@pytest.mark.sweep
+def test_a_loop_with_rows_that_torchs_grouped_product_refuses():
+    block = block_of("mixtral", "eager", intermediate_size=20).bfloat16()
+    assert check(block, torch.randn(2, 5, 32, dtype=torch.bfloat16)).kernels["experts"] == 2
+
+
+@pytest.mark.sweep
+def test_a_loop_that_widens_half_precision_stays():
+    config = transformers.AutoConfig.for_model("openai_privacy_filter", **PRIVACY_FILTER)
+    block = transformers.AutoModel.from_config(config, experts_implementation="eager").layers[0].mlp
+    assert check(block.eval().bfloat16(), torch.randn(2, 5, 32, dtype=torch.bfloat16)).kernels["experts"] == 0
+
+
+@pytest.mark.sweep
+def test_an_input_that_is_scaled_down_keeps_its_product_within_fp16():
+    block, x = block_of("llama4_text", None).half(), torch.full((1, 4, 32), 100.0, dtype=torch.float16)
+    with torch.no_grad():
+        block.router.weight.uniform_(-0.004, -0.003)
+        block.experts.gate_up_proj.fill_(25)
+        block.shared_expert.up_proj.weight.zero_()
+    assert check(block, x, options={"kernels": "torch"}).output[0].isfinite().all()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_auxiliary_loss_under_checkpointing(reentrant):
+    model, ids = mixture("mixtral", layers=2, router_aux_loss_coef=1.0).train(), torch.randint(50, (2, 6))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    check_step(model, ids, labels=ids, output_router_logits=True, use_cache=False, options={"kernels": "torch"})

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import fxfuse
 from fxfuse.frontend import compiler
 from tests.precision.support import Stack
-from tests.support import STRICT, Block, assert_same, swept
+from tests.support import STRICT, Block, assert_same, check, swept
 
 pytestmark = pytest.mark.oldest
 
@@ -103,3 +103,18 @@ def test_other_threads_do_not_take_themselves_to_be_compiling(monkeypatch, compi
 def test_random_numbers_that_will_repeat_give_a_warning(monkeypatch):
     with pytest.warns(UserWarning, match="another thread drew meanwhile will repeat"):
         compile_beside(lambda: torch.rand(3), monkeypatch)
+
+
+def test_a_module_that_is_built_after_a_graph_break():
+    class Scaling(torch.nn.Module):
+        def __init__(self):
+            torch._dynamo.graph_break()
+            super().__init__()
+
+        def forward(self, x):
+            return x * 2
+
+    def function(m, x):
+        return F.linear(Scaling()(x @ m.a), m.a)
+
+    assert check(Block(function, a=(4, 4)), torch.randn(3, 4)).kernels == {"matmul": 2}

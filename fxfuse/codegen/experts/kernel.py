@@ -171,7 +171,11 @@ class ExpertsKernel(Kernel[ExpertsSpec]):
     def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
         x, ids, *others = tensors
         ids = vendor.random_ids(ids, len(others[0]), random_like)
-        return [random_like(x), ids, *(each if is_finite(each) else random_like(each) for each in others)]
+        return [
+            random_like(x),
+            ids,
+            *(each if each.element_size() == 1 or is_finite(each) else random_like(each) for each in others),
+        ]
 
     @property
     def product_dtype(self) -> torch.dtype:
