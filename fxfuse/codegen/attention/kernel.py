@@ -173,7 +173,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
 
     def vendor_schedules(self, call: Call) -> list[Schedule]:
         if self.spec.statistics:
-            return vendor.for_training(self.spec, call.tensors[0], backward=False)
+            return vendor.for_training(self.spec, call.tensors, backward=False)
         return [Schedule("vendor library", vendor.through_sdpa)]
 
     def with_gradients(self, run: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -246,7 +246,7 @@ class AttentionGradKernel(Kernel[AttentionGradSpec]):
         return Tile(block, block)
 
     def vendor_schedules(self, call: Call) -> list[Schedule]:
-        return vendor.for_training(self.spec.forward, call.tensors[0], backward=True) if self.spec.plain_delta else []
+        return vendor.for_training(self.spec.forward, call.tensors, backward=True) if self.spec.plain_delta else []
 
     def bucket(self, call: Call) -> Bucket:
         return kernel_for(self.spec.forward).bucket(call)

@@ -16,6 +16,8 @@ from fxfuse.codegen.heads.spec import HeadsSpec
 from fxfuse.codegen.kernel import Call, Launcher, Schedule, reference, run_default
 from fxfuse.private import kernels
 
+_MAX_HEAD_SIZE = 256  # of FlashAttention and cuDNN
+
 
 def through_sdpa(device: Launcher, call: Call) -> list[Tensor]:
     """Calls SDPA where possible. Generated kernels write the cache, and compute the query and the epilogue."""
@@ -27,11 +29,16 @@ def through_sdpa(device: Launcher, call: Call) -> list[Tensor]:
     return [spec.with_epilogue(run, out, named.gates)]
 
 
-def for_training(spec: AttentionSpec, q: Tensor, *, backward: bool) -> list[Schedule]:
+def for_training(spec: AttentionSpec, tensors: Sequence[Tensor], *, backward: bool) -> list[Schedule]:
     """Returns schedules that call SDPA's kernels directly, to get the log-sum-exp. They allow only a causal mask."""
     if spec.statistics == "peak" or spec.operands or spec.solid_score or not (form := as_sdpa(spec)):
         return []
+    q, _, v = tensors[:3]
     names = _allowed_on_cuda() if q.is_cuda and spec.dtype != torch.float32 else ["cpu"] * q.is_cpu
+    if q.is_cuda and max(q.shape[-1], v.shape[-1]) > _MAX_HEAD_SIZE:
+        return []
+    if q.shape[-1] != v.shape[-1]:
+        names = [name for name in names if name == "cudnn"]
     run = _backward if backward else _forward
     return [Schedule(f"vendor library, {name}", functools.partial(run, name, form[0])) for name in names]
 
