@@ -58,13 +58,13 @@ class GroupedWhenTraced(Attribute):
         is_exact = weight.dtype in FLOATS and (weight.dtype == torch.float32 or not self._widens)
         if not (torch.compiler.is_dynamo_compiling() and is_exact and _asks_for_loop(self.model)) or kwargs:
             return type(self.model).forward(self.model, *args, **kwargs)
-        from transformers.integrations import moe
+        from transformers.integrations.moe import batched_mm_experts_forward, grouped_mm_experts_forward
 
         # Both forms become the same kernels, but the batched one would copy weights if it ever ran unfused. The grouped
         # one ignores autocast, and needs rows of a multiple of 16 bytes.
         if torch.is_autocast_enabled(weight.device.type) or weight.shape[1] % 8 or weight.shape[2] % 8:
-            return moe.batched_mm_experts_forward(self.model, *args)
-        return moe.grouped_mm_experts_forward(self.model, *args)
+            return batched_mm_experts_forward(self.model, *args)
+        return grouped_mm_experts_forward(self.model, *args)
 
 
 def _loops(module: Module) -> bool:

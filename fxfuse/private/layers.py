@@ -40,7 +40,8 @@ _MAX_TRACES = 8  # for each class; layers that keep differing are no longer comp
 def find_layers(arguments: Iterable[Any]) -> dict[int, set[int]]:
     """Maps the id of each module that has children and several siblings of its class to the ids of its ancestors."""
     layers: dict[int, set[int]] = {}
-    waiting = [(each, set[int]()) for each in arguments if isinstance(each, torch.nn.Module)]
+    modules = (each for each in arguments if isinstance(each, torch.nn.Module))
+    waiting = [(each, set[int]()) for each in modules if "_modules" in vars(each)]  # one that is being built has none
     while waiting:
         module, ancestors = waiting.pop()
         children, ancestors = list(module.children()), ancestors | {id(module)}
