@@ -39,7 +39,7 @@ from fxfuse.ir.routed import PRODUCT
 
 class Routes(NamedTuple):
     ids: Vector
-    gates: Vector | None
+    gates: tuple[Vector, ...]  # one or none
     experts: Constant
     choices: Constant
     slots: Constant  # the pairs in the block of a program that computes one row
@@ -51,8 +51,8 @@ class StackArguments(NamedTuple):
     expert: int
     row: int
     column: int
-    bias: Matrix | None
-    scale: Matrix | None
+    bias: tuple[Matrix, ...]  # one or none
+    scale: tuple[Matrix, ...]
 
 
 class Results(NamedTuple):
@@ -100,7 +100,7 @@ class ExpertsKernel(Kernel[ExpertsSpec]):
         widest = max(named.x.element_size(), weight.element_size())
         sizes = Sizes(named.ids.numel(), (width,), (depth,), count, widest, weight.stride(2) != 1, choices=choices)
         norm = row.operands(named.prologue, named.x.shape[:-1]) or None
-        gates = None if named.gates is None else vector(named.gates.flatten())
+        gates = () if named.gates is None else (vector(named.gates.flatten()),)
         numbers = map(Constant, (count, choices, tiles.slots(self.spec, sizes), tiles.FEW_PAIRS))
         arguments = {
             "x": matmul.Input(*matrix(named.x), Constant(depth)),
@@ -182,8 +182,8 @@ class ExpertsKernel(Kernel[ExpertsSpec]):
         return self.spec.dtype
 
 
-def _table(tensor: Tensor | None) -> Matrix | None:
-    return None if tensor is None else matrix(tensor)
+def _table(tensor: Tensor | None) -> tuple[Matrix, ...]:
+    return () if tensor is None else (matrix(tensor),)
 
 
 def _grouped(device: Launcher, call: Call) -> list[Tensor]:

@@ -38,13 +38,24 @@ def store(products, results, rows, tile_n, in_batch, BLOCK_N: tl.constexpr):
 
 
 @triton.jit
+def table_rows(table, rows, columns, inside):
+    return tl.load(table.pointer + rows * table.row + columns * table.column, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def weighted(product, gates, pairs, inside):
+    if len(gates) == 1:
+        product *= tl.load(gates[0].pointer + pairs * gates[0].stride, inside, 0.0).to(tl.float32)
+    return product
+
+
+@triton.jit
 def affine(product, stack, expert, columns, inside):
     """Applies the experts' scales and biases. What is not `inside` becomes zero, whatever the input held."""
-    if stack.scale is not None:
-        product *= tl.load(stack.scale.pointer + expert * stack.scale.row + columns * stack.scale.column, inside, 0.0)
-    if stack.bias is not None:
-        bias = tl.load(stack.bias.pointer + expert * stack.bias.row + columns * stack.bias.column, inside, 0.0)
-        product += bias.to(tl.float32)
+    if len(stack.scale) == 1:
+        product *= table_rows(stack.scale[0], expert, columns, inside)
+    if len(stack.bias) == 1:
+        product += table_rows(stack.bias[0], expert, columns, inside)
     return tl.where(inside, product, 0.0)
 
 
@@ -78,9 +89,7 @@ def gathered(x, norm, routes, stacks, results, N: tl.constexpr, BLOCK_N: tl.cons
 
     products = ()
     for j in tl.static_range(len(stacks)):
-        product = affine(totals[j], stacks[j], expert, columns, inside)
-        if routes.gates is not None:
-            product *= tl.load(routes.gates.pointer + pairs * routes.gates.stride, in_token, 0.0).to(tl.float32)
+        product = weighted(affine(totals[j], stacks[j], expert, columns, inside), routes.gates, pairs, in_token)
         products += (tl.sum(product, 0, keep_dims=True),)
     store(products, results, row + tl.zeros((1, 1), tl.int64), tile_n, tl.full((1, 1), 1, tl.int1), BLOCK_N)
 
@@ -179,9 +188,7 @@ def experts(
             for j in tl.static_range(len(stacks)):
                 products += (affine(totals[j], stacks[j], expert, columns, exists & in_row),)
             if SUMS:
-                term = products[0]
-                if routes.gates is not None:
-                    term *= tl.load(routes.gates.pointer + pairs * routes.gates.stride, in_batch, 0.0).to(tl.float32)
+                term = weighted(products[0], routes.gates, pairs, in_batch)
                 tl.store(partials.sums + pairs * N + columns, term, in_batch & in_row)
             else:
                 store(products, results, pairs, tile_n, in_batch, BLOCK_N)
