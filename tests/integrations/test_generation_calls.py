@@ -192,17 +192,17 @@ def test_assisted_decoding_keeps_its_loop_on_a_static_cache(calls, name, assista
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("causal/gpt_oss", None), ("causal/gpt_neo", "does not declare"), ("causal/xlnet", "no cache")]
+    ("name", "reason"),
+    [
+        ("causal/gpt_oss", None),
+        ("causal/gpt_neo", "does not declare"),
+        ("causal/xlnet", "no cache"),
+        *[("causal/qwen4", "pool several tokens")] * HAS_INDEXES,  # its trial must leave the stock cache's tails alone
+    ],
 )
 def test_the_zoo_says_which_loop_an_architecture_gets(name, reason):
     found = fast_loop.obstacle(name)
     assert found is None if reason is None else reason in found
-
-
-@pytest.mark.parametrize("name", ["causal/qwen4"] * HAS_INDEXES)
-def test_a_failed_trial_leaves_the_stock_cache_as_it_was(name):
-    """The trial's step replaces the tokens that the index has yet to pool."""
-    assert "pool several tokens" in fast_loop.obstacle(name)
 
 
 def test_the_zoo_notices_other_results(monkeypatch):
