@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.parts = QUICK if args.quick else args.parts
     chosen = [part for part in every if not args.parts or part.name in args.parts or part.group in args.parts]
     if args.list:
-        print("\n".join(f"{part.name:32}{part.about}" for part in chosen))
+        print("\n".join(f"{part.name:35} {part.about}" for part in chosen))
         return 0
     if not args.cpu and not torch.cuda.is_available():
         parser.error("torch sees no GPU; --cpu runs a tiny sample of the check without one")

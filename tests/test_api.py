@@ -111,10 +111,10 @@ def test_the_users_own_error_names_its_cause_and_the_model_still_works():
 def break_function(monkeypatch, name, when=lambda *args: True):
     function = getattr(pipeline, name)
 
-    def broken(*args):
+    def broken(*args, **kwargs):
         if when(*args):
             raise KeyError("planted")
-        return function(*args)
+        return function(*args, **kwargs)
 
     monkeypatch.setattr(pipeline, name, broken)
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from fxfuse.ir.routed import ROUTED
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
 from fxfuse.patterns.dense_experts import DenseExperts, as_dense_experts
-from fxfuse.patterns.effects import is_pure, mark_written, written_nodes
+from fxfuse.patterns.effects import mark_written, written_nodes
 from fxfuse.patterns.experts import (
     Routed,
     Selected,
@@ -189,11 +189,11 @@ def _take_bias(routed: Routed, frozen: Container[Node]) -> None:
     if total is None or total.target is not aten.add.Tensor or arguments(total)["alpha"] != 1:
         return
     for side in total.all_input_nodes:
-        table, ids = selected_rows(side) or (None, None)
-        if table is None or ids is None or table in frozen or side in frozen or why_unsupported(table):
+        if not selected_rows(side) or side in frozen or first_input(side) in frozen:
             continue
+        table, ids = side.all_input_nodes
         is_own = unshaped(ids) is unshaped(routed.ids) and is_below(ids, shape(table)[0])
-        if is_own and shape(table) == shape(routed.weight)[:2] and dtype(total) == routed.dtype:
+        if is_own and shape(table) == shape(routed.weight)[:2] and dtype(table) == dtype(total) == routed.dtype:
             _replace(total, _put(replace(routed, bias=table), total))
 
 
@@ -209,7 +209,7 @@ def _take_weighted_sum(routed: Routed, frozen: Container[Node]) -> None:
     if not is_op(user, aten.sum) or gates is None or rank(node) != 3 or reduced_axes(user) != [1] or rank(user) != 2:
         return
     choices = shape(node)[1]
-    if gates in frozen or user in frozen or why_unsupported(gates, user):
+    if gates in frozen or user in frozen or why_unsupported(gates):
         return
     if not isinstance(choices, int) or (routed.repeats and choices != shape(routed.ids)[1]):
         return
@@ -235,7 +235,7 @@ def _take_slices(routed: Routed, frozen: Container[Node]) -> None:
         pieces = {user: tuple(arguments(user).values())[2:] for user in routed.root.users}
     if len(pieces) != 2 or not all(isinstance(shape(piece)[1], int) and shape(piece)[1] for piece in pieces):
         return
-    if not all(is_pointwise(user) and is_pure(user) for piece in pieces for user in piece.users):
+    if not all(is_pointwise(user) for piece in pieces for user in piece.users):
         return
     new = Builder(routed.root)
     for piece, bounds in pieces.items():

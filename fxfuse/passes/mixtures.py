@@ -57,6 +57,7 @@ def repeat_norms(graph: Graph) -> None:
     """
     calls = map(as_routed, graph.find_nodes(op="call_function", target=ROUTED))
     results = dict.fromkeys(call.x for call in calls if call.repeats and shape(call.x)[-2] == 1)
+    # Untested: this only saves time.
     if not results:
         return
     position, frozen = {node: index for index, node in enumerate(graph.nodes)}, written_nodes(graph)

@@ -74,7 +74,7 @@ def _leading_to(ends: list[Node], taken: set[Node]) -> set[Node]:
     found: set[Node] = set()
     while ends:
         node = ends.pop()
-        if node in found or node in taken or not is_tensor(node) or not _width(node) or node.op != "call_function":
+        if node in found or node in taken or not is_tensor(node) or not _width(node):
             continue
         op = _as_row_op(node)
         if op or is_pointwise(node) or not dtype(node).is_floating_point:
@@ -112,13 +112,13 @@ def _width(node: Node) -> int:
 
 
 def _as_row_op(node: Node) -> RowOp | None:
-    if not is_tensor(node) or rank(node) < 2 or not _width(node) or not node.all_input_nodes:
+    if rank(node) < 2 or not node.all_input_nodes:
         return None
     if op := _group_scores(node) or _repeated(node):
         return op
     x = first_input(node)
     if is_getitem(node):
-        if (top := _top(x)) is None or not all(map(is_getitem, x.users)):
+        if (top := _top(x)) is None:
             return None
         return top if node.args[1] else RowOp("take", (top.args[0], top), top.sizes[:1], top.inner)
     if is_op(node, aten.cat):
@@ -138,7 +138,7 @@ def _as_row_op(node: Node) -> RowOp | None:
             return None
         if is_op(node, aten.gather):
             return RowOp("take", (x, index), (_width(x),))
-        return None if fill is None or not _width(index) else RowOp("put", (x, index, fill), (_width(x), _width(index)))
+        return None if fill is None else RowOp("put", (x, index, fill), (_width(x), _width(index)))
     if is_op(node, aten.detach):
         return RowOp("detached", (x,), (_width(x),))
     if why_unsupported(node):
@@ -171,10 +171,15 @@ def _group_scores(node: Node) -> RowOp | None:
     else:
         return None
     groups = first_input(inner[-1])
-    if not is_op(groups, *RESHAPES) or axes != [rank(node)] or shape(groups)[:-1] != shape(node):
+    if (
+        not is_op(groups, *RESHAPES)
+        or dtype(first_input(groups)) != dtype(groups)
+        or axes != [rank(node)]
+        or shape(groups)[:-1] != shape(node)
+    ):
         return None
     x, inner = first_input(groups), [*inner, groups]
-    if shape(x)[:-1] != shape(node)[:-1] or dtype(x) != dtype(node) or why_unsupported(x) or not _width(x):
+    if shape(x)[:-1] != shape(node)[:-1] or why_unsupported(x, node) or not _width(x):
         return None
     sizes = _width(x), _width(groups), count, 1 << (_width(node) - 1).bit_length()
     return RowOp("group_scores", (x,), sizes, tuple(inner)) if all(len(n.users) == 1 for n in inner) else None

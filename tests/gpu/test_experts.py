@@ -59,7 +59,7 @@ def test_every_schedule(monkeypatch, tokens, dtype, precision):
         swept=[("glm4_moe", "grouped_mm", "triton"), ("mixtral", None, "torch")],
     ),
 )
-def test_generate_replays_each_token_and_other_prompts_make_no_graph(graphs, name, spelling, kernels):
+def test_each_token_is_replayed_and_other_prompts_make_no_graph(graphs, name, spelling, kernels):
     untouched = mixture(name, spelling).to(CUDA)
     model = optimized(untouched, kernels=kernels)
     for size in ((2, 5), (2, 7), (3, 4)):

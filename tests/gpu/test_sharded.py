@@ -22,7 +22,8 @@ from tests.gpu.support import REAL, cases, setbacks
 from tests.simgpu import collectives
 from tests.support import assert_same
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(REAL and torch.cuda.device_count() < 2, reason="it needs two GPUs")]
+pytestmark = pytest.mark.gpu
+__test__ = not REAL or torch.cuda.device_count() > 1  # NCCL takes a GPU for each rank
 TOKENS = 12
 
 

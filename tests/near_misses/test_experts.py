@@ -206,6 +206,28 @@ SORTED = {
         "put back along the columns": grouped(
             restore=lambda rows, order: torch.empty_like(rows).index_copy_(1, order, rows)
         ),
+        "ids of int16": grouped(sort=lambda ids: ids.short().sort()),
+        "ids that are written": grouped(sort=lambda ids: (own := ids.clone(), own.sort(), poked(own))[1]),
+        "ends that are not the sort's": grouped(ends=lambda ids: torch.arange(2, 2 * N + 1, 2, dtype=torch.int32)),
+        "counts that are not summed": grouped(ends=lambda ids: torch.histc(ids.float(), N, 0, N - 1).int() * 0 + 8),
+        "ends in int64 first": grouped(ends=lambda ids: torch.histc(ids.float(), N, 0, N - 1).long().cumsum(0).int()),
+        "an order in int32": grouped(tokens=lambda x, order: x[order.int() // K]),
+        "tokens by a tensor": grouped(tokens=lambda x, order: x[order // torch.full((), K)]),
+        "tokens from the end": grouped(tokens=lambda x, order: x[order // -K]),
+        "an order that selects rows": grouped(step=lambda rows, ids, order, x: rows + x[order.clamp(max=N - 1)]),
+        "a table by the counts": grouped(step=lambda rows, ids, order, x: rows + x[ends_of(ids) // 3].repeat(K, 1)),
+        "an order that is changed": grouped(tokens=lambda x, order: x[torch.where(order < 3, order + 1, order) // K]),
+        "put back into other rows": grouped(restore=lambda rows, order: (rows * 0).index_copy_(0, order, rows)),
+        "put back in reverse": grouped(restore=lambda rows, order: restored(rows, torch.arange(N * K).flip(0))),
+        "other rows are put back": grouped(
+            restore=lambda rows, order: (
+                torch.empty_like(rows).index_copy_(0, order, torch.eye(N * K, dtype=rows.dtype)) + restored(rows, order)
+            )
+        ),
+        "the order itself is put back": grouped(
+            restore=lambda rows, order: restored(rows, order) * order[order.argsort()][:, None]
+        ),
+        "an order as a column": grouped(step=lambda rows, ids, order, x: rows * order.unsqueeze(1)),
         "a reversed inverse": grouped(restore=lambda rows, order: rows[order.argsort(descending=True)]),
     },
 }
@@ -266,10 +288,111 @@ DENSE = {
         "an activation that is not zero at zero": dense(act=lambda gate, up: gate.sigmoid() + up),
         "one half": dense(act=lambda gate, up: gate.relu()),
         "a sum over the tokens": dense(axis=1),
+        "halves of the tokens": dense(act=lambda gate, up: torch.cat([gate, up], -1).chunk(2, 1)[0].view(N, N, N)),
+        "scales with no scatter": dense(lambda x: x.sigmoid().T),
+        "a scatter into the scores": dense(lambda x: x.scatter(1, x.topk(K).indices, x.topk(K).values * 2).T),
+        "the best along the tokens": dense(lambda x: spread(x.T, ids=lambda ids: x.topk(K, 0).indices.T).T),
+        "more values than indices": dense(lambda x: torch.zeros_like(x).scatter(1, x.topk(K).indices, x).T),
+        "the best of fewer scores": dense(
+            lambda x: torch.zeros_like(x).scatter(1, x[:2].topk(K).indices, x[:2].topk(K).values).T
+        ),
     },
 }
 
 
 @pytest.mark.parametrize(("outcome", "function"), cases(DENSE))
 def test_experts_with_an_input_of_zero(outcome, function):
+    assert_outcome(outcome, function)
+
+
+def hidden(step):
+    """Experts whose product goes through `step`, and is returned as it is."""
+    return batched(total=lambda rows, gates: step(rows))
+
+
+def with_bias(table, index=lambda ids: ids):
+    return after_product(lambda rows, w, ids: rows + table(w)[index(ids)])
+
+
+def ids_of(k):
+    return k[0, 0].topk(K).indices
+
+
+def written_later(first, tensor):
+    return (first, poked(tensor))[0]
+
+
+AROUND = {
+    Outcome(**WHOLE, left={"ge": 1}): {
+        "a needless mask on rows that are written": after_product(
+            lambda rows, w, ids: poked(rows.masked_fill((ids >= N).unsqueeze(-1), 0.0)) + rows
+        ),
+        "a needless mask before a write": after_product(
+            lambda rows, w, ids: written_later(rows.masked_fill((ids >= N).unsqueeze(-1), 0.0), rows)
+        ),
+    },
+    Outcome(**WHOLE, left={"index": 1}): {
+        "a bias whose table is written": after_product(
+            lambda rows, w, ids: (table := w[0] * 2, rows + written_later(table[ids], table))[1]
+        ),
+        "a bias that is written": after_product(lambda rows, w, ids: (bias := w[0][ids], poked(bias), rows + bias)[2]),
+        "a bias of integers": with_bias(lambda w: (w[0] * 3).long()),
+    },
+    Outcome(**WHOLE, left={"sum": 1}): {
+        "rows of another width": batched(total=lambda rows, g: (rows.view(N, N, K) * g.repeat(1, 2)[..., None]).sum(1)),
+        "the rows' bits": batched(total=lambda rows, g: summed(rows.view(torch.int32), g)),
+        "a sum over the columns": batched(total=lambda rows, g: (rows * g.reshape(-1, 1)).sum(1, True)),
+        "a sum that is written": batched(total=lambda rows, g: poked(summed(rows, g))),
+        "gates in float64": batched(total=lambda rows, g: summed(rows, g.double())),
+        "a sum in half precision": batched(
+            total=lambda rows, g: (rows.view(N, K, N) * g[..., None]).sum(1, dtype=torch.float16)
+        ),
+    },
+    Outcome(**WHOLE, left={"mean": 1}): {
+        "a mean": batched(total=lambda rows, g: (rows.view(N, K, N) * g[..., None]).mean(1)),
+    },
+    Outcome(**WHOLE, left={"mul": 2}): {
+        "three slices": hidden(lambda rows: rows[:, :1] * rows[:, 1:2] * rows[:, 2:3]),
+    },
+    Outcome(**WHOLE, left={"exp": 2}): {
+        "an empty slice": hidden(lambda rows: (rows[:, :0].exp(), rows[:, 1:].exp())),
+    },
+    Outcome(**WHOLE, left={"chunk": 1}): {
+        "slices that are returned": hidden(lambda rows: rows.chunk(2, -1)),
+    },
+    Outcome(**WHOLE, left={"mul": 0}): {
+        "alternating columns of [out, in]": hidden(lambda rows: rows[:, ::2].sigmoid() * rows[:, 1::2]),
+        "some alternating columns": batched(
+            product=lambda x, w, ids: (x.unsqueeze(1) @ w.repeat(1, 1, 2)[ids]).squeeze(1),
+            total=lambda rows, gates: rows[:, 0:4:2].sigmoid() * rows[:, 1:4:2],
+        ),
+        "odd columns first": batched(
+            product=lambda x, w, ids: (x.unsqueeze(1) @ w[ids]).squeeze(1) + w[0][ids],
+            total=lambda rows, gates: rows[:, 1::2].sigmoid() * rows[:, ::2],
+        ),
+    },
+    Outcome(matmul=1): {
+        "selected weights and a matrix": lambda m, q, k, v: v[ids_of(k)] @ q[0, :, :1],
+    },
+    Outcome(left={"matmul": 1}): {
+        "weights of integers": lambda m, q, k, v: (v * 9).long()[ids_of(k)] @ (q[:K, :, :1] * 9).long(),
+        "empty weights": lambda m, q, k, v: v[:, :0][ids_of(k)] @ q[:K, :, :1],
+        "a matrix of ids": lambda m, q, k, v: v[0][k[0].topk(K).indices] @ q[..., :1],
+    },
+    Outcome(experts=1, left={"index": 1}): {
+        "the values as ids": lambda m, q, k, v: v[(k[0, 0].abs() % N - N).long().topk(K).values] @ q[:K, :, :1],
+        "ids from a sort": lambda m, q, k, v: v[k[0, 0].sort().indices] @ q[..., :1],
+    },
+    Outcome(**WHOLE, left={"repeat_interleave": 0}): {
+        "tokens with more axes": lambda m, q, k, v: batched()(m, q[None, 0].view(1, 2, 2, N).flatten(1, 2), k, v),
+        "tokens from other columns": lambda m, q, k, v: batched()(m, [q[:2, :, :2].clone().view(N, N)], k, v),
+    },
+    Outcome(**WHOLE, left={"repeat_interleave": 1}): {
+        "tokens whose view is written": lambda m, q, k, v: batched()(m, [poked(q[:2, :2].clone().view(N, N))], k, v),
+    },
+}
+
+
+@pytest.mark.parametrize(("outcome", "function"), cases(AROUND))
+def test_the_steps_around_a_product(outcome, function):
     assert_outcome(outcome, function)
