@@ -21,7 +21,7 @@ from fxfuse.passes.native import decompose_native_ops, zero_padding
 from fxfuse.passes.slices import join_assigned_slices
 from fxfuse.passes.spellings import RESPELLINGS
 from fxfuse.passes.spellings.elementary import SYNONYMS
-from fxfuse.patterns.effects import Storages, is_pure, mark_written, written_by, written_nodes
+from fxfuse.patterns.effects import Storages, changes_shape, is_pure, mark_written, written_by, written_nodes
 from fxfuse.patterns.formulas import POINTWISE
 from fxfuse.patterns.nodes import (
     agree,
@@ -81,7 +81,7 @@ def canonicalise(
 def detach_sizes(graph: Graph) -> None:
     """Removes size queries and dtype assertions from intermediates, so that those need not be stored."""
     first_with: dict[Any, tuple[Node, int]] = {}
-    sizes_last = not any(map(_changes_shape, graph.nodes))
+    sizes_last = not any(map(changes_shape, graph.nodes))
     for node in graph.nodes:
         if is_op(node, ASSERT_METADATA):  # the trace has checked it
             graph.erase_node(node)
@@ -100,7 +100,7 @@ def detach_sizes(graph: Graph) -> None:
 
 def remove_no_ops(graph: Graph) -> None:
     reshaped: set[Node] = set()
-    if reshapes := list(filter(_changes_shape, graph.nodes)):
+    if reshapes := list(filter(changes_shape, graph.nodes)):
         storages = Storages(graph)
         changed = set(map(storages.of, reshapes))
         reshaped = {node for node in graph.nodes if storages.of(node) in changed}
@@ -215,10 +215,6 @@ def expose_mask_casts(graph: Graph) -> None:
 
 def _substitution(old: Node, new: Any) -> Any:
     return lambda node: new if node is old else node
-
-
-def _changes_shape(node: Node) -> bool:
-    return torch.Tag.inplace_view in getattr(node.target, "tags", ()) and not is_op(node, aten.detach_)
 
 
 def _is_no_op(node: Node) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from fxfuse.patterns.effects import is_pure
+from fxfuse.patterns.effects import changes_shape, is_pure
 from fxfuse.patterns.nodes import agree, aten, dtype, memory_order, rank, shape, value
 from fxfuse.private import faking, schema, tree_flatten
 
@@ -65,7 +65,8 @@ class Builder:
         size = shape(node)[axis]
         if isinstance(size, int):
             return size
-        earliest = next(other for other in node.graph.nodes if size in shape(other))
+        having = (other for other in node.graph.nodes if size in shape(other))
+        earliest = next((other for other in having if not any(map(changes_shape, other.users))), node)
         return self.call(aten.sym_size.int, earliest, shape(earliest).index(size))
 
     def permute(self, node: Node, order: Sequence[int]) -> Node:

@@ -5,6 +5,7 @@ Some rotary embeddings are written so: `out = empty_like(x); out[..., 0::2] = ev
 
 from __future__ import annotations
 
+import torch
 from torch.fx import Graph, Node
 
 from fxfuse.passes.edit import Builder
@@ -55,6 +56,8 @@ def _writes(tensor: Node, storages: Storages) -> dict[range, Node]:
             return {}
         if not is_tensor(source) or storages.is_written(source) or value(source).device != value(tensor).device:
             return {}
+        if write.meta.get("under_autocast") and value(tensor).is_cpu and dtype(tensor) != torch.float32:
+            return {}  # the CPU's autocast refuses to join tensors of the other half precision
         if not agree(sizes(source), sizes(view)):
             return {}
         # A dynamic width gets a guard, which the heads kernel would need anyway.

@@ -59,6 +59,10 @@ def written_by(node: Node) -> list[Node]:
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
 
 
+def changes_shape(node: Node) -> bool:
+    return torch.Tag.inplace_view in getattr(node.target, "tags", ()) and not is_op(node, aten.detach_)
+
+
 def is_pure(node: Node) -> bool:
     return not (node.op == "placeholder" or is_barrier(node) or is_ordered(node) or written_by(node))
 

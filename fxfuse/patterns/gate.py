@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.nodes import dtype, only_user, rank, shape
+from fxfuse.patterns.pointwise import constant
 
 _MAX_NODES = 12
 
@@ -19,8 +20,9 @@ def find_gate(attention: Attention, is_free: Callable[[Node], bool]) -> frozense
         return frozenset()
 
     def fits(node: Node) -> bool:
+        is_formula = is_free(node) and constant(node) is None  # `zeros_like` reads no column of the result
         # The kernel may write a KV cache, which no operand may overlap.
-        return is_free(node) and not any(each.meta.get("is_written") for each in (node, *node.all_input_nodes))
+        return is_formula and not any(each.meta.get("is_written") for each in (node, *node.all_input_nodes))
 
     chain = [root]
     while len(chain) < _MAX_NODES and (user := only_user(chain[-1])) and fits(user) and shape(user) == shape(root):

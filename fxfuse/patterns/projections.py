@@ -63,7 +63,8 @@ def _before_widening(weight: Node, linear: Node) -> Node:
     if not is_cast(weight) or not dtype(weight) == dtype(linear) == torch.float32:
         return weight
     source = first_input(weight)
-    return source if dtype(source) in FLOATS and is_parameter(source) and not source.meta.get("is_written") else weight
+    is_written = any(each.meta.get("is_written") for each in (source, weight))
+    return source if dtype(source) in FLOATS and is_parameter(source) and not is_written else weight
 
 
 def _is_stored(node: Node) -> bool:

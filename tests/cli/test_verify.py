@@ -40,7 +40,7 @@ def test_a_config_alone_is_verified_on_random_weights_and_says_so(tmp_path):
         result = fxfuse("verify", config_folder(tmp_path, "gpt2"), "--dtype", "bfloat16", *QUICK)
     assert {launch.spec.skeleton for launch in launched} == {"row", "matmul", "attention"}
     assert f"{len(launched) // 2} generated launches ran in Triton's interpreter" in result.stdout
-    assert "Passed: 6 rewrites and 3 outputs" in result.stdout
+    assert "Passed: 7 rewrites and 3 outputs" in result.stdout
     assert "random, from a fixed seed" in result.stderr
 
 

@@ -1,6 +1,8 @@
 """The models and calls beyond a dense decoder's plain one. The model runs uncompiled, as in `test_generation.py`."""
 
 import contextlib
+import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import transformers
 import fxfuse
 from fxfuse.integrations.generation import caches
 from testbed import architectures, fast_loop
+from testbed.models import randomise
 from tests.generating import CACHE, EVERYTHING, assert_same_results, embedded, next_turn, prompt, tiny
 from tests.integrations.test_generation import Witness, pair
 from tests.support import assert_same
@@ -219,3 +222,65 @@ def test_every_architecture_that_generates_keeps_its_tokens_logits_and_cache():
             with contextlib.suppress(architectures.Unbuilt):
                 fast += [name] * (fast_loop.obstacle(name) is None)
     assert len(fast) >= 150
+
+
+def prefix_of(model, tokens):
+    return model(tokens, use_cache=True)[CACHE]
+
+
+@pytest.mark.parametrize("call", ["a cache of the whole prompt", "an assisted second turn", "lookup after embeddings"])
+def test_a_mask_that_transformers_has_dropped_comes_back_only_where_it_fits(call):
+    ours, untouched = pair(tiny("llama"))
+    inputs, settings = prompt(ours, 1), {"max_new_tokens": 8, "return_dict_in_generate": True}
+    if call == "a cache of the whole prompt":
+        with torch.no_grad():
+            inputs[CACHE] = prefix_of(untouched, inputs["input_ids"])
+    elif call == "an assisted second turn":
+        inputs = next_turn(inputs, untouched.generate(**inputs, **settings)) | {"prompt_lookup_num_tokens": 3}
+    else:
+        inputs = embedded(untouched, inputs) | {"prompt_lookup_num_tokens": 3}
+    results = [model.generate(**copy.deepcopy(inputs), **settings).sequences for model in (ours, untouched)]
+    assert torch.equal(*results)
+
+
+def test_a_sliding_cache_that_lacks_a_part_of_its_window_is_left_to_transformers():
+    ours, untouched = pair(tiny("mistral"))
+    first = untouched.generate(**prompt(ours, 1), max_new_tokens=8, return_dict_in_generate=True)
+    for layer in first[CACHE].layers:
+        layer.keys, layer.values = layer.keys[:, :, 2:], layer.values[:, :, 2:]
+    with contextlib.suppress(RuntimeError):  # as transformers' own loop raises
+        ours.generate(first.sequences, max_new_tokens=4, **{CACHE: first[CACHE]})
+    assert [reason for reason in reasons(ours) if "less than its window" in reason]
+
+
+def test_the_callers_cache_is_full_when_assisted_decoding_ends_its_stream():
+    lengths = []
+    for model in pair(tiny("llama")):
+        cache = transformers.DynamicCache()
+        streamer = mock.Mock(end=lambda cache=cache: lengths.append(cache.get_seq_length()))
+        model.generate(
+            **prompt(model, 1), max_new_tokens=8, prompt_lookup_num_tokens=3, streamer=streamer, **{CACHE: cache}
+        )
+    assert lengths[0] == lengths[1] > 9
+
+
+def test_a_hybrids_prefix_that_was_computed_with_gradients():
+    ours, untouched = pair(tiny("lfm2"))
+    inputs = prompt(ours, 1)
+    with torch.enable_grad():
+        caches = [prefix_of(untouched, inputs["input_ids"][:, :5]) for _ in range(2)]
+    results = [
+        m.generate(**inputs, max_new_tokens=6, **{CACHE: c}) for m, c in zip((ours, untouched), caches, strict=True)
+    ]
+    assert (torch.equal(*results), reasons(ours)) == (True, [])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "changed", "reason"),
+    [("doge", {"keep_window_size": 6}, "the sequence may outgrow keep_window_size"), ("falcon", {"alibi": True}, None)],
+)
+def test_a_setting_that_makes_the_caches_length_matter(name, changed, reason):
+    model, inputs = architectures.build(f"causal/{name}")
+    model.config.update(changed)
+    assert fast_loop.obstacle_of(randomise(type(model)(model.config).eval(), gain=10.0), inputs) == reason

@@ -179,3 +179,21 @@ TABLE = {
 @pytest.mark.parametrize(("outcome", "function"), cases(TABLE))
 def test_it_keeps_its_meaning(outcome, function):
     assert_outcome(outcome, function)
+
+
+def filled_in_fp16(m, q, k, v):
+    with torch.autocast("cpu", torch.bfloat16):
+        y, filled = F.linear(q, m.w), torch.empty(q.shape, dtype=torch.float16)
+        filled[..., 0::2], filled[..., 1::2] = y[..., 1::2], y[..., 0::2]
+    return filled.float().sign()
+
+
+def test_slices_that_autocast_would_not_join():
+    assert_outcome(Outcome(matmul=1, left={"copy_": 2}), filled_in_fp16)
+
+
+def test_a_gate_that_ignores_the_attentions_values():
+    def function(m, q, k, v):
+        return torch.ones_like(F.scaled_dot_product_attention(q[None], k[None], v[None])) * q[..., :1]
+
+    assert_outcome(Outcome(attention=1, left={"ones_like": 1}), function)

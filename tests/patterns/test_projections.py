@@ -147,3 +147,24 @@ def test_what_no_kernel_takes_stays_and_says_why(reason, function):
     ran = check(Block(function, **WEIGHTS), torch.randn(N, N))
     assert not ran.kernels
     assert reason in ran.reasons("missed", "declined")
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_widened_weight_is_read_in_place_unless_its_copy_is_written(is_written):
+    def function(m, x):
+        weight = m.w.float()
+        if is_written:
+            weight[0] = 0
+        return F.linear(x, weight)
+
+    ran = check(Block(function, w=(4, 4)).bfloat16(), torch.randn(3, 4), half=False)
+    assert (ran.kernels, "to" in ran.work) == ({"matmul": 1}, is_written)
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.t_, lambda x: x.unsqueeze_(0)])
+def test_a_size_is_not_read_from_a_tensor_whose_shape_changes_in_place(change):
+    def function(m, x, z):
+        change(h := F.linear(x, m.w).flatten(0, 1))
+        return (h * 2).reshape_as(z.flatten(0, 1))
+
+    assert check(Block(function, w=(4, 4)), torch.randn(2, 3, 4), torch.randn(2, 3, 4)).kernels == {"matmul": 1}

@@ -100,9 +100,10 @@ def plain_prompt(model: Any, request: Request) -> Arguments | None:
     first = cached if name == "inputs_embeds" or mask.shape[1] == prompt.shape[1] else 0
     if (count := prompt.shape[1] - first) <= 0:
         return None
-    # Under eager attention, a fully masked row is the mean over all cache slots, including the empty ones.
+    # Under an additive mask, a fully masked row is the mean over all cache slots, including the empty ones.
     visible_rows = mask if request.returns_cache else mask[:, -1:]
-    if model.config._attn_implementation == "eager" and not visible_rows.all():
+    is_additive = model.config._attn_implementation == "eager" or getattr(model.config, "alibi", False)
+    if is_additive and not visible_rows.all():
         return None
     return Arguments.of(given | {name: prompt[:, first:], "position_ids": positions[:, -count:]}, names)
 

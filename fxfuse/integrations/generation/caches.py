@@ -153,17 +153,23 @@ def shallow_copy(cache: Any) -> Any:
         twin.layers = [copy.copy(layer) for layer in cache.layers]
         for layer in twin.layers:
             others = {name: value for name, value in vars(layer).items() if name not in ("keys", "values")}
-            vars(layer).update(copy.deepcopy(others))
+            vars(layer).update(private.tree_map(_own_copy, others))
     else:
         twin.self_attention_cache = shallow_copy(cache.self_attention_cache)
         twin.cross_attention_cache, twin.is_updated = shallow_copy(cache.cross_attention_cache), dict(cache.is_updated)
     return twin
 
 
+def _own_copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
 def _load_layer(layer: Any, source: Any, filled: int) -> None:
     if source.get_seq_length() != filled:
         raise Declined("the layers of the cache differ in length")
     held = source.keys.shape[2]  # a sliding layer holds only the last tokens
+    if held < min(filled, getattr(source, "sliding_window", math.inf) - 1):
+        raise Declined("a sliding layer has been cropped to less than its window")
     for new, old in ((layer.keys, source.keys), (layer.values, source.values)):
         slots = new[:, :, filled - held : filled]
         # Under autocast, transformers 5.17 widens the values to the keys' dtype.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,6 +68,10 @@ def _in_model(model: Any, request: Request) -> Iterator[str]:
     for config in (model.config, model.config.get_text_config(decoder=True)):
         if config._attn_implementation not in ("sdpa", "eager"):
             yield f"the attention is {config._attn_implementation}"
+    # It keeps the keys with the top scores, of which many are equal, and `topk` breaks ties by the cache's length.
+    embedded = getattr(request.model_kwargs.get("inputs_embeds"), "shape", (0, 0))[1]
+    if (request.max_length or 0) + embedded > getattr(model.config, "keep_window_size", math.inf):
+        yield "the sequence may outgrow keep_window_size"
     is_wrapped = _own_forward(model) is not None or type(model).__call__ is not torch.nn.Module.__call__
     if is_wrapped or not is_stock(type(model).forward):
         yield "forward is not transformers' own"

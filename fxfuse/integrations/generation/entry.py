@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin
+from transformers import DynamicCache, GenerationMixin
 
 from fxfuse.compat import picklable
 from fxfuse.frontend.optimized import Attribute, Optimization, optimization_of, unfused
@@ -82,18 +82,22 @@ class _StockLoopLookup(type):
 
         @functools.wraps(getattr(GenerationMixin, name))  # `generate` reads the signature
         def loop(self: _FastLoopProxy, input_ids: Tensor, **kwargs: Any) -> Any:
-            return self._other_mode(name, input_ids, _with_mask(self._model, input_ids, kwargs))
+            return self._other_mode(name, input_ids, _with_mask(self._model, input_ids, kwargs, name))
 
         return loop
 
 
-def _with_mask(model: Any, input_ids: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _with_mask(model: Any, input_ids: Tensor, kwargs: dict[str, Any], mode: str) -> dict[str, Any]:
     """Restores the all-ones mask that transformers 5.27 drops, or each graph would compile twice."""
     length = getattr(kwargs.get("generation_config"), "_mask_length", 0)
     was_dropped = length and kwargs.get("attention_mask", ...) is None and not model.config.is_encoder_decoder
-    if was_dropped and model.config._attn_implementation in ("sdpa", "eager"):
-        return kwargs | {"attention_mask": input_ids.new_ones((len(input_ids), length), dtype=torch.long)}
-    return kwargs
+    if not was_dropped or model.config._attn_implementation not in ("sdpa", "eager"):
+        return kwargs
+    # In these calls transformers feeds the model another number of tokens than the mask has.
+    cached = max((cached_tokens(each) for each in kwargs.values() if isinstance(each, DynamicCache)), default=0)
+    if cached >= length or (mode == ASSISTED_DECODING and (cached or kwargs.get("inputs_embeds") is not None)):
+        return kwargs
+    return kwargs | {"attention_mask": input_ids.new_ones((len(input_ids), length), dtype=torch.long)}
 
 
 class _Prefilled(Proxy):
@@ -123,7 +127,7 @@ class _FastLoopProxy(Proxy, metaclass=_StockLoopLookup):
         return types.MethodType(type(self._model).generate_with_fallback, self)
 
     def _sample(self, input_ids: Tensor, **kwargs: Any) -> Any:
-        model, kwargs = self._model, _with_mask(self._model, input_ids, kwargs)
+        model, kwargs = self._model, _with_mask(self._model, input_ids, kwargs, "_sample")
         if (request := self._attempt(lambda: self._request(input_ids, kwargs))) is None:
             return type(model)._sample(model, input_ids, **kwargs)
         if (prompt := arguments.plain_prompt(model, request)) is not None:

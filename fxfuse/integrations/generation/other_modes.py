@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -88,11 +89,15 @@ class OnStaticCache(Proxy):
 
     def run(self, mode: str, input_ids: Tensor, kwargs: dict[str, Any]) -> Any:
         self._calls_until_step = 2 if mode == ASSISTED_DECODING else 1  # beam search leaves its prompt to `_prefill`
+        if (streamer := kwargs.get("streamer")) is not None:  # its reader may go on to use the cache once it has ended
+            kwargs = kwargs | {"streamer": types.SimpleNamespace(put=streamer.put, end=lambda: None)}
         result = getattr(type(self._model), mode)(self, input_ids, **kwargs)
         if self._borrowed is not None:
             self._borrowed.give_back(self._request.returns_cache)
             if not torch.is_tensor(result) and result[self._request.names.cache] is self._borrowed:
                 result[self._request.names.cache] = self._request.stock_cache
+        if streamer is not None:
+            streamer.end()
         return result
 
     def __call__(self, **inputs: Any) -> Any:

@@ -97,7 +97,7 @@ def broadcast(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
 def shape_of_another(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     """Spells out the sizes, so that the result no longer depends on the other tensor."""
     target = aten.view if is_op(node, aten.view_as) else aten.reshape
-    sizes = [new.size_of(node, axis) for axis in range(rank(node))]
+    sizes = [new.size_of(arguments(node)["other"], axis) for axis in range(rank(node))]
     return new.call(target.default, first_input(node), sizes, traced=value(node))
 
 
