@@ -99,14 +99,14 @@ def test_so_is_one_whose_weight_the_graph_writes(launched):
 
 @pytest.mark.parametrize("fault", ["its results differed", "it raised RuntimeError"])
 def test_a_fault_turns_it_off_for_good(monkeypatch, new_process, graphs, fault):
-    stock, faults = overlap.either, []
+    stock, faults = overlap.plain_or_dependent, []
 
     def broken(*arguments):
         faults.append(arguments)
         if "raised" in fault:
             raise RuntimeError("the driver is too old")
 
-    monkeypatch.setattr(overlap, "either", lambda plain, _, *others: stock(plain, broken, *others))
+    monkeypatch.setattr(overlap, "plain_or_dependent", lambda plain, _, *others: stock(plain, broken, *others))
     model, _ = run(rows=(3, 3, 9, 9))
     assert f"no programmatic dependent launch: {fault}" in reasons(model)
     assert (graphs.captures, len(faults)) == (2, 1 if "raised" in fault else LAYERS)
