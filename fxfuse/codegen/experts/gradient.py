@@ -12,8 +12,8 @@ from torch import Tensor
 from fxfuse.codegen import source
 from fxfuse.codegen.arguments import dot_precision, matrix
 from fxfuse.codegen.experts.order import sort_pairs
+from fxfuse.codegen.experts.random_ids import random_ids
 from fxfuse.codegen.experts.spec import GradientSpec
-from fxfuse.codegen.experts.vendor import random_ids
 from fxfuse.codegen.kernel import Call, Kernel, Launcher
 from fxfuse.codegen.tiles import Bucket, Hardware, Sizes, Tile, blocks, fitting, snug_block
 from fxfuse.ir.routed import WEIGHT_GRADIENT

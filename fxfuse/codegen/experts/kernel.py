@@ -14,6 +14,7 @@ from fxfuse.codegen import source
 from fxfuse.codegen.arguments import Constant, Matrix, Repeated, Vector, dot_precision, matrix, vector
 from fxfuse.codegen.experts import backward, tiles, vendor
 from fxfuse.codegen.experts.order import sort_pairs
+from fxfuse.codegen.experts.random_ids import random_ids
 from fxfuse.codegen.experts.spec import ExpertsSpec, unchanged
 from fxfuse.codegen.kernel import (
     Call,
@@ -170,7 +171,7 @@ class ExpertsKernel(Kernel[ExpertsSpec]):
 
     def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
         x, ids, *others = tensors
-        ids = vendor.random_ids(ids, len(others[0]), random_like)
+        ids = random_ids(ids, len(others[0]), random_like)
         return [
             random_like(x),
             ids,

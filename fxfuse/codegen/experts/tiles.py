@@ -61,7 +61,8 @@ def work(spec: ExpertsSpec, sizes: Sizes, tile: Tile) -> Work:
 def _with_dot(spec: ExpertsSpec, sizes: Sizes) -> list[Tile]:
     rows = power_of_two(sizes.rows) // sizes.batches  # of an average expert; a bucket's calls share their candidates
     if spec.dtype.itemsize == 4:
-        return [Tile(16, 32, 32, 3), Tile(16, 64, 32, 3)] if rows <= 32 or sizes.rows <= FEW_PAIRS else [_FP32_TILE]
+        is_short = rows <= 32 or sizes.rows <= FEW_PAIRS
+        return [Tile(16, 32, 32, 3), Tile(16, 64, 32, 3)] if is_short else [Tile(64, 64, 16, 3, 8)]
     if rows <= 8 or sizes.rows <= FEW_PAIRS:
         return [Tile(16, 64 // spec.stacks, 128, 4), Tile(16, 32 // spec.stacks, 256, 4), Tile(32, 64, 128, 3)]
     if rows <= 64:
@@ -69,9 +70,6 @@ def _with_dot(spec: ExpertsSpec, sizes: Sizes) -> list[Tile]:
         return [Tile(m, 64, 64, 4), Tile(m, 128 // spec.stacks, 128, 3, 8), Tile(16, 64 // spec.stacks, 128, 4)]
     n = 128 // spec.stacks
     return [Tile(128, n, 64, 3, 8), Tile(128, 2 * n, 64, 3, 8), Tile(64, n, 64, 4)]
-
-
-_FP32_TILE = Tile(64, 64, 16, 3, 8)
 
 
 def _gathering(spec: ExpertsSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:

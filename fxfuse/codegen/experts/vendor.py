@@ -53,9 +53,3 @@ def grouped(device: Launcher, repeats: bool, x: Tensor, ids: Tensor, weights: Se
         product = torch.where(has_expert, GROUPED_MM(rows, weight.mT, ends), 0)
         products.append(torch.empty_like(product).index_copy_(0, pairs, product))
     return products
-
-
-def random_ids(ids: Tensor, experts: int, random_like: Callable[[Tensor], Tensor]) -> Tensor:
-    """Returns ids that are spread over all experts, as a warm-up's are not. A token's own ids differ if they can."""
-    scores = random_like(ids.new_empty((len(ids), max(experts, ids.shape[1])), dtype=torch.float32))
-    return torch.empty_like(ids).copy_(scores.topk(ids.shape[1]).indices % experts)
