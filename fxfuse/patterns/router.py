@@ -70,6 +70,10 @@ def find_routers(experts: Sequence[Routed], position: Mapping[Node, int], taken:
             yield router
 
 
+def _sources(node: Node, op: RowOp | None) -> list[Node]:
+    return [source for each in (node, *(op.inner if op else ())) for source in each.all_input_nodes]
+
+
 def _leading_to(ends: list[Node], taken: set[Node]) -> set[Node]:
     found: set[Node] = set()
     while ends:
@@ -79,7 +83,7 @@ def _leading_to(ends: list[Node], taken: set[Node]) -> set[Node]:
         op = _as_row_op(node)
         if op or is_pointwise(node) or not dtype(node).is_floating_point:
             found.add(node)
-            ends += [source for each in (node, *(op.inner if op else ())) for source in each.all_input_nodes]
+            ends += _sources(node, op)
             ends += [user for each in (op.inner if op else ()) for user in each.users]  # both results of a `topk`
     return found
 
@@ -91,7 +95,7 @@ def _router_among(steps: Sequence[Node], rows: tuple[object, ...]) -> Router | N
     values: dict[Node, RowOp | None] = {}
     later: set[Node] = set()
     for node, op in ops.items():
-        sources = [source for each in (node, *(op.inner if op else ())) for source in each.all_input_nodes]
+        sources = _sources(node, op)
         if node in inner:
             continue
         fits = shape(node)[:-1] == rows if op else is_pointwise(node) and shape(node)[:-1] in (rows, ())
