@@ -18,10 +18,12 @@ from fxfuse.cli.subject import Subject, load_subject, pick_device
 from fxfuse.cli.terminal import CheckFailed, Terminal
 from fxfuse.cli.trial import baseline_of, errors_table, optimised_twin, twin
 from fxfuse.inspection.timing import Timing, time_interleaved
+from fxfuse.integrations.errors import BadInput
 from fxfuse.options import Options
 from fxfuse.reports.text import counted, table
 from fxfuse.runtime.accuracy import tensors_in
 from fxfuse.runtime.schedules import launches
+from fxfuse.weights.quantised import why_no_fp8
 
 _FIRST_CALLS = 3  # a CUDA graph is captured in the second or the third
 _NO_GPU = "Without a GPU, timings of the CPU or of Triton's interpreter mean nothing for the kernels."
@@ -54,6 +56,8 @@ def show_timings(
 ) -> None:
     device = pick_device(device_name)
     on_gpu = device.type == "cuda"
+    if options.precision == "fp8" and (reason := why_no_fp8([device])):
+        raise BadInput(reason, "Pass --precision int8.")
     subject = load_subject(terminal, request, device)
     baseline = baseline_of(terminal, subject)
     fused = optimised_twin(subject.model, options)
@@ -75,7 +79,8 @@ def show_timings(
             del output
             run.rewind()
             peaks[name] = max(held_bytes(device) - held, 0) + peak_bytes(run, device)
-        if failed and name == "fxfuse":
+        # Lower precision changes the values, but no shape or dtype, and no NaN.
+        if name == "fxfuse" and any(one.mismatch or options.precision is None for one in failed):
             terminal.result(errors_table(failed))
             raise CheckFailed("fxfuse's outputs differ, so nothing was timed; `fxfuse verify` names the rewrite")
         if failed:
@@ -89,7 +94,8 @@ def show_timings(
     timings = {name: replace(one, warm_up_s=warm_up_s[name]) for name, one in timed.items()}
 
     where = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
-    ending = [f"{counted(rounds, 'interleaved round')} on {where}. fxfuse's outputs match."]
+    verdict = f"fxfuse runs in {options.precision}" if options.precision else "fxfuse's outputs match"
+    ending = [f"{counted(rounds, 'interleaved round')} on {where}. {verdict}."]
     if not on_gpu:  # on a GPU, a CUDA graph replay would hide the launches
         runs["fxfuse"].rewind()
         with launches() as launched:

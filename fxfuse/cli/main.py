@@ -99,6 +99,8 @@ def inspect(
     decode: flags.Decode = False,
     dynamic: flags.Dynamic = False,
     disable: flags.Disable = None,
+    precision: flags.Precision = None,
+    revision: flags.Revision = None,
     trust_remote_code: flags.Trust = False,
     debug: flags.Debug = False,
 ) -> None:
@@ -113,8 +115,8 @@ def inspect(
             check_choice("--rule", each, (*RULES, "elementwise", "library"))
         if min_coverage is not None and not 0 <= min_coverage <= 1:
             raise BadInput(f"--min-coverage {min_coverage:g} is not valid", "Pass a share from 0 to 1, such as 0.95.")
-        request = Request(model, batch, length, dtype, attention, decode, trust_remote_code, dynamic)
-        options = checked_options(disable, to_run=False, kernels="triton")
+        request = Request(model, batch, length, dtype, attention, decode, trust_remote_code, revision, dynamic)
+        options = checked_options(disable, to_run=False, kernels="triton", precision=precision)
         with terminal.starting():
             from fxfuse.cli.inspect import show_fusions
 
@@ -154,6 +156,8 @@ def graph(
     decode: flags.Decode = False,
     dynamic: flags.Dynamic = False,
     disable: flags.Disable = None,
+    precision: flags.Precision = None,
+    revision: flags.Revision = None,
     trust_remote_code: flags.Trust = False,
     debug: flags.Debug = False,
 ) -> None:
@@ -169,8 +173,8 @@ def graph(
             raise BadInput(
                 "the page shows the graph both before and after", "Leave out --after, or pass --format text."
             )
-        request = Request(model, batch, length, dtype, attention, decode, trust_remote_code, dynamic)
-        options = checked_options(disable, to_run=False, kernels="triton")
+        request = Request(model, batch, length, dtype, attention, decode, trust_remote_code, revision, dynamic)
+        options = checked_options(disable, to_run=False, kernels="triton", precision=precision)
         file = None if output is None else writable_file(output)
         with terminal.starting():
             from fxfuse.cli.graph import show_graph
@@ -202,6 +206,8 @@ def kernels(
     decode: flags.Decode = False,
     dynamic: flags.Dynamic = False,
     disable: flags.Disable = None,
+    precision: flags.Precision = None,
+    revision: flags.Revision = None,
     trust_remote_code: flags.Trust = False,
     debug: flags.Debug = False,
 ) -> None:
@@ -211,8 +217,8 @@ def kernels(
     """
     with command(debug=debug) as terminal:
         check_choice("--format", output_format, _FORMATS)
-        request = Request(model, batch, length, dtype, attention, decode, trust_remote_code, dynamic)
-        options = checked_options(disable, to_run=False, kernels="triton")
+        request = Request(model, batch, length, dtype, attention, decode, trust_remote_code, revision, dynamic)
+        options = checked_options(disable, to_run=False, kernels="triton", precision=precision)
         folder = None if output is None else writable_folder(output)
         with terminal.starting():
             from fxfuse.cli.kernels import show_kernels
@@ -235,6 +241,7 @@ def verify(
     attention: flags.Attention = None,
     decode: flags.Decode = False,
     disable: flags.Disable = None,
+    revision: flags.Revision = None,
     trust_remote_code: flags.Trust = False,
     debug: flags.Debug = False,
 ) -> None:
@@ -243,7 +250,7 @@ def verify(
     Without a GPU the kernels run through Triton's interpreter. Exits with 1 on a mismatch, or if nothing is fused.
     """
     with command(debug=debug) as terminal:
-        request = Request(model, batch, length, dtype, attention, decode, trust_remote_code)
+        request = Request(model, batch, length, dtype, attention, decode, trust_remote_code, revision)
         options = checked_options(disable, kernels=kernels, compiler=compiler, strict=True)
         with terminal.starting():
             from fxfuse.cli.verify import check_model
@@ -277,6 +284,8 @@ def bench(
     attention: flags.Attention = None,
     decode: flags.Decode = False,
     disable: flags.Disable = None,
+    precision: flags.Precision = None,
+    revision: flags.Revision = None,
     trust_remote_code: flags.Trust = False,
     debug: flags.Debug = False,
 ) -> None:
@@ -288,8 +297,8 @@ def bench(
         check_positive("--rounds", rounds)
         for each in (modes := listed(mode)):
             check_choice("--mode", each, MODES)
-        request = Request(model, batch, length, dtype, attention, decode, trust_remote_code)
-        options = checked_options(disable, kernels=kernels, compiler=compiler, strict=True)
+        request = Request(model, batch, length, dtype, attention, decode, trust_remote_code, revision)
+        options = checked_options(disable, kernels=kernels, compiler=compiler, precision=precision, strict=True)
         if modes and compiler != "inductor":
             raise BadInput(f"--compiler {compiler} has no modes", "Leave out --mode or --compiler.")
         with terminal.starting():

@@ -21,10 +21,13 @@ from fxfuse.frontend import abilities
 from fxfuse.frontend.analysis import Analysis, analyse, copies_for_tracing
 from fxfuse.inspection.layers import find_layers
 from fxfuse.integrations import expert_loops
-from fxfuse.integrations.checkpoints import open_checkpoint, quantization_method
+from fxfuse.integrations.checkpoints import quantization_method
+from fxfuse.integrations.diffusion import denoiser_inputs, is_diffusers_model
 from fxfuse.integrations.errors import BadInput, as_bad_input
+from fxfuse.integrations.formats import CONFIGS, open_any
 from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
 from fxfuse.integrations.library import is_transformers_model, no_bars_in_a_pipe
+from fxfuse.integrations.source import Source
 from fxfuse.ir.expr import dtype_name
 from fxfuse.options import Options
 from fxfuse.private import dynamo
@@ -77,6 +80,8 @@ def pick_device(name: str | None) -> torch.device:
 def load_subject(terminal: Terminal, request: Request, device: torch.device) -> Subject:
     """Loads the model and its inputs. On `META` no weights are loaded, unless the user's factory loads them."""
     abilities.require(abilities.FUSING)
+    if request.revision is not None and (names_factory(request.model) or os.path.exists(_folder_or_id(request.model))):
+        raise BadInput(f"--revision is for a Hub id, and {request.model} is on this machine", "Leave it out.")
     dtype = getattr(torch, request.dtype_name) if request.dtype_name else None
     torch.manual_seed(0)
     with terminal.progress(f"Loading {request.model}"), no_bars_in_a_pipe():
@@ -86,11 +91,13 @@ def load_subject(terminal: Terminal, request: Request, device: torch.device) -> 
             model, inputs = _from_checkpoint(terminal, request, device, dtype), None
         if inputs is None:
             with as_bad_input("cannot make up the inputs", "Return them with the model from a file.py:factory."):
-                inputs = (), made_up_inputs(model, request.batch, request.length)
+                make = denoiser_inputs if is_diffusers_model(model) else made_up_inputs
+                inputs = (), make(model, request.batch, request.length)
         target = None if device == META else device
         with as_bad_input(f"cannot move the model to {device}", "Pick another --device, or a narrower --dtype."):
             subject = Subject(model if target is None else model.to(target), *_moved(inputs, target, dtype))
-    if device == META and not names_factory(request.model) and (method := quantization_method(model.config)):
+    is_shell = device == META and not names_factory(request.model) and is_transformers_model(model)
+    if is_shell and (method := quantization_method(model.config)):
         subject = replace(subject, remarks=(Remark("declined", "graph", "", "", _QUANTIZED.format(method)),))
     return _after_prefill(terminal, subject) if request.decode else subject
 
@@ -110,6 +117,8 @@ def traced(terminal: Terminal, subject: Subject, options: Options, *, dynamic: b
 
 def _after_prefill(terminal: Terminal, subject: Subject) -> Subject:
     """Returns `subject` as a decode step. No config gives every cache's shape, so the model itself fills one."""
+    if is_diffusers_model(subject.model):
+        raise BadInput(f"{type(subject.model).__name__} does not decode on a cache", "Leave out --decode.")
     model, _, prompt, mode = copies_for_tracing(subject.model, (), subject.kwargs)
     with (
         terminal.progress("Filling the cache"),
@@ -120,17 +129,18 @@ def _after_prefill(terminal: Terminal, subject: Subject) -> Subject:
 
 
 def _from_checkpoint(terminal: Terminal, request: Request, device: torch.device, dtype: torch.dtype | None) -> Any:
-    checkpoint = open_checkpoint(_folder_or_id(request.model), trust_remote_code=request.trust_remote_code)
+    source = Source(_folder_or_id(request.model), request.revision)
+    checkpoint = open_any(source, trust_remote_code=request.trust_remote_code)
     if device == META:
         return checkpoint.build(META, dtype, request.attention)
     _check_memory(checkpoint.build(META, dtype, request.attention))
     if not checkpoint.has_weights:
         model = checkpoint.build(device, dtype, request.attention)
-        terminal.notice(f"{checkpoint.name} holds no weights, so they are random, from a fixed seed.")
+        terminal.notice(f"{source.name} holds no weights, so they are random, from a fixed seed.")
         return model
     model, missing = checkpoint.load(dtype, request.attention)
     if missing:
-        terminal.notice(f"{checkpoint.name} lacks {counted(len(missing), 'weight')}, now random: {missing[0]}, ...")
+        terminal.notice(f"{source.name} lacks {counted(len(missing), 'weight')}, now random: {missing[0]}, ...")
     return model
 
 
@@ -149,7 +159,7 @@ def _folder_or_id(text: str) -> str:
     if text and os.path.isdir(path):
         return str(path)
     if os.path.isfile(path):
-        if path.name == "config.json":
+        if path.name in CONFIGS:
             return str(path.parent)
         if path.suffix.lower() == ".json":
             return str(path)
@@ -167,7 +177,7 @@ def _from_factory(request: Request, device: torch.device, dtype: torch.dtype | N
     kind = type(model).__name__
     if isinstance(model, torch.jit.ScriptModule) or dynamo.is_compiled_wrapper(model):
         raise BadInput(f"{request.model} returned a compiled model", "Return it as it was before compiling.")
-    if inputs is None and not is_transformers_model(model):
+    if inputs is None and not (is_transformers_model(model) or is_diffusers_model(model)):
         raise BadInput(f"{request.model} returned a {kind} without inputs", "Return (model, args) or (model, kwargs).")
     if inputs is not None and (request.batch or request.length or request.decode):
         raise BadInput(f"{request.model} returns its own inputs", "Leave out --batch, --length and --decode.")

@@ -32,10 +32,10 @@ def made_up_inputs(model: Any, batch: int | None = None, length: int | None = No
     inputs: dict[str, Tensor] = {}
 
     def noise(*shape: int) -> Tensor:
-        return torch.randn(_within_limit(batch, *shape), generator=generator).to(model.dtype)
+        return torch.randn(within_limit(batch, *shape), generator=generator).to(model.dtype)
 
     def tokens(text: Any) -> Tensor:
-        shape = _within_limit(batch, _checked_length(model, text, length))
+        shape = within_limit(batch, _checked_length(model, text, length))
         ids = torch.randint(text.vocab_size, shape, generator=generator)
         # Pooling heads look for the end token.
         end = getattr(text, "eos_token_id", None)
@@ -108,7 +108,7 @@ def next_step(model: Any, prompt: Mapping[str, Tensor], output: Any) -> dict[str
     return step
 
 
-def _within_limit(*shape: int) -> tuple[int, ...]:
+def within_limit(*shape: int) -> tuple[int, ...]:
     if math.prod(shape) > MAX_ELEMENTS:
         raise BadInput(
             f"an input of shape {list(shape)} is past the limit of {MAX_ELEMENTS:,} elements",
