@@ -37,6 +37,9 @@ def use_fastest(bench: Bench, model: Any, workload: Workload) -> dict[str, Any]:
     """Times each kernel that takes the workload's shapes, and gives the model the fastest."""
     if not bench.gpu or model.config._attn_implementation != "sdpa":
         return {}
+    if workload.packed:  # no dense mask comes near a block mask, which transformers derives from the positions
+        model.set_attn_implementation("flex_attention")
+        return {"attention": FLEX}
     is_masked = bool(workload.new_tokens or workload.shortest)
     names = ["cudnn"] * torch.backends.cuda.cudnn_sdp_enabled() + ["efficient" if is_masked else "flash"]
     milliseconds, refused = {}, {}

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 import fxfuse
-from benchmarks import attention, inductor_private
+from benchmarks import attention, inductor_private, training
 from benchmarks.bench import Bench, require_no_setback
 from benchmarks.cases import Outcome
 from benchmarks.contenders import EAGER, OURS, RIVALS, Contender
+from benchmarks.training import COMPILED, LIGER, NO_LOGITS
 from benchmarks.workloads import Workload, prepare
 from fxfuse.inspection.timing import time_interleaved
-from testbed import models
 from testbed.checks import require
 from testbed.settings import PRECISIONS
 
-COMPILED, SECOND_TURN = "compile", "second-turn"
+SECOND_TURN = "second-turn"
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,35 @@ class Comparison:
     def goal(self) -> str:
         if tuple(self.over) == RIVALS:
             return f"{max(self.over.values()):g}x over each mode of torch.compile"
-        names = {COMPILED: "torch.compile", OURS: "a first turn" if self.ours == SECOND_TURN else "fxfuse in bf16"}
+        names = {
+            COMPILED: "torch.compile",
+            LIGER: "Liger",
+            OURS: "a first turn" if self.ours == SECOND_TURN else "fxfuse in bf16",
+        }
         ratios = (f"{ratio:g}x over {names.get(name, name)}" for name, ratio in self.over.items())
         return ", ".join([*ratios, *["no more memory than torch.compile"] * (COMPILED in self.over)])
 
 
 _TRAINING = {COMPILED: 1.05, EAGER: 1.25}
+_LLAMA, _LLAMA_TRAINING = Workload("llama", 4, 2048), {COMPILED: 1.1, LIGER: 1.1, EAGER: 1.25}
 COMPARISONS = (
+    Comparison("llama-train", "Llama-3.2-1B shape, training step, 4 x 2,048", _LLAMA, OURS, _LLAMA_TRAINING, True),
+    Comparison("llama-no-logits", "The same with `keep_logits=False`", _LLAMA, NO_LOGITS, _LLAMA_TRAINING, True),
     Comparison(
-        "llama-train", "Llama-3.2-1B shape, training step, 4 x 2,048", Workload("llama", 4, 2048), OURS, _TRAINING, True
+        "llama-lora",
+        "The same with LoRA of rank 16 on every linear",
+        replace(_LLAMA, rank=16),
+        NO_LOGITS,
+        {COMPILED: 1.25},
+        True,
+    ),
+    Comparison(
+        "llama-packed",
+        "The same with all weights, on packed documents of 100 to 1,000 tokens",
+        replace(_LLAMA, packed=True),
+        NO_LOGITS,
+        {COMPILED: 1.25},
+        True,
     ),
     Comparison("bert-train", "BERT-base, training step, 32 x 512", Workload("bert", 32, 512), OURS, _TRAINING, True),
     Comparison("gptj-int8", "GPT-J-6B, int8 decode, batch 1", Workload("gptj", 1, 32, 128), "int8", {OURS: 1.75}),
@@ -107,16 +127,16 @@ def time_contender(bench: Bench, comparison: Comparison, name: str) -> Outcome:
 
 def _training(bench: Bench, workload: Workload, name: str) -> tuple[Any, dict[str, Callable[[], object]]]:
     """Forward with labels, backward and fused AdamW, with the config's own dropout."""
-    model = bench.build(workload.model, "bf16").train()
-    tokens = models.padded_batch(model, workload.batch, workload.length)["input_ids"]
-    inputs = {"input_ids": tokens, "labels": tokens} | ({"use_cache": False} if model.can_generate() else {})
+    model, inputs = training.prepare(base := bench.build(workload.model, "bf16"), workload)
     with torch.no_grad():
         expected = model(**inputs).loss.item()
-    kernel = attention.use_fastest(bench, model, workload).get("attention") if name in (COMPILED, EAGER) else None
+    kernel = attention.use_fastest(bench, base, workload).get("attention") if name in (COMPILED, EAGER, LIGER) else None
+    if name == LIGER:
+        training.apply_liger(base)
     forward = (
         torch.compile(model, backend=bench.compiler, dynamic=False) if name == COMPILED else _set_up(bench, model, name)
     )
-    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    optimiser = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-5, fused=True)
 
     def step() -> torch.Tensor:
         (loss := forward(**inputs).loss).backward()
@@ -146,7 +166,7 @@ def _inference(bench: Bench, workload: Workload, name: str) -> tuple[Any, dict[s
 
 
 def _set_up(bench: Bench, model: Any, name: str) -> Any:
-    if name in (EAGER, *RIVALS):
+    if name in (EAGER, LIGER, *RIVALS):
         return model
     options = {} if bench.gpu else {"kernels": "triton", "compiler": bench.compiler}
-    return fxfuse.optimize(model, precision=PRECISIONS.get(name), **options)
+    return fxfuse.optimize(model, precision=PRECISIONS.get(name), keep_logits=name != NO_LOGITS, **options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,6 +11,7 @@ from benchmarks.cases import Case, Part
 from benchmarks.comparisons import COMPARISONS, Comparison, time_contender
 from benchmarks.correctness import find_tests
 from benchmarks.target_timing import KERNELS, TIME, stages
+from benchmarks.training import LIGER
 from benchmarks.workloads import TARGETS, Target
 from testbed.settings import PRECISIONS
 
@@ -35,12 +37,14 @@ def parts(bench: Bench) -> list[Part]:
             "test_sharded",
         ),
         _tests("experts", "a mixture: every schedule of its kernels, its tokens and its gradients", "test_experts"),
+        _tests("adapters", "LoRA: every schedule of its kernels, its tokens and its gradients", "test_adapters"),
         _tests("heads", "wide heads, gates and a diffusion transformer's block: every schedule", "test_heads"),
         _tests("usage", "changed, moved, copied and adapted models, other loops, varied requests", "test_usage"),
         _tests("start", "the work of a first call at two depths, a second process, and the shortlist", "test_start"),
         _tests("limits", "offsets past 2^31, over 65,535 blocks, and a GPU that is not current", "test_limits"),
         _tests("rivals", "the attention kernels and the values of the timings' rivals", "test_rivals"),
         *_training("bf16"),
+        _tests("packed", "packed sequences and FlashAttention's windows, and memory", "test_packed_sequences"),
         *(
             _tests(f"precision.{name}", "every schedule of every kernel, then whole models", f"test_precision[{name}")
             for name in PRECISIONS
@@ -70,7 +74,8 @@ def _inference(dtype: str) -> Iterator[Part]:
 def _training(dtype: str) -> Iterator[Part]:
     about = f"every schedule of every {dtype} kernel of a training step"
     yield _tests(f"training.{dtype}-kernels", about, f"test_training[{dtype}")
-    yield _tests(f"training.{dtype}-models", "the gradient of every parameter", f"test_gradients[{dtype}")
+    losses = ["test_gradients_of_the_loss"] * (dtype == "bf16")
+    yield _tests(f"training.{dtype}-models", "the gradient of every parameter", f"test_gradients[{dtype}", *losses)
 
 
 def _timings(target: Target) -> Iterator[Part]:
@@ -85,6 +90,8 @@ def _timings(target: Target) -> Iterator[Part]:
 
 def _comparison(bench: Bench, comparison: Comparison) -> Iterator[Part]:
     for name in (*comparison.over, comparison.ours):
+        if name == LIGER and not (bench.gpu and importlib.util.find_spec("liger_kernel")):
+            continue  # the report then calls that target unmeasured
         case = Case(
             f"compare/{comparison.name}/{name}", partial(time_contender, bench, comparison, name), alone=bench.gpu
         )

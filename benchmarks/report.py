@@ -14,9 +14,10 @@ if not __package__:  # run as a script, which puts this folder on the path in pl
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from benchmarks import results
-from benchmarks.comparisons import COMPARISONS, COMPILED
+from benchmarks.comparisons import COMPARISONS
 from benchmarks.contenders import EAGER, OURS, RIVALS
 from benchmarks.kernel_timings import BARE, GENERATED, INDUCTOR, VENDOR
+from benchmarks.training import COMPILED
 from benchmarks.workloads import TARGETS, Target
 
 MAX_MEMORY = 1.05  # over the rival's

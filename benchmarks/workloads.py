@@ -22,6 +22,8 @@ class Workload:
     new_tokens: int = 0
     shortest: int | None = None
     padded_outputs: bool = True  # whether the outputs at padded positions are wanted
+    packed: bool = False  # in training, whether each row holds several documents
+    rank: int = 0  # of the LoRA adapters that it trains, if any
 
     def __str__(self) -> str:
         lengths = str(self.length) if self.shortest is None else f"{self.shortest}to{self.length}"
@@ -37,7 +39,7 @@ class Workload:
     def tiny(self) -> Workload:
         """The same kind of work, for the interpreter."""
         sizes = min(self.batch, 2), 5, min(self.new_tokens, 3), self.shortest and 2
-        return Workload(self.model, *sizes, self.padded_outputs)
+        return Workload(self.model, *sizes, self.padded_outputs, self.packed, self.rank)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,11 @@ from typing import Any, Literal
 from fxfuse.compat import picklable
 from fxfuse.ir.recipe import FP8Recipe
 
-RULES = ("norm", "projection", "rotary", "attention", "cache", "mlp", "router", "experts")
+RULES = (
+    *("norm", "projection", "rotary", "attention", "cache", "mlp", "router", "experts", "indexer", "convolution"),
+    "loss",
+)
+CAN_DISABLE = (*RULES, "recompute")  # which has no remarks
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "kernels": ("auto", "triton", "torch"),
     "compiler": ("inductor", "eager"),
@@ -18,6 +22,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "tune": (True, False, "all"),
     "keep_weights": (True, False),
     "pack_weights": (False, True),
+    "keep_logits": (True, False),
     "padded_outputs": (True, False),
     "strict": (False, True),
 }
@@ -37,6 +42,7 @@ class Options:
     disable: frozenset[str] = frozenset()
     strict: bool = False
     padded_outputs: bool = True
+    keep_logits: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], *, to_run: bool = True) -> Options:
@@ -70,8 +76,8 @@ def _rules(value: Any) -> frozenset[str]:
     if value is None:
         return frozenset()
     for name in (names := _several(value)):
-        if name not in RULES:
-            raise ValueError(f"disable names {name!r}, which is not a rule; the rules are {_listed(RULES)}")
+        if name not in CAN_DISABLE:
+            raise ValueError(f"disable names {name!r}, which is not a rule; the rules are {_listed(CAN_DISABLE)}")
     return frozenset(names)
 
 

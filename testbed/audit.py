@@ -29,6 +29,7 @@ _HEAVY = {op: what for what, ops in _LEFT.items() for op in ops.split()}
 _ACTIVATIONS = {"gelu", "silu", "relu", "relu6", "tanh", "sigmoid", "erf", "elu", "selu", "mish", "softplus", "prelu"}
 _ACTIVATIONS |= {"leaky_relu", "hardswish", "glu"}
 _MIXERS = {"conv1d", "conv2d", "conv3d", "convolution", "cumsum"}  # which a state-space or linear attention layer has
+_WITH_EPILOGUE = ("matmul_", "row_", "experts_", "convolution_")
 _ROUTING = {"topk", "_grouped_mm", "grouped_mm_fallback", "one_hot", "histc"}
 
 
@@ -81,7 +82,8 @@ def traits(graph: Graph, paths: Mapping[int, str], *, whole: bool) -> set[str]:
     attends = any(name.startswith("attention_") or _HEAVY.get(name) in ("an attention", "a softmax") for name in names)
     everywhere = set(map(_name, graph.nodes))  # after a graph break, a node knows no layer
     routes = any(name in _ROUTING or name.startswith("experts_") for name in (names if whole else everywhere))
-    present = {"attention": attends, "other mixing": names & _MIXERS, "routing": routes}
+    mixes = any(name in _MIXERS or name.startswith("convolution_") for name in names)
+    present = {"attention": attends, "other mixing": mixes, "routing": routes}
     return {trait for trait, found in present.items() if found}
 
 
@@ -93,16 +95,12 @@ def _fault(node: Node) -> str | None:
         return None if is_outer else f"{_HEAVY[name]} is left to torch"
     if name in _ACTIVATIONS and _follows_kernel(node):
         return "an activation has a launch of its own"
-    if (
-        name in ("add", "addcmul")
-        and len(node.all_input_nodes) > 1
-        and _follows_kernel(node, ("matmul_", "row_", "experts_"))
-    ):
+    if name in ("add", "addcmul") and len(node.all_input_nodes) > 1 and _follows_kernel(node, _WITH_EPILOGUE):
         return "a bias or residual add has a launch of its own"
     return None
 
 
-def _follows_kernel(node: Node, kinds: tuple[str, ...] = ("matmul_", "row_", "attention_", "experts_")) -> bool:
+def _follows_kernel(node: Node, kinds: tuple[str, ...] = (*_WITH_EPILOGUE, "attention_")) -> bool:
     """Through views, copies, casts and scalings alone."""
     for source in node.all_input_nodes:
         if _name(source).startswith(kinds):

@@ -82,15 +82,20 @@ _REAL: dict[str, dict[str, Any]] = {
 }
 
 
-def build(name: str, *, tiny: bool = True, layers: int | None = None, attention: str | None = None) -> Any:
+def build(
+    name: str, *, tiny: bool = True, layers: int | None = None, attention: str | None = None, vocabularies: int = 1
+) -> Any:
     """In fp32 and eval mode, on the default device. A tiny model has two `layers` unless told otherwise.
 
+    `vocabularies` multiplies the size of the vocabulary.
     Raises ValueError if the model lacks the `attention` implementation ("eager" or "sdpa").
     """
     config_class, model_class = (
         getattr(two_streams if name == "flux" else transformers, part) for part in _CLASSES[name]
     )
     settings = dict((_TINY if tiny else _REAL).get(name, {}))
+    if vocabularies != 1:
+        settings["vocab_size"] *= vocabularies
     if tiny or layers:
         depth = {"num_hidden_layers": layers or 2}
         towers: dict[str, Any] = {k: settings[k] | depth for k in ("text_config", "vision_config") if k in settings}

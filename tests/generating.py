@@ -20,7 +20,7 @@ _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _ROTARY_3D = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 _SCAN = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
-_INDEXER = {"index_topk": 6, "index_n_heads": 16, "index_head_dim": 16}
+_INDEXER = {"index_topk": 64, "index_n_heads": 16, "index_head_dim": 16}
 _PATCHES = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 32}
 _CONFIGS = SETTINGS | {
     "mistral": _WINDOW,

@@ -28,12 +28,12 @@ from _pytest.runner import runtestprotocol
 ROOT = Path(__file__).parents[1]
 GUARDED = sorted(path for folder in ("patterns", "passes") for path in (ROOT / "fxfuse" / folder).rglob("*.py"))
 TESTS = ["tests/near_misses", "tests/patterns", "tests/passes", "tests/training/test_autograd.py"]
-TESTS += ["tests/usage/test_report.py", "tests/usage/test_unseen.py"]
+TESTS += ["tests/training/test_loss.py", "tests/usage/test_report.py", "tests/usage/test_unseen.py"]
 MAX_UNNOTICED = 20
 TRIES_WITH_A_REASON = 5  # a guard that only saves time may refuse in every test
 LONGEST_TEST_S = 300
 SPARE_CPU_S = 5  # beyond twice a test's own time, before it counts as an endless loop
-REFUSALS = ("None", "False", "[]", "Miss", "miss", "declined", "_declined", "_CannotReorient")
+REFUSALS = ("None", "False", "[]", "{}", "Miss", "miss", "declined", "_declined", "_CannotReorient")
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def on_the_cpu(monkeypatch):
 
 
 def test_every_example_has_a_test():
-    elsewhere = {"warm_up", "generate_text", "embeddings", "clip_labels", "lora", "tensor_parallel"}
+    elsewhere = {"warm_up", "generate_text", "embeddings", "clip_labels", "lora", "fine_tune", "tensor_parallel"}
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {"demo", "compile_backend", "own_block"} | elsewhere
 
 

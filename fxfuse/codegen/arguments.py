@@ -37,6 +37,17 @@ class Repeated(NamedTuple):
     period: int
 
 
+class FactorMatrix(NamedTuple):
+    """A factor of a low-rank product, whose columns run along the rank."""
+
+    pointer: Tensor
+    row: int
+    column: int
+    rank: Constant
+    whole: Constant  # the block that covers the rank
+    step: Constant  # and the block that a tile of several rows takes at a time
+
+
 class Strided(NamedTuple):
     """A tensor of shape [batch, heads, rows, columns]."""
 
@@ -56,6 +67,12 @@ def matrix(tensor: Tensor) -> Matrix:
     if tensor.dim() != 2:
         tensor = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
     return Matrix(tensor, *tensor.stride())
+
+
+def fixed_strides(tensor: Tensor) -> Matrix:
+    """Returns a matrix with compile-time strides. Triton would load single elements unless 16 divides a stride."""
+    pointer, row, column = matrix(tensor)
+    return Matrix(pointer, Constant(row), Constant(column))
 
 
 def strided(tensor: Tensor) -> Strided:

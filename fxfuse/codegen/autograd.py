@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxfuse.codegen import recompute
 from fxfuse.codegen.snapshot import SNAPSHOT
 from fxfuse.private import base_of, formula
 from fxfuse.private.backward import refuse_tangents
@@ -40,7 +41,8 @@ class FusedOp(torch.autograd.Function):
         outputs, saved, ctx.rule, constant = forward(
             tensors, [i for i, is_wanted in enumerate(ctx.needs_input_grad[1:]) if is_wanted]
         )
-        ctx.save_for_backward(*saved)
+        ctx.kept = recompute.Saved()
+        ctx.save_for_backward(*ctx.kept.packed(saved))
         ctx.mark_non_differentiable(*constant)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -57,7 +59,8 @@ class FusedOp(torch.autograd.Function):
         saved = ctx.saved_tensors
 
         def of_inputs(given: Gradients) -> Gradients:
-            found = _unshared(ctx.rule(saved, given), given) if any(g is not None for g in given) else {}
+            first = next((gradient for gradient in given if gradient is not None), None)
+            found = {} if first is None else _unshared(ctx.rule(ctx.kept.unpacked(saved, first), given), given)
             return [found.get(place) for place in range(len(ctx.needs_input_grad) - 1)]
 
         return None, *for_each_sample(of_inputs, gradients)

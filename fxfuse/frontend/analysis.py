@@ -70,7 +70,7 @@ def analyse(
         found.add_graph(outcome.remarks + remarks, outcome.uses)
         graph = gm.forward
         if (history := outcome.history) is not None:
-            ours, theirs = (each.graph.find_nodes(op="placeholder") for each in (history.gm, gm))
+            ours, theirs = (each.find_nodes(op="placeholder") for each in (history.graphs["capture"], gm.graph))
             for node, original, example in zip(ours, theirs, example_inputs, strict=True):
                 history.inputs[node.name] = names.get(id(example)) or original.name.removeprefix("l_").strip("_")
             found.histories.append(history)

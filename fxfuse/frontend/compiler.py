@@ -9,13 +9,13 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fxfuse import private
 from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.options import Options
 from fxfuse.passes.assemble import assemble
-from fxfuse.passes.buckets import cut_into_buckets
+from fxfuse.passes.buckets import cut_into_buckets, is_eager
 from fxfuse.passes.capture import are_apart, rewrite_graph
 from fxfuse.passes.checkpoints import run_eagerly
 from fxfuse.passes.intermediates import watch_intermediates
@@ -34,6 +34,7 @@ from fxfuse.weights.quantised import why_no_fp8
 _FEW_CALLS = 200
 _SHARES_MEMORY = "its inputs share memory, which they did not when it was compiled"
 _MAY_BREAK = "the padded outputs are computed, since a graph break may follow (for the backend, set fullgraph=True)"
+_BREAKS = "the logits are kept, since a graph break follows"
 _REPEATS_WRITES = "the graph runs without Inductor, which would not repeat a checkpoint's writes in the backward pass"
 
 
@@ -81,7 +82,7 @@ class Compiler:
         replays = plan_replays(gm, fused, options, self.entry)
         cut, pieces = fused, 1
         if buckets and dynamo.needs_gradients(gm):
-            cut, pieces = cut_into_buckets(fused, inputs, *buckets)
+            cut, pieces = cut_into_buckets(fused, inputs, *buckets, outcome.losses)
         if outcome.repeats_writes and self.options.compiler != "eager":
             outcome.remarks.append(Remark("declined", "checkpoint", "", "", _REPEATS_WRITES))
         if self.options.compiler == "eager" or dynamo.trains_dtensors(gm) or outcome.repeats_writes:
@@ -91,7 +92,7 @@ class Compiler:
             try:
                 with dynamo.storable() if is_storable else contextlib.nullcontext():
                     if pieces > 1:
-                        program = Program.of(ddp.compile_pieces(cut, inputs, lambda *a: self._inductor(*a).function))
+                        program = Program.of(ddp.compile_pieces(cut, inputs, self._bucket))
                     else:
                         program = self._in_pieces(gm, fused, inputs, outcome)
             except Exception as error:
@@ -134,6 +135,9 @@ class Compiler:
         with self.log.phase("compiling with Inductor"):
             return dynamo.InductorCode(dynamo.inductor(gm, inputs, settings))
 
+    def _bucket(self, gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return gm.forward if is_eager(gm) else self._inductor(gm, inputs).function
+
     def _in_pieces(self, gm: GraphModule, fused: GraphModule, inputs: Sequence[Any], outcome: Outcome) -> Program:
         if fused is gm or not dynamo.is_from_dynamo(gm) or dynamo.needs_whole_graph(self.inductor_settings):
             return Program.of(self._inductor(fused, inputs))
@@ -141,16 +145,28 @@ class Compiler:
         if outcome.trains or private.is_any_autocast_enabled():  # Inductor's code runs with autocast off
             kernels = {}
         blocks = blocks_per_piece(outcome.uses) if outcome.trains and _is_on_gpu(inputs) else 1
-        if pieces := cut_into_pieces(fused, inputs, kernels, blocks):
+        if pieces := cut_into_pieces(fused, inputs, kernels, blocks, outcome.losses):
             return assemble(fused, inputs, pieces, kernels, self._inductor)
         return Program.of(self._inductor(fused, inputs))
 
 
 def options_for(gm: GraphModule, options: Options, entry: CodeType | None) -> tuple[Options, list[Remark]]:
-    """Keeps the padded outputs of a graph after which the model itself may go on to read them."""
-    if options.padded_outputs or dynamo.is_whole_frame(gm, entry):
-        return options, []
-    return replace(options, padded_outputs=True), [Remark("declined", "padding", "", "", _MAY_BREAK)]
+    """Keeps the padded outputs and the logits of a graph after which the model itself may go on to read them.
+
+    Zeros would pass unnoticed, so those need the whole call. None does not, so an earlier break keeps no logits.
+    """
+    remarks = []
+    if not options.padded_outputs and not dynamo.is_whole_frame(gm, entry):
+        options = replace(options, padded_outputs=True)
+        remarks.append(Remark("declined", "padding", "", "", _MAY_BREAK))
+    if not options.keep_logits and dynamo.ends_at_break(gm):
+        options = replace(options, keep_logits=True)
+        remarks += [Remark("declined", "loss", "", "", _BREAKS)] * any(map(_is_loss, gm.graph.nodes))
+    return options, remarks
+
+
+def _is_loss(node: Node) -> bool:
+    return getattr(node.target, "__name__", "").startswith(("cross_entropy", "nll_loss"))
 
 
 def _is_on_gpu(inputs: Sequence[Any]) -> bool:

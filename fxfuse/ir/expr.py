@@ -57,9 +57,19 @@ def _rounding_gradient(g: Expr, y: Expr, x: Expr) -> list[Expr]:
 
 
 def _row_max_gradient(*_: Expr) -> list[Expr]:
-    raise NotImplementedError("row_max serves only FP8 scales, which get no gradient")
+    raise NotImplementedError("row_max serves only FP8 scales and a loss's statistics, which get no gradient")
 
 
+def _adding_product(code: str) -> Primitive:
+    """Returns `total + left @ right.T`. Each factor gets the product's gradient, which the caller must multiply."""
+    return Primitive(lambda total, left, right: total + left @ right.mT, code, lambda g, y, *_: [g, g, g])
+
+
+# These are not elementwise: their last two arguments are a row spec's `Factor`s.
+PRODUCTS = {
+    "add_product": _adding_product("add_product({0}, {1}, {2}, False)"),
+    "add_split_product": _adding_product("add_product({0}, {1}, {2}, True)"),
+}
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(torch.add, "{0} + {1}", lambda g, y, a, b: [g, g]),
     "sub": Primitive(torch.sub, "{0} - {1}", lambda g, y, a, b: [g, -g]),
@@ -96,17 +106,18 @@ PRIMITIVES: dict[str, Primitive] = {
     "number": Primitive(torch.Tensor.float, "{0}.to(tl.float32)", None),
     "float16": Primitive(lambda x: x.half().float(), "{0}.to(tl.float16).to(tl.float32)", _rounding_gradient),
     "bfloat16": Primitive(lambda x: x.bfloat16().float(), "{0}.to(tl.bfloat16).to(tl.float32)", _rounding_gradient),
-    # These two reductions need a kernel that sees whole rows. The input of `row_max` must not be negative or NaN.
+    # These two reductions need a kernel that sees whole rows. `row_max` may or may not ignore a NaN.
     "row_sum": Primitive(
         lambda x, inside: torch.where(inside, x, 0.0).sum(-1, keepdim=True),
         "tl.sum(tl.where({1}, {0}, 0.0), 1, keep_dims=True)",
         lambda g, y, x, inside: [g, g],
     ),
     "row_max": Primitive(
-        lambda x, inside: torch.where(inside, x, 0.0).amax(-1, keepdim=True),
-        "tl.max(tl.where({1}, {0}, 0.0), 1, keep_dims=True)",
+        lambda x, inside: torch.where(inside, x, -math.inf).amax(-1, keepdim=True),
+        'tl.max(tl.where({1}, {0}, float("-inf")), 1, keep_dims=True)',
         _row_max_gradient,
     ),
+    **PRODUCTS,
 }
 
 
@@ -249,6 +260,11 @@ def row_sum(x: Value) -> Expr:
 
 def row_max(x: Value) -> Expr:
     return Expr("row_max", (number(x), IN_ROW))
+
+
+def add_product(total: Expr, left: Expr, right: Expr, *, split: bool) -> Expr:
+    """Returns `total + left @ right.T`. With `split`, a kernel keeps 16 bits of each factor and uses tensor cores."""
+    return Expr("add_split_product" if split else "add_product", (total, left, right))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -154,8 +154,8 @@ def _write_calls(
     outputs: Sequence[Node],
     returned: set[Node],
 ) -> None:
-    """Writes an eager piece. A chain of views becomes one call, unless the caller gets it and can see its base."""
-    is_real = {node for node in piece.nodes if node in returned}
+    """Writes an eager piece. A chain of views becomes one call, unless autograd or the caller can see it."""
+    is_real = {node for node in piece.nodes if node in returned or not kernels}
     for node in reversed(piece.nodes):
         if node in is_real and node.target not in kernels:
             is_real.update(node.all_input_nodes)

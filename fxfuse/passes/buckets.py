@@ -7,22 +7,26 @@ backward pass of the earlier ones. Each fusion group is one node by now, so no c
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fxfuse import private
+from fxfuse.passes.pieces import eager_spans
 from fxfuse.patterns.effects import Storages
 from fxfuse.patterns.nodes import is_parameter
 from fxfuse.private import ddp, hint
 
 
 def cut_into_buckets(
-    gm: GraphModule, inputs: Sequence[Any], first_bytes: int, later_bytes: int
+    gm: GraphModule, inputs: Sequence[Any], first_bytes: int, later_bytes: int, losses: Container[Any] = ()
 ) -> tuple[GraphModule, int]:
-    """Returns the split module and its number of pieces. As in DDP, the first bucket holds the last layers."""
+    """Returns the split module and its number of pieces. As in DDP, the first bucket holds the last layers.
+
+    Each of the `eager_spans` gets a piece of its own, for which `is_eager` holds.
+    """
     calls = [node for node in gm.graph.nodes if node.op.startswith("call_")]
     position = {node: index for index, node in enumerate(calls)}
     # A gradient is complete once the backward pass has reached the parameter's first use.
@@ -39,10 +43,17 @@ def cut_into_buckets(
             bucket_bytes = 0
     if not starts:
         return gm, 1
+    for start, end in eager_spans(calls, set(map(position.__getitem__, allowed)), losses):
+        starts = starts.difference(calls[start:end]).union(calls[start : start + 1], calls[end : end + 1]) - {calls[0]}
+        calls[start].meta["is_eager"] = True
     pieces, number = {}, 0
     for node in gm.graph.nodes:
         pieces[node] = number = number + (node in starts)
     return ddp.split(gm, pieces), number + 1
+
+
+def is_eager(piece: GraphModule) -> bool:
+    return any(node.meta.get("is_eager") for node in piece.graph.nodes)
 
 
 def _allowed_starts(graph: Graph, position: Mapping[Node, int]) -> Iterator[Node]:

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node, map_arg
 from fxfuse.passes.axes import reorient
 from fxfuse.passes.dropout import decompose_dropouts
 from fxfuse.passes.edit import Builder, erase_with_inputs, has_strides_of, remove_dead
-from fxfuse.passes.experts import fix_choices, route_experts
+from fxfuse.passes.experts import route_experts, specialise_top_k
 from fxfuse.passes.gates import hoist_gates
 from fxfuse.passes.mixtures import repeat_norms, unflatten_inputs
 from fxfuse.passes.modes import detach_into_no_grad
@@ -54,7 +54,7 @@ def canonicalise(
             node.meta["under_autocast"] = True
     zero_padding(graph, model)
     decompose_native_ops(graph)
-    fix_choices(graph)
+    specialise_top_k(graph)
     detach_sizes(graph)
     remove_no_ops(graph)
     if grad_mode is not None:

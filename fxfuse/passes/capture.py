@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ def rewrite_graph(
     keeps_history: bool = False,
 ) -> tuple[GraphModule, Outcome]:
     """Returns a fused copy of `gm`, or `gm` unchanged. `guarded` means that Dynamo's guards fix the grad mode."""
+    options = options if guarded else replace(options, keep_logits=True)  # whatever calls the graph may read them
     from_dynamo = dynamo.is_from_dynamo(gm)
     trains = from_dynamo and dynamo.needs_gradients(gm)
     grad_mode = torch.is_grad_enabled() if trains else None if guarded else True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.utils.checkpoint
@@ -14,12 +14,19 @@ from fxfuse.patterns.nodes import arguments
 from fxfuse.private import tracing
 
 
-def repeats_writes(graph: Graph) -> bool:
-    """Returns whether a checkpoint writes to a buffer or an input, which its recomputation must then do again."""
-    depth, written = 0, []
+def in_checkpoints(graph: Graph) -> Iterator[Node]:
+    depth = 0
     for node in graph.nodes:
         depth += (node.target is tracing.enter_checkpoint) - (node.target is tracing.leave_checkpoint)
-        if depth and written_by(node) and arguments(node).get("training", True):  # a batch norm in eval mode only reads
+        if depth:
+            yield node
+
+
+def repeats_writes(graph: Graph) -> bool:
+    """Returns whether a checkpoint writes to a buffer or an input, which its recomputation must then do again."""
+    written = []
+    for node in in_checkpoints(graph):
+        if written_by(node) and arguments(node).get("training", True):  # a batch norm in eval mode only reads
             written += written_by(node)
     return any(map(Storages(graph).is_from_outside, written))
 

@@ -7,10 +7,14 @@ from collections.abc import Mapping
 from torch.fx import Node
 
 from fxfuse.passes.group import Group, Part
+from fxfuse.passes.logits import describe_loss
 from fxfuse.passes.recognise import Match
 from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.cache import CacheWrite
+from fxfuse.patterns.convolution import Convolution
 from fxfuse.patterns.experts import Routed
+from fxfuse.patterns.indexer import Indexer
+from fxfuse.patterns.loss import CrossEntropy
 from fxfuse.patterns.mask import Mask
 from fxfuse.patterns.mlp import is_activation
 from fxfuse.patterns.nodes import agree, aten, is_op, shape
@@ -32,6 +36,10 @@ def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
         return _attention(match, mask) + " + gate or activation" * bool(part.epilogue)
     if isinstance(match, Router):
         return _router(match)
+    if isinstance(match, CrossEntropy):
+        return describe_loss(match, part)
+    if isinstance(match, Indexer):
+        return f"weighted sum over {shape(match.q)[2]} heads"
     host = group.parts[0].matches[0]
     hosts = {Attention: "the attention", Heads: "the rotary embedding", Linear: "the projection", Routed: "the experts"}
     inside = "" if isinstance(match, type(host)) else f", inside {hosts[type(host)]}"
@@ -44,16 +52,19 @@ def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
     is_own = isinstance(part.matches[0], type(match))
     joined = part.nodes.difference(*(each.nodes for each in part.matches)) if is_own else set()
     steps = {
-        "bias": isinstance(match, Linear) and match.bias is not None,
+        "bias": isinstance(match, Linear | Convolution) and match.bias is not None,
+        "adapter": isinstance(match, Linear) and bool(match.adapters),
         "weighted sum": isinstance(match, Routed) and match.gates is not None,
         "activation": any(is_activation(node) for node in joined),
         "residual add": any(_is_residual_add(node, part) for node in joined),
     }
     if isinstance(match, Norm):
         name = "LayerNorm" if match.centred else "RMSNorm"
+    elif isinstance(match, Convolution):
+        name = f"convolution of {len(match.offsets)} taps"
     else:
         assert isinstance(match, Linear), f"describe() has no text for a {type(match).__name__}"
-        count = sum(len(each.matches) for each in group.parts)
+        count = sum(len(each.matches) - bool(each.loss) for each in group.parts)
         noun = "routed linear" if isinstance(match, Routed) else "linear"
         name = noun if count == 1 else f"{count} {noun}s in one launch"
         inside += f", in {match.root.meta['precision']}" if "precision" in match.root.meta else ""
@@ -79,8 +90,9 @@ def _attention(match: Attention, mask: Mask | None) -> str:
     traits = {
         "causal": match.causal or (mask is not None and mask.is_causal),
         "mask or bias": masked and mask is None,
-        "mask as a predicate": mask is not None and bool(mask.bounds) and not mask.is_causal,
-        "summarised mask": mask is not None and not mask.bounds and not mask.hides_nothing,
+        "mask as a predicate": mask is not None and bool(mask.bounds or mask.documents) and not mask.is_causal,
+        "packed sequences": mask is not None and bool(mask.documents),
+        "summarised mask": mask is not None and not (mask.bounds or mask.documents or mask.hides_nothing),
         "grouped heads": not agree(match.k.heads, match.q.heads),
     }
     name = "SDPA" if match.product is None else "written-out attention"

@@ -103,9 +103,14 @@ def is_repeat(node: Node, other: Node, frozen: Container[Node], depth: int = 6) 
         return False
     if node in frozen or other in frozen or getattr(value(node), "dtype", 0) != getattr(value(other), "dtype", 0):
         return False
+    return has_same_arguments(node, other, frozen, depth - 1)
+
+
+def has_same_arguments(node: Node, other: Node, frozen: Container[Node], depth: int = 6) -> bool:
+    """Returns whether each argument of one node equals the other's, or is a repeat of it."""
     (ours, structure), (theirs, their_structure) = (tree_flatten((n.args, dict(n.kwargs))) for n in (node, other))
     return structure == their_structure and all(
-        is_repeat(a, b, frozen, depth - 1) if isinstance(a, Node) and isinstance(b, Node) else repr(a) == repr(b)
+        is_repeat(a, b, frozen, depth) if isinstance(a, Node) and isinstance(b, Node) else repr(a) == repr(b)
         for a, b in zip(ours, theirs, strict=True)
     )
 

@@ -18,11 +18,12 @@ from fxfuse.patterns.experts import (
     Selected,
     as_routed,
     as_selected,
+    before_reshapes,
     is_below,
     is_grouped_product,
     multiplies_by_experts,
     selected_rows,
-    unshaped,
+    selects_weights,
 )
 from fxfuse.patterns.nodes import (
     RESHAPES,
@@ -45,34 +46,39 @@ from fxfuse.patterns.pointwise import is_pointwise, reduced_axes
 from fxfuse.patterns.sorting import Role, Sorting, find_sorting
 
 
-def fix_choices(graph: Graph) -> None:
+def specialise_top_k(graph: Graph) -> None:
     """Guards on the number of experts that each token has. It is an input of the graph if a list held it."""
-    if any(map(multiplies_by_experts, graph.nodes)):
-        for top in graph.find_nodes(op="call_function", target=aten.topk.default):
-            scores, count, axis, *_ = arguments(top).values()
-            if isinstance(count, Node) and rank(scores) and isinstance(shape(scores)[axis], int):
-                int(value(count))
+    counts = []
+    for top in graph.find_nodes(op="call_function", target=aten.topk.default):
+        scores, count, axis, *_ = arguments(top).values()
+        if isinstance(count, Node) and rank(scores) and isinstance(shape(scores)[axis], int):
+            counts.append(count)
+    if counts and any(map(multiplies_by_experts, graph.nodes)):
+        for count in counts:
+            int(value(count))
 
 
 def route_experts(graph: Graph) -> None:
-    if any(is_grouped_product(node) or as_selected(node, ()) for node in graph.nodes):
-        _route(graph)
-    sums = [node for node in graph.nodes if is_op(node, aten.sum) and is_op(unshaped(first_input(node)), aten.matmul)]
+    matmuls = graph.find_nodes(op="call_function", target=aten.matmul.default)
+    if (selected := list(filter(selects_weights, matmuls))) or any(map(is_grouped_product, graph.nodes)):
+        _route(graph, selected)
+    sums = [node for node in graph.nodes if is_op(node, aten.sum)]
+    sums = [node for node in sums if is_op(before_reshapes(first_input(node)), aten.matmul)]
     frozen = written_nodes(graph) if sums else set()
     for dense in filter(None, (as_dense_experts(node, frozen) for node in sums)):
-        _from_dense(dense)
+        _from_dense(dense, frozen)
 
 
-def _route(graph: Graph) -> None:
+def _route(graph: Graph, matmuls: list[Node]) -> None:
+    """`frozen` gains the nodes that replace its members, since each rewrite may feed the next."""
     sorts, frozen = [node for node in graph.nodes if is_op(node, aten.sort)], mark_written(graph)
     for sorting in filter(None, (find_sorting(sort, frozen) for sort in sorts)):
-        _unsort(sorting)
+        _unsort(sorting, frozen)
     frozen = mark_written(graph) if sorts else frozen
     for node in list(graph.nodes):
         _drop_range_check(node, frozen)
-    for node in list(graph.nodes):
-        if found := as_selected(node, frozen):
-            _from_selected_weights(found)
+    for found in filter(None, (as_selected(matmul, frozen) for matmul in matmuls)):
+        _from_selected_weights(found, frozen)
     for take_in in (_take_repeats, _take_bias, _take_weighted_sum, _take_slices):
         for node in graph.find_nodes(op="call_function", target=ROUTED):
             if frozen.isdisjoint([node, *node.all_input_nodes]):  # since the call may move
@@ -85,17 +91,26 @@ def _put(routed: Routed, old: Node) -> Node:
     return Builder(old, origin=routed.root).call(ROUTED, *args)
 
 
-def _replace(old: Node, new: Node) -> None:
-    old.replace_all_uses_with(Builder(old).with_strides_of(new, old))
+def _redirect(old: Node, new: Node, frozen: set[Node]) -> None:
+    """Lets the users of `old` read `new`. Any write to the one now goes to the other."""
+    new = Builder(old).with_strides_of(new, old)
+    old.replace_all_uses_with(new)
+    if old in frozen:
+        frozen.add(new)
+
+
+def _replace(old: Node, new: Node, frozen: set[Node]) -> None:
+    _redirect(old, new, frozen)
     erase_with_inputs(old)
 
 
-def _plain(product: Node, x: Node, ids: Node, weight: Node) -> Node:
+def _put_product(product: Node, x: Node, ids: Node, weight: Node) -> Node:
+    """Adds a call that computes only `product`, with one row of `x` and one id for each pair."""
     pairs = Builder(product).call(aten.unsqueeze.default, ids, 1)
     return _put(Routed(product, x, weight, ids=pairs, gates=None, repeats=False, dtype=dtype(product)), product)
 
 
-def _unsort(sorting: Sorting) -> None:
+def _unsort(sorting: Sorting, frozen: set[Node]) -> None:
     """Lets the steps between the sort and its inverse run on the rows as they come."""
     is_copied = len(sorting.having(Role.RESTORED)) > 1  # or two results could become one tensor
     for node, role in sorting.roles.items():
@@ -106,21 +121,20 @@ def _unsort(sorting: Sorting) -> None:
             table, index = node.all_input_nodes
             is_repeated = sorting.role(index) is Role.TOKENS
             rows = new.call(aten.repeat_interleave.self_int, table, index.args[1], 0) if is_repeated else table
-            node.replace_all_uses_with(new.with_strides_of(rows, node))
+            _redirect(node, rows, frozen)
         elif role is Role.PRODUCT:
             x, weight, *_ = arguments(node).values()
-            product = _plain(node, x, sorting.ids, new.swap_last_axes(weight))
-            node.replace_all_uses_with(new.with_strides_of(product, node))
+            _redirect(node, _put_product(node, x, sorting.ids, new.swap_last_axes(weight)), frozen)
         elif role is Role.RESTORED:
             rows = arguments(node)["source" if is_op(node, aten.index_copy_) else "self"]
-            node.replace_all_uses_with(new.copy_like(rows, node) if is_copied else new.with_strides_of(rows, node))
+            _redirect(node, new.copy_like(rows, node) if is_copied else rows, frozen)
     for node in reversed(sorting.roles):
         if not node.users:
             node.graph.erase_node(node)
     remove_dead(sorting.ids.graph)
 
 
-def _drop_range_check(node: Node, frozen: Container[Node]) -> None:
+def _drop_range_check(node: Node, frozen: set[Node]) -> None:
     """Removes a clamp of ids that are in range anyway, or the masking of rows whose ids are out of it."""
     if not is_op(node, aten.clamp, aten.masked_fill) or node in frozen or (source := first_input(node)) in frozen:
         return
@@ -128,23 +142,26 @@ def _drop_range_check(node: Node, frozen: Container[Node]) -> None:
         _, low, high = arguments(node).values()
         is_idle = low in (None, 0) and isinstance(high, int) and is_below(source, high + 1)
     else:
-        mask = unshaped(arguments(node)["mask"])
+        mask = before_reshapes(arguments(node)["mask"])
         is_idle = mask.target is aten.ge.Scalar and mask not in frozen and is_below(*mask.args)  # type: ignore[arg-type]
     if is_idle and not is_returned(node) and (dtype(source), shape(source)) == (dtype(node), shape(node)):
-        _replace(node, source)
+        _replace(node, source, frozen)
 
 
-def _from_selected_weights(found: Selected) -> None:
+def _from_selected_weights(found: Selected, frozen: set[Node]) -> None:
     product, new, (weight, ids) = found.product, Builder(found.product), found.selection.all_input_nodes
     if not is_below(ids, count := shape(weight)[0]):  # these wrap around, or raise, as the weights' selection would
         every = new.call(aten.arange.default, count, device=value(ids).device)
-        ids = new.call(found.selection.target, every, *found.selection.args[1:], **found.selection.kwargs)
+        is_index = is_op(found.selection, aten.index)
+        ids = new.call(found.selection.target, every, *([[ids]] if is_index else [0, ids]))
     x = found.rows if rank(found.rows) == 2 else new.call(aten.squeeze.dim, found.rows, found.axis)
-    rows = _plain(product, x, ids, new.swap_last_axes(weight) if found.transposed else weight)
-    _replace(found.root, rows if rank(found.root) == 2 else new.call(aten.unsqueeze.default, rows, found.axis))
+    if found.rows in frozen:
+        frozen.add(x)
+    rows = _put_product(product, x, ids, new.swap_last_axes(weight) if found.transposed else weight)
+    _replace(found.root, rows if rank(found.root) == 2 else new.call(aten.unsqueeze.default, rows, found.axis), frozen)
 
 
-def _from_dense(found: DenseExperts) -> None:
+def _from_dense(found: DenseExperts, frozen: set[Node]) -> None:
     """Scales the products in place of the input, which saves a launch, unless an unscaled one could overflow."""
     new, (_, _, ids, scores) = Builder(found.root, origin=found.up), arguments(found.scatter).values()
     chosen = {found.scatter: scores}
@@ -163,28 +180,28 @@ def _from_dense(found: DenseExperts) -> None:
         chosen[node] = new.again(node, chosen)
     ones = new.call(aten.ones_like.default, scores, dtype=routed.dtype) if shape(ids)[1] > 1 else None
     total = replace(routed, root=found.down, x=chosen[found.activation[-1]], weight=down, gates=ones, repeats=False)
-    _replace(found.root, _put(total, found.root))
+    _replace(found.root, _put(total, found.root), frozen)
 
 
 def _in_pairs(tensor: Node, choices: int, place: Node, frozen: Container[Node]) -> Node:
     """Returns the ids or the gates as [tokens, choices]. That is how they usually began."""
-    source = unshaped(tensor)
+    source = before_reshapes(tensor)
     if rank(source) == 2 and shape(source)[1] == choices and source not in frozen:
         return source
     return Builder(place).call(aten.reshape.default, tensor, [-1, choices])
 
 
-def _take_repeats(routed: Routed, frozen: Container[Node]) -> None:
+def _take_repeats(routed: Routed, frozen: set[Node]) -> None:
     x = first_input(routed.x) if is_cast(routed.x) and dtype(routed.x) == routed.dtype else routed.x
     if x.target is not aten.repeat_interleave.self_int or any(each in frozen for each in (x, first_input(x))):
         return
     tokens, choices, axis, _ = arguments(x).values()
     if isinstance(choices, int) and choices and axis in (0, -2) and not why_unsupported(tokens):
         ids = _in_pairs(routed.ids, choices, routed.root, frozen)
-        _replace(routed.root, _put(replace(routed, x=tokens, ids=ids, repeats=True), routed.root))
+        _replace(routed.root, _put(replace(routed, x=tokens, ids=ids, repeats=True), routed.root), frozen)
 
 
-def _take_bias(routed: Routed, frozen: Container[Node]) -> None:
+def _take_bias(routed: Routed, frozen: set[Node]) -> None:
     total = only_user(routed.root)
     if total is None or total.target is not aten.add.Tensor or arguments(total)["alpha"] != 1:
         return
@@ -192,12 +209,12 @@ def _take_bias(routed: Routed, frozen: Container[Node]) -> None:
         if not selected_rows(side) or side in frozen or first_input(side) in frozen:
             continue
         table, ids = side.all_input_nodes
-        is_own = unshaped(ids) is unshaped(routed.ids) and is_below(ids, shape(table)[0])
+        is_own = before_reshapes(ids) is before_reshapes(routed.ids) and is_below(ids, shape(table)[0])
         if is_own and shape(table) == shape(routed.weight)[:2] and dtype(table) == dtype(total) == routed.dtype:
-            _replace(total, _put(replace(routed, bias=table), total))
+            _replace(total, _put(replace(routed, bias=table), total), frozen)
 
 
-def _take_weighted_sum(routed: Routed, frozen: Container[Node]) -> None:
+def _take_weighted_sum(routed: Routed, frozen: set[Node]) -> None:
     node, gates, width = routed.root, None, shape(routed.root)[-1]
     while (user := only_user(node)) is not None and user not in frozen and is_tensor(user):
         others = [side for side in user.all_input_nodes if side is not node and is_tensor(side)]
@@ -217,7 +234,9 @@ def _take_weighted_sum(routed: Routed, frozen: Container[Node]) -> None:
         return
     ids, gates = (_in_pairs(each, choices, user, frozen) for each in (routed.ids, gates))
     total = _put(replace(routed, ids=ids, gates=gates), user)
-    _replace(user, total if dtype(total) == dtype(user) else Builder(user).call(aten.to.dtype, total, dtype(user)))
+    if dtype(total) != dtype(user):
+        total = Builder(user).call(aten.to.dtype, total, dtype(user))
+    _replace(user, total, frozen)
 
 
 def _bounds(piece: Node) -> tuple[int, int]:
@@ -226,7 +245,7 @@ def _bounds(piece: Node) -> tuple[int, int]:
     return sum(widths[:index]), sum(widths[: index + 1])
 
 
-def _take_slices(routed: Routed, frozen: Container[Node]) -> None:
+def _take_slices(routed: Routed, frozen: set[Node]) -> None:
     """Rewrites two slices of a product's columns, such as gate and up, as products with slices of the weights."""
     pieces, split = dict[Node, Any](), only_user(routed.root)
     if is_op(split, aten.chunk, aten.split, aten.split_with_sizes) and arguments(split)["dim"] % 2:

@@ -16,9 +16,12 @@ from torch.fx import Graph, Node
 from fxfuse.passes.recognise import Match, Recognised
 from fxfuse.patterns.attention import Attention
 from fxfuse.patterns.cache import CacheWrite
+from fxfuse.patterns.convolution import Convolution
 from fxfuse.patterns.effects import dependencies
 from fxfuse.patterns.experts import Routed
 from fxfuse.patterns.gate import find_gate
+from fxfuse.patterns.indexer import Indexer
+from fxfuse.patterns.loss import CrossEntropy
 from fxfuse.patterns.nodes import Miss, aten, dtype, is_op, is_tensor, shape
 from fxfuse.patterns.norm import Norm
 from fxfuse.patterns.pointwise import is_pointwise, operands_of
@@ -29,8 +32,9 @@ from fxfuse.patterns.router import Router
 MAX_PRODUCTS = 2  # accumulators that one tile holds
 MAX_BRANCHES = 8  # more would hoist every layer's projections of a shared input into one launch
 MAX_NODES = 48  # keeps an epilogue's operands within the registers
-_PRECEDENCE = (Attention, CacheWrite, Heads, Norm, Router, Routed, Linear)  # each kind may absorb those after it
-WITH_EPILOGUE = (Norm, Linear)  # the matches whose epilogue may store several results
+# Each kind may absorb those after it.
+_PRECEDENCE = (Attention, CacheWrite, Heads, Norm, Router, Routed, Linear, Indexer, Convolution)
+WITH_EPILOGUE = (Norm, Linear, Convolution)  # the matches whose epilogue may store several results
 
 
 @dataclass(eq=False)
@@ -43,6 +47,7 @@ class Part:
     query: Heads | None = None
     write: tuple[CacheWrite, Heads, Heads] | None = None
     epilogue: frozenset[Node] = frozenset()  # and the pointwise ops on its result, such as a gate
+    loss: CrossEntropy | None = None  # the loss of a head
 
     @property
     def root(self) -> Node:
@@ -101,8 +106,9 @@ def group(graph: Graph, position: Mapping[Node, int], found: Recognised) -> list
     return sorted(groups, key=lambda each: position[each.parts[0].root])
 
 
-def _decline(found: Recognised, match: Match) -> None:
-    reason = "a write, a mode switch or another use comes between its steps"
+def _decline(
+    found: Recognised, match: Match, reason: str = "a write, a mode switch or another use comes between its steps"
+) -> None:
     found.misses.append(Miss(match.root, found.rules.pop(match), reason, "declined"))
     found.reserved |= match.nodes
 
@@ -113,7 +119,9 @@ class _Grouper:
         self.owner: dict[Node, Part] = {}
 
     def run(self) -> list[Group]:
-        for match in sorted(self.found.rules, key=lambda match: _PRECEDENCE.index(type(match))):
+        losses = [match for match in self.found.rules if isinstance(match, CrossEntropy)]
+        hosts: list[Match] = [match for match in self.found.rules if not isinstance(match, CrossEntropy)]
+        for match in sorted(hosts, key=lambda match: _PRECEDENCE.index(type(match))):
             if match.root in self.owner:  # absorbed by another match, or a second statistic of one norm
                 continue
             nodes = set(match.nodes).difference(self.owner.keys() & match.nodes)
@@ -135,8 +143,10 @@ class _Grouper:
                 self.add_to_epilogue(node)
         parts = sorted(set(self.owner.values()), key=lambda part: self.position[part.root])
         for part in parts:
-            if not isinstance(part.matches[0], Heads | Router):
+            if not isinstance(part.matches[0], Heads | Router | Indexer | Convolution):
                 self.add_producers(part)
+        for loss in losses:
+            self.add_loss(loss)
         groups = [self.with_prologue(each) for each in self.join_siblings(parts)]
         prologues = {each.prologue for each in groups}
         return [each for each in groups if each.parts[0] not in prologues]
@@ -170,6 +180,19 @@ class _Grouper:
             self.join(part, nodes)
             part.epilogue = nodes
 
+    def add_loss(self, loss: CrossEntropy) -> None:
+        head = self.owner.get(loss.logits)
+        if head is None or type(head.matches[0]) is not Linear:
+            _decline(self.found, loss, "its logits are not a fused linear's result, or are read through a shared view")
+        elif head.loss or "precision" in head.root.meta:
+            _decline(self.found, loss, "its head has another loss, or runs in lower precision")
+        elif not self.alone.isdisjoint(head.matches) or not self.is_legal(head.nodes | loss.nodes):
+            _decline(self.found, loss)
+        else:
+            self.join(head, loss.nodes)
+            head.matches.append(loss)
+            head.loss = loss
+
     def with_prologue(self, group: Group) -> Group:
         """Returns `group` with the preceding norm as its prologue, if only the group's linears read that norm."""
         linears = [match for match in group.matches if isinstance(match, Linear)]
@@ -178,7 +201,8 @@ class _Grouper:
         if not isinstance(norm.matches[0], Norm) or not self.alone.isdisjoint([*norm.matches, *linears]):
             return group
         is_private = all(norm.nodes.issuperset(node.users) for node in norm.nodes - {x})
-        is_input = set(x.users) == {m.root for m in linears} and all(x not in (m.weight, m.bias) for m in linears)
+        readers = {node for linear in linears for node in linear.nodes}
+        is_input = readers.issuperset(x.users) and all(x not in linear.others for linear in linears)
         fits = is_private and is_input and shape(x) == shape(norm.root) and self.is_legal(group.nodes | norm.nodes)
         return Group(group.parts, norm) if fits else group
 
@@ -201,6 +225,7 @@ class _Grouper:
 
     def may_grow(self, part: Part) -> bool:
         taken_in = sum(len(m.nodes) for m in (part.query, *(part.write or ())) if m)
+        taken_in += sum(len(m.steps) for m in part.matches if isinstance(m, Linear))
         return len(part.nodes) - taken_in < MAX_NODES and self.alone.isdisjoint(part.matches)
 
     def join(self, part: Part, nodes: Iterable[Node]) -> None:
@@ -234,8 +259,8 @@ class _Grouper:
             readers, factors = set(match.inner), {factor.source for factor in (match.q, match.k, match.v)}
             factors |= match.nodes | match.folded
         else:
-            readers = part.nodes - {m.root for m in part.matches if isinstance(m, Linear)}
-            factors = {node for m in part.matches if isinstance(m, Linear) for node in m.root.all_input_nodes}
+            readers = part.nodes.difference(*(m.nodes for m in part.matches if isinstance(m, Linear)))
+            factors = {node for m in part.matches if isinstance(m, Linear) for node in m.sources}
         waiting = {source for node in readers for source in node.all_input_nodes}
         while waiting and self.may_grow(part):
             node = max(waiting, key=self.position.__getitem__)
@@ -258,7 +283,7 @@ class _Grouper:
         reading: dict[object, list[list[Part]]] = defaultdict(list)
         for part in parts:
             match = part.matches[0]
-            joins = type(match) is Linear and self.alone.isdisjoint(part.matches)
+            joins = type(match) is Linear and not part.loss and self.alone.isdisjoint(part.matches)
             others = reading[match.x, _dtype_and_precision(match.root)] if isinstance(match, Linear) and joins else []
             for siblings in others[-MAX_BRANCHES:]:
                 if len(siblings) < MAX_BRANCHES and self.are_independent([*siblings, part]):
@@ -298,7 +323,7 @@ def _may_share_tiles(first: Part, second: Part) -> bool:
         return False
     nodes = first.nodes | second.nodes
     return _dtype_and_precision(first.root) == _dtype_and_precision(second.root) and all(
-        nodes.isdisjoint(m.root.all_input_nodes) for m in matches
+        nodes.isdisjoint(m.sources) for m in matches if isinstance(m, Linear)
     )
 
 

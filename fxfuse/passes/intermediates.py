@@ -34,7 +34,8 @@ def watch_intermediates(gm: GraphModule, compiled: Callable[..., Sequence[Any]])
     def run(*inputs: Any) -> Any:
         results = compiled(*inputs)
         for place in places:
-            _watch(results[place])
+            if results[place] is not None:  # dropped logits
+                _watch(results[place])
         return results
 
     return run if places else compiled

@@ -18,19 +18,20 @@ from fxfuse.patterns.pointwise import between, is_pointwise
 def unflatten_inputs(graph: Graph) -> None:
     """Lets experts, and the linears beside them, read the tokens before they are flattened.
 
-    The router's linear and a shared expert's can then share a launch, whichever view each of them read.
+    The router's linear and a shared expert's can then share a launch, whichever view each of them read. A call only
+    repeats tokens that are never written, so neither are their views.
     """
     calls = [call for call in map(as_routed, graph.find_nodes(op="call_function", target=ROUTED)) if call.repeats]
     frozen = written_nodes(graph) if calls else set()
-    for tokens in dict.fromkeys(first_input(call.x) for call in calls if _flattens(call.x, frozen)):
-        for view in [user for user in tokens.users if _flattens(user, frozen)]:
+    for tokens in dict.fromkeys(first_input(call.x) for call in calls if _flattens(call.x)):
+        for view in [user for user in tokens.users if _flattens(user)]:
             _bypass(view, tokens, frozen)
             if not view.users:
                 erase_with_inputs(view)
 
 
-def _flattens(node: Node, frozen: Container[Node]) -> bool:
-    if not is_op(node, *RESHAPES) or node in frozen:
+def _flattens(node: Node) -> bool:
+    if not is_op(node, *RESHAPES):
         return False
     source = first_input(node)
     return rank(node) == 2 < rank(source) and (shape(node)[-1], dtype(node)) == (shape(source)[-1], dtype(source))
@@ -64,7 +65,7 @@ def repeat_norms(graph: Graph) -> None:
     norms = [norm for norm in find_norms(graph, position) if isinstance(norm, Norm)]
     for result in results:
         before = [norm for norm in norms if position[norm.root] <= position[result]]
-        if not before or result in frozen:
+        if not before:
             continue
         norm = max(before, key=lambda each: position[each.root])
         steps = sorted(norm.nodes | between(norm.root, result, position), key=position.__getitem__)

@@ -11,7 +11,8 @@ from torch.fx import Graph, Node
 
 from fxfuse.ir.routed import ROUTED
 from fxfuse.passes.edit import Builder, inverse, is_repeat
-from fxfuse.patterns.experts import unshaped
+from fxfuse.patterns.adapters import with_adapters
+from fxfuse.patterns.experts import before_reshapes
 from fxfuse.patterns.formulas import NORMS, POINTWISE
 from fxfuse.patterns.nodes import (
     arguments,
@@ -28,6 +29,7 @@ from fxfuse.patterns.nodes import (
 )
 from fxfuse.patterns.norm import find_scalings
 from fxfuse.patterns.pointwise import between, is_pointwise, operands_of
+from fxfuse.patterns.projections import Linear, find_linears
 
 _RESHAPES = (aten.view, aten.reshape, aten.flatten, aten.unflatten)
 _COPIES = (aten.clone, aten.contiguous)
@@ -51,17 +53,24 @@ def bypass_views(graph: Graph, frozen: Container[Node]) -> None:
             elif not (node in rows and is_op(node, aten.add)):  # a residual add is fused into the norm after it
                 results.update(_hoist_before_moves(node, results, in_norms, frozen))
     inputs: dict[Node, list[Node]] = defaultdict(list)
+    linears = with_adapters([match for match in find_linears(graph, ()) if isinstance(match, Linear)], frozen)
+    # An adapter keeps its own cast of the input, which its kernel skips, and follows the linear that it adapts.
+    adapted = {node: match for match in linears for node in match.steps}
     for linear in filter(_is_linear, graph.nodes):
-        _share_input(linear, inputs, frozen)
+        match = adapted.get(linear)
+        if match is None or all(linear not in (each.down.root, each.up.root) for each in match.adapters):
+            x, shared = first_input(linear), _shared_input(linear, inputs, frozen)
+            for reader in match.steps if match else [linear]:
+                reader.replace_input_with(x, shared)
 
 
 def _follows_experts(node: Node) -> bool:
     """Returns whether an input is a reshape of the experts' result, or of a few pointwise ops on it."""
-    nodes = [unshaped(side) for side in operands_of(node) if is_op(side, *_RESHAPES)]
+    nodes = [before_reshapes(side) for side in operands_of(node) if is_op(side, *_RESHAPES)]
     for _ in range(_MAX_MOVES):
         if any(each.target is ROUTED for each in nodes):
             return True
-        nodes = list({unshaped(side) for each in nodes if is_pointwise(each) for side in operands_of(each)})
+        nodes = list({before_reshapes(side) for each in nodes if is_pointwise(each) for side in operands_of(each)})
     return False
 
 
@@ -82,8 +91,8 @@ def moves_before(node: Node, frozen: Container[Node]) -> list[Node]:
     return moves
 
 
-def _share_input(linear: Node, inputs: dict[Node, list[Node]], frozen: Container[Node]) -> None:
-    """Drops a needless copy of a linear's input, and lets linears that read identical tensors share one of them."""
+def _shared_input(linear: Node, inputs: dict[Node, list[Node]], frozen: Container[Node]) -> Node:
+    """Returns a linear's input without a needless copy, or an identical tensor that an earlier linear reads."""
     x = first_input(linear)
     moves = moves_before(x, frozen)
     if any(is_op(move, aten.clone) for move in moves) and all(is_op(move, aten.permute, *_COPIES) for move in moves):
@@ -98,7 +107,7 @@ def _share_input(linear: Node, inputs: dict[Node, list[Node]], frozen: Container
         source = first_input(source)
     twin = next((other for other in inputs[source] if is_repeat(other, x, frozen)), None)
     inputs[source] += [x] * (twin is None)
-    linear.update_arg(0, twin or x)
+    return twin or x
 
 
 def _is_unary(node: Node) -> bool:

@@ -17,11 +17,10 @@ from torch.fx import Graph, Node
 from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.kernel import Spec
 from fxfuse.codegen.matmul.spec import MatmulSpec
-from fxfuse.passes.edit import Builder, is_repeat
+from fxfuse.passes.edit import Builder, has_same_arguments
 from fxfuse.passes.tokens import HEADS, ROWS, Tokens, follow_tokens
 from fxfuse.patterns.effects import Storages, is_barrier, is_pure
 from fxfuse.patterns.nodes import arguments, aten, first_input, is_op, rank, shape
-from fxfuse.private import tree_flatten
 from fxfuse.runtime.ops import Op, op_for
 from fxfuse.runtime.spans import ROW_ORDER, SPANS
 
@@ -44,11 +43,12 @@ def skip_padding(graph: Graph, ops: Mapping[Node, Op], *, outputs_wanted: bool) 
         if masks is None:
             continue
         new, rows = Builder(first), first_input(first)
-        # A causal bound can hide a real token from every query, so only the rest says what is not wanted.
+        # A causal bound or an id can hide a real token from every query, so only the rest says what is not wanted.
         for mask in masks[:] if stream.attentions else ():
             tensor, *bounds = cast("list[Any]", mask.args[:4])
-            if (of_keys := [list(filter(_is_of_keys, each)) for each in bounds]) != list(map(list, bounds)):
-                masks.append(new.call(SPANS, tensor, *of_keys, *mask.args[4:]))
+            of_keys = [list(filter(_is_of_keys, each)) for each in bounds]
+            if of_keys != list(map(list, bounds)) or any(mask.args[7:]):
+                masks.append(new.call(SPANS, tensor, *of_keys, *mask.args[4:7], [], []))
         both = new.call(ROW_ORDER, masks, sorted(stream.selected), new.size_of(rows, 0), new.size_of(rows, 1))
         order, is_padding = (new.call(operator.getitem, both, index) for index in range(2))
         for node, branches in products.items():
@@ -72,17 +72,9 @@ def _hoisted(masks: Sequence[Node], place: Node) -> list[Node] | None:
     """
     storages = Storages(place.graph)
     written = {node for node in place.graph.nodes if storages.is_written(node)}
-
-    def repeats(mask: Node, other: Node) -> bool:
-        (ours, structure), (theirs, their_structure) = tree_flatten(mask.args), tree_flatten(other.args)
-        return structure == their_structure and all(
-            is_repeat(a, b, written) if isinstance(a, Node) and isinstance(b, Node) else a == b
-            for a, b in zip(ours, theirs, strict=True)
-        )
-
     distinct: list[Node] = []
     for mask in masks:
-        distinct += [] if any(repeats(mask, other) for other in distinct) else [mask]
+        distinct += [] if any(has_same_arguments(mask, other, written) for other in distinct) else [mask]
     late, waiting = set(), list(distinct)
     while waiting:
         if (node := waiting.pop()) not in late and node >= place:

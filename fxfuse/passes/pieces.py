@@ -27,12 +27,13 @@ MIN_REPEATS = 3  # below this, compiling the pieces one by one costs more than i
 _FLOPS, _HOST_SECONDS = 5e14, 150e-6
 _MAX_PERIOD = 256  # our ops in one repeated block
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel)
+_LARGE_TABLE = 1 << 25  # elements
 _MAX_CONSTANT = 64  # the elements up to which two constants are compared by value
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Consecutive calls of a graph. An eager piece has only our kernels and views, and needs no compiler."""
+    """Consecutive calls of a graph. An eager piece has only our kernels and views, or is one of `eager_spans`."""
 
     nodes: Sequence[Node]
     is_eager: bool
@@ -63,10 +64,13 @@ def blocks_per_piece(uses: Sequence[OpCall]) -> int:
     return 1 if sum(flops) / _FLOPS > 2 * len(uses) * _HOST_SECONDS else 4
 
 
-def cut_into_pieces(gm: GraphModule, given: Sequence[Any], kernels: Container[Any], blocks: int = 1) -> list[Piece]:
+def cut_into_pieces(
+    gm: GraphModule, given: Sequence[Any], kernels: Container[Any], blocks: int = 1, losses: Container[Any] = ()
+) -> list[Piece]:
     """Returns the pieces in order, or none if the graph is best compiled whole.
 
-    `kernels` are the ops to call eagerly, and `blocks` is the number of repeats in one piece.
+    `kernels` are the ops to call eagerly, and `blocks` is the number of repeats in one piece. `losses` are the ops of
+    a head with its loss.
     """
     graph = gm.graph
     calls = [
@@ -80,16 +84,46 @@ def cut_into_pieces(gm: GraphModule, given: Sequence[Any], kernels: Container[An
     if writes_result or not _can_cut(graph):  # a piece's inputs are traced as leaves
         return []
     live = _live_values(graph, calls, storages)
-    borders = [0, *_starts_of_repeats(calls, live, blocks), len(calls)]
+    borders = {0, *_starts_of_repeats(calls, live, blocks), len(calls)}
     is_eager = [_is_eager(node, kernels) for node in calls]
+    for start, end in eager_spans(calls, live, losses):
+        borders |= {start, end}
+        is_eager[start:end] = [True] * (end - start)
     pieces = []
-    for start, end in itertools.pairwise(borders):
+    for start, end in itertools.pairwise(sorted(borders)):
         others = [index for index in range(start, end) if not is_eager[index]]
         first = max((i for i in range(start, others[0] + 1) if i in live), default=start) if others else end
         last = next((i for i in range(others[-1] + 1, end) if i in live), end) if others else end
         spans = ((start, first, True), (first, last, False), (last, end, True))
         pieces += [Piece(calls[low:high], eager) for low, high, eager in spans if low < high]
     return pieces if len(pieces) > 1 or pieces[0].is_eager else []
+
+
+def eager_spans(calls: Sequence[Node], live: Container[int], losses: Container[Any]) -> Iterator[tuple[int, int]]:
+    """Yields the start and end of each run of calls whose backward pass takes less memory if it is not compiled.
+
+    One is a loss's op with the small steps after it, since AOTAutograd would pass zeros as large as the logits for
+    their unused gradient. Beside a loss, so is a large half-precision embedding, whose gradient Inductor sums in fp32.
+    """
+    for start, call in enumerate(calls):
+        if losses and _is_large_lookup(call) and start in live and start + 1 in live:
+            yield start, start + 1
+        if call.target in losses and start in live:
+            rows, end = hint(value(call)[-1].numel()), start + 1 + len(call.users)
+            ends = [end] * (end in live or end == len(calls))
+            while end < len(calls) and is_pure(calls[end]) and _reads_at_most(calls[end], rows):
+                end += 1
+                ends += [end] * (end in live or end == len(calls))
+            yield from ((start, last) for last in ends[-1:])
+
+
+def _is_large_lookup(node: Node) -> bool:
+    table = value(first_input(node)) if is_op(node, aten.embedding) else None
+    return table is not None and table.element_size() < 4 and hint(table.numel()) >= _LARGE_TABLE
+
+
+def _reads_at_most(node: Node, count: int) -> bool:
+    return all(hint(value(each).numel()) <= count for each in (node, *node.all_input_nodes) if is_tensor(each))
 
 
 def _can_cut(graph: Graph) -> bool:

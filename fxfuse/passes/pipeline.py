@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from fxfuse.codegen.kernel import Spec
 from fxfuse.options import Options, has_triton
 from fxfuse.passes.canonicalise import canonicalise
+from fxfuse.passes.checkpoints import in_checkpoints
 from fxfuse.passes.counters import batch_counters
 from fxfuse.passes.describe import describe, remark
 from fxfuse.passes.edit import Builder, remove_dead
@@ -20,14 +21,17 @@ from fxfuse.passes.group import group
 from fxfuse.passes.hand_over import call_op, hand_over
 from fxfuse.passes.history import History, OpCall
 from fxfuse.passes.leftovers import left_to_torch
+from fxfuse.passes.logits import drop_logits
 from fxfuse.passes.lookups import batch_tables, embedding_sums, per_layer_tables
 from fxfuse.passes.lower import lower
+from fxfuse.passes.lower.loss import call_with_labels
 from fxfuse.passes.modes import reattach_views
 from fxfuse.passes.padding import skip_padding
 from fxfuse.passes.precision import Precision
 from fxfuse.passes.recognise import recognise
 from fxfuse.passes.summarise import summarise
-from fxfuse.patterns.nodes import first_input, value
+from fxfuse.patterns.loss import find_losses
+from fxfuse.patterns.nodes import first_input, is_returned, value
 from fxfuse.patterns.projections import Linear
 from fxfuse.private import hint
 from fxfuse.reports.remarks import Remark
@@ -47,6 +51,11 @@ class Outcome:
     trains: bool = False
     repeats_writes: bool = False  # whether the backward pass must recompute a checkpoint's writes
     extra_inputs: ExtraInputs = field(default_factory=ExtraInputs)  # inputs added by the passes
+
+    @property
+    def losses(self) -> set[Any]:
+        """The ops of the heads that are fused with their loss."""
+        return {use.op.overload for use in self.uses if getattr(use.op.spec, "loss", None)}
 
 
 @dataclass
@@ -89,6 +98,9 @@ def fuse(
     history.record_graph("canonicalise")
     position = {node: index for index, node in enumerate(graph.nodes)}
     found = recognise(graph, position, options.disable, trains=grad_mode is not None)
+    heads = {match.root for match in found.rules if isinstance(match, Linear)}
+    for each_loss in find_losses(graph, heads) if trains else ():  # without gradients, Inductor copies no logits
+        found.add(each_loss, "loss", options.disable)
     if options.compiler == "inductor":
         found.reserved |= embedding_sums(graph)
     tables = per_layer_tables(found.attention_inputs.values()) if options.compiler == "inductor" else set()
@@ -96,14 +108,19 @@ def fuse(
     precision.choose(found, paths)
     groups = group(graph, position, found)
     found.misses += left_to_torch(graph, groups, found, paths)
+    if not options.keep_logits:
+        drop_logits(graph, groups)
     history.record_graph("group")
 
     current: dict[Node, Node] = {}
     uses: dict[Node, OpCall] = {}
-    summary_of = functools.cache(lambda mask: summarise(mask, current))
+    summary_of = functools.cache(lambda mask: summarise(mask, current, trains=grad_mode is not None))
+    checkpointed = set(in_checkpoints(graph))
     for each in groups:
         root = each.parts[0].root
         policy = Policy(_kernels(options, value(root).device), options.strict, grad_mode is not None, options.tune)
+        if trains and "recompute" not in options.disable and root not in checkpointed:  # which keeps nothing anyway
+            policy = replace(policy, recomputes=True, is_returned=any(map(is_returned, each.nodes)))
         attention = found.attention_inputs.get(each.parts[0].matches[0])
         mask = attention.mask if attention else None
         try:
@@ -116,6 +133,7 @@ def fuse(
             lowered = lower(each, position, summary_of(mask) if mask and policy.kernels != "torch" else None)
             calls, linears = _Calls(policy, remarks), [match for match in each.matches if isinstance(match, Linear)]
             call = functools.partial(precision.call, calls, linears) if "precision" in root.meta else calls
+            call = functools.partial(call_with_labels, call, loss) if (loss := each.parts[0].loss) else call
             hand_over(lowered, call, each.nodes, current, trains=grad_mode is not None)
             uses |= calls.uses
             history.record_rewrite([*calls.uses.values()][-1], each, current)

@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from fxfuse import private
 from fxfuse.codegen.experts.spec import ExpertsSpec, Stack
+from fxfuse.codegen.matmul.adapters import after_downs
 from fxfuse.codegen.matmul.scaled import Scaled, rescaled, rows_in_fp8
 from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
@@ -108,6 +109,7 @@ class Precision:
             tensors[linear.weight] = self._weight(each, new)
         # Rounding has no gradient, so a call that needs gradients has only its frozen weights in FP8, not its inputs.
         if self.options.precision == "fp8" and not self.trains:
+            spec, tensors = after_downs(lambda downs, own: call(downs, own, new), spec, tensors)
             for x in range(spec.inputs):
                 plain = RowSpec((Operand(dtype(tensors[x])),), (Output(operand(0), dtype(tensors[x])),))
                 sources = spec.split(tensors).prologue or [tensors[x]]

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph, Node
 
+from fxfuse.patterns.adapters import with_adapters
 from fxfuse.patterns.attention import Attention, find_attention
 from fxfuse.patterns.cache import CacheWrite, find_cache_write, new_tokens
+from fxfuse.patterns.convolution import Convolution, find_convolutions
 from fxfuse.patterns.effects import Storages, is_foreign, written_by
 from fxfuse.patterns.experts import Routed, find_experts, is_grouped_product
+from fxfuse.patterns.indexer import Indexer, find_indexers
+from fxfuse.patterns.loss import CrossEntropy
 from fxfuse.patterns.mask import Mask, find_mask
 from fxfuse.patterns.mlp import find_mlp_linears
 from fxfuse.patterns.nodes import Miss, aten, is_op
@@ -20,7 +24,7 @@ from fxfuse.patterns.projections import Linear, find_linears
 from fxfuse.patterns.rotary import Heads, find_heads, find_loose_rotations
 from fxfuse.patterns.router import Router, find_routers
 
-Match = Attention | CacheWrite | Heads | Norm | Router | Linear
+Match = Attention | CacheWrite | Heads | Norm | Router | Linear | Indexer | Convolution | CrossEntropy
 
 
 @dataclass(frozen=True)
@@ -57,18 +61,27 @@ class Recognised:
 def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[str], *, trains: bool) -> Recognised:
     attention, norms = list(find_attention(graph, position, trains=trains)), list(find_norms(graph, position))
     in_attention = {node for match in attention if isinstance(match, Attention) for node in match.nodes}
+    products = list(find_linears(graph, taken=in_attention))
+    linears = with_adapters([match for match in products if isinstance(match, Linear)], in_attention)
+    in_adapted = {node: linear for linear in linears if linear.adapters for node in linear.nodes}
+    norms = [_after(match, in_adapted.get(match.x)) if isinstance(match, Norm) else match for match in norms]
     in_norms = {node for match in norms if isinstance(match, Norm) for node in match.nodes}
-    linears = list(find_linears(graph, taken=in_attention))
-    in_mlps = find_mlp_linears([match for match in linears if isinstance(match, Linear)], in_norms)
+    in_mlps = find_mlp_linears(linears, in_norms)
+    projections: list[Linear | Miss] = [*linears, *(match for match in products if isinstance(match, Miss))]
 
     found = Recognised()
-    for rule, matches in (("attention", attention), ("norm", norms), ("projection", linears)):
+    for rule, matches in (("attention", attention), ("norm", norms), ("projection", projections)):
         for match in matches:
             found.add(match, "mlp" if isinstance(match, Linear) and match.root in in_mlps else rule, disabled)
 
+    for indexer in find_indexers(graph, taken=in_attention):
+        found.add(indexer, "indexer", disabled)
+    for convolution in find_convolutions(graph, trains=trains):
+        found.add(convolution, "convolution", disabled)
+
     experts = list(find_experts(graph, is_enabled="experts" not in disabled))
     routed = [match for match in experts if found.add(match, "experts", disabled) and isinstance(match, Routed)]
-    for router in find_routers(routed, position, in_attention | in_norms):
+    for router in find_routers(routed, position, in_attention | in_norms | set(in_adapted)):
         found.add(router, "router", disabled)
 
     for node in (node for node in graph.nodes if is_foreign(node) and not is_grouped_product(node)):
@@ -79,7 +92,7 @@ def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[st
 
     @functools.cache
     def heads(root: Node) -> Heads:
-        match = find_heads(root, position, norm_of, found.reserved)
+        match = find_heads(root, position, norm_of, found.reserved.union(in_adapted))
         if not (match.rotates or match.join):
             return match
         return match if found.add(match, "rotary" if match.rotates else "norm", disabled) else Heads(root)
@@ -110,3 +123,8 @@ def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[st
     for loose in find_loose_rotations(ends, lambda root: find_heads(root, position, norm_of, taken), results):
         found.add(loose, "rotary", disabled)
     return found
+
+
+def _after(norm: Norm, linear: Linear | None) -> Norm:
+    """Returns the norm without the cast that ends the linear before it, which its pattern has looked through."""
+    return norm if linear is None else replace(norm, x=linear.root, nodes=norm.nodes - linear.nodes)

@@ -51,8 +51,8 @@ def _writes(tensor: Node, storages: Storages) -> dict[range, Node]:
     users = sorted(tensor.users)
     while users and is_op(view := users[0], aten.slice) and is_op(write := only_user(view), aten.copy_):
         _, axis, *bounds = arguments(view).values()
-        target, source, _ = arguments(write).values()
-        if target is not view or write.users or axis % rank(tensor) != rank(tensor) - 1:
+        source = arguments(write)["src"]  # if that is the view, it is written
+        if write.users or axis % rank(tensor) != rank(tensor) - 1:
             return {}
         if not is_tensor(source) or storages.is_written(source) or value(source).device != value(tensor).device:
             return {}

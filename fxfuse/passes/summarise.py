@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 from torch.fx import Node
 
 from fxfuse.passes.edit import Builder
-from fxfuse.patterns.mask import Bound, Mask
-from fxfuse.patterns.nodes import aten, is_op, is_tensor, shape, value
-from fxfuse.runtime.spans import SPANS
+from fxfuse.patterns.bounds import Bound
+from fxfuse.patterns.mask import Mask
+from fxfuse.patterns.nodes import aten, is_op, is_tensor, rank, shape, value
+from fxfuse.runtime.spans import RENUMBERED, SPANS
 
 
 @dataclass(frozen=True)
@@ -22,18 +24,25 @@ class Summary:
     mask: Mask
     spans: Node | None = None
     seen: Node | None = None
+    ids: tuple[Node, ...] = ()  # the queries' and the keys' document ids, if a span may hold keys of other documents
+    window: tuple[int | None, int | None] | None = None  # as in `AttentionSpec`
 
 
-def summarise(mask: Mask, current: Mapping[Node, Node]) -> Summary:
+def summarise(mask: Mask, current: Mapping[Node, Node], *, trains: bool) -> Summary:
     """Adds the nodes that compute a mask's spans. They read the mask's inputs, so the mask itself may become dead."""
     if mask.is_causal or mask.hides_nothing:
         return Summary(mask)
     new = Builder(mask.node.next, origin=mask.node)
     while new.place.op == "placeholder":
         new.place = new.place.next
+
+    def placed(node: Node, lacks_heads: bool) -> Node:
+        node = current.get(node, node)
+        return new.call(aten.unsqueeze.default, node, 1) if lacks_heads and rank(node) == 3 else node
+
     firsts, ends = [], []
     for bound in mask.bounds:
-        at_zero = _at_first_key(bound, mask, new, current)
+        at_zero = placed(_at_first_key(bound, mask, new, current), bound.lacks_heads)
         if bound.slope < 0:
             firsts.append(at_zero)
         else:
@@ -41,13 +50,24 @@ def summarise(mask: Mask, current: Mapping[Node, Node]) -> Summary:
     rows: list[Node] = []
     keys: list[Node] = []
     for term in mask.terms:
-        node = current.get(term.node, term.node)
+        node = placed(term.node, term.lacks_heads)
         node = node if term.seen else new.call(aten.logical_not.default, node)
         (rows if shape(node)[-1:] in ((), (1,)) else keys).append(node)
     seen = functools.reduce(functools.partial(new.call, aten.logical_and.default), keys) if keys else None
     tensor = seen if mask.is_two_valued else mask.node
+    sorted_ids: list[Node] = []
+    ids: list[Node] = []
+    for each in mask.documents:
+        sides = [placed(side, each.lacks_heads) for side in (each.queries, each.keys)]
+        if each.is_sorted:
+            sorted_ids += sides
+        else:
+            both = new.call(RENUMBERED, *sides)
+            ids = [new.call(operator.getitem, both, index) for index in range(2)]
     length, device = new.size_of(mask.node, -1), value(mask.node).device
-    return Summary(mask, new.call(SPANS, tensor, firsts, ends, rows, length, mask.is_finite, device), seen)
+    spans = new.call(SPANS, tensor, firsts, ends, rows, length, mask.is_finite, device, sorted_ids, ids)
+    # Only training reads the window. Elsewhere it would give layers that differ in nothing else an op each.
+    return Summary(mask, spans, seen, tuple(ids), mask.window if trains and not (rows or mask.is_finite) else None)
 
 
 def _at_first_key(bound: Bound, mask: Mask, new: Builder, current: Mapping[Node, Node]) -> Node:

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from fxfuse.ir.expr import Expr, evaluate, number
-from fxfuse.patterns.experts import is_stack, unshaped
+from fxfuse.patterns.experts import before_reshapes, is_stack
 from fxfuse.patterns.nodes import (
     arguments,
     aten,
@@ -47,7 +47,7 @@ class DenseExperts:
 def as_dense_experts(root: Node, frozen: Container[Node]) -> DenseExperts | None:
     """`root` is any sum."""
     terms = first_input(root)
-    down = unshaped(terms)
+    down = before_reshapes(terms)
     if reduced_axes(root) != [0] or rank(root) != 2 or not _is_stacked(down) or shape(down) != shape(terms):
         return None
     activation, halves = _steps_before(first_input(down))
@@ -60,15 +60,12 @@ def as_dense_experts(root: Node, frozen: Container[Node]) -> DenseExperts | None
     if others or not _scatters_top(scatter) or len({dtype(each) for each in (root, up, down, scaled[0])}) > 1:
         return None
     fill = constant(first_input(scatter))
-    if (
-        fill is None
-        or not activation
-        or not _gives_zero(gating or [scatter], [scatter], fill)
-        or not _gives_zero(activation, halves, 0.0)
-    ):
+    if fill is None or not _gives_zero(gating or [scatter], [scatter], fill):
         return None
-    read = [scaled[0], scaled[1], first_input(up), up, down, root, *activation, *gating, *scatter.all_input_nodes]
-    if any(each in frozen for each in (*read, *up.all_input_nodes, *down.all_input_nodes)):
+    if not _gives_zero(activation, halves, 0.0):
+        return None
+    steps = [scatter, *gating, before_reshapes(first_input(up)), up, *activation, down, root]
+    if any(each in frozen for each in (scaled[0], root, *(each for step in steps for each in step.all_input_nodes))):
         return None
     return DenseExperts(root, scaled[0], scatter, gating, up, halves, activation, down)
 
@@ -82,12 +79,12 @@ def _is_stacked(node: Node) -> bool:
 
 def _scaled_copies(rows: Node) -> tuple[Node, Node] | None:
     """Matches `x.repeat(experts, 1) * scales.T.reshape(-1, 1)` as [experts, tokens, width], and returns both."""
-    product = unshaped(rows)
+    product = before_reshapes(rows)
     if product.target is not aten.mul.Tensor or len(product.all_input_nodes) != 2:
         return None
     count, tokens, width = shape(rows)
     for copies, column in (product.all_input_nodes, product.all_input_nodes[::-1]):
-        if not is_op(copies, aten.repeat) or not swaps_last_axes(transposed := unshaped(column)):
+        if not is_op(copies, aten.repeat) or not swaps_last_axes(transposed := before_reshapes(column)):
             continue
         x, scales = first_input(copies), first_input(transposed)
         wanted = [(tokens, width), (count * tokens, width), (tokens, count), (count * tokens, 1)]

@@ -65,15 +65,22 @@ class Selected:
     transposed: bool  # the weights are [experts, in, out]
 
 
+def selects_weights(matmul: Node) -> bool:
+    """Returns whether a factor is selected from a table, which is the least that `as_selected` needs."""
+    return any(selected_rows(_before_swap(side)) for side in matmul.all_input_nodes)
+
+
+def _before_swap(node: Node) -> Node:
+    return first_input(node) if swaps_last_axes(node) else node
+
+
 def as_selected(product: Node, frozen: Container[Node]) -> Selected | None:
-    if product.target is not aten.matmul.default:
-        return None
+    """`product` is any matmul."""
     left, right = sides = arguments(product).values()
     if {rank(left), rank(right)} != {3} or shape(left)[0] != shape(right)[0] or why_unsupported(product, *sides):
         return None
     for weights, rows, axis in ((left, right, 2), (right, left, 1)):
-        selection = first_input(weights) if swaps_last_axes(weights) else weights
-        found = selected_rows(selection)
+        found = selected_rows(selection := _before_swap(weights))
         if (
             not found
             or shape(rows)[axis] != 1
@@ -115,8 +122,8 @@ def is_grouped_product(node: Node) -> bool:
 
 
 def is_stack(node: Node) -> bool:
-    """Returns whether the kernels can take the node as a stack of weights."""
-    return rank(node) == 3 and all(isinstance(n, int) and n for n in shape(node)) and not why_unsupported(node)
+    """Returns whether the node has the shape of a stack of weights that the kernels can take."""
+    return rank(node) == 3 and all(isinstance(n, int) and n for n in shape(node))
 
 
 def selected_rows(node: Node) -> tuple[Node, Node] | None:
@@ -131,7 +138,7 @@ def selected_rows(node: Node) -> tuple[Node, Node] | None:
     return (table, ids) if is_beside and rank(ids) == 1 and dtype(ids) in (torch.int64, torch.int32) else None
 
 
-def unshaped(node: Node) -> Node:
+def before_reshapes(node: Node) -> Node:
     """Returns the tensor of which the node is a reshape, or the node itself."""
     while is_op(node, *RESHAPES) and dtype(first_input(node)) == dtype(node):
         node = first_input(node)
@@ -140,7 +147,7 @@ def unshaped(node: Node) -> Node:
 
 def is_below(ids: Node, limit: object) -> bool:
     """Returns whether all ids provably lie in `range(limit)`, as the indices of the top scores among as many do."""
-    ids = unshaped(ids)
+    ids = before_reshapes(ids)
     if ids.meta.get("is_written"):
         return False
     if is_op(ids, aten.cat):

@@ -27,16 +27,43 @@ _OTHER_PRODUCTS = (aten.baddbmm, aten.einsum, aten.tensordot, aten.bilinear)
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """`up(down(x * mask) * inner) * outer * scale`, where `scale` has one element."""
+
+    down: Linear
+    up: Linear
+    inner: float
+    outer: float
+    scale: Node | None
+    mask: Node | None
+
+
+@dataclass(frozen=True)
 class Linear:
+    """With `adapters`, the root is their sum with the product, and `steps` are the nodes that lead to it."""
+
     root: Node
     x: Node
     weight: Node
     bias: Node | None = None
     transposed: bool = False  # the weight is [in, out]
+    adapters: tuple[Adapter, ...] = ()
+    steps: frozenset[Node] = frozenset()
 
     @property
     def nodes(self) -> frozenset[Node]:
-        return frozenset([self.root])
+        return self.steps | {self.root}
+
+    @property
+    def sources(self) -> set[Node]:
+        """The nodes that it reads."""
+        return {source for node in self.nodes for source in node.all_input_nodes} - self.nodes
+
+    @property
+    def others(self) -> set[Node]:
+        """Its tensors beside x: the weights, biases, scales and masks."""
+        own = [(each.down.weight, each.up.weight, each.up.bias, each.scale, each.mask) for each in self.adapters]
+        return {node for nodes in ((self.weight, self.bias), *own) for node in nodes if node is not None}
 
 
 def find_linears(graph: Graph, taken: Container[Node]) -> Iterator[Linear | Miss]:

@@ -6,13 +6,13 @@ A router is not compared with a list of known forms. It is whatever pointwise op
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
 
 from fxfuse.ir.limits import MAX_ROUTER_WIDTH
-from fxfuse.patterns.experts import TOP_SCORES, Routed, is_below, unshaped
+from fxfuse.patterns.experts import TOP_SCORES, Routed, before_reshapes, is_below
 from fxfuse.patterns.nodes import (
     RESHAPES,
     arguments,
@@ -22,6 +22,7 @@ from fxfuse.patterns.nodes import (
     is_cast,
     is_getitem,
     is_op,
+    is_returned,
     is_tensor,
     rank,
     shape,
@@ -61,7 +62,7 @@ def find_routers(experts: Sequence[Routed], position: Mapping[Node, int], taken:
     """Adds each router's nodes to `taken`."""
     ends: dict[Node, list[Node]] = {}
     for each in experts:
-        ends.setdefault(unshaped(each.ids), []).extend([unshaped(each.gates)] if each.gates else [])
+        ends.setdefault(before_reshapes(each.ids), []).extend([before_reshapes(each.gates)] if each.gates else [])
     for ids, gates in ends.items():
         steps = sorted(_leading_to([ids, *gates], taken), key=position.__getitem__)
         tops = [node for node in steps if (op := _as_row_op(node)) and op.name == "top"]
@@ -147,8 +148,14 @@ def _as_row_op(node: Node) -> RowOp | None:
         return RowOp("detached", (x,), (_width(x),))
     if why_unsupported(node):
         return None
-    if is_op(node, aten.sum) and reduced_axes(node) == [rank(x) - 1]:
-        return RowOp("total", (x,), (_width(x),))
+    if is_op(node, aten.sum, aten.logsumexp) and reduced_axes(node) == [rank(x) - 1]:
+        return RowOp("total" if is_op(node, aten.sum) else "log_total", (x,), (_width(x),))
+    if is_op(node, aten.contiguous) and is_op(x, aten.slice) and len(x.users) == 1 and (part := _as_row_op(x)):
+        return replace(part, inner=(x,))
+    if is_op(node, aten.slice) and is_pointwise(x) and _is_along_rows(node, x) and not is_returned(node):
+        bounds = [arguments(node)[name] for name in ("start", "end", "step")]
+        if not any(isinstance(bound, Node) for bound in bounds) and (kept := range(_width(x))[slice(*bounds)]):
+            return RowOp("sliced", (x,), (_width(x), kept.start, kept.step, len(kept)))
     return RowOp("softmax", (x,), (_width(x),)) if is_op(node, aten.softmax) and _is_along_rows(node, x) else None
 
 
@@ -175,12 +182,7 @@ def _group_scores(node: Node) -> RowOp | None:
     else:
         return None
     groups = first_input(inner[-1])
-    if (
-        not is_op(groups, *RESHAPES)
-        or dtype(first_input(groups)) != dtype(groups)
-        or axes != [rank(node)]
-        or shape(groups)[:-1] != shape(node)
-    ):
+    if not is_op(groups, *RESHAPES) or axes != [rank(node)]:
         return None
     x, inner = first_input(groups), [*inner, groups]
     if shape(x)[:-1] != shape(node)[:-1] or why_unsupported(x, node) or not _width(x):
@@ -191,7 +193,7 @@ def _group_scores(node: Node) -> RowOp | None:
 
 def _repeated(node: Node) -> RowOp | None:
     """Matches a row in which each element is repeated for the columns of its group, and any cast of that to bool."""
-    inner = [node, *(node.all_input_nodes if is_cast(node) and dtype(node) == torch.bool else ())]
+    inner = [node, *([first_input(node)] if is_cast(node) and dtype(node) == torch.bool else ())]
     for ops in (RESHAPES, (aten.expand,), (aten.unsqueeze,)):
         if not is_op(inner[-1], *ops):
             return None
@@ -199,7 +201,9 @@ def _repeated(node: Node) -> RowOp | None:
     *_, expanded, column, x = inner
     rows, count, size = shape(node)[:-1], _width(x), _width(expanded)
     wanted = [(*rows, count * size), (*rows, count, size), (*rows, count, 1), (*rows, count)]
-    if [*map(shape, (node, expanded, column, x))] != wanted or dtype(node) not in (dtype(x), torch.bool):
+    if [*map(shape, (node, expanded, column, x))] != wanted:
+        return None
+    if dtype(node) != torch.bool and why_unsupported(node):  # the kernel would round large integers to fp32
         return None
     is_private = all(len(each.users) == 1 for each in inner[1:-1])
     return RowOp("repeated", (x,), (count, size), tuple(inner[1:-1])) if is_private and is_readable(x) else None

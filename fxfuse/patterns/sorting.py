@@ -8,11 +8,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Container
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from fxfuse.patterns.effects import is_pure, written_by
+from fxfuse.patterns.effects import is_pure
 from fxfuse.patterns.experts import is_below, is_grouped_product, is_stack, selected_rows
 from fxfuse.patterns.formulas import NORMS
 from fxfuse.patterns.nodes import (
@@ -27,6 +28,7 @@ from fxfuse.patterns.nodes import (
     rank,
     shape,
     sizes,
+    why_unsupported,
 )
 from fxfuse.patterns.pointwise import is_pointwise, reduced_axes
 
@@ -62,8 +64,8 @@ class Sorting:
     def having(self, role: Role) -> list[Node]:
         return [node for node, own in self.roles.items() if own is role]
 
-    def role(self, node: object) -> Role | None:
-        return self.roles.get(node) if isinstance(node, Node) else None
+    def role(self, node: Any) -> Role | None:
+        return self.roles.get(node)
 
 
 def find_sorting(sort: Node, frozen: Container[Node]) -> Sorting | None:
@@ -76,8 +78,6 @@ def find_sorting(sort: Node, frozen: Container[Node]) -> Sorting | None:
         if (node := node.next) not in waiting:
             continue
         waiting.remove(node)
-        if is_op(node, aten.sym_size):
-            continue
         if (role := _role_of(node, found)) is None or (role is not Role.RESTORED and _is_changed(node, role, frozen)):
             return None
         found.roles[node] = role
@@ -86,14 +86,14 @@ def find_sorting(sort: Node, frozen: Container[Node]) -> Sorting | None:
 
 
 def _is_changed(node: Node, role: Role, frozen: Container[Node]) -> bool:
-    if role in (Role.EMPTY, Role.INVERSE):  # a write other than the one that fills it would have no role
+    if role is Role.EMPTY:  # a write other than the one that fills it would have no role
         return False
+    if role is Role.INVERSE:  # likewise, but the numbers that fill it have no role
+        return arguments(node).get("source") in frozen
     return node in frozen or (role is Role.GATHERED and first_input(node) in frozen)
 
 
 def _role_of(node: Node, found: Sorting) -> Role | None:
-    if node.op != "call_function":
-        return None
     first = found.role(next(iter(node.args), None))
     if is_getitem(node):
         return (Role.IDS, Role.ORDER)[node.args[1]] if first is Role.SORT else first  # type: ignore[index]
@@ -101,7 +101,7 @@ def _role_of(node: Node, found: Sorting) -> Role | None:
         return _of_product(node, found)
     if (selection := selected_rows(node)) is not None:
         return _of_selection(*selection, found)
-    if is_op(node, aten.empty_like):
+    if is_op(node, aten.empty_like) and first in (*_SORTED, Role.ORDER):
         return Role.EMPTY
     if node.target is aten.index_copy_.default:
         return _of_write(node, found)
@@ -116,7 +116,7 @@ def _role_of(node: Node, found: Sorting) -> Role | None:
         has_range = high > 0 or is_below(found.ids, 1)  # or torch takes the range from the data
         return Role.COUNTS if low == 0 and high == bins - 1 and has_range else None
     if first is Role.COUNTS:
-        return Role.ENDS if is_op(node, aten.cumsum) and dtype(node) == torch.int32 else None
+        return Role.ENDS if is_op(node, aten.cumsum) else None
     return Role.ROWS if _works_by_row(node, found) else None
 
 
@@ -124,7 +124,8 @@ def _of_product(node: Node, found: Sorting) -> Role | None:
     x, weight, ends, *others = arguments(node).values()
     if any(others) or found.role(x) not in _SORTED or found.role(weight) or found.role(ends) is not Role.ENDS:
         return None
-    return Role.PRODUCT if rank(x) == 2 and is_stack(weight) and shape(ends) == shape(weight)[:1] else None
+    # The op itself demands a matrix of rows and an integer end for each weight of a stack.
+    return Role.PRODUCT if is_stack(weight) and not why_unsupported(node, x) else None
 
 
 def _of_selection(table: Node, index: Node, found: Sorting) -> Role | None:
@@ -141,8 +142,6 @@ def _of_write(node: Node, found: Sorting) -> Role | None:
     target, axis, index, source = arguments(node).values()
     if found.role(target) is not Role.EMPTY or len(target.users) > 1 or axis or found.role(index) is not Role.ORDER:
         return None
-    if shape(target) != shape(source) or written_by(source):
-        return None
     if source.target is aten.arange.default:
         return Role.INVERSE
     return Role.RESTORED if found.role(source) in (Role.ROWS, Role.PRODUCT) else None
@@ -152,11 +151,12 @@ def _from_order(node: Node, found: Sorting) -> Role | None:
     named, source = arguments(node), first_input(node)
     if found.role(source) is Role.SIGN:
         is_unwrapped = is_op(node, aten.where) and is_op(source, aten.lt) and found.role(named["other"]) is Role.ORDER
-        return Role.ORDER if is_unwrapped else None
+        is_order = is_unwrapped and (shape(node), dtype(node)) == (shape(source), torch.int64)
+        return Role.ORDER if is_order else None
     if is_cast(node):
         return Role.ORDER if dtype(node) == torch.int64 else None
     if is_op(node, aten.floor_divide) or (is_op(node, aten.div) and named.get("rounding_mode")):
-        return Role.TOKENS if type(named["other"]) is int and named["other"] > 0 else None
+        return Role.TOKENS if type(named["other"]) is int else None
     if is_op(node, aten.argsort):
         return None if named["descending"] else Role.INVERSE
     return Role.SIGN if is_op(node, aten.add) or (is_op(node, aten.lt) and named["other"] == 0) else None

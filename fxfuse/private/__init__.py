@@ -29,6 +29,7 @@ FOREACH_ADD, FOREACH_ADD_ = find("torch.ops.aten._foreach_add.List"), find("torc
 FOREACH_MUL = find("torch.ops.aten._foreach_mul.Scalar")
 TO_COPY, UNSAFE_VIEW = find("torch.ops.aten._to_copy"), find("torch.ops.aten._unsafe_view")
 SOFTMAX, GROUPED_MM = find("torch.ops.aten._softmax"), find("torch.ops.aten._grouped_mm")
+ASSERT_ASYNC = find("torch.ops.aten._assert_async.msg")
 ASSERT_METADATA = find("torch.ops.aten._assert_tensor_metadata")
 ENCODER_LAYER = find("torch.ops.aten._transformer_encoder_layer_fwd")
 NATIVE_ATTENTION = find("torch.ops.aten._native_multi_head_attention")

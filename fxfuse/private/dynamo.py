@@ -33,9 +33,13 @@ def is_whole_frame(gm: GraphModule, code: types.CodeType | None) -> bool:
     """
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    reason: Any = gm.compile_subgraph_reason
     frame = InstructionTranslator.current_tx()
-    return (frame.one_graph if code is None else frame.f_code is code) and not reason.graph_break
+    return (frame.one_graph if code is None else frame.f_code is code) and not ends_at_break(gm)
+
+
+def ends_at_break(gm: GraphModule) -> bool:
+    """Returns whether the function that `gm` was traced from goes on after it. A piece of such a graph may."""
+    return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", True))
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 
-from fxfuse.private import ddp, frame_records, sources
+from fxfuse.private import ddp, frame_records, messages, sources
 from fxfuse.private.layers import LayerCopier, find_layers
 from fxfuse.private.names import find, is_missing
 from fxfuse.private.threads import RandomDraws, compiling_here_only
@@ -282,7 +282,7 @@ def _settings(dynamic: bool) -> Iterator[None]:
     }
     # Sizes that are equal by chance in the first call must not be tied together.
     untied = shapes_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-    with compile_lock, torch._dynamo.config.patch(settings), untied:
+    with compile_lock, torch._dynamo.config.patch(settings), untied, messages.sent_while_tracing():
         recursion_limit = sys.getrecursionlimit()
         try:
             yield

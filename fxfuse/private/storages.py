@@ -8,13 +8,14 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from fxfuse.private import storage_of
-from fxfuse.private.names import find
+from fxfuse.private.names import exists, find, used_in
 
 _MARK = "_fxfuse_mark"
 _is_copy_on_write = find("torch._C._is_cow_tensor")
@@ -45,6 +46,11 @@ def with_aliases(tensors: Iterable[Tensor]) -> set[int]:
 
 def _is_plain(value: Any) -> bool:
     return (type(value) is Tensor or type(value) is torch.nn.Parameter) and value.layout == torch.strided
+
+
+@functools.cache
+def can_mark() -> bool:
+    return all(map(exists, used_in(Path(__file__))))
 
 
 def mark(tensor: Tensor) -> object | None:

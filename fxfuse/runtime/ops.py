@@ -6,14 +6,15 @@ import hashlib
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from fxfuse.codegen import recompute
 from fxfuse.codegen.kernel import Spec, kernel_for
-from fxfuse.private import fallbacks, frames
+from fxfuse.private import base_of, fallbacks, frames
 from fxfuse.reports.remarks import Kind, UnfusedWarning
 from fxfuse.reports.text import summary
 from fxfuse.runtime import devices
@@ -31,6 +32,8 @@ class Policy:
     # Whether a call may need gradients. Such an op runs no kernel itself, but calls other ops for both directions.
     differentiable: bool = False
     tune: bool | Literal["all"] = True
+    recomputes: bool = False  # whether its backward pass may recompute the result of another such op
+    is_returned: bool = False  # whether the graph returns a result, which the caller may change, so none is recomputed
 
 
 class Op:
@@ -102,12 +105,19 @@ class Op:
             return self.kernel.reference(tensors)
         if self.policy.kernels == "torch" and self.kernel.trains_on_reference:
             return self.kernel.reference(tensors)
-        return self.kernel.differentiable(self._call, tensors)
+        with recompute.through(self._call if self.policy.recomputes else None):
+            outputs = self.kernel.differentiable(self._call, tensors)
+        recompute.forget(outputs if self.policy.is_returned else ())
+        return outputs
 
     def _call(self, spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
         if (part := self.parts.get(spec)) is None:
-            part = self.parts[spec] = op_for(spec, replace(self.policy, differentiable=False))
-        return [part.overload(*tensors[:3], tensors[3:])] if spec.writes_cache else part.overload(tensors)
+            part = self.parts[spec] = op_for(
+                spec, Policy(self.policy.kernels, self.policy.strict, tune=self.policy.tune)
+            )
+        outputs = [part.overload(*tensors[:3], tensors[3:])] if spec.writes_cache else part.overload(tensors)
+        # PyTorch's ops may return a view, and autograd forbids writes to a view that a custom function returns.
+        return [output if base_of(output) is output else output.detach() for output in outputs]
 
     def _in_schema(self, run: Callable[[Sequence[Tensor]], list[Tensor]]) -> Callable[..., Any]:
         if self.spec.writes_cache:

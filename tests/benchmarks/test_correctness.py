@@ -79,6 +79,7 @@ def test_a_model_that_ran_no_kernel_or_lost_a_schedule_fails():
             require_no_setback(report)
 
 
+@pytest.mark.sweep
 def test_an_fp8_training_step_is_timed():
     assert run_part(Bench(gpu=False), "wide-fp8.recipe") == {"compare/wide-fp8/recipe": {}}
 

@@ -80,6 +80,7 @@ def test_a_run_that_cannot_start_says_why(argv, message, capsys, monkeypatch):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.sweep
 def test_a_rerun_resumes_unless_the_code_has_changed(tmp_path, capsys):
     def check(second, *, budget=60, source="old"):
         part = Part("part", "", [Case("first", passes), Case("second", second)])

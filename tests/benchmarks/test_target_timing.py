@@ -101,6 +101,7 @@ def test_a_target_goes_from_warm_up_to_the_report(run, target, quick):
     assert sum("(µs): floor" in line for line in report.brief(records)) == len(lines) - count
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", ["bert-small", swept("gpt2-decode")])
 def test_a_rival_that_is_late_or_wrong_is_named_and_not_timed(run, monkeypatch, target):
     class Wrong(Contender):

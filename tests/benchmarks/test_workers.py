@@ -60,6 +60,7 @@ def test_found_cases_run_once_and_a_resumed_run_skips_those_that_passed(run):
     assert [result.case for result in run(cases, passed=["a", "old", "c"])] == ["a", "b", "new"]
 
 
+@pytest.mark.sweep
 def test_a_case_that_runs_alone_overlaps_no_other(run):
     cases = [Case(name, partial(passes, 0.3), alone=name == "timed") for name in ("a", "b", "timed", "c")]
     spans = {result.case: result.details for result in run(cases, size=3)}

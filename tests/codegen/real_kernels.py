@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
+import peft
 import torch
 import transformers
 
@@ -56,13 +57,31 @@ def kernels_of(name, dtype, attention=None, padded=True, batch=BATCH, length=LEN
         if length == 1:
             held = dtype if config._attn_implementation == "eager" else torch.bool
             inputs["attention_mask"] = torch.empty(batch, 1, 1, slots, dtype=held, device="meta")
+    return _analysed(model, inputs, precision)
+
+
+@functools.cache
+def adapted_kernels(name, batch, length, rank, dropout=0.0, in_fp32=True, precision=None, dtype=torch.bfloat16):
+    """The matmuls that have adapters, with one on every linear of a layer."""
+    config = peft.LoraConfig(r=rank, target_modules="all-linear", lora_dropout=dropout)
+    with torch.device("meta"):
+        model = models.build(name, tiny=False, layers=1).to(dtype)
+        model = peft.get_peft_model(model, config, autocast_adapter_dtype=in_fp32).train(bool(dropout))
+    inputs = {"input_ids": models.padded_batch(model, batch, length)["input_ids"], "use_cache": False}
+    return [each for each in _analysed(model, inputs, precision) if getattr(each.spec, "adapters", ())]
+
+
+def _analysed(model, inputs, precision):
     found = analyse(model, (), inputs, Options(kernels="triton", precision=precision, strict=True))
     distinct = {(use.op.spec, *((t.shape, t.stride()) for t in use.tensors)): use for use in found.uses}
     return [Kernel(use.op.spec, use.tensors) for use in distinct.values()]
 
 
 def in_training(kernels, recipe=None):
-    """The kernels of both directions, where every tensor but a mask or a table needs a gradient."""
+    """The kernels of both directions, where every tensor but a mask or a table needs a gradient.
+
+    Beside adapters, the base weights and the scales are frozen.
+    """
     found = []
 
     def run(spec, tensors):
@@ -72,6 +91,12 @@ def in_training(kernels, recipe=None):
     for kernel in kernels:
         count = {"attention": 3, "heads": 1}.get(kernel.spec.skeleton, len(kernel.tensors))
         tensors = [t.detach().requires_grad_(i < count and t.is_floating_point()) for i, t in enumerate(kernel.tensors)]
+        if getattr(kernel.spec, "adapters", ()):
+            for tensor in [
+                *(each.weight for each in kernel.spec.linears(tensors)),
+                *(t for t in tensors if t.dim() < 2),
+            ]:
+                tensor.requires_grad_(False)
         spec = replace(kernel.spec, recipe=recipe) if recipe and kernel.spec.skeleton == "matmul" else kernel.spec
         outputs = kernel_for(spec).differentiable(run, tensors)
         torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))

@@ -1,16 +1,18 @@
 """Small specs, written out as the passes would lower them."""
 
 import math
+from dataclasses import replace
 
 import torch
 
 from fxfuse.codegen.attention.spec import AttentionSpec
 from fxfuse.codegen.matmul.spec import Branch, MatmulSpec, Product
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
-from fxfuse.ir.expr import PRIMITIVES, WIDTH, apply, number, operand, row_max, row_sum, where
+from fxfuse.ir.expr import IN_SPAN, PRIMITIVES, PRODUCTS, WIDTH, apply, number, operand, row_max, row_sum, where
 
 V0, V1, V2, V3 = map(operand, range(4))
 PRODUCT = Operand(torch.float32)
+OF_TWO_OPERANDS = [name for name in PRIMITIVES if name not in PRODUCTS]
 
 
 def add_and_layer_norm(dtype):
@@ -49,6 +51,12 @@ def attention(dtype, mask=None, fill=-math.inf, **settings):
     if mask is not None:
         score = where(operand(1, mask.dtype), score, fill) if mask.dtype == torch.bool else score + V1
     return AttentionSpec(score, () if mask is None else (mask,), settings.pop("key_dtype", dtype), dtype, **settings)
+
+
+def attention_with_spans(dtype, mask=None, fill=-math.inf, **settings):
+    """Takes any boolean `mask`, which is an `Operand`, and then the spans."""
+    spec, seen = attention(dtype, mask, **settings), IN_SPAN if mask is None else IN_SPAN & operand(1, torch.bool)
+    return replace(spec, score=where(seen, V0 * 0.25, fill), solid_score=V0 * 0.25)
 
 
 def primitive(name):

@@ -4,15 +4,19 @@ import functools
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
+from itertools import product
 
 import pytest
 import torch
 import triton
 
 from fxfuse.codegen.kernel import bind, candidates
+from fxfuse.codegen.row.spec import Operand
 from fxfuse.runtime.offline import OfflineGpu, compile_launch
-from tests.codegen.real_kernels import in_training, kernels_of
+from tests.codegen import specs
+from tests.codegen.real_kernels import Kernel, in_training, kernels_of
 from tests.support import swept
 
 BF16 = torch.bfloat16
@@ -51,14 +55,11 @@ def read(call, tile):
 
 
 @functools.cache
-def codes(name, batch, length, slots=None, precision=None, *, trains=False, every=False):
+def codes(name, batch, length, slots=None, precision=None, *, every=False):
     padded = name == "bert" or length == 1
     kernels = kernels_of(name, BF16, None, padded, batch, length, slots, precision)
-    launches = [
-        launch
-        for kernel in (in_training(kernels) if trains else kernels)
-        for launch in OfflineGpu("sm_90").launches(kernel.spec, kernel.tensors, every=every)
-    ]
+    gpu = OfflineGpu("sm_90")
+    launches = [launch for kernel in kernels for launch in gpu.launches(kernel.spec, kernel.tensors, every=every)]
     return [
         read(*launch) for launch in {(call.spec, call.sizes, tile): (call, tile) for call, tile in launches}.values()
     ]
@@ -134,11 +135,71 @@ def test_nor_has_that_of_any_other_candidate(case):
     assert narrow_loads(codes(*case, every=True)) == set()
 
 
-@pytest.mark.sweep
-def test_nor_has_that_of_a_gradient():
-    found = codes("llama", 4, 512, trains=True)
-    assert any(getattr(code.call.spec, "any_depth", False) for code in found)
-    assert narrow_loads(found) == set()
+def backward_codes(name, batch, length, skeleton, *, every=False, last=None):
+    """The backward pass's launches of one kind, or only those for the `last` ops of the model."""
+    ops = kernels_of(name, BF16, None, name == "bert", batch, length)[-(last or 0) :]
+    # Each op's forward pass ends with its own kind of kernel.
+    steps = [(op, in_training([op])) for op in ops]
+    ends = [[each.spec.skeleton for each in found].index(op.spec.skeleton) + 1 for op, found in steps]
+    kernels = [each for (_, found), end in zip(steps, ends, strict=True) for each in found[end:]]
+    gpu, kernels = OfflineGpu("sm_90"), [each for each in kernels if each.spec.skeleton == skeleton]
+    launches = [launch for each in kernels for launch in gpu.launches(each.spec, each.tensors, every=every)]
+    return [read(*each) for each in {(call.spec, call.sizes, tile): (call, tile) for call, tile in launches}.values()]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("name", "batch", "length", "settings"),
+    [
+        ("gpt2", 3, 333, {"last": 1}),  # the head, whose width is odd
+        swept("llama", 4, 2048, {"every": True}),
+        *(swept(name, 3, 333, {}) for name in ("llama", "gpt2", "gptj", "bert")),
+        *(swept("llama", 1, length, {}) for length in (9, 100)),
+    ],
+    ids=str,
+)
+def test_no_product_of_a_backward_pass_has_a_16_bit_load(name, batch, length, settings):
+    """Anywhere in the kernel, since a short loop is unrolled."""
+    found = backward_codes(name, batch, length, "matmul", **settings)
+    assert {code.call.spec.any_depth for code in found} == {False, True}  # the input's gradient, and the weight's
+    for code in found:
+        loads = [each for each in code.instructions if each.startswith(("LDG.", "LDGSTS", "UTMALDG"))]
+        assert min(map(bytes_of, loads)) >= 4, (str(code.tile), code.call.sizes)
+
+
+MASKS = {"causal": None, "spans": None, "padding": Operand(torch.bool, rows=False), "dense": Operand(torch.bool)}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("mask", "head", "length"),
+    [
+        ("spans", 64, 2048),
+        *(swept(*case) for case in product(MASKS, (64, 128), (2048, 333)) if case != ("spans", 64, 2048)),
+    ],
+)
+def test_the_backward_pass_of_an_attention_has_unmasked_loops_and_no_spills(mask, head, length):
+    def empty(*shape, dtype=BF16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    tensors = [empty(4, length, heads, head).transpose(1, 2) for heads in (32, 8, 8)]
+    spec = specs.attention(BF16, causal=True, zero_if_all_masked=True, heads_inner=True)
+    if mask != "causal":
+        spec = specs.attention_with_spans(BF16, MASKS[mask], zero_if_all_masked=True, heads_inner=True)
+        tensors += [empty(4, 1, length if each.rows else 1, length, dtype=torch.bool) for each in spec.operands]
+        tensors.append(empty(4, 1, length, 3, dtype=torch.int32))
+    backward = in_training([Kernel(spec, tuple(tensors))])[-1]
+    code = read(*OfflineGpu("sm_90").launches(backward.spec, backward.tensors)[0])
+    loops = [Counter(each.partition(".")[0] for each in loop) for loop in code.loops]
+    solid_keys, edge_keys, solid_queries, edge_queries = (loop for loop in loops if loop["HGMMA"])
+    scores = code.tile.m * code.tile.n // (32 * code.tile.warps)  # for each thread
+    assert code.spill_bytes == 0
+    for solid, edge in ((solid_keys, edge_keys), (solid_queries, edge_queries)):
+        # A mask takes a comparison and a selection for each score. The loop's own counters take a few.
+        masking = [sum(loop[name] for name in ("ISETP", "FSETP", "SEL", "FSEL")) for loop in (solid, edge)]
+        assert masking[0] <= 10 and masking[1] >= masking[0] + 2 * scores
+        assert (solid["LDG"], solid["LDGSTS"] > 0) == (0, True)  # every load is pipelined
+        assert solid["WARPGROUP"] <= 6  # ptxas has not put a wait after each instruction of a product
 
 
 @pytest.mark.parametrize("case", DECODING, ids=str)

@@ -64,10 +64,10 @@ def _faults(call, compiled, is_default):
 @pytest.mark.parametrize(
     ("name", "dtype", "attention", "padded", "target", "size"),
     [
-        ("gpt2", BF16, "eager", True, "sm_80", (27, 77)),
+        pytest.param("gpt2", BF16, "eager", True, "sm_80", (27, 77), marks=pytest.mark.sweep),
         pytest.param("gptj", F32, "eager", True, "sm_89", (1, 50), marks=pytest.mark.oldest),
         pytest.param("clip", F16, "sdpa", False, "sm_89", (8, 50), marks=pytest.mark.sweep),
-        ("bert", F32, "sdpa", True, "sm_80", (2, 7)),
+        pytest.param("bert", F32, "sdpa", True, "sm_80", (2, 7), marks=pytest.mark.sweep),
         pytest.param("llama", BF16, "sdpa", True, "sm_90", (4, 512), marks=pytest.mark.oldest),
     ],
     ids=str,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from fxfuse.codegen.kernel import bind, fused, kernel_for, reference
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.codegen.tiles import Tile
-from fxfuse.ir.expr import PRIMITIVES, apply, number, operand, row_sum, where
+from fxfuse.ir.expr import apply, number, operand, row_sum, where
 from fxfuse.ir.limits import FLOATS
 from fxfuse.runtime.accuracy import relative_error
 from fxfuse.runtime.offline import TARGETS
@@ -98,7 +98,7 @@ class TestRow:
         spec = RowSpec(operands, (Output(value, F32), Output(value > 0.0, torch.bool)))
         check(spec, [randn(2, 3, 1100), randn(2, 1, 1100) > 0, torch.randint(9, (2, 3, 1)), randn(dtype=F16)])
 
-    @pytest.mark.parametrize("name", sorted(PRIMITIVES))
+    @pytest.mark.parametrize("name", sorted(specs.OF_TWO_OPERANDS))
     def test_a_primitive_agrees_with_torch_element_by_element(self, name):
         points = [-math.inf, -90.0, -3.3, -1.0, -0.049, -1e-6, 0.0, 1e-6, 0.029, 0.051, 1.0, 2.7, 80.0, math.inf]
         x = torch.tensor([*points, math.nan])

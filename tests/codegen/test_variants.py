@@ -28,7 +28,7 @@ def faults(kernels, target):
     assert launches
     for call, tile in launches.values():
         compiled, spec = compile_launch(call, tile, target), getattr(call.spec, "forward", call.spec)
-        dtype = spec.dtype if spec.skeleton in ("matmul", "attention") and tile.m > 1 else F32
+        dtype = spec.dtype if spec.skeleton in ("matmul", "attention", "indexer") and tile.m > 1 else F32
         # sm_90 and sm_100 have FP8 instructions only for 64 rows or more.
         in_fp8 = dtype in FP8 and (target not in ("sm_90", "sm_100") or tile.m >= 64)
         checks = {

@@ -77,6 +77,26 @@ def test_ddp_launches_the_same_kernels_and_reduces_during_the_backward_pass(on_r
     on_ranks(ranks, train, *case)
 
 
+def train_with_labels(mesh, keep_logits):
+    whole = build("llama", layers=1)
+    model = fxfuse.optimize(copy.deepcopy(whole), kernels="torch", strict=True, keep_logits=keep_logits)
+    wrapped = DistributedDataParallel(model, process_group=mesh.get_group(), bucket_cap_mb=1 / 16)
+    for length in (5, 7):
+        tokens = padded_batch(whole, 2, length)["input_ids"]
+        with mock.patch("torch.distributed._DEFAULT_FIRST_BUCKET_BYTES", 1024):
+            outputs = [each(tokens, labels=tokens, use_cache=False) for each in (wrapped, whole)]
+        sum(output.loss for output in outputs).backward()
+    assert_same(*([parameter.grad for parameter in each.parameters()] for each in (model, whole)))
+    assert fxfuse.report(model).graphs >= 3
+    return outputs[0].logits is not None and outputs[0].logits.grad_fn.name()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("keep_logits", [True, False])
+def test_the_loss_runs_outside_inductor(on_ranks, keep_logits):
+    assert on_ranks(1, train_with_labels, keep_logits) == [keep_logits and "FusedOpBackward"]
+
+
 def uncommon_steps(m, x):
     """A constant, and a tensor that is written after a place at which a cut would otherwise fall."""
     kept = F.linear(x, m.a).cumsum(0) * torch.tensor([1.0, 2.0] * 256)

@@ -1,4 +1,4 @@
-"""Wide heads, gates and a diffusion transformer's block: every schedule, and replay under Inductor."""
+"""Every schedule for wide heads, gates, an indexer, a convolution and a diffusion block, and replay under Inductor."""
 
 import pytest
 import torch
@@ -43,6 +43,28 @@ def test_every_schedule_of_a_gated_attention(key_size, value_size, queries, trai
     shapes["gate"] = 4, queries, value_size
     inputs = {name: randn(2, *shape, dtype=torch.bfloat16, requires_grad=trains) for name, shape in shapes.items()}
     assert ("attention_grad" if trains else "attention") in check_kernels(samples(Gated(), inputs, trains=trains))
+
+
+class Indexed(torch.nn.Module):
+    """The heads and the taps are its own, since both kernels need their numbers fixed."""
+
+    def __init__(self, heads, size, channels):
+        super().__init__()
+        self.heads, self.taps = (heads, size), torch.nn.Parameter(randn(channels, 1, 4, dtype=torch.bfloat16))
+
+    def forward(self, q, k, weights, x):
+        q = q.unflatten(-1, self.heads)
+        mixed = F.silu(F.conv1d(x.mT, self.taps, padding=3, groups=len(self.taps))[..., : x.shape[1]])
+        return weights.float() @ (q.float() @ k.mT.float().unsqueeze(1)).relu(), mixed
+
+
+@pytest.mark.parametrize("queries", cases(slow=[37], exhaustive=[1]))
+def test_every_schedule_of_an_indexer_and_a_convolution(queries):
+    heads, size, keys = (64, 128, 601) if REAL else (3, 16, 21)
+    shapes = {"q": (2, queries, heads * size), "k": (2, keys, size), "weights": (2, queries, 1, heads)}
+    shapes |= {"x": (2, queries, keys)}
+    inputs = {name: randn(*shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+    assert check_kernels(samples(Indexed(heads, size, keys), inputs)) == {"indexer", "convolution"}
 
 
 def tokens(model):

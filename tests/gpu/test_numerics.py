@@ -55,7 +55,9 @@ def test_spans_under_inductor_match_a_walk_along_each_row(kind):
     is_finite = kind == "additive"
     mask = torch.where(seen, 0.0, torch.finfo(torch.bfloat16).min).bfloat16() if is_finite else seen
     summarise = torch.compile(
-        lambda mask: SPANS(mask, [], [], [], mask.shape[-1], is_finite, mask.device), dynamic=True, fullgraph=True
+        lambda mask: SPANS(mask, [], [], [], mask.shape[-1], is_finite, mask.device, [], []),
+        dynamic=True,
+        fullgraph=True,
     )
     for row, span in zip(seen, summarise(mask.to(CUDA)).tolist(), strict=True):
         if live := index[row].tolist():

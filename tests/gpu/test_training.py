@@ -13,8 +13,8 @@ from fxfuse.runtime.accuracy import relative_error
 from fxfuse.runtime.schedules import launches
 from testbed import models
 from testbed.settings import DTYPES, PRECISIONS
-from testbed.training import step, wrong_gradients
-from tests.gpu.support import batches, build, cases, checked_error, generated, setbacks
+from testbed.training import Stepped, step, wrong_gradients
+from tests.gpu.support import REAL, batches, build, cases, checked_error, generated, setbacks
 
 pytestmark = pytest.mark.gpu
 
@@ -53,6 +53,31 @@ def test_gradients(graphs, record_property, dtype, name, kernels, compiler):
     assert (graphs.captures, setbacks(fxfuse.report(model))) == (0, [])
     record_property("error", error)
     record_property("launches", counts)
+
+
+@pytest.mark.parametrize(
+    ("name", "keep_logits", "frozen"),
+    cases(slow=[("llama", False, False), ("gpt2", True, False), ("gpt2", False, True)]),
+)
+@torch.enable_grad()
+def test_gradients_of_the_loss(monkeypatch, name, keep_logits, frozen):
+    if not REAL:
+        monkeypatch.setattr("fxfuse.codegen.matmul.loss.chunk_width", lambda depth: 48)
+    model = build(name, "bf16")
+    model.lm_head.requires_grad_(not frozen)
+    tokens = batches(model)[0]["input_ids"]
+
+    def gradients(model):
+        model.zero_grad()
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        return Stepped(None, {name: each.grad for name, each in model.named_parameters()})
+
+    exact, untouched = gradients(copy.deepcopy(model).float()), gradients(model)
+    fxfuse.optimize(model, keep_logits=keep_logits, strict=True)
+    for _ in range(3):
+        assert wrong_gradients(gradients(model), untouched, exact) == []
+    report = fxfuse.report(model)
+    assert setbacks(report) == [] and [each.kind for each in report.remarks if each.rule == "loss"] == ["fused"]
 
 
 @pytest.mark.parametrize(

@@ -278,7 +278,11 @@ def test_a_hybrids_prefix_that_was_computed_with_gradients():
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "changed", "reason"),
-    [("doge", {"keep_window_size": 6}, "the sequence may outgrow keep_window_size"), ("falcon", {"alibi": True}, None)],
+    [
+        ("doge", {"keep_window_size": 6}, "the sequence may outgrow keep_window_size"),
+        ("deepseek_v32", {"index_topk": 6}, "the sequence may outgrow index_topk"),
+        ("falcon", {"alibi": True}, None),
+    ],
 )
 def test_a_setting_that_makes_the_caches_length_matter(name, changed, reason):
     model, inputs = architectures.build(f"causal/{name}")

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from fxfuse import private
 from fxfuse.passes import pipeline
 from tests.near_misses.tables import N, calls, fused
+from tests.near_misses.test_heads import EVEN, ODD, filled
 
 
 def left(function, device="cuda", **options):
@@ -35,6 +36,8 @@ ON_TWO_DEVICES = {
     "positions": (lambda q, k, v, *_: put(k, arange(N), v), {"index_put_": 1}),
     "a mask": (lambda q, k, v, *_: put(k, arange(N) > 1, v.sum()), {"index_put_": 1}),
     "counters": (counted, {"_foreach_add_": 1, "add": 2}),
+    "ids of experts": (lambda q, k, v, *_: v[arange(N)] @ q[..., :1], {"matmul": 1}),
+    "a slice": (lambda q, k, *_: filled(q, (EVEN, k[..., :2]), (ODD, torch.ones(N, N, 2))), {"copy_": 2}),
     "type_as": (lambda q, *_: torch.ones(N).type_as(q), {"type_as": 1}),
     "a number in an epilogue": (lambda q, k, v, counter, _: F.layer_norm(q, (N,)) * counter, {"mul": 1}),
 }

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxfuse.runtime.schedules import launches
 from tests.near_misses.tables import N, Outcome, assert_outcome, cases, last, poked
 
 K = 2
@@ -158,18 +159,44 @@ def by_inverse(rows, order):
     return rows[inverse]
 
 
-def ends_of(ids, low=0, high=N - 1):
-    return torch.histc(ids.float(), N, low, high).cumsum(0, dtype=torch.int32)
+def by_changed_inverse(rows, order):
+    inverse = torch.empty_like(order)
+    inverse[order] = poked(torch.arange(len(order)))
+    return rows[inverse]
 
 
-def grouped(sort=torch.sort, tokens=lambda x, order: x[order // K], ends=ends_of, step=None, restore=restored):
+def put_back_twice(rows, order):
+    target = torch.empty_like(rows)
+    alias = target.view(rows.shape)
+    target.index_copy_(0, order, rows)
+    alias.index_copy_(0, order, -rows)
+    return target
+
+
+def ends_of(ids, low=0, high=N - 1, bins=N):
+    return torch.histc(ids.float(), bins, low, high).cumsum(0, dtype=torch.int32)
+
+
+def grouped(
+    sort=torch.sort,
+    tokens=lambda x, order: x[order // K],
+    ends=ends_of,
+    product=lambda rows, weights, ends, ids: GROUPED(rows, weights, ends),
+    step=None,
+    restore=restored,
+):
     def function(m, x, scores, weights):
         gates, ids = route(scores)
         ordered, order = sort(ids.reshape(-1))
-        rows = GROUPED(tokens(x, order), weights, ends(ordered))
+        rows = product(tokens(x, order), weights, ends(ordered), ordered)
         return summed(restore(step(rows, ordered, order, x) if step else rows, order), gates)
 
     return function
+
+
+def sorted_and_put_back(x):
+    order = x[:, 0].long().sort().indices
+    return x[order][order.argsort()]
 
 
 SORTED = {
@@ -184,6 +211,17 @@ SORTED = {
     Outcome(**WHOLE, left={"sort": 0, "sum": 1}): {
         "an activation": grouped(step=lambda rows, ids, order, x: F.gelu(rows) * x[0]),
         "a residual": grouped(step=lambda rows, ids, order, x: rows + x[order // K]),
+    },
+    Outcome(**WHOLE, left={"sort": 1}): {
+        "another sort with no product": lambda m, x, *others: grouped()(m, sorted_and_put_back(x), *others),
+        "another sort of one number": lambda m, x, *others: (grouped()(m, x, *others), x[0, 0].long().sort()[0] * 2),
+    },
+    Outcome("a size depends on the data", left={"sort": 1}): {
+        "ids that the data selects": grouped(
+            sort=lambda ids: ids[ids >= 0].sort(),
+            product=lambda rows, w, ends, ids: GROUPED(w[0][ids], w, ends),
+            restore=lambda rows, order: rows[order.argsort()][torch.arange(N * K)],
+        ),
     },
     Outcome("its rows are not just sorted", left={"sort": 1}): {
         "a descending sort": grouped(sort=lambda ids: ids.sort(descending=True)),
@@ -229,6 +267,36 @@ SORTED = {
         ),
         "an order as a column": grouped(step=lambda rows, ids, order, x: rows * order.unsqueeze(1)),
         "a reversed inverse": grouped(restore=lambda rows, order: rows[order.argsort(descending=True)]),
+        "an inverse whose steps are written": grouped(restore=by_changed_inverse),
+        "a table by the inverse": grouped(step=lambda rows, ids, order, x: rows + x.repeat(K, 1)[order.argsort()]),
+        "put back into an input": lambda m, x, scores, weights: grouped(
+            restore=lambda rows, order: weights[0].index_copy_(0, order, rows)
+        )(m, x, scores, weights),
+        "put back twice into one tensor": grouped(restore=put_back_twice),
+        "an order that is rounded": grouped(
+            restore=lambda rows, order: rows[torch.where(order < 0, torch.zeros(1).half(), order).argsort()]
+        ),
+        "an order that is shifted": grouped(tokens=lambda x, order: x[(order + 1).clamp(max=N * K - 1) // K]),
+        "tokens as a column": grouped(step=lambda rows, ids, order, x: rows * (order // K).unsqueeze(1)),
+        "a table by a mask": grouped(
+            restore=lambda rows, order: restored(rows, order) + torch.eye(N * K)[rows.sum(1) < 999][order.argsort()]
+        ),
+        "a random step": grouped(step=lambda rows, ids, order, x: F.rrelu(rows, training=True)),
+        "one bin for all ids": grouped(
+            ends=lambda ids: ends_of(ids, 0, 0, 1), product=lambda rows, w, ends, ids: GROUPED(rows, w[:1], ends)
+        ),
+        "counts as the ends": grouped(
+            sort=lambda ids: ids.clamp(min=N - 1).sort(), ends=lambda ids: torch.histc(ids.float(), N, 0, N - 1).int()
+        ),
+        "a dtype for the result": grouped(product=lambda rows, w, ends, ids: GROUPED(rows, w, ends, None, rows.dtype)),
+        "weights in the sorted order": grouped(
+            ends=lambda ids: ends_of(ids, 0, N * K - 1, N * K),
+            product=lambda rows, w, ends, ids: GROUPED(rows, w[ids], ends),
+        ),
+        "groups along the inner axis": grouped(
+            ends=lambda ids: ends_of(ids, 0, N * K - 1, N * K),
+            product=lambda rows, w, ends, ids: GROUPED(rows, w[0], ends).sum(1),
+        ),
     },
 }
 
@@ -259,23 +327,57 @@ def test_rows_that_are_put_back_twice_stay_two_tensors():
     assert_outcome(Outcome(**WHOLE), grouped(restore=twice), *whole_numbers())
 
 
+def test_rows_that_are_put_back_and_then_written_are_read_before():
+    def function(m, x, scores, weights):
+        def again(rows, order):
+            rows = by_inverse(rows, order)
+            return grouped(tokens=lambda _, order: (rows[order], poked(rows))[0])(m, x, scores, weights).repeat(K, 1)
+
+        return grouped(restore=again)(m, x, scores, weights)
+
+    outcome = Outcome("its rows are not just sorted", **WHOLE, left={"sort": 1})
+    assert_outcome(outcome, function, *whole_numbers())
+
+
 def spread(scores, fill=-torch.inf, axis=1, ids=lambda ids: ids):
     best, chosen = scores.topk(K, axis)
     return torch.full_like(scores, fill).scatter(axis, ids(chosen), best).sigmoid()
 
 
-def dense(scales=lambda x: spread(x).T, copies=lambda x: x.repeat(N, 1), act=torch.mul, axis=0):
+def dense(
+    scales=lambda x: spread(x).T,
+    copies=lambda x: x.repeat(N, 1),
+    scaled=torch.mul,
+    up=torch.matmul,
+    split=lambda rows: rows.chunk(2, -1),
+    act=torch.mul,
+    down=torch.matmul,
+    total=lambda terms: terms.sum(0),
+):
     def function(m, q, k, v):
-        rows = (copies(q[0]) * scales(k[0]).reshape(-1, 1)).view(N, N, N)
-        hidden = act(*(rows @ torch.cat([v, k], -1)).chunk(2, -1))
-        return (hidden @ q).sum(axis)
+        rows = scaled(copies(q[0]), scales(k[0]).reshape(-1, 1)).view(N, -1, N)
+        return total(down(act(*split(up(rows, torch.cat([v, k], -1)))), q))
 
     return function
+
+
+def scattered(scores, top_axis=1, axis=1):
+    best, chosen = scores.topk(K, top_axis)
+    return torch.zeros_like(scores).scatter(axis, chosen, best)
+
+
+def on_selected_tokens(m, q, k, v):
+    tokens = (k[0, 0] < 9).nonzero()[:, 0]
+    torch._check(tokens.shape[0] > 1)
+    return dense(lambda x: spread(x[tokens]).T, lambda x: x[tokens].repeat(N, 1))(m, q, k, v)
 
 
 DENSE = {
     Outcome(router=1, experts=2, left={"matmul": 0, "repeat": 0}): {
         "as Llama 4 writes it": dense(act=lambda gate, up: F.silu(gate) * up),
+    },
+    Outcome(matmul=1, left={"matmul": 1}): {
+        "a matrix as the last weight": dense(down=lambda hidden, w: hidden @ w[0]),
     },
     Outcome(left={"matmul": 2}): {
         "the others count a little": dense(lambda x: spread(x, 0.0).T),
@@ -287,7 +389,27 @@ DENSE = {
         "tokens that are written": dense(copies=lambda x: (x.repeat(N, 1), poked(x))[0]),
         "an activation that is not zero at zero": dense(act=lambda gate, up: gate.sigmoid() + up),
         "one half": dense(act=lambda gate, up: gate.relu()),
-        "a sum over the tokens": dense(axis=1),
+        "a sum over the tokens": dense(total=lambda terms: terms.sum(1)),
+        "a sum that keeps its axis": dense(total=lambda terms: terms.sum(0, True)),
+        "a sum over pairs of experts": dense(total=lambda terms: terms.view(2, 2 * N, N).sum(0)),
+        "a sum in float64": dense(total=lambda terms: terms.sum(0, dtype=torch.float64)),
+        "one last weight for all experts": dense(down=lambda hidden, w: hidden @ w[:1]),
+        "one input for all experts": dense(up=lambda rows, w: rows.flatten(1) @ w.repeat(1, N, 1)),
+        "a bias": dense(up=lambda rows, w: rows @ w + 1),
+        "a sort for a split": dense(split=lambda rows: rows.sort(), down=lambda hidden, w: hidden @ w.repeat(1, 2, 1)),
+        "halves of two tensors": dense(split=lambda rows: (rows.chunk(2, -1)[0], rows.cos().chunk(2, -1)[1])),
+        "a split of the tokens": dense(
+            split=lambda rows: rows.chunk(2, 1), down=lambda hidden, w: hidden @ w.repeat(1, 2, 1)
+        ),
+        "scales that are added": dense(scaled=torch.add),
+        "a number for a scale": dense(scaled=lambda copies, scales: copies * 2),
+        "scales that are flipped": dense(lambda x: spread(x).flip(0)),
+        "scales with a second factor": dense(lambda x: (spread(x) * x.flip(0)).T),
+        "a scatter along the tokens": dense(lambda x: scattered(x, axis=0).T),
+        "a scatter of each expert's best": dense(lambda x: scattered(x, top_axis=0).T),
+        "a scatter that is written": dense(lambda x: poked(scattered(x)).relu().T),
+        "copies that are written": dense(copies=lambda x: poked(x.repeat(N, 1).T).T),
+        "tokens that the data selects": on_selected_tokens,
         "halves of the tokens": dense(act=lambda gate, up: torch.cat([gate, up], -1).chunk(2, 1)[0].view(N, N, N)),
         "scales with no scatter": dense(lambda x: x.sigmoid().T),
         "a scatter into the scores": dense(lambda x: x.scatter(1, x.topk(K).indices, x.topk(K).values * 2).T),
@@ -322,7 +444,42 @@ def written_later(first, tensor):
     return (first, poked(tensor))[0]
 
 
+def twice(first, second=selected):
+    """Two products, with a write to the first one's result after the second has read it."""
+
+    def product(x, w, ids):
+        rows = first(x, w, ids)
+        return written_later(second(rows, w, ids), rows)
+
+    return batched(product=product)
+
+
+def from_column(rows, w, ids):
+    return (w[ids] @ rows).squeeze(-1)
+
+
+def unrepeated(total):
+    return batched(repeat=lambda x: x.repeat(K, 1), total=total)
+
+
+def one_token(x, scores, weights):
+    gates, ids = route(scores)
+    return (selected(x.repeat_interleave(K, 0), weights, ids).view(1, K, N) * gates.view(1, K, 1)).sum(1)
+
+
 AROUND = {
+    Outcome(router=1, experts=2, left={"sum": 1}): {
+        "a product that is written later": twice(selected),
+        "a product with a bias that is written later": twice(lambda x, w, ids: selected(x, w, ids) + w[0][ids]),
+    },
+    Outcome(**WHOLE, left={"sum": 1, "squeeze": 1}): {
+        "columns that are written later": twice(lambda x, w, ids: x[..., None].sin(), from_column),
+    },
+    Outcome(router=1, experts=2, left={"mul": 0}): {
+        "products by other ids": lambda m, q, k, v: last(
+            ids := route(k[0])[1].reshape(-1), x := q[0].repeat(K, 1), selected(x, v, ids) * selected(x, v, ids.flip(0))
+        ),
+    },
     Outcome(**WHOLE, left={"ge": 1}): {
         "a needless mask on rows that are written": after_product(
             lambda rows, w, ids: poked(rows.masked_fill((ids >= N).unsqueeze(-1), 0.0)) + rows
@@ -337,11 +494,12 @@ AROUND = {
         ),
         "a bias that is written": after_product(lambda rows, w, ids: (bias := w[0][ids], poked(bias), rows + bias)[2]),
         "a bias of integers": with_bias(lambda w: (w[0] * 3).long()),
+        "a bias by a matrix of ids": after_product(lambda rows, w, ids: rows + w[0][ids[:, None]]),
     },
     Outcome(**WHOLE, left={"sum": 1}): {
-        "rows of another width": batched(total=lambda rows, g: (rows.view(N, N, K) * g.repeat(1, 2)[..., None]).sum(1)),
         "the rows' bits": batched(total=lambda rows, g: summed(rows.view(torch.int32), g)),
-        "a sum over the columns": batched(total=lambda rows, g: (rows * g.reshape(-1, 1)).sum(1, True)),
+        "halves of rows": unrepeated(lambda rows, g: (rows.view(N, N, K) * g.repeat(1, 2)[..., None]).sum(1)),
+        "a sum of each row": unrepeated(lambda rows, g: (rows * g.reshape(-1, 1)).sum(1, True)),
         "a sum that is written": batched(total=lambda rows, g: poked(summed(rows, g))),
         "gates in float64": batched(total=lambda rows, g: summed(rows, g.double())),
         "a sum in half precision": batched(
@@ -361,7 +519,6 @@ AROUND = {
         "slices that are returned": hidden(lambda rows: rows.chunk(2, -1)),
     },
     Outcome(**WHOLE, left={"mul": 0}): {
-        "alternating columns of [out, in]": hidden(lambda rows: rows[:, ::2].sigmoid() * rows[:, 1::2]),
         "some alternating columns": batched(
             product=lambda x, w, ids: (x.unsqueeze(1) @ w.repeat(1, 1, 2)[ids]).squeeze(1),
             total=lambda rows, gates: rows[:, 0:4:2].sigmoid() * rows[:, 1:4:2],
@@ -372,16 +529,28 @@ AROUND = {
         ),
     },
     Outcome(matmul=1): {
-        "selected weights and a matrix": lambda m, q, k, v: v[ids_of(k)] @ q[0, :, :1],
+        "selected weights and a matrix": lambda m, q, k, v: v[k[0, 0].topk(N).indices] @ q[0, :, :1],
     },
     Outcome(left={"matmul": 1}): {
         "weights of integers": lambda m, q, k, v: (v * 9).long()[ids_of(k)] @ (q[:K, :, :1] * 9).long(),
         "empty weights": lambda m, q, k, v: v[:, :0][ids_of(k)] @ q[:K, :, :1],
         "a matrix of ids": lambda m, q, k, v: v[0][k[0].topk(K).indices] @ q[..., :1],
+        "ids that the data selects": lambda m, q, k, v: v[ids := (k[0, 0] > 0).nonzero()[:, 0]] @ q[ids, :, :1],
+        "selected columns": lambda m, q, k, v: q[:K] @ v[..., :1][ids_of(k)],
     },
     Outcome(experts=1, left={"index": 1}): {
         "the values as ids": lambda m, q, k, v: v[(k[0, 0].abs() % N - N).long().topk(K).values] @ q[:K, :, :1],
         "ids from a sort": lambda m, q, k, v: v[k[0, 0].sort().indices] @ q[..., :1],
+        "ids that are negated": lambda m, q, k, v: v[-ids_of(k)] @ q[:K, :, :1],
+    },
+    Outcome(experts=1, left={"index_select": 1}): {
+        "an axis from the end": lambda m, q, k, v: v.index_select(-3, k[0, 0].sort().indices) @ q[..., :1],
+    },
+    Outcome(experts=1, left={"topk": 1, "sum": 0}): {
+        "one token and no norm": lambda m, q, k, v: one_token(q[0, 0][None], k[0, 0], v),
+        "gates whose ids are written": batched(
+            lambda x: last(top := x.topk(K), ids := top.indices.clone(), poked(top.indices), (top.values, ids))
+        ),
     },
     Outcome(**WHOLE, left={"repeat_interleave": 0}): {
         "tokens with more axes": lambda m, q, k, v: batched()(m, q[None, 0].view(1, 2, 2, N).flatten(1, 2), k, v),
@@ -396,3 +565,38 @@ AROUND = {
 @pytest.mark.parametrize(("outcome", "function"), cases(AROUND))
 def test_the_steps_around_a_product(outcome, function):
     assert_outcome(outcome, function)
+
+
+@pytest.mark.parametrize(
+    ("layout", "columns", "is_interleaved"),
+    [
+        (torch.Tensor.adjoint, (slice(0, N, 2), slice(1, N, 2)), True),
+        (torch.Tensor.adjoint, (slice(0, 2), slice(2, N)), False),
+        (torch.Tensor.contiguous, (slice(0, N, 2), slice(1, N, 2)), False),
+    ],
+    ids=["control", "biases that do not alternate", "an [out, in] weight"],
+)
+def test_alternating_columns_are_loaded_together(layout, columns, is_interleaved):
+    def function(m, q, k, v):
+        x, ids, weights, table = q[0].repeat_interleave(K, 0), route(k[0])[1].reshape(-1), layout(v), k[1]
+        gate, up = (selected(x, weights[:, i::2], ids) + table[:, own][ids] for i, own in enumerate(columns))
+        return gate.sigmoid() * up
+
+    with launches() as launched:
+        assert_outcome(Outcome(**WHOLE, left={"mul": 0, "add": 0}), function)
+    assert launched[-1].spec.interleaved == is_interleaved
+
+
+@pytest.mark.sweep
+def test_a_number_of_choices_that_varies():
+    def function(m, q, k, v):
+        weights, count = m.w[:, None] * m.w, len(q)
+        rows = selected(m.w[:2].repeat(count, 1), weights, m.b.topk(2).indices.repeat(count))
+        best, chosen = m.w.topk(count // 2)
+        scales = torch.zeros_like(m.w).scatter(1, chosen, best)
+        return (
+            (rows.view(2, count, N) * q[:2, :, :1]).sum(1),
+            dense(lambda _: scales.T)(m, weights, weights, weights),
+        )
+
+    assert_outcome(Outcome(experts=1), function, static=False)

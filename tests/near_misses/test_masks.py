@@ -14,6 +14,7 @@ from tests.near_misses.tables import (
     cases,
     mixed,
     poked,
+    run,
 )
 
 
@@ -61,6 +62,10 @@ TABLE = {
         "a multiple in a sum, first": lambda m, q, k, v: sdpa(q, k, v, keys() * 2 + keys() <= queries()),
         "a multiple in a sum, second": lambda m, q, k, v: sdpa(q, k, v, keys() + keys() * 2 <= queries()),
         "an offset from the data": lambda m, q, k, v: sdpa(q, k, v, keys() + (v.sum() < 99).long() <= queries()),
+        "an offset from the data, on the right": lambda m, q, k, v: sdpa(
+            q, k, v, keys() <= queries() + (v.sum() < 99).long()
+        ),
+        "one bound for all queries": lambda m, q, k, v: sdpa(q, k, v, keys()[None] <= 0),
         "a fractional bound": lambda m, q, k, v: sdpa(q, k, v, keys() < 1.5),
         "a fractional bound from the data": lambda m, q, k, v: sdpa(q, k, v, arange(4.0) < v[..., :1].abs() + 1),
     },
@@ -79,3 +84,19 @@ TABLE = {
 @pytest.mark.parametrize(("outcome", "function"), cases(TABLE))
 def test_the_same_keys_are_seen(outcome, function):
     assert_outcome(outcome, function)
+
+
+@pytest.mark.sweep
+def test_an_offset_that_is_a_dynamic_size():
+    def attend(m, q, k, v):
+        return sdpa(q, k, v, arange(k.shape[1]) <= arange(q.shape[1])[:, None] + (q.shape[0] - 3))
+
+    assert_outcome(Outcome(attention=1, said="SDPA, mask as a predicate"), attend, static=False)
+
+
+def test_an_attention_with_no_mask_beside_one_with_padding():
+    def attend(m, x, real):
+        q = torch.nn.functional.linear(x, m.w).view(N, N, 2, 2).transpose(1, 2)
+        return sdpa(q * 2, q, q), sdpa(q * 2, q, q, real[:, None, None])
+
+    assert run(attend, torch.randn(N, N, N), torch.ones(N, N, dtype=torch.bool).tril())[0]["attention"] == 2

@@ -17,6 +17,7 @@ from fxfuse.options import Options
 from fxfuse.runtime.schedules import launches
 from fxfuse.runtime.spans import ROW_ORDER, row_order
 from testbed import models
+from tests.near_misses.tables import Outcome, assert_outcome
 from tests.support import STRICT, Block, assert_same, check, swept
 
 N = 8  # the batch size, the length and the width, so that no shape tells the axes apart
@@ -103,10 +104,10 @@ CASES = {
     "added to its transpose": (NONE, {"between": lambda x: x + x.transpose(0, 1)}),
     "broadcast over a new axis": (KEYS, {"between": lambda x: (x + torch.ones(N, N, N, N))[:, 3]}),
     "a norm without an epsilon": (KEYS, {"between": lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt()}),
-    "a negative epsilon": (KEYS, {"between": lambda x: x * (x.pow(2).mean(-1, keepdim=True) - 1e-9).rsqrt()}),
+    "a negative epsilon": (KEYS, {"between": lambda x: x * (x.pow(2).mean(-1, keepdim=True) + -1e-9).rsqrt()}),
     "a variable for an epsilon": (
         KEYS,
-        {"between": lambda x: x * (x.pow(2).mean(-1, keepdim=True) + x.abs()).rsqrt()},
+        {"between": lambda x: x * (x.pow(2).mean(-1, keepdim=True) + x.maximum(-x)).rsqrt()},
     ),
     "a pole at -1000": (KEYS, {"end": lambda x: (x / (x + 1000))[:, 3]}),
     "an exponential": (KEYS, {"end": lambda x: x.exp()[:, 3]}),
@@ -170,12 +171,30 @@ def test_a_mask_is_not_read_before_its_write():
     assert check(model, torch.randn(N, N, N), MASK).reasons("fused").count("padded rows") == 0
 
 
+def test_a_graph_with_no_kernel_says_nothing_of_its_padding():
+    assert_outcome(Outcome(), lambda m, q, k, v: q + k, padded_outputs=False)
+
+
 def test_a_static_cache_keeps_the_rows_of_its_keys():
     model = models.build("llama", layers=1)
     inputs = models.padded_batch(model) | {"past_key_values": models.static_cache(model, 3, 32)}
     found = analyse(model, (), inputs, Options(kernels="triton", strict=True, padded_outputs=False))
     assert any(use.op.spec.writes_cache for use in found.uses)
     assert not any(getattr(use.op.spec, "skips_rows", ()) for use in found.uses)
+
+
+@pytest.mark.sweep
+def test_a_cache_that_the_graph_computes_keeps_its_rows():
+    def function(m, x, mask):
+        def cached(q, k, v, seen):
+            positions, new = torch.arange(N), heads(x)
+            return F.scaled_dot_product_attention(q, *(each.index_copy_(2, positions, new) for each in (k, v)), seen)
+
+        return encoder()(m, x, mask), encoder(attention=cached)(m, x.flip(2), mask)
+
+    actual, untouched, skips, _ = run(function)
+    assert_same(actual, untouched)
+    assert skips == ALL + NONE
 
 
 def test_the_order_does_not_follow_the_tokens_to_another_device():

@@ -32,6 +32,11 @@ def test_a_weight_that_is_no_parameter_keeps_its_precision(weight_of):
     assert middle_linear(weight_of, precision="int8") == {"linear", kept}
 
 
+def test_a_graph_with_no_parameter():
+    _, remarks = fused(lambda x: linear(x, x), [], [torch.randn(WIDTH, WIDTH)], precision="int8")
+    assert [remark.kind for remark in remarks] == ["fused", "declined"]
+
+
 @pytest.mark.parametrize("precision", [None, FP8Recipe()], ids=["none", "a recipe, at inference"])
 def test_no_precision_is_lowered_unasked(precision):
     assert middle_linear(lambda weight, _: weight, precision=precision) == {"linear"}

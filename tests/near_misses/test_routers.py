@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.near_misses.tables import N, Outcome, assert_outcome, cases, poked
+from tests.near_misses.tables import N, Outcome, assert_outcome, cases, last, poked
 from tests.near_misses.test_experts import WHOLE, K, batched, in_groups
 
 
@@ -39,6 +39,11 @@ def repeats(column, sizes=(N, 2, 2)):
     return column.expand(sizes).reshape(N, N)
 
 
+def large(x):
+    """Integers that float32 cannot hold."""
+    return x.flip(0).long() + 2**25 + 1
+
+
 ROUTERS = {
     Outcome(**WHOLE, row=1): {
         "a norm before it": batched(lambda x: F.layer_norm(x, (N,)).softmax(-1).topk(K)),
@@ -52,12 +57,16 @@ ROUTERS = {
         "a sum of float64": scaled_by(lambda x: x.double().sum(-1, True, dtype=torch.float32) * x),
         "groups that keep their axis": by_group(lambda groups: groups.topk(2).values.sum(-1, True).squeeze(-1)),
         "gates that are written": gates_by(lambda x, best, ids: poked(best * 2)),
+        "a sum of each group": by_group(lambda groups: groups.sum(-1)),
+        "a sum in integers": scaled_by(lambda x: x.sum(-1, True, dtype=torch.int64) * x),
+        "groups whose top scores are written": by_group(lambda groups: poked(groups.topk(2).values).sum(-1)),
     },
     Outcome(**WHOLE, left={"topk": 1}): {
         "the top of a long row": scaled_by(lambda x: wide(x).topk(N).values),
         "a scatter into fewer rows": gates_by(
             lambda x, best, ids: best * x.scatter(1, x[:2].topk(1).indices, 5.0).sum(-1, True)
         ),
+        "a scatter into the first rows": scaled_by(lambda x: x.scatter(1, x[:2].topk(1).indices, -5.0)),
         "a row that is repeated whole": scaled_by(lambda x: repeats(x.topk(2).values.unsqueeze(1))),
         "repeats that are returned too": lambda m, q, k, v: (
             (kept := []),
@@ -74,7 +83,32 @@ ROUTERS = {
             kept[0].indices,
         )[1:],
         "groups across tokens": scaled_by(lambda x: best_of(x.view(2, N, 2)).repeat(2, 1)),
+        "groups of a flat tensor": by_group(lambda groups: best_of(groups.flatten().flip(0).view(N, 2, 2))),
+        "groups that overlap": by_group(lambda groups: best_of(groups.view(N, N).unfold(1, 3, 1))),
+        "groups of large integers": gates_by(lambda x, best, ids: best * (best_of(large(x).view(N, 2, 2)) % 2)),
         "groups of float64": by_group(lambda groups: best_of(groups.reshape(N, N).double().view(N, 2, 2)).float()),
+    },
+    Outcome(**WHOLE, left={"min": 1}): {"the lowest score": scaled_by(lambda x: x.min(-1, True).values * x)},
+    Outcome(**WHOLE, left={"exp": 1}): {"a long row": scaled_by(lambda x: wide(x).exp().argmax(-1, True) * x)},
+    Outcome(**WHOLE, left={"expand": 0}): {
+        "repeats of a comparison": scaled_by(lambda x: repeats((x.topk(2).values > 0).unsqueeze(-1))),
+    },
+    Outcome(**WHOLE, left={"expand": 1}): {
+        "repeats that are written": scaled_by(lambda x: poked(repeats(x[:, :2].relu().unsqueeze(-1))).bool() * x),
+        "repeats of large integers": gates_by(
+            lambda x, best, ids: best * (repeats(large(x[:, :2]).unsqueeze(-1)) % 2)[:, :K]
+        ),
+    },
+    Outcome(**WHOLE, left={"scatter": 1}): {
+        "a scatter of a number from the data": scaled_by(lambda x: x.scatter(1, x.topk(1).indices, x[0, 0].item())),
+    },
+    Outcome(**WHOLE, left={"full": 1}): {
+        "a constant from the data": scaled_by(lambda x: torch.full((N, N), x[0, 0].item())),
+    },
+    Outcome(router=2, experts=2): {
+        "two routers with one softmax": lambda m, q, k, v: last(
+            scores := k[0].softmax(-1), [batched(lambda _, i=i: (scores * i).topk(K))(m, q, k, v) for i in (2, -3)]
+        ),
     },
     Outcome(**WHOLE, left={"softmax": 1}): {
         "a softmax of one row": scaled_by(lambda x: x[0].softmax(-1)),
@@ -84,8 +118,9 @@ ROUTERS = {
     },
     Outcome(**WHOLE, left={"cat": 1}): {
         "the second of a split": scaled_by(lambda x: torch.cat([x, -2 * x], -1).long().chunk(2, -1)[1]),
+        "parts that are halves of the tokens": scaled_by(lambda x: torch.cat([x[2:], x[:2]])),
         "parts that are large integers": gates_by(
-            lambda x, best, ids: best * (torch.cat([ids[:, :1] + 2**25 + 1, ids[:, 1:]], -1) % 2)
+            lambda x, best, ids: best * (torch.cat([large(x[:, :1]), large(x[:, 3:])], -1) % 2)
         ),
     },
     Outcome("another use comes between its steps", experts=1): {

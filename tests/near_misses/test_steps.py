@@ -60,6 +60,9 @@ DYNAMIC = {
     Outcome(matmul=1, said="linear"): {
         "chunks of a linear": lambda m, q, k, v: torch.mul(*linear(q, torch.cat([k[0], v[0]])).chunk(2, -1)),
         "slices of a linear": lambda m, q, k, v: gated(h := linear(q, torch.cat([k[0], k[1]] * 2)), h.shape[-1] // 2),
+        "selected halves of a linear": lambda m, q, k, v: (
+            (h := linear(q, k[0].repeat(2, 1)).unflatten(-1, (2, -1)))[..., 0, :] * h[..., 1, :]
+        ),
     },
 }
 

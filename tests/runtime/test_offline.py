@@ -8,7 +8,7 @@ import torch
 from fxfuse.codegen.matmul.spec import Branch, Product
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.codegen.tiles import Tile
-from fxfuse.ir.expr import PRIMITIVES, apply, number, operand, row_sum, where
+from fxfuse.ir.expr import apply, number, operand, row_sum, where
 from fxfuse.ir.limits import MAX_ROW_WIDTH
 from fxfuse.runtime.offline import compile_offline
 from tests.codegen import specs
@@ -24,8 +24,8 @@ def meta(*shapes, dtype=F32):
 
 
 def test_every_primitive_compiles_in_fp32():
-    values = [specs.primitive(name) for name in PRIMITIVES]
-    assert [value.op for value in values] == list(PRIMITIVES)
+    values = [specs.primitive(name) for name in specs.OF_TWO_OPERANDS]
+    assert [value.op for value in values] == specs.OF_TWO_OPERANDS
     outputs = tuple(Output(value, torch.bool if value.boolean else F32, value.op != "row_sum") for value in values)
     compiled = compile_offline(RowSpec((Operand(F32),) * 2, outputs), meta((1, 100), (1, 100)), "sm_90")
     assert "max.NaN.f32" in compiled.ptx

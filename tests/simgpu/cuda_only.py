@@ -41,6 +41,27 @@ def _flash_backward(d_out, q, k, v, *others, scale=None):
     return _gradients(d_out, q, k, v, _scores(q, k, None, dropout, causal, scale), scale)
 
 
+def _window(q, k, window_size_left=None, window_size_right=None):
+    """As a bias. FlashAttention includes both ends, and aligns the last query with the last key."""
+    distance = torch.arange(-k.shape[2], 0, device="cpu") - torch.arange(-q.shape[2], 0, device="cpu")[:, None]
+    left, right = (math.inf if size is None or size < 0 else size for size in (window_size_left, window_size_right))
+    return torch.where((-left <= distance) & (distance <= right), 0.0, -math.inf)
+
+
+def _windowed(q, k, v, starts, _starts, _queries, _keys, dropout, causal, _debug, *, scale=None, **sizes):
+    assert starts is None, "the simulator has no sequences of varying lengths"
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    scores = _scores(q, k, _window(q, k, **sizes), dropout, causal, scale)
+    return (_weights(scores) @ _for_each_query_head(v, q)).transpose(1, 2), scores.logsumexp(-1)
+
+
+def _windowed_backward(d_out, q, k, v, *others, scale=None, **sizes):
+    *_, dropout, causal, _seed, _offset = others
+    d_out, q, k, v = (tensor.transpose(1, 2) for tensor in (d_out, q, k, v))
+    gradients = _gradients(d_out, q, k, v, _scores(q, k, _window(q, k, **sizes), dropout, causal, scale), scale)
+    return [gradient.transpose(1, 2) for gradient in gradients]
+
+
 def _efficient(q, k, v, bias, _, dropout=0.0, causal=False, *, scale=None):
     return _weights(_scores(q, k, bias, dropout, causal, scale)) @ _for_each_query_head(v, q)
 
@@ -62,6 +83,8 @@ def _layer_norm_backward(*args):
 ON_CPU = {
     "_scaled_dot_product_flash_attention": _flash,
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
+    "_flash_attention_forward": _windowed,
+    "_flash_attention_backward": _windowed_backward,
     "_scaled_dot_product_efficient_attention": _efficient,
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
     "mm.dtype": _product,

@@ -395,7 +395,7 @@ def with_a_wider_first_layer():
     "make",
     [
         lambda: from_config("gemma2", sliding_window=4),
-        with_a_hook,
+        swept(with_a_hook),
         swept(with_an_adapter),
         swept(with_a_wider_first_layer),
     ],

@@ -128,6 +128,7 @@ def test_a_tensor_that_every_layer_writes(is_input):
     assert bool(totals[1]._version) == is_input
 
 
+@pytest.mark.sweep
 def test_training_that_writes_to_an_input_with_a_gradient():
     model = randomise(Stack(5))
     model.forward = lambda x: Stack.forward(model, x.mul_(2))

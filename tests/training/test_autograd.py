@@ -118,6 +118,20 @@ def test_what_a_kernel_keeps_may_be_written_afterwards():
     assert (ran.backward["attention_grad"], ran.heavy) == (2, {})
 
 
+@pytest.mark.parametrize("with_loss", [False, True])
+def test_a_product_from_pytorchs_ops_may_be_written_to(with_loss):
+    def function(m, x):
+        y = F.linear(x, m.a, m.b[0])
+        return y, F.cross_entropy(y.flatten(0, 1), torch.arange(6)) if with_loss else 0
+
+    model, x, found = Block(function, **SHAPES), torch.randn(2, 3, 8), []
+    for _ in range(2):
+        y, loss = model(x)
+        found.append(torch.autograd.grad(y.div_(2).square().sum() + loss, model.a))
+        fxfuse.optimize(model, **STRICT | {"kernels": "torch"})
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 def test_asking_for_a_gradient_under_no_grad_costs_no_fusion():
     ran = check(Block(lambda m, x: F.linear((x * 2).requires_grad_(), m.a), **SHAPES), torch.randn(8, 8))
     assert ran.kernels == {"matmul": 1}

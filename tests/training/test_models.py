@@ -6,7 +6,7 @@ import torch
 from testbed.models import NAMES, build, padded_batch
 from tests.training.support import check_step
 
-QUICK = {("gpt2", None, "float32"), ("gptj", None, "float16"), ("clip", "eager", "float32"), ("bert", None, "bfloat16")}
+QUICK = {("gpt2", None, "float32"), ("gptj", None, "float16"), ("bert", None, "bfloat16")}
 OLDEST = {("llama", None, "float32")}
 
 

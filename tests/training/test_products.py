@@ -16,7 +16,7 @@ BLOCKS = {
     "gated": (lambda m, x: F.silu(F.linear(x, m.a)) * F.linear(x, m.b, m.bias), 3, 1),
     "an activation of the user's": (lambda m, x: (y := F.linear(x, m.a)) * torch.sin(y * m.gain).exp(), 2, 1),
     "two inputs": (lambda m, x: F.linear(x, m.a) + F.linear(x.flip(-1), m.b, m.bias), 4, 1),
-    "one weight twice": (lambda m, x: F.linear(F.relu(F.linear(x, m.a)), m.a), 4, 1),
+    "one weight twice": (lambda m, x: F.linear(F.relu(F.linear(x, m.a)), m.a), 4, 2),  # one recomputes the activation
     "an unused sibling": (lambda m, x: (F.linear(x, m.a), F.linear(x, m.b).detach()), 2, 0),
     "a narrowing cast": (lambda m, x: F.linear(x, m.a).bfloat16().float() * m.bias, 2, 1),
     "a step in place": (lambda m, x: F.linear(x, m.a).mul_(m.bias).relu_(), 2, 1),
@@ -49,6 +49,14 @@ def test_a_weights_gradient_has_one_kernel_for_every_number_of_tokens(watched):
     call, _, _ = watched.last("matmul")
     (group,) = call.arguments["groups"]
     assert (group.inputs[0].depth, type(group.inputs[0].depth)) == (5, int)  # a `Constant` would specialise the kernel
+
+
+@pytest.mark.parametrize(("width", "padded"), [(131, 144), (144, 144), (99, 99)])
+def test_a_wide_gradient_is_padded_so_that_its_rows_are_aligned(width, padded, watched):
+    block = Block(lambda m, x: (F.linear(x, m.a), x @ m.b), a=(width, 16), b=(16, width))
+    assert check_step(block, *leaves((2, 5, 16))).backward == {"matmul": 3}
+    assert {max(tensor.shape) for call, _, _ in watched.launched[-3:] for tensor in call.tensors} - {16} == {padded}
+    assert (block.a.grad.stride(), block.b.grad.stride()) == (block.a.stride(), block.b.stride())
 
 
 def test_autocast_keeps_fp32_gradients():

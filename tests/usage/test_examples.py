@@ -3,6 +3,7 @@
 import functools
 import runpy
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -70,3 +71,35 @@ def test_an_example_prints_the_same_on_generated_kernels(folders, monkeypatch, c
     assert printed[0] == printed[1]
     assert expected in printed[1]
     assert {"matmul", "attention"} <= {launch.spec.skeleton for launch in launched}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("model", "kernels"), [("llama", "triton"), (None, "torch")], ids=["generated kernels", "pretrained"]
+)
+def test_fine_tuning_follows_the_untouched_losses_with_every_layer_fused(folders, monkeypatch, model, kernels):
+    """The interpreter would take hours for the pretrained model, so its fused ops run as their references."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["fine_tune", *([str(folders / model)] if model else [])])
+    with monkeypatch.context() as patch:
+        patch.setattr(fxfuse, "optimize", lambda model, **_: model)
+        patch.setattr(fxfuse, "report", lambda model: "")
+        untouched = runpy.run_path(str(EXAMPLES / "fine_tune.py"))["losses"]
+    monkeypatch.setattr(fxfuse, "optimize", functools.partial(fxfuse.optimize, **STRICT | {"kernels": kernels}))
+    with launches() as launched:
+        ran = runpy.run_path(str(EXAMPLES / "fine_tune.py"))
+
+    assert len(untouched) == 20
+    assert sum(untouched[-2:]) < (0.95 if model else 0.5) * sum(untouched[:2])  # each is a pass over the documents
+    assert ran["losses"] == pytest.approx(untouched, rel=1e-3)
+    (positions,) = next(iter(ran["trainer"].get_train_dataloader()))["position_ids"]
+    assert positions.tolist().count(0) == 4
+
+    remarks, layers = fxfuse.report(ran["model"]).remarks, ran["base"].config.num_hidden_layers
+    assert [remark for remark in remarks if remark.kind != "fused"] == []
+    modules = Counter(rule for rule, _ in {(remark.rule, remark.module) for remark in remarks})
+    assert (modules["attention"], modules["norm"], modules["loss"]) == (layers, 2 * layers + 1, 1)
+    assert all(remark.reason.endswith("no logits are kept") for remark in remarks if remark.rule == "loss")
+    assert len({remark.module for remark in remarks if "+ adapter" in remark.reason}) == 7 * layers
+    # For each step and group of linears: the downs, again for the checkpoint, and two launches for their gradients.
+    assert sum(each.spec.skeleton == "low_rank" for each in launched) == 20 * 4 * 4 * layers * (kernels == "triton")

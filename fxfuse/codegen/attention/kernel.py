@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fxfuse.codegen import source
 from fxfuse.codegen.arguments import WITH_ASSERTS, Constant, Strided, Vector, dot_precision, strided, vector
-from fxfuse.codegen.attention import backward, reference, tiles, vendor
+from fxfuse.codegen.attention import backward, expected, reference, tiles, vendor
 from fxfuse.codegen.attention.spec import (
     AttentionGradSpec,
     AttentionSpec,
@@ -38,7 +38,6 @@ from fxfuse.codegen.row.spec import Operand, RowSpec
 from fxfuse.codegen.tiles import Bucket, Hardware, Sizes, Tile, Work, blocks, dot_size, power_of_two
 from fxfuse.ir.expr import COLUMN, IN_SPAN, RESULT, WEIGHT, Expr, operand
 
-_MAX_SCORES = 1 << 26  # above this many scores, the tuner's reference runs one sequence at a time
 _MERGED = 32 * 32  # the numbers that a warp loads in one step of the merge
 
 
@@ -91,17 +90,13 @@ class AttentionKernel(Kernel[AttentionSpec]):
         formulas = zip(("query_formula", "key_formula", "value_formula"), (spec.query, *(spec.new or ())), strict=False)
         # Pipelining the edge tiles pays only if they load a mask that varies by query, when there may be many of them.
         pipelines_edges = spec.solid_score is not None and any(each.rows for each in spec.operands)
-        solid_score, scale = _without_scale(spec.solid_score or spec.score)
         return source.fill(
             "fxfuse.codegen.attention.skeleton",
             "attention",
             IN_SLICES=spec.key_dtype.itemsize == 4,
-            ZERO_IF_ALL_MASKED=spec.zero_if_all_masked,
             HAS_WEIGHT=spec.weight != WEIGHT,
             LOG_SUM_EXP=spec.statistics == "log-sum-exp",
             EDGE_STAGES=None if pipelines_edges else 1,
-            SCALE=scale,
-            solid_score=source.returning([solid_score], variables),
             weighted=source.returning([spec.weight], variables),
             finish=source.returning([spec.finish], variables),
             epilogue=_epilogue(spec.epilogue) if spec.epilogue else ["return v0"],
@@ -174,7 +169,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
     def vendor_schedules(self, call: Call) -> list[Schedule]:
         if self.spec.statistics:
             return vendor.for_training(self.spec, call.tensors, backward=False)
-        return [Schedule("vendor library", vendor.through_sdpa)]
+        return vendor.for_inference(self.spec, call.tensors)
 
     def with_gradients(self, run: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [backward.attention(run, self.spec, tensors)]
@@ -193,11 +188,11 @@ class AttentionKernel(Kernel[AttentionSpec]):
         return tiles.work(sizes, tile)
 
     def test_inputs(self, tensors: Sequence[Tensor], random_like: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        named = self.spec.split(tensors)
+        named = vendor.with_padding(self.spec, self.spec.split(tensors))
         return replace(named, q=random_like(named.q), k=random_like(named.k), v=random_like(named.v)).flat()
 
     def expected(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return _sequence_by_sequence(super().expected, tensors)
+        return expected.attention(self.spec, tensors)
 
     def timed_call(self, call: Call) -> Call:
         """Times a decode step on ragged rows that fill up to 3/4 of the cache, since it serves a whole generation."""
@@ -220,14 +215,25 @@ class AttentionGradKernel(Kernel[AttentionGradSpec]):
             return reference.attention_grad(self.spec, tensors)
 
     def generate(self) -> source.Source:
-        forward, skeleton = self.spec.forward, "fxfuse.codegen.attention.gradient_skeleton"
-        derivatives = source.returning(self.spec.formulas, _variables(forward.operands))
-        return source.fill(skeleton, "attention_grad", derivatives=derivatives, **_shared_with_backward(forward))
+        forward, variables = self.spec.forward, _variables(self.spec.forward.operands)
+        solid_score, _ = _without_scale(forward)
+        return source.fill(
+            "fxfuse.codegen.attention.gradient_skeleton",
+            "attention_grad",
+            SOLID_IS_NORMALISED=forward.statistics == "log-sum-exp" and solid_score == operand(0),
+            derivatives=source.returning(self.spec.formulas, variables),
+            solid_derivatives=source.returning(self.spec.derivatives(solid_score), variables),
+            **_shared_with_backward(forward),
+        )
 
     def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
         named, forward = self.spec.split(tensors), self.spec.split(tensors).forward
         arguments, sizes = _bind_sizes(forward)
-        read = _all_strided([forward.q, forward.k, forward.v, named.d_out, named.statistics, named.delta])
+        read = _all_strided([forward.q, forward.k, forward.v, named.d_out])
+        # Each thread loads these for many queries, and with constant strides needs only one address for them.
+        by_query = (strided(tensor) for tensor in (named.statistics, named.delta))
+        read += tuple(each._replace(row=Constant(each.row), column=Constant(each.column)) for each in by_query)
+        arguments["SPAN_HEADS"] = arguments["GROUP"] if forward.spans is not None and arguments["spans"].head else 1
         d_q, d_k, d_v, *d_operands = _all_strided(outputs)
         inputs = GradientInputs._make([*read, _all_strided(forward.operands)])
         return arguments | {"t": inputs, "d_q": d_q, "d_k": d_k, "d_v": d_v, "d_operands": tuple(d_operands)}, sizes
@@ -263,7 +269,7 @@ class AttentionGradKernel(Kernel[AttentionGradSpec]):
         return GradientTensors(self.spec.forward.split(given), out, statistics, d_out, delta).flat()
 
     def expected(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return _sequence_by_sequence(super().expected, tensors)
+        return expected.attention_grad(self.spec, tensors)
 
     @property
     def product_dtype(self) -> torch.dtype:
@@ -295,21 +301,26 @@ def _epilogue(spec: RowSpec) -> list[str]:
     return source.returning([spec.outputs[0].value], variables)
 
 
-def _without_scale(score: Expr) -> tuple[Expr, float]:
-    """Splits off a score's last factor if it is a positive constant, which the kernel can fold into its `exp2`."""
+def _without_scale(spec: AttentionSpec) -> tuple[Expr, float]:
+    """Splits off a solid score's last factor if it is a positive constant, which a kernel can fold into other steps."""
+    score = spec.solid_score or spec.score
     if score.op == "mul" and score.args[1].op == "constant" and 1e-30 < score.args[1].value <= 1:
         return score.args[0], score.args[1].value
     return score, 1.0
 
 
 def _shared_with_backward(spec: AttentionSpec) -> dict[str, Any]:
+    variables, (solid_score, scale) = _variables(spec.operands), _without_scale(spec)
     return {
         "KEY_DTYPE": spec.key_dtype,
         "DTYPE": spec.dtype,
         "CAUSAL": spec.causal,
+        "ZERO_IF_ALL_MASKED": spec.zero_if_all_masked,
         "SOLID": Span.SOLID.value,
         "UNSURE": Span.UNSURE.value,
-        "score": source.returning([spec.score], _variables(spec.operands)),
+        "SCALE": scale,
+        "score": source.returning([spec.score], variables),
+        "solid_score": source.returning([solid_score], variables),
     }
 
 
@@ -335,12 +346,3 @@ def _all_strided(tensors: Sequence[Tensor]) -> tuple[Strided, ...]:
 
 def _write_cache(device: Launcher, call: Call) -> tuple[AttentionSpec, Sequence[Tensor]]:
     return reference.write_cache(functools.partial(run_default, device), call.spec, call.tensors)
-
-
-def _sequence_by_sequence(run: Callable[[Sequence[Tensor]], list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Calls `run` on one sequence at a time if the reference's scores for the batch might not fit in memory."""
-    q, k = tensors[:2]
-    if q.dim() < 4 or q.shape[:3].numel() * k.shape[-2] <= _MAX_SCORES:
-        return run(tensors)
-    sequences = ([t[i : i + 1] if t.dim() == 4 and len(t) > 1 else t for t in tensors] for i in range(len(q)))
-    return list(map(torch.cat, zip(*map(run, sequences), strict=True)))

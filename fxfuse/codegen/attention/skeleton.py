@@ -89,6 +89,28 @@ def reach(first, end, kind, KEYS):
 
 
 @triton.jit
+def visible_keys(span, rows, first, QUERIES, KEYS, GROUP: tl.constexpr):
+    """Returns the range of keys that some row sees, and a range that all rows see. They start at pair `first`."""
+    low, high, solid_low, solid_high = 0, KEYS, 0, KEYS
+    if span is not None:
+        lows, highs = reach(*span, KEYS)
+        low, high = tl.min(lows), tl.max(highs)
+        solid_low = tl.max(tl.where(span[2] != SOLID, KEYS, span[0]))
+        solid_high = tl.min(tl.where(rows.inside, span[1], KEYS))
+    elif CAUSAL:
+        high = tl.minimum(tl.minimum((first + rows.inside.shape[0] - 1) // GROUP + 1, QUERIES), KEYS)
+        solid_high = tl.minimum(first // GROUP + 1, KEYS)
+    return low, high, solid_low, solid_high
+
+
+@triton.jit
+def whole_tiles(low, high, begin, end, SIZE: tl.constexpr):
+    """Returns those of the tiles `begin` to `end` that lie wholly between the elements `low` and `high`."""
+    first = tl.minimum(tl.maximum((low + SIZE - 1) // SIZE, begin), end)
+    return first, tl.maximum(tl.minimum(high // SIZE, end), first)
+
+
+@triton.jit
 def products(q, k, keys, in_keys, rows, SHAPE: tl.constexpr):
     """Returns `q @ k.T` for one tile of keys. `q` is a loaded block, or with IN_SLICES the tensor in memory."""
     if IN_SLICES:
@@ -220,17 +242,8 @@ def attention(
     rows = pairs(first + tl.arange(0, BLOCK_M)[:, None], batch, key_head, QUERIES, GROUP)
 
     wait_for_earlier_kernels(GPU)
-    # At least one row sees keys in [low, high), and every row sees all keys in [solid_low, solid_high).
-    span, low, high, solid_low, solid_high = None, 0, KEYS, 0, KEYS
-    if spans is not None:
-        span = load_span(spans, rows)
-        lows, highs = reach(*span, KEYS)
-        low, high = tl.min(lows), tl.max(highs)
-        solid_low = tl.max(tl.where(span[2] != SOLID, KEYS, span[0]))
-        solid_high = tl.min(tl.where(rows.inside, span[1], KEYS))
-    elif CAUSAL:
-        high = tl.minimum(tl.minimum((first + BLOCK_M - 1) // GROUP + 1, QUERIES), KEYS)
-        solid_high = tl.minimum(first // GROUP + 1, KEYS)
+    span = None if spans is None else load_span(spans, rows)
+    low, high, solid_low, solid_high = visible_keys(span, rows, first, QUERIES, KEYS, GROUP)
     begin, end = low // SHAPE.keys, (high + SHAPE.keys - 1) // SHAPE.keys
     if partials is not None:
         counter = partials.counters + program
@@ -241,8 +254,7 @@ def attention(
             return
         begin = split * share + begin
         end = tl.minimum(end, begin + share)
-    solid_begin = tl.minimum(tl.maximum((solid_low + SHAPE.keys - 1) // SHAPE.keys, begin), end)
-    solid_end = tl.maximum(tl.minimum(solid_high // SHAPE.keys, end), solid_begin)
+    solid_begin, solid_end = whole_tiles(solid_low, solid_high, begin, end, SHAPE.keys)
 
     k_head, v_head = one_head(k, batch, key_head), one_head(v, batch, key_head)
     if DECODES:  # the cache is on its way while the query and the new token are computed

@@ -56,7 +56,7 @@ class AttentionSpec(Spec):
     output to store, as a formula of `RESULT`, `PEAK` and `TOTAL`. Both may read the operands, but `finish` only those
     that do not vary by key.
 
-    Five more parts are optional.
+    Six more parts are optional.
 
     - `query` computes q from its tensors, for example with a rotary embedding.
     - `epilogue` computes what is stored from the result and from tensors that broadcast to it, such as a gate.
@@ -64,6 +64,8 @@ class AttentionSpec(Spec):
       that query's position before the attention runs.
     - With a `solid_score`, each query has a `Span`, and `score` may read `IN_SPAN`. `solid_score` is the score without
       the mask, which is all that a solid span needs.
+    - A `window` says what the spans were made from: query i sees this many keys before key i and after it, or all for
+      None, unless the mask's one boolean operand hides them. Such a mask gives a hidden key the score `-inf`.
     - With `statistics`, a second result holds two numbers for each query: the log-sum-exp or the peak (maximum) of its
       scores, and the sum of `exp(score - statistic)`. For a log-sum-exp that sum is 1, except through rounding where a
       finite mask hides every key. With the peak, the first result stays in fp32.
@@ -85,6 +87,7 @@ class AttentionSpec(Spec):
     finish: Expr = RESULT
     statistics: Literal["", "log-sum-exp", "peak"] = ""
     epilogue: RowSpec | None = None
+    window: tuple[int | None, int | None] | None = None
 
     @property
     def result(self) -> torch.dtype:
@@ -159,9 +162,13 @@ class AttentionGradSpec(Spec):
     @cached_property
     def formulas(self) -> list[Expr]:
         """A key's final weight, and the gradients of `q @ k.T` and of `wanted`. `WEIGHT` is the key's probability."""
-        forward, variables = self.forward, [operand(index) for index in (0, *self.wanted)]
+        return self.derivatives(self.forward.score, self.wanted)
+
+    def derivatives(self, score: Expr, wanted: Sequence[int] = ()) -> list[Expr]:
+        """Returns the `formulas` for another score, such as that of a solid tile."""
+        forward, variables = self.forward, [operand(index) for index in (0, *wanted)]
         d_probability = gradients([(forward.weight, D_COUNT)], [WEIGHT])[WEIGHT]
-        found = gradients([(forward.score, WEIGHT * (d_probability - DELTA)), (forward.weight, D_COUNT)], variables)
+        found = gradients([(score, WEIGHT * (d_probability - DELTA)), (forward.weight, D_COUNT)], variables)
         return [forward.weight, *(found.get(variable, WEIGHT * 0.0) for variable in variables)]
 
     def split(self, tensors: Sequence[Tensor]) -> GradientTensors:

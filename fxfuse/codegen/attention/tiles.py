@@ -26,7 +26,7 @@ def backward_for_gpu(spec: AttentionSpec, sizes: Sizes, gpu: Hardware) -> list[T
     def shared_estimate(tile: Tile) -> int:
         return (tile.m + (tile.stages + 1) * tile.n) * sum(map(dot_size, sizes.depth)) * sizes.element_bytes
 
-    return fitting(_backward(spec, sizes), shared_estimate, gpu)
+    return fitting(_backward(spec, sizes, gpu), shared_estimate, gpu)
 
 
 def work(sizes: Sizes, tile: Tile) -> Work:
@@ -76,16 +76,18 @@ def _forward(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
     return [*tiles, *(replace(tiles[0], splits=count) for count in splits), smallest]
 
 
-def _backward(spec: AttentionSpec, sizes: Sizes) -> list[Tile]:
+def _backward(spec: AttentionSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
     """Returns tiles in which a program owns `m` keys and loops over queries in steps of `n`, or the reverse."""
     head = dot_size(max(sizes.depth))
+    n = 16 if any(operand.rows and operand.columns for operand in spec.operands) else 32  # a dense mask takes registers
     if 4 in (spec.dtype.itemsize, spec.key_dtype.itemsize):
         tiles = [Tile(32 if head <= 64 else 16, 16, 0, 1, 8), Tile(32, 32, 0, 1, 8)]
     elif head <= 64:
-        n = 16 if any(operand.rows and operand.columns for operand in spec.operands) else 32
         tiles = [Tile(64, n, 0, 3), Tile(64, 64, 0, 3), Tile(128, 32, 0, 3, 8), Tile(128, 64, 0, 3, 8)]
+        if gpu.capability in (86, 89, 120):  # there the first spills under a padding mask
+            tiles.insert(0, Tile(64, 16, 0, 2) if gpu.capability == 120 else Tile(128, n, 0, 3, 8))
     elif head <= 128:
-        tiles = [Tile(64, 32, 0, 2, 8), Tile(128, 32, 0, 3, 8), Tile(64, 32, 0, 3), Tile(64, 64, 0, 2, 8)]
+        tiles = [Tile(64, n, 0, 2, 8), Tile(128, 32, 0, 3, 8), Tile(64, 32, 0, 3), Tile(64, 64, 0, 2, 8)]
     elif head <= 256:
         tiles = [Tile(32, 16, 0, 2, 8), Tile(32, 32, 0, 2, 8), Tile(64, 32, 0, 2, 8)]
     else:

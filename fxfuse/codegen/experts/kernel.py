@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen import source
-from fxfuse.codegen.arguments import Constant, Matrix, Repeated, Vector, dot_precision, matrix, vector
+from fxfuse.codegen.arguments import Constant, FactorMatrix, Matrix, Repeated, Vector, dot_precision, matrix, vector
 from fxfuse.codegen.experts import backward, tiles, vendor
 from fxfuse.codegen.experts.order import sort_pairs
 from fxfuse.codegen.experts.random_ids import random_ids
@@ -57,7 +57,7 @@ class StackArguments(NamedTuple):
 
 
 class Results(NamedTuple):
-    operands: tuple[Matrix | Repeated, ...]
+    operands: tuple[Matrix | Repeated | FactorMatrix, ...]
     outputs: tuple[Tensor, ...]
     width: Constant
 

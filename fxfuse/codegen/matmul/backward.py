@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxfuse.codegen import recompute
 from fxfuse.codegen.autograd import Forward, Gradients, differentiate
 from fxfuse.codegen.kernel import Run
+from fxfuse.codegen.matmul.adapters import Adapters, Term, adding, after_downs, with_constant_scales
 from fxfuse.codegen.matmul.spec import Branch, BranchTensors, MatmulSpec, Product
 from fxfuse.codegen.matmul.vendor import as_matrix
 from fxfuse.codegen.row.backward import Derivative, Request, row, summed_to
-from fxfuse.codegen.row.spec import Operand, Output, RowSpec
-from fxfuse.ir.expr import operand
+from fxfuse.codegen.row.saved import recomputable
+from fxfuse.codegen.row.spec import Factor, Operand, Output, RowSpec
+from fxfuse.ir.expr import PRODUCTS, operand, walk
 from fxfuse.ir.limits import FLOATS
 from fxfuse.private import hint
+
+_NARROW = 128  # a gradient of up to this width is read in a step or two, which would not repay a copy
 
 
 @dataclass(frozen=True)
@@ -41,32 +46,54 @@ class Products:
         """Returns the outputs, and the tensors to save for `backward`."""
         kept = {each.x: tensors[each.x] for each in self.linears if each.weight in self.wanted}
         kept |= {each.weight: tensors[each.weight] for each in self.linears if each.x in self.wanted}
-        return self.run(spec, tensors), kept
+        return self.multiply(spec, spec.split(tensors).flat()), kept
 
-    def backward(self, kept: Mapping[Any, Tensor], given: Mapping[Factors, Tensor]) -> dict[int, Tensor]:
-        found = {}
+    def multiply(self, spec: MatmulSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self.run(spec, tensors)
+
+    def backward(
+        self, kept: Mapping[Any, Tensor], given: Mapping[Factors, Tensor], terms: Mapping[int, Sequence[Term]]
+    ) -> dict[int, Tensor]:
+        """Returns the gradients of the factors. `terms` are what adapters add to those of the inputs."""
+        found, widths = {}, {each: g.shape[-1] for each, g in given.items()}
+        given = {each: _aligned(g, -1) for each, g in given.items()}
         for x in dict.fromkeys(each.x for each in given if each.x in self.wanted):
             readers = [each for each in given if each.x == x]
             spec = plain_product(given[readers[0]].dtype, self.dtype, len(readers))
-            (found[x],) = self.run(
-                spec, [*(given[each] for each in readers), *(kept[each.weight].mT for each in readers)]
-            )
+            epilogue, operands = adding(spec.branches[0].epilogue, terms.get(x, ()))
+            spec = replace(spec, branches=(replace(spec.branches[0], epilogue=epilogue),))
+            weights = [_aligned(kept[each.weight], 0).mT for each in readers]
+            (found[x],) = self.run(spec, [*(given[each] for each in readers), *weights, *operands])
         for each, g in given.items():
             if each.weight in self.wanted:
                 spec = replace(plain_product(self.dtype, self.dtype), any_depth=True)
                 factors = [as_matrix(g).mT, as_matrix(kept[each.x]).mT]
-                found[each.weight] = (
-                    self.run(spec, factors[::-1])[0].mT if each.input_major else self.run(spec, factors)[0]
-                )
+                product = self.run(spec, factors[::-1])[0].mT if each.input_major else self.run(spec, factors)[0]
+                found[each.weight] = product if product.shape[0] == widths[each] else product[: widths[each]]
         return found
 
 
+def _aligned(tensor: Tensor, axis: int) -> Tensor:
+    """Pads a product's width with zeros to a multiple of 16.
+
+    Otherwise its gradient's rows are not aligned, as with an odd vocabulary, and are loaded element by element.
+    """
+    if (width := tensor.shape[axis]) <= _NARROW or width % 16 == 0:
+        return tensor
+    return torch.cat([tensor, torch.zeros_like(tensor.narrow(axis, 0, -width % 16))], axis)
+
+
 def matmul(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
-    spec, tensors = after_norm(run, spec, tensors)
+    spec, tensors = prepared(run, spec, tensors)
+    return differentiate(functools.partial(forward, run, spec, Products), tensors)
+
+
+def prepared(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[MatmulSpec, Sequence[Tensor]]:
+    """Runs the steps before the products under autograd, and returns what is left for `forward`."""
+    spec, tensors = after_norm(run, spec, with_constant_scales(spec, tensors))
     factors = {place for linear in spec.linears(range(len(tensors))) for place in (linear.x, linear.weight)}
     # Under autocast, cast each factor once here instead of in every tile of all three products.
-    tensors = [t.to(spec.dtype) if i in factors and t.dtype in FLOATS else t for i, t in enumerate(tensors)]
-    return differentiate(functools.partial(forward, run, spec, Products), tensors)
+    return spec, [t.to(spec.dtype) if i in factors and t.dtype in FLOATS else t for i, t in enumerate(tensors)]
 
 
 def after_norm(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[MatmulSpec, Sequence[Tensor]]:
@@ -80,8 +107,10 @@ def after_norm(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[M
 
 def forward(run: Run, spec: MatmulSpec, multiplier: Any, tensors: Sequence[Tensor], wanted: list[int]) -> Forward:
     """Runs a matmul's forward pass and defines its backward pass. `multiplier` constructs the `Products`."""
-    parts = spec.split(range(len(tensors))).branches
-    branches = [_Branch(spec, branch, part, tensors, wanted) for branch, part in zip(spec.branches, parts, strict=True)]
+    adapters, (spec, after) = Adapters(run, spec, tensors, wanted), after_downs(run, spec, tensors)
+    of_adapters, tensors = adapters.kept(tensors, after), [*after, *tensors[len(after) :]]
+    parts = zip(spec.branches, spec.split(range(len(tensors))).branches, strict=True)
+    branches = [_Branch(spec, branch, part, tensors, wanted, adapters.live) for branch, part in parts]
     products = multiplier(run, spec.dtype, [linear for branch in branches for linear in branch.linears], wanted)
     results, kept = products.forward(replace(spec, branches=tuple(branch.storing for branch in branches)), tensors)
 
@@ -91,6 +120,9 @@ def forward(run: Run, spec: MatmulSpec, multiplier: Any, tensors: Sequence[Tenso
         outputs += stored[: branch.count]
         constant += [stored[index] for index in range(branch.count) if branch.derivative.is_constant(index)]
         kept |= {(number, index): branch.read(index, tensors, stored) for index in branch.reads}
+        operands = [*[None] * len(branch.linears), *(tensors[place] for place in branch.operands)]
+        recompute.note(recomputable(branch.storing.epilogue, operands, stored, kept.values()))
+    kept |= of_adapters
     keys = list(kept)
 
     def backward(saved: Sequence[Tensor], given: Gradients) -> dict[int, Tensor]:
@@ -101,8 +133,9 @@ def forward(run: Run, spec: MatmulSpec, multiplier: Any, tensors: Sequence[Tenso
             results = branch.derivative(run, own, list(itertools.islice(rest, branch.count)), branch.width)
             found |= {target: results[request] for target, request in branch.requests.items() if request in results}
         of_products = {target: found.pop(target) for target in list(found) if isinstance(target, Factors)}
+        of_weights, terms = adapters.backward(kept, {down: found.pop(down) for down in adapters.live if down in found})
         found = {place: summed_to(gradient, shapes[place]) for place, gradient in found.items()}
-        return found | products.backward(kept, of_products)
+        return found | of_weights | products.backward(kept, of_products, terms)
 
     shapes = [tensor.shape for tensor in tensors]
     return Forward(outputs, list(kept.values()), backward, constant)
@@ -112,7 +145,13 @@ class _Branch:
     """A branch's backward plan. `storing` is the branch with an extra output for each product that backward reads."""
 
     def __init__(
-        self, spec: MatmulSpec, branch: Branch, places: BranchTensors[int], tensors: Sequence[Tensor], wanted: list[int]
+        self,
+        spec: MatmulSpec,
+        branch: Branch,
+        places: BranchTensors[int],
+        tensors: Sequence[Tensor],
+        wanted: list[int],
+        adapters: Container[int],
     ) -> None:
         epilogue, self.operands = branch.epilogue, places.operands
         self.count, self.width = len(epilogue.outputs), tensors[places.linears[0].weight].shape[0]
@@ -128,12 +167,19 @@ class _Branch:
             if (bias := places.linears[index].bias) is not None and bias in wanted:
                 self.requests[bias] = Request(index, torch.float32, rows=False)
         for index, place in enumerate(places.operands, len(self.linears)):
-            if place in wanted:
+            if place in adapters:
+                self.requests[place] = Request(index, spec.dtype)
+            elif place in wanted and not isinstance(epilogue.operands[index], Factor):
                 self.requests[place] = Request.of(epilogue, index)
-        self.derivative = Derivative(epilogue, tuple(self.requests.values()))
+        # The derivative reads a product with its adapters as it would read an output.
+        steps = walk(output.value for output in epilogue.outputs)
+        readable = (*epilogue.outputs, *(Output(step, spec.dtype) for step in steps if step.op in PRODUCTS))
+        self.derivative = Derivative(replace(epilogue, outputs=readable), tuple(self.requests.values()))
         self.reads = self.derivative.reads
         dtype = torch.float32 if is_quantised_fp16 else spec.dtype  # an unscaled product would overflow
-        self._products = {index: Output(operand(index), dtype) for index in self.reads if index < len(self.linears)}
+        products = {index: Output(operand(index), dtype) for index in range(len(self.linears))}
+        products |= dict(enumerate(readable, len(epilogue.operands)))
+        self._products = {index: products[index] for index in self.reads if index in products}
         outputs = (*epilogue.outputs, *(out for out in self._products.values() if out not in epilogue.outputs))
         self.storing = replace(branch, epilogue=replace(epilogue, outputs=outputs))
 

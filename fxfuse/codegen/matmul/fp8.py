@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fxfuse.codegen.autograd import differentiate
 from fxfuse.codegen.kernel import Run, kernel_for, needs_gradients
+from fxfuse.codegen.matmul.adapters import Term, adding, with_constant_scales
 from fxfuse.codegen.matmul.backward import Factors, Products, after_norm, forward, plain_product
 from fxfuse.codegen.matmul.scaled import Scaled, rescaled
 from fxfuse.codegen.matmul.spec import MatmulSpec
@@ -37,7 +38,7 @@ def matmul(run: Run, spec: MatmulSpec, tensors: Sequence[Tensor], recipe: FP8Rec
     trains = needs_gradients(tensors)
     if not (trains or recipe.in_eval) or tensors[0].numel() == 0:
         return kernel_for(spec).differentiable(run, tensors)
-    spec, tensors = after_norm(run, spec, tensors)
+    spec, tensors = after_norm(run, spec, with_constant_scales(spec, tensors))
     multiplier = functools.partial(_Fp8Products, recipe, len(tensors))
     amaxes = amaxes if trains else [each.detach() for each in amaxes]
     return differentiate(functools.partial(forward, run, spec, multiplier), [*tensors, *amaxes])
@@ -68,7 +69,9 @@ class _Fp8Products(Products):
                     kept[place], kept[place, "scale"] = _transposed(factors[place].values), factors[place].scale
         return self.run(*rescaled(spec, [factors.get(i, t) for i, t in enumerate(tensors[: self.count])])), kept
 
-    def backward(self, kept: Mapping[Any, Tensor], given: Mapping[Factors, Tensor]) -> dict[int, Tensor]:
+    def backward(
+        self, kept: Mapping[Any, Tensor], given: Mapping[Factors, Tensor], terms: Mapping[int, Sequence[Term]]
+    ) -> dict[int, Tensor]:
         found: dict[int, Tensor] = {}
         for each, gradient in given.items():
             known = self.history.get(each)
@@ -83,6 +86,9 @@ class _Fp8Products(Products):
                 found[each.weight] = product.mT if each.input_major else product
             if known and known in self.wanted:
                 found[known] = torch.stack([kept[each.x, "amax"], kept[each.weight, "amax"], _amax(gradient)])
+        for x, own in terms.items():
+            total, operands = adding(plain_product(self.dtype, self.dtype).branches[0].epilogue, own)
+            (found[x],) = self.run(total, [found[x], *operands])
         return found
 
     def _product(self, x: Scaled, weight: Scaled, addend: Tensor | None = None, *, any_depth: bool = False) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen import source
-from fxfuse.codegen.arguments import Constant, Matrix, Repeated, Vector, dot_precision, matrix, vector
+from fxfuse.codegen.arguments import Constant, FactorMatrix, Matrix, Repeated, Vector, dot_precision, matrix, vector
 from fxfuse.codegen.kernel import (
     Call,
     Kernel,
@@ -19,6 +19,7 @@ from fxfuse.codegen.kernel import (
     Run,
     Schedule,
     Spec,
+    bind,
     counters,
     fused,
     is_finite,
@@ -26,7 +27,8 @@ from fxfuse.codegen.kernel import (
     run_default,
     staged,
 )
-from fxfuse.codegen.matmul import backward, fp8, packed, tiles, vendor
+from fxfuse.codegen.matmul import backward, fp8, loss, packed, tiles, vendor
+from fxfuse.codegen.matmul.adapters import after_downs
 from fxfuse.codegen.matmul.spec import Branch, MatmulSpec
 from fxfuse.codegen.row import kernel as row
 from fxfuse.codegen.row.spec import RowSpec
@@ -50,7 +52,8 @@ class BranchArguments(NamedTuple):
     width: Constant
     skips_rows: Constant
     weights: tuple[tuple[Matrix, ...], ...]  # for each input of the group, the weights that multiply it
-    tensors: tuple[tuple[Vector, ...], tuple[Matrix | Repeated, ...], tuple[Tensor, ...]]  # biases, operands, outputs
+    # The biases, the operands and the outputs.
+    tensors: tuple[tuple[Vector, ...], tuple[Matrix | Repeated | FactorMatrix, ...], tuple[Tensor, ...]]
 
 
 class Group(NamedTuple):
@@ -83,6 +86,8 @@ class Partials(NamedTuple):
 
 class MatmulKernel(Kernel[MatmulSpec]):
     def reference(self, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
+        if self.spec.loss:
+            return loss.reference(self.spec, tensors)
         return vendor.matmul(self.spec, tensors, functools.partial(vendor.products, exact=exact), reference)
 
     def generate(self) -> source.Source:
@@ -93,13 +98,15 @@ class MatmulKernel(Kernel[MatmulSpec]):
             DTYPE=torch.float32 if spec.dtype in FP8 else spec.dtype,
             IN_FP8=spec.dtype in FP8,
             ANY_DEPTH=spec.any_depth,
+            EPILOGUE_MULTIPLIES=any(branch.epilogue.multiplies for branch in spec.branches),
             epilogue_inputs=source.cases("BRANCH", map(_epilogue_inputs, spec.branches)),
             epilogue=source.cases("BRANCH", map(_epilogue, spec.branches)),
             **prologue_code(spec.prologue),
         )
 
     def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
-        spec, named, rows = self.spec, self.spec.split(tensors), tensors[0].shape[:-1]
+        spec, tensors = after_downs(lambda downs, own: downs.allocate(own), self.spec, tensors)  # `launch` fills them
+        named, rows = spec.split(tensors), tensors[0].shape[:-1]
         linears = [linear for branch in named.branches for linear in branch.linears]
         # Branches choose among their weights' pointers, which must have one type. Only autocast lets the dtypes differ.
         is_mixed = len(spec.branches) > 1 and len({linear.weight.dtype for linear in linears}) > 1
@@ -120,7 +127,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
                 Constant(len(own.linears[0].weight)),
                 Constant(number in spec.skips_rows),
                 by_input,
-                (biases, row.operands(own.operands, rows), stored),
+                (biases, row.operands(own.operands, rows, branch.operands), stored),
             )
             alike.setdefault((branch.summed, tuple(each.input for each in branch.products)), []).append(arguments)
         groups = tuple(
@@ -156,12 +163,9 @@ class MatmulKernel(Kernel[MatmulSpec]):
     def launch(self, device: Launcher, call: Call, tile: Tile) -> None:
         if not call.sizes.suits_tma:  # the calls of one bucket may differ in their alignment
             tile = replace(tile, persistent=0)
-        if tile.splits > 1:
-            like, count, products = call.outputs[0], tiles.count(call.sizes, tile), tiles.accumulators(self.spec)
-            sums = like.new_empty((count, tile.splits, products, tile.m, tile.n), dtype=torch.float32)
-            partials = Partials(sums, counters(like, count), Constant(products))
-            call = replace(call, arguments=call.arguments | {"partials": partials})
-        device.launch(self.source, call, tile)
+        if self.spec.adapters:
+            call = bind(*after_downs(functools.partial(run_default, device), self.spec, call.tensors), call.outputs)
+        device.launch(self.source, with_partials(call, tile, tiles.accumulators(self.spec)), tile)
 
     def early_reads(self, call: Call, tile: Tile) -> list[Tensor]:
         branches = [branch for group in call.arguments["groups"] for branch in group.branches]
@@ -183,6 +187,8 @@ class MatmulKernel(Kernel[MatmulSpec]):
         return [plain]
 
     def differentiable(self, run: Run, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if self.spec.loss:
+            return loss.head_and_loss(run, self.spec, tensors)
         if self.spec.recipe is None:
             return super().differentiable(run, tensors)
         return fp8.matmul(run, replace(self.spec, recipe=None), tensors, self.spec.recipe)
@@ -237,6 +243,16 @@ def loop_for(prologue: RowSpec | None, sizes: Sizes, tile: Tile, *, early: bool)
     blocks = Constant(tile.k), Constant(sum_block if prologue else 0)
     form = early, tile.k < 64 * tile.warps, bool(tile.persistent), sizes.x_transposed, sizes.transposed
     return Loop(*blocks, dot_precision(), *form, even_rows=sizes.x_transposed and sizes.rows % 16 == 0)
+
+
+def with_partials(call: Call, tile: Tile, products: int) -> Call:
+    """Returns the call with the memory that the tile's splits need."""
+    if tile.splits == 1:
+        return call
+    like, count = call.outputs[0], call.programs(tile) // tile.splits
+    sums = like.new_empty((count, tile.splits, products, tile.m, tile.n), dtype=torch.float32)
+    partials = Partials(sums, counters(like, count), Constant(products))
+    return replace(call, arguments=call.arguments | {"partials": partials})
 
 
 def _loads_early(sizes: Sizes, tile: Tile) -> bool:

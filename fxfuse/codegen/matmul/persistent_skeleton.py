@@ -6,7 +6,7 @@ A program loops over tiles, so that one tile's loads overlap the epilogue of the
 import triton
 import triton.language as tl
 
-from fxfuse.codegen.matmul.shared_skeleton import choose, column_tiles, dot, finish, tile_at
+from fxfuse.codegen.matmul.shared_skeleton import EPILOGUE_MULTIPLIES, choose, column_tiles, dot, finish, tile_at
 from fxfuse.codegen.sync_skeleton import wait_for_earlier_kernels
 
 
@@ -28,8 +28,9 @@ def persistent(group, M, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOOP: tl.
         for branch in group.branches
     ]
     across = column_tiles((group,), BLOCK_N)
-    # Triton 3.6 and 3.8 cannot flatten a loop that chooses among branches, and would serialise two products.
-    flat: tl.constexpr = len(candidates) == 1 and len(candidates[0]) == 1
+    # Triton 3.6 and 3.8 cannot flatten a loop that chooses among branches, and would serialise two products,
+    # also if one is the epilogue's.
+    flat: tl.constexpr = len(candidates) == 1 and len(candidates[0]) == 1 and not EPILOGUE_MULTIPLIES
     for program in tl.range(tl.program_id(0), tl.cdiv(M, BLOCK_M) * across, tl.num_programs(0), flatten=flat):
         tile_m, tile_n = tile_at(program, M, across, BLOCK_M)
         weights, chosen, left, columns, in_row = choose(group.branches, candidates, tile_n, BLOCK_N)

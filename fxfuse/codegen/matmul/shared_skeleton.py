@@ -11,6 +11,7 @@ from fxfuse.codegen.heads.skeleton import within
 DTYPE = tl.constexpr(tl.bfloat16)  # the factors are rounded to this dtype
 IN_FP8 = tl.constexpr(False)  # FP8 factors are used as they are
 ANY_DEPTH = tl.constexpr(False)
+EPILOGUE_MULTIPLIES = tl.constexpr(False)
 PROLOGUE_SUMS = tl.constexpr(0)  # how many sums along the row the prologue takes
 PROLOGUE_DTYPE = tl.constexpr(tl.bfloat16)
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic
 
 import torch
 from torch import Tensor
 
 from fxfuse.codegen.kernel import Linear, Spec, T
-from fxfuse.codegen.row.spec import RowSpec
+from fxfuse.codegen.matmul.low_rank_spec import LowRankProduct, LowRankTensors
+from fxfuse.codegen.row.spec import Factor, Operand, RowSpec
 from fxfuse.ir.recipe import FP8Recipe
 
 
@@ -37,6 +38,28 @@ class Branch:
     def accumulators(self) -> int:
         return 1 if self.summed else len(self.products)
 
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        """The epilogue's operands that follow the products."""
+        return self.epilogue.operands[self.accumulators :]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The down product of a low-rank adapter on `inputs[input]`. An epilogue holds its up product."""
+
+    input: int
+    down: LowRankProduct
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The cross-entropy of each row of the output number `logits`. The op returns only the first `returns` outputs."""
+
+    logits: int
+    returns: int
+    smoothing: float
+
 
 @dataclass(frozen=True)
 class BranchTensors(Generic[T]):
@@ -50,13 +73,15 @@ class MatmulTensors(Generic[T]):
     branches: list[BranchTensors[T]]
     prologue: list[T]  # the prologue's operands, the first of which is the only input
     order: T | None = None
+    downs: list[LowRankTensors[T]] = field(default_factory=list)  # their weights are among the branches' operands
 
     def flat(self) -> list[T]:
         tensors = list(self.inputs)
         for branch in self.branches:
             tensors += [t for linear in branch.linears for t in (linear.weight, linear.bias) if t is not None]
             tensors += branch.operands
-        return tensors + self.prologue[1:] + ([] if self.order is None else [self.order])
+        tensors += self.prologue[1:] + [tensor for own in self.downs for tensor in own.flat()[2:]]
+        return tensors + ([] if self.order is None else [self.order])
 
 
 @dataclass(frozen=True)
@@ -67,8 +92,14 @@ class MatmulSpec(Spec):
     unless `any_depth` is set, as for a weight's gradient, whose K is the number of tokens. With a `recipe`, it trains
     in FP8.
 
+    With `adapters`, the tensor in the place of each left `Factor` is an adapter's down weight, and the epilogue reads
+    the down product instead. Their masks and scales follow the prologue's operands.
+
     With `skips_rows`, a last tensor lists the rows as int32: first those that are wanted, then `~row` for each other.
     For those others, a schedule may take any part of a product to be zero in the branches with these numbers.
+
+    With a `loss`, a last tensor holds each row's label as [..., 1], and a last output its loss. Such a spec has one
+    branch, and runs as several others.
     """
 
     skeleton = "matmul"
@@ -79,6 +110,8 @@ class MatmulSpec(Spec):
     any_depth: bool = False
     recipe: FP8Recipe | None = None
     skips_rows: tuple[int, ...] = ()
+    loss: Loss | None = None
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def branch_of_outputs(self) -> list[int]:
@@ -87,13 +120,15 @@ class MatmulSpec(Spec):
 
     def split(self, tensors: Sequence[T]) -> MatmulTensors[T]:
         inputs, rest, branches = list(tensors[: self.inputs]), iter(tensors[self.inputs :]), []
+        left: list[T] = []
         for branch in self.branches:
             linears = [Linear(inputs[p.input], next(rest), next(rest) if p.bias else None) for p in branch.products]
-            branches.append(
-                BranchTensors(linears, [next(rest) for _ in branch.epilogue.operands[branch.accumulators :]])
-            )
+            operands = [(kind, next(rest)) for kind in branch.operands]
+            left += [tensor for kind, tensor in operands if isinstance(kind, Factor) and kind.rows]
+            branches.append(BranchTensors(linears, [tensor for _, tensor in operands]))
         prologue = [*inputs, *(next(rest) for _ in self.prologue.operands[1:])] if self.prologue else []
-        return MatmulTensors(inputs, branches, prologue, next(rest) if self.skips_rows else None)
+        downs = [each.down.named(inputs[each.input], left[i], rest) for i, each in enumerate(self.adapters)]
+        return MatmulTensors(inputs, branches, prologue, next(rest) if self.skips_rows else None, downs)
 
     def linears(self, tensors: Sequence[T]) -> list[Linear[T]]:
         return [linear for branch in self.split(tensors).branches for linear in branch.linears]
@@ -104,8 +139,9 @@ class MatmulSpec(Spec):
 
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         rows = tensors[0].shape[:-1]
-        return [
+        outputs = [
             tensors[0].new_empty((*rows, named.linears[0].weight.shape[0]), dtype=output.dtype)
             for branch, named in zip(self.branches, self.split(tensors).branches, strict=True)
             for output in branch.epilogue.outputs
         ]
+        return [*outputs[: self.loss.returns], tensors[-1].new_empty((*rows, 1))] if self.loss else outputs

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fxfuse.codegen.matmul.spec import MatmulSpec
+from fxfuse.codegen.matmul.spec import Branch, MatmulSpec
 from fxfuse.codegen.tiles import Hardware, Sizes, Tile, Work, blocks, dot_size, fitting, power_of_two, snug_block
+from fxfuse.ir.expr import PRODUCTS, walk
 from fxfuse.ir.limits import FP8
 
 DECODE_ROWS = 16  # up to this many rows, a matmul is bound by reading its weights
@@ -82,9 +83,16 @@ def _shapes(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
         m = min(sizes.rows, 64)
         return [Tile(m, 64, 64, 4), Tile(m, 32, 64, 5), Tile(m, 64, 128, 5), Tile(m, 128, 64, 3)]
     has_tma = sizes.suits_tma and gpu.capability >= 90 and sizes.depth[0] > 256  # Triton 3.6 fails on a single step
-    n, persistent = max(128 // power_of_two(accumulators(spec)), 16), gpu.multiprocessors * has_tma
+    held = max(accumulators(spec), 1 + any(map(_masks_a_product, spec.branches)))
+    n, persistent = max(128 // power_of_two(held), 16), gpu.multiprocessors * has_tma
     large = [Tile(128, 2 * n, 64, 3, 8, persistent=persistent), Tile(128, n, 64, 5, 8, persistent=persistent)]
     return [Tile(128, n, 64, 3, 8), *large, Tile(128, 64, 64, 3, 8), Tile(64, 64, 64, 4), Tile(128, 64, 32, 3, 8)]
+
+
+def _masks_a_product(branch: Branch) -> bool:
+    """Returns whether the epilogue holds the tile both with and without an adapter's product, as dropout needs."""
+    steps = walk(output.value for output in branch.epilogue.outputs)
+    return any(step.op == "where" and step.args[1].op in PRODUCTS for step in steps)
 
 
 def _least_depth(spec: MatmulSpec) -> int:

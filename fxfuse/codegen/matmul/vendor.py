@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfuse.codegen.kernel import Linear, Run, without_autocast
+from fxfuse.codegen.matmul.adapters import after_downs
 from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.ir.limits import FP8
 from fxfuse.private import kernels
@@ -17,9 +18,10 @@ Multiply = Callable[[MatmulSpec, Sequence[Tensor]], list[list[Tensor]]]  # gives
 
 
 def matmul(spec: MatmulSpec, tensors: Sequence[Tensor], multiply: Multiply, run: Run) -> list[Tensor]:
-    """Computes `spec`, using `multiply` for the products and `run` for the prologue and the epilogues."""
+    """Computes `spec`, using `multiply` for the products and `run` for the prologue, adapters and epilogues."""
     if spec.prologue is not None:
         spec, tensors = spec.after_prologue(tensors, *run(spec.prologue, spec.split(tensors).prologue))
+    spec, tensors = after_downs(run, spec, tensors)
     with without_autocast(tensors[0]):
         by_branch = multiply(spec, tensors)
     outputs = []
@@ -47,7 +49,7 @@ def products(spec: MatmulSpec, tensors: Sequence[Tensor], *, exact: bool = False
     def total(first: Linear[Tensor], *others: Linear[Tensor]) -> Tensor:
         result = as_matrix(factor(first.x)) @ factor(first.weight).mT
         for linear in others:
-            result = result.addmm(as_matrix(factor(linear.x)), factor(linear.weight).mT)
+            result.addmm_(as_matrix(factor(linear.x)), factor(linear.weight).mT)
         return result.view(*first.x.shape[:-1], result.shape[-1])
 
     return [

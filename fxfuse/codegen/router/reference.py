@@ -17,6 +17,8 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "top": lambda x, width, count: x.topk(count).indices,
     "take": lambda x, index, width: x.gather(-1, index.long()),
     "total": lambda x, width: x.sum(-1, keepdim=True),
+    "log_total": lambda x, width: x.logsumexp(-1, keepdim=True),
+    "sliced": lambda x, width, start, step, count: x[..., start::step][..., :count],
     "softmax": lambda x, width: x.softmax(-1),
     "detached": lambda x, width: x.detach(),
     "group_scores": _group_scores,

@@ -58,6 +58,19 @@ def softmax(x, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def log_total(x, WIDTH: tl.constexpr):
+    peak = tl.max(tl.where(tl.arange(0, x.shape[1])[None, :] < WIDTH, x, float("-inf")), 1, keep_dims=True)
+    peak = tl.where(tl.abs(peak) == float("inf"), 0.0, peak)
+    return tl.log(total(tl.exp(x - peak), WIDTH)) + peak
+
+
+@triton.jit
+def sliced(x, WIDTH: tl.constexpr, START: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr):
+    columns = tl.broadcast(tl.arange(0, x.shape[1])[None, :], x)[0]
+    return take(x, tl.minimum(columns, COUNT - 1) * STEP + START, WIDTH)
+
+
+@triton.jit
 def detached(x, WIDTH: tl.constexpr):
     return x
 

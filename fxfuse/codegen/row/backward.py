@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from fxfuse.codegen import recompute
 from fxfuse.codegen.autograd import Forward, Gradients, differentiate
 from fxfuse.codegen.kernel import Run
+from fxfuse.codegen.row.saved import recomputable
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.derivative import differentiable_operands, gradients
-from fxfuse.ir.expr import Expr, number, operand, operands_in, substitute, walk
+from fxfuse.ir.expr import PRODUCTS, Expr, number, operand, operands_in, substitute, walk
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ def row(run: Run, spec: RowSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
             return {request.index: summed_to(g, shapes[request.index]) for request, g in found.items()}
 
         constant = [output for index, output in enumerate(outputs) if derivative.is_constant(index)]
-        return Forward(outputs, [[*tensors, *outputs][i] for i in reads], backward, constant)
+        saved = [[*tensors, *outputs][i] for i in reads]
+        recompute.note(recomputable(spec, tensors, outputs, saved))
+        return Forward(outputs, saved, backward, constant)
 
     return differentiate(forward, tensors)
 
@@ -93,11 +97,12 @@ def _formulas(derivative: Derivative, present: tuple[int, ...]) -> dict[int, Exp
     wanted = {request.index: operand(request.index) for request in derivative.requests}
     found = gradients(seeds[True], wanted.values(), seeds[False], by_row)
     # Read the residual sum before a norm, which is stored anyway, instead of saving and reading both of its terms.
+    # A sum with an adapter's product is read too, since its terms never reach memory.
     summed = set(walk(expr for expr in walk(out.value for out in spec.outputs) if expr.op == "row_sum"))
     stored = {
         out.value: operand(count + i)
         for i, out in enumerate(spec.outputs)
-        if out.value.op == "add" and out.value in summed
+        if (out.value.op == "add" and out.value in summed) or out.value.op in PRODUCTS
     }
     read = differentiable_operands(*(spec.outputs[index].value for index in present))
     return {i: substitute(found.get(variable, number(0.0)), stored) for i, variable in wanted.items() if i in read}

@@ -23,6 +23,15 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Factor(Operand):
+    """A factor of `add_product`: the left one is [..., rank], and the right one, which follows it, [width, rank]."""
+
+    @classmethod
+    def pair(cls, left: torch.dtype, right: torch.dtype) -> tuple[Factor, Factor]:
+        return cls(left, columns=False), cls(right, rows=False)
+
+
+@dataclass(frozen=True)
 class Output:
     """A tensor to store. If `columns` is false it has one element per row. If `rows` is false it sums all rows."""
 
@@ -47,6 +56,10 @@ class RowSpec(Spec):
     def reduces(self) -> bool:
         steps = walk(output.value for output in self.outputs)
         return any(expr.op in ("row_sum", "row_max") or expr == WIDTH for expr in steps)
+
+    @cached_property
+    def multiplies(self) -> bool:
+        return any(isinstance(each, Factor) for each in self.operands)
 
     @cached_property
     def summed(self) -> list[int]:

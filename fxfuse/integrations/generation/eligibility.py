@@ -16,6 +16,8 @@ from fxfuse.integrations.generation.states import static_kind
 from fxfuse.integrations.parts import is_custom, is_ours, is_stock
 
 _SETTINGS = ("cache_implementation", "compile_config", "output_attentions", "output_hidden_states")
+# How many keys a sparse attention keeps. Many of their scores are equal, and `topk` breaks ties by the cache's length.
+_KEPT_KEYS = ("keep_window_size", "index_topk", "indexer_budget")
 # The fast loop reimplements these methods of `GenerationMixin`, so a model must not override them.
 _STEPS = ("_sample", "_prefill", "_update_model_kwargs_for_generation")
 # These do not declare that they support a static cache, but take their masks and positions from it as the others do.
@@ -65,13 +67,14 @@ def _in_model(model: Any, request: Request) -> Iterator[str]:
     # A step runs only the decoder, so an image tower's lack of support does not matter.
     if not any(map(_supports_static_cache, (model, model.get_decoder()))):
         yield "the model does not declare that it supports a static cache"
-    for config in (model.config, model.config.get_text_config(decoder=True)):
-        if config._attn_implementation not in ("sdpa", "eager"):
-            yield f"the attention is {config._attn_implementation}"
-    # It keeps the keys with the top scores, of which many are equal, and `topk` breaks ties by the cache's length.
+    config = model.config.get_text_config(decoder=True)
+    for attention in (model.config._attn_implementation, config._attn_implementation):
+        if attention not in ("sdpa", "eager"):
+            yield f"the attention is {attention}"
     embedded = getattr(request.model_kwargs.get("inputs_embeds"), "shape", (0, 0))[1]
-    if (request.max_length or 0) + embedded > getattr(model.config, "keep_window_size", math.inf):
-        yield "the sequence may outgrow keep_window_size"
+    for name in _KEPT_KEYS:
+        if (request.max_length or 0) + embedded > (getattr(config, name, None) or math.inf):
+            yield f"the sequence may outgrow {name}"
     is_wrapped = _own_forward(model) is not None or type(model).__call__ is not torch.nn.Module.__call__
     if is_wrapped or not is_stock(type(model).forward):
         yield "forward is not transformers' own"

@@ -90,6 +90,7 @@ def lower_attention(match: Attention, part: Part, summary: Summary | None) -> Lo
         weight=weight,
         finish=finish,
         epilogue=epilogue,
+        window=summary.window if summary else None,
     )
     folds_result = match.folded_heads is not None and rank(match.root) == 3
     saves_result = match.product is not None and not epilogue  # SDPA saves its result too, but a plain matmul does not
@@ -124,6 +125,8 @@ def _score(match: Attention, part: Part, operands: list[Node], summary: Summary 
     reader = _ScoreReader(part.nodes - peeled, dtype(operands[0]), operands)
     if summary is not None and summary.mask.is_two_valued and not unmasked:
         mask, seen = summary.mask, IN_SPAN if summary.seen is None else IN_SPAN & reader(summary.seen)
+        if summary.ids:
+            seen &= apply("eq", *map(reader, summary.ids))
         as_boolean = seen if mask.clear else ~seen
         reader.known[mask.node] = as_boolean if dtype(mask.node) == torch.bool else where(seen, 0.0, mask.hidden)
 

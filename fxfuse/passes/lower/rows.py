@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torch.fx import Node
 
 from fxfuse.codegen import kernel
-from fxfuse.codegen.matmul.spec import Branch, BranchTensors, MatmulSpec, MatmulTensors, Product
-from fxfuse.codegen.row.spec import Operand, Output, RowSpec
+from fxfuse.codegen.matmul.adapters import down_product
+from fxfuse.codegen.matmul.low_rank_spec import LowRankTensors
+from fxfuse.codegen.matmul.spec import Adapter, Branch, BranchTensors, MatmulSpec, MatmulTensors, Product
+from fxfuse.codegen.row.spec import Factor, Operand, Output, RowSpec
+from fxfuse.ir.expr import Expr, add_product, operand, substitute
 from fxfuse.passes.group import Group, Part
 from fxfuse.passes.lower.reader import Argument, Lowered, Reader, as_operand
 from fxfuse.patterns.nodes import agree, dtype, memory_order, rank, shape, sizes, value
@@ -47,19 +51,56 @@ def formulas(reader: Reader, ordered: Sequence[Node], full: tuple[object, ...]) 
 def lower_matmul(group: Group, position: Mapping[Node, int]) -> Lowered:
     inputs = list(dict.fromkeys(match.x for match in group.matches if isinstance(match, Linear)))
     results, branches, tensors = [], [], []
-    base = dtype(group.parts[0].root)
+    base, adapters = dtype(group.parts[0].root), _Adapters(inputs)
     for part in group.parts:
         linears = [match for match in part.matches if isinstance(match, Linear)]
         reader = Reader(part.nodes, base, [linear.root for linear in linears])
         epilogue, stored = formulas(reader, sorted(part.nodes, key=position.__getitem__), shape(part.root))
         operands = [Argument(node, is_operand=True) for node in reader.operands[len(linears) :]]
+        epilogue = adapters.add_to(epilogue, operands, linears)
         tensors.append(BranchTensors(list(map(_arguments, linears)), operands))
         products = tuple(Product(inputs.index(linear.x), linear.bias is not None) for linear in linears)
         branches.append(Branch(products, epilogue))
         results.extend(stored)
     prologue, operands, _ = row_of(group.prologue, position) if group.prologue else (None, [], [])
-    named = MatmulTensors(operands[:1] or [Argument(x) for x in inputs], tensors, operands)
-    return Lowered(MatmulSpec(base, len(inputs), tuple(branches), prologue), named.flat(), results)
+    named = MatmulTensors(operands[:1] or [Argument(x) for x in inputs], tensors, operands, downs=adapters.downs)
+    spec = MatmulSpec(base, len(inputs), tuple(branches), prologue, adapters=tuple(adapters.specs))
+    return Lowered(spec, named.flat(), results)
+
+
+class _Adapters:
+    """Collects the down products of a group's adapters."""
+
+    def __init__(self, inputs: list[Node]) -> None:
+        self.inputs, self.specs, self.downs = inputs, list[Adapter](), list[LowRankTensors[Argument]]()
+
+    def add_to(self, epilogue: RowSpec, arguments: list[Argument], linears: Sequence[Linear]) -> RowSpec:
+        """Returns the epilogue with the up products added to its first operands. Appends to its `arguments`."""
+        operands, sums = list(epilogue.operands), dict[Expr, Expr]()
+
+        def take(argument: Argument, kind: Operand | None = None) -> Expr:
+            arguments.append(argument)
+            operands.append(kind or as_operand(argument.node, slice(-1)))
+            return operand(len(operands) - 1)
+
+        for index, linear in enumerate(linears):
+            total = operand(index)
+            for each in linear.adapters:  # the biases come first, so that the whole sum ends in a product
+                if each.up.bias is not None:
+                    bias = take(Argument(each.up.bias)) * each.outer
+                    total += bias if each.scale is None else bias * take(Argument(each.scale))
+            for each in linear.adapters:
+                mask, scale = (Argument(node) if node else None for node in (each.mask, each.scale))
+                dtypes, constant = (dtype(linear.root), dtype(each.down.root)), each.inner * each.outer
+                product = down_product(*dtypes, constant, masked=bool(mask), scaled=bool(scale))
+                down, up = _arguments(each.down).weight, _arguments(each.up).weight
+                left, right = Factor.pair(product.dtype, dtype(up.node))
+                total = add_product(total, take(down, left), take(up, right), split=product.split)
+                self.specs.append(Adapter(self.inputs.index(linear.x), product))
+                self.downs.append(LowRankTensors(Argument(linear.x), down, mask, scale))
+            sums[operand(index)] = total
+        outputs = (replace(output, value=substitute(output.value, sums)) for output in epilogue.outputs)
+        return RowSpec(tuple(operands), tuple(outputs))
 
 
 def _arguments(linear: Linear) -> kernel.Linear[Argument]:

@@ -23,7 +23,7 @@ from fxfuse.patterns.nodes import (
     value,
     why_unsupported,
 )
-from fxfuse.patterns.pointwise import is_pointwise
+from fxfuse.patterns.pointwise import is_pointwise, is_row_reduction
 
 
 @respells(aten.addmm)
@@ -89,6 +89,32 @@ def unflattened_linear(node: Node, new: Builder, frozen: Container[Node]) -> Nod
     return Builder(linear).call(linear.target, x, *linear.args[1:], traced=value(node), **linear.kwargs)
 
 
+@respells(aten.mul)
+def norm_after_linear(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
+    """Rewrites `linear(x) * rsqrt(mean(x²))` as the linear of x's norm, which can become its prologue."""
+    for linear, scale in (node.args, node.args[::-1]):
+        if not is_op(linear, aten.linear) or not is_op(scale, aten.rsqrt) or only_user(linear) is None:
+            continue
+        x, _, bias = arguments(linear).values()
+        steps = [scale]
+        while (
+            steps[-1] is not x
+            and steps[-1].all_input_nodes
+            and (is_pointwise(steps[-1]) or is_row_reduction(steps[-1]))
+        ):
+            steps.append(first_input(steps[-1]))
+        is_norm = steps[-1] is x and shape(scale) == (*shape(x)[:-1], 1) and bias is None
+        if (
+            is_norm
+            and dtype(x) == dtype(linear) == dtype(node)
+            and linear.meta.get("under_autocast") == node.meta.get("under_autocast")
+            and not any(s in frozen for s in linear.all_input_nodes)
+        ):
+            normed = Builder(node, origin=scale).call(aten.mul.Tensor, x, scale)
+            return new.with_strides_of(Builder(node, origin=linear).again(linear, {x: normed}), node)
+    return None
+
+
 @respells(aten.glu)
 def gated_linear_unit(node: Node, new: Builder, frozen: Container[Node]) -> Node | None:
     x, axis = arguments(node).values()
@@ -144,7 +170,7 @@ def selected_gate(node: Node, new: Builder, frozen: Container[Node]) -> Node | N
     if not is_op(pair, aten.view, aten.reshape, aten.unflatten) or not half or not isinstance(width := half[0], int):
         return None
     linear, halves = first_input(pair), {}
-    if shape(pair) != (*shape(linear)[:-1], 2, width) or dtype(pair) != dtype(linear):
+    if shape(pair) != (*shape(linear)[:-1], 2, width):
         return None
     for user in pair.users:
         if not is_op(user, aten.select) or user.args[1] not in (-2, rank(pair) - 2):
