@@ -1,10 +1,9 @@
 """Fuses a transformer's projections, attention, MLPs and norms into generated Triton kernels."""
 
-import importlib
-import random
 from typing import TYPE_CHECKING, Any
 
-from fxfuse.compat import __version__ as __version__  # importing compat also makes the old module names work
+from fxfuse import compat  # importing it also lets old pickles and exported graphs load
+from fxfuse.compat import __version__ as __version__
 
 if TYPE_CHECKING:
     from fxfuse.api import (
@@ -38,12 +37,7 @@ def __getattr__(name: str) -> Any:
     """Imports a public name on first use, so that `fxfuse --help` does not wait seconds for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'fxfuse' has no attribute {name!r}")
-    state = random.getstate()  # importing rich draws random numbers, which would shift a seeded program's
-    try:
-        found = getattr(importlib.import_module(f"fxfuse.{_MODULES.get(name, 'api')}"), name)
-    finally:
-        random.setstate(state)
-    return globals().setdefault(name, found)
+    return globals().setdefault(name, getattr(compat.own_module(_MODULES.get(name, "api")), name))
 
 
 def __dir__() -> list[str]:

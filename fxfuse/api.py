@@ -14,16 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fxfuse import private
 from fxfuse.checkpoints import loading, saving
-from fxfuse.frontend import abilities
+from fxfuse.frontend import abilities, rewritten
 from fxfuse.frontend.analysis import analyse
-from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import check_precision
 from fxfuse.frontend.optimized import Optimization, attach, detach, is_bypassed, optimization_of, unfused
 from fxfuse.integrations import expert_loops, generation, parts
 from fxfuse.integrations.freeing import weights_to_free
 from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
-from fxfuse.passes.capture import rewrite_graph
 from fxfuse.passes.precision import excluded_by
 from fxfuse.private import dynamo, tracing
 from fxfuse.reports.remarks import Remark
@@ -122,7 +120,8 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
     if not isinstance(gm, GraphModule):
         remedy = "; pass its .module()" if isinstance(gm, torch.export.ExportedProgram) else ""
         raise TypeError(f"expected a torch.fx.GraphModule, not {type(gm).__name__}{remedy}")
-    parsed, inputs = abilities.usable(Options.parse(options))[0], list(_inputs("example_inputs", example_inputs))
+    asked, inputs = Options.parse(options), list(_inputs("example_inputs", example_inputs))
+    parsed = abilities.usable(asked)[0]
     if parsed is None:
         return gm
     placeholders = gm.graph.find_nodes(op="placeholder")
@@ -132,11 +131,7 @@ def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> G
     if len(inputs) != len(placeholders):
         names = ", ".join(str(node.target) for node in placeholders)
         raise ValueError(f"the graph takes {len(placeholders)} inputs ({names}), but {len(inputs)} were given")
-    check_precision(parsed, [*inputs, *gm.parameters()], has_model=False)
-    log = CompileLog()
-    fused, outcome = rewrite_graph(gm, inputs, parsed, log.weights, guarded=False)
-    log.note(outcome.remarks)
-    return fused
+    return rewritten.rewrite(gm, inputs, parsed, asked)
 
 
 def scaling_state(model: torch.nn.Module) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The version, and what keeps pickles and programs working when code moves.
 
 A pickle of an optimised or sharded model names only `stored`, with a version and a key of `_DEFINED_IN`. Pickles and
-examples of version 0.1.0 name modules that have since moved, and `_OldModules` makes those importable.
+examples of version 0.1.0 name modules that have since moved, and `_OldModules` makes those importable. An exported
+graph names ops, which `_SavedOps` defines when torch first looks one up.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import functools
 import importlib
 import importlib.machinery
 import pickle
+import random
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -26,6 +28,7 @@ _DEFINED_IN = {
     "ir.recipe": ("FP8Recipe",),
     "reports.remarks": ("Remark",),
     "frontend.optimized": ("Optimization", "OptimizedForward", "_Copier", "_Replicator", "_remake"),
+    "frontend.rewritten": ("_Example", "_load_rewritten"),
     "integrations.expert_loops": ("GroupedWhenTraced",),
     "integrations.generation.entry": ("AlreadyCompiled", "OptimizedGenerate"),
     "integrations.generation.time_limit": ("TimedCriteria",),
@@ -52,7 +55,24 @@ _MOVED = {
     "timing": ("inspection.timing",),
     "unloaded": ("weights.meta_device",),
 }
+# Exported graphs hold the names of these ops, so a name may move to another module, but it must never change.
+SAVED_OPS = {
+    "runtime.saved.ops": ("fused", "fused_writing", "opaque_fused", "opaque_fused_writing", "spans", "renumbered"),
+    "runtime.spans": ("search_sorted",),
+    "codegen.snapshot": ("snapshot", "opaque_snapshot"),
+    "ir.routed": ("routed", "routed_product", "routed_gradient"),
+    "weights.exported": ("quantised",),
+}
 _registered: dict[str, _Stored] = {}
+
+
+def own_module(name: str) -> ModuleType:
+    """Imports a module of fxfuse."""
+    state = random.getstate()  # importing rich draws random numbers, which would shift a seeded program's
+    try:
+        return importlib.import_module(f"fxfuse.{name}")
+    finally:
+        random.setstate(state)
 
 
 def stored(version: int, name: str) -> Callable[..., Any]:
@@ -62,7 +82,7 @@ def stored(version: int, name: str) -> Callable[..., Any]:
         raise pickle.UnpicklingError(
             f"a newer fxfuse wrote this pickle, which needs {name} of format {version}; upgrade fxfuse to open it"
         )
-    importlib.import_module(f"fxfuse.{module}")
+    own_module(module)
     return _registered[name]
 
 
@@ -118,4 +138,26 @@ class _OldModules:
         vars(module)["__getattr__"] = find
 
 
+class _SavedOps:
+    """Makes `torch.ops.fxfuse` define an op on first use. As an import hook, it only waits for `torch.ops` to exist."""
+
+    is_waiting = True
+
+    def find_spec(self, *_: Any) -> None:
+        if self.is_waiting and (ops := getattr(sys.modules.get("torch"), "__dict__", {}).get("ops")) is not None:
+            self.is_waiting = False
+            vars(ops.fxfuse)["__getattr__"] = self.define  # a namespace is a module, so Python tries this first
+
+    @staticmethod
+    def define(name: str) -> None:
+        for module, names in SAVED_OPS.items():
+            if name in names:
+                own_module(module)
+        raise AttributeError(name)  # torch's own lookup runs next
+
+
 sys.meta_path.append(_OldModules())
+_saved_ops = _SavedOps()
+_saved_ops.find_spec()
+if _saved_ops.is_waiting:
+    sys.meta_path.insert(0, _saved_ops)

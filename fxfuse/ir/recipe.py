@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fxfuse.compat import picklable
 
-_CHOICES = {
+CHOICES = {
     "scaling": ("delayed", "current"),
     "format": ("HYBRID", "E4M3"),
     "amax_compute_algo": ("max", "most_recent"),
@@ -34,7 +34,7 @@ class FP8Recipe:
     in_eval: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
+        for name, choices in CHOICES.items():
             given = getattr(self, name)
             if not (found := [each for each in choices if isinstance(given, str) and each.lower() == given.lower()]):
                 raise ValueError(f"{name}={given!r} is not valid; {name} is one of {', '.join(map(repr, choices))}")

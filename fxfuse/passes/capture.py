@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,9 +13,10 @@ from fxfuse import private
 from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
 from fxfuse.passes.checkpoints import fold_checkpoints, repeats_writes
+from fxfuse.passes.lasting import carry_specs, fetch_inside
 from fxfuse.passes.opaque import vmaps_hidden, writes_inside_vmap
 from fxfuse.passes.pipeline import Outcome, fuse
-from fxfuse.passes.standalone import Standalone, UnlikeExampleError
+from fxfuse.passes.standalone import Standalone
 from fxfuse.patterns.nodes import aten, is_op
 from fxfuse.private import dynamo, tracing
 from fxfuse.reports.remarks import Remark
@@ -64,11 +64,13 @@ def rewrite_graph(
                 traced, options, weights, inputs, grad_mode=grad_mode, trains=trains, keeps_history=keeps_history
             )
         outcome.repeats_writes = trains and repeats_writes(traced.graph)
+        if not guarded:
+            carry_specs(traced, (use.op for use in outcome.uses), options)
         fold_checkpoints(traced)
         if outcome.extra_inputs and guarded:
             _drop_originals(traced, outcome.extra_inputs, len(inputs))
         elif outcome.extra_inputs:
-            _fetch_inside(traced, outcome.extra_inputs, checks_gradients=not from_dynamo and not trains)
+            fetch_inside(traced, outcome.extra_inputs, checks_gradients=not from_dynamo and not trains)
         if not outcome.uses:
             outcome.extra_inputs = ExtraInputs()
         if from_dynamo and any(use.op.policy.differentiable for use in outcome.uses):  # it defines ops when traced
@@ -94,30 +96,6 @@ def _drop_originals(gm: GraphModule, extra_inputs: ExtraInputs, count: int) -> N
         if place in quantised and not node.users:
             gm.graph.erase_node(node)
             extra_inputs.dropped.add(place)
-    gm.recompile()
-
-
-def _fetch_inside(gm: GraphModule, extra_inputs: ExtraInputs, *, checks_gradients: bool) -> None:
-    """Makes the graph fetch its quantised weights and amaxes itself, since `rewrite` must keep its signature."""
-
-    @torch.compiler.disable
-    def fetch_quantised(*inputs: Any) -> list[torch.Tensor]:
-        if (
-            checks_gradients
-            and torch.is_grad_enabled()
-            and any(getattr(each, "requires_grad", False) for each in inputs)
-        ):
-            raise UnlikeExampleError("it needs gradients, and was rewritten in lower precision for inference")
-        return extra_inputs.extras(inputs)
-
-    nodes = gm.graph.find_nodes(op="placeholder")
-    count = len(nodes) - 2 * len(extra_inputs.weights) - bool(extra_inputs.scaled)
-    with gm.graph.inserting_before(nodes[-1].next):
-        fetched = gm.graph.call_function(fetch_quantised, tuple(nodes[:count]))
-        parts = [gm.graph.call_function(operator.getitem, (fetched, index)) for index in range(len(nodes) - count)]
-    for node, part in zip(nodes[count:], parts, strict=True):
-        node.replace_all_uses_with(part)
-        gm.graph.erase_node(node)
     gm.recompile()
 
 

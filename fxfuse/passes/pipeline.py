@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fxfuse.codegen.kernel import Spec
-from fxfuse.options import Options, has_triton
+from fxfuse.options import Options
 from fxfuse.passes.canonicalise import canonicalise
 from fxfuse.passes.checkpoints import in_checkpoints
 from fxfuse.passes.counters import batch_counters
@@ -37,7 +37,7 @@ from fxfuse.private import hint
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import counted, summary
 from fxfuse.runtime.garbage_collector import collection_paused
-from fxfuse.runtime.ops import Op, Policy, op_for
+from fxfuse.runtime.ops import Op, Policy, kernels_on, op_for, why_too_old
 from fxfuse.weights.extra_inputs import ExtraInputs
 from fxfuse.weights.state import WeightState
 
@@ -148,7 +148,7 @@ def fuse(
     )
     history.record_graph("hand-over")
     if options.kernels == "auto":
-        reasons = map(_why_too_old, dict.fromkeys(value(each.parts[0].root).device for each in groups))
+        reasons = map(why_too_old, dict.fromkeys(value(each.parts[0].root).device for each in groups))
         outcome.remarks += [Remark("declined", "device", "", "", reason) for reason in reasons if reason]
 
     if grad_mode is not None:
@@ -184,21 +184,7 @@ def _use(op: Op, remarks: tuple[Remark, ...], tensors: Sequence[Node]) -> OpCall
 
 
 def _kernels(options: Options, device: torch.device) -> Literal["auto", "triton", "torch"]:
-    if options.kernels == "auto" and (device.type != "cuda" or not has_triton() or _why_too_old(device)):
-        return "torch"
-    return options.kernels
-
-
-def _why_too_old(device: torch.device) -> str | None:
-    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
-        return None
-    major, minor = torch.cuda.get_device_capability(device)
-    if major >= 8:
-        return None
-    return (
-        f"{device} has compute capability {major}.{minor}. Below 8.0 (sm_80) the generated kernels use no tensor cores "
-        "and spill registers, so PyTorch's ops run in their place; kernels='triton' runs them anyway"
-    )
+    return kernels_on(device, options.kernels)
 
 
 def _example(fake: torch.Tensor) -> torch.Tensor:

@@ -56,6 +56,13 @@ def untraced() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Hides the ops inside from torch function modes too, through which export records them."""
+    with untraced(), torch._C.DisableTorchFunction():
+        yield
+
+
 def no_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
     """Turns off saved-tensor hooks, or an outer checkpoint would count a trace's tensors and miss them on recompute."""
     return torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()

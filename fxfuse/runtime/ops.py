@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fxfuse.codegen import recompute
 from fxfuse.codegen.kernel import Spec, kernel_for
+from fxfuse.options import has_triton
 from fxfuse.private import base_of, fallbacks, frames
 from fxfuse.reports.remarks import Kind, UnfusedWarning
 from fxfuse.reports.text import summary
@@ -21,13 +22,14 @@ from fxfuse.runtime import devices
 from fxfuse.runtime.fingerprint import fingerprint
 from fxfuse.runtime.tuning.chooser import Chooser, Decision
 
+Kernels = Literal["auto", "triton", "torch"]
 _SCHEMA = "(Tensor[] tensors) -> Tensor[]"
 _WRITING_SCHEMA = "(Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor[] others) -> Tensor"  # it cannot return a list
 
 
 @dataclass(frozen=True)
 class Policy:
-    kernels: Literal["auto", "triton", "torch"]
+    kernels: Kernels
     strict: bool
     # Whether a call may need gradients. Such an op runs no kernel itself, but calls other ops for both directions.
     differentiable: bool = False
@@ -149,6 +151,25 @@ _lock = threading.Lock()
 def runs_kernel(target: Any) -> bool:
     """Returns whether a node's target is an op that launches generated kernels."""
     return target in _with_kernels
+
+
+def kernels_on(device: torch.device, wanted: Kernels) -> Kernels:
+    """Returns what the option `kernels` comes down to on `device`."""
+    if wanted == "auto" and (device.type != "cuda" or not has_triton() or why_too_old(device)):
+        return "torch"
+    return wanted
+
+
+def why_too_old(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    if major >= 8:
+        return None
+    return (
+        f"{device} has compute capability {major}.{minor}. Below 8.0 (sm_80) the generated kernels use no tensor cores "
+        "and spill registers, so PyTorch's ops run in their place; kernels='triton' runs them anyway"
+    )
 
 
 def op_for(spec: Spec, policy: Policy) -> Op:

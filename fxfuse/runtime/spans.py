@@ -126,22 +126,24 @@ def row_order(masks: Sequence[Tensor], selected: Sequence[int], batch: int, leng
     return torch.empty_like(entries).scatter(0, places, entries), is_padding
 
 
-_NAME = f"spans_{fingerprint()}"
-_library = torch.library.Library("fxfuse", "FRAGMENT")
-_library.define(
-    f"{_NAME}(Tensor? mask, Tensor[] firsts, Tensor[] ends, Tensor[] rows, SymInt keys, bool is_finite, Device device,"
+# Saved graphs call ops with these schemas, which can therefore only gain arguments with defaults.
+SPANS_SCHEMA = (
+    "(Tensor? mask, Tensor[] firsts, Tensor[] ends, Tensor[] rows, SymInt keys, bool is_finite, Device device,"
     " Tensor[] sorted_ids, Tensor[] ids) -> Tensor"
 )
+RENUMBERED_SCHEMA = "(Tensor of_queries, Tensor of_keys) -> (Tensor, Tensor)"
+_NAME = f"spans_{fingerprint()}"
+_library = torch.library.Library("fxfuse", "FRAGMENT")
+_library.define(_NAME + SPANS_SCHEMA)
 _library.impl(_NAME, spans, "CompositeImplicitAutograd")
 SPANS = getattr(torch.ops.fxfuse, _NAME).default
 _IDS_NAME = f"renumbered_{fingerprint()}"
-_library.define(f"{_IDS_NAME}(Tensor of_queries, Tensor of_keys) -> (Tensor, Tensor)")
+_library.define(_IDS_NAME + RENUMBERED_SCHEMA)
 _library.impl(_IDS_NAME, renumbered, "CompositeImplicitAutograd")
 RENUMBERED = getattr(torch.ops.fxfuse, _IDS_NAME).default
-_SEARCH_NAME = f"search_sorted_{fingerprint()}"
-_library.define(f"{_SEARCH_NAME}(Tensor ordered, Tensor wanted, bool right) -> Tensor")
-_library.impl(_SEARCH_NAME, _search_sorted, "CompositeExplicitAutograd")
-_SEARCH = getattr(torch.ops.fxfuse, _SEARCH_NAME).default
+_library.define("search_sorted(Tensor ordered, Tensor wanted, bool right) -> Tensor")
+_library.impl("search_sorted", _search_sorted, "CompositeExplicitAutograd")
+_SEARCH = torch.ops.fxfuse.search_sorted.default
 torch.library.register_fake(_SEARCH, lambda ordered, wanted, right: wanted.new_empty(wanted.shape), lib=_library)
 _ORDER_NAME = f"row_order_{fingerprint()}"
 _library.define(f"{_ORDER_NAME}(Tensor[] masks, int[] selected, SymInt batch, SymInt length) -> (Tensor, Tensor)")

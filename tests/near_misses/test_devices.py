@@ -89,4 +89,4 @@ def test_only_an_old_nvidia_gpu_is_declined(monkeypatch, device, capability, hip
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
     monkeypatch.setattr(torch.version, "hip", hip)
-    assert (pipeline._why_too_old(torch.device(device)) is not None) == is_declined
+    assert (pipeline.why_too_old(torch.device(device)) is not None) == is_declined

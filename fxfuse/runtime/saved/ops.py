@@ -1,0 +1,117 @@
+"""The ops whose names and schemas never change, so that a graph from `rewrite` can be exported and saved.
+
+`fused` carries its spec as text, and calls the op of `runtime/ops.py` that this process has for it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse.private import exporting
+from fxfuse.runtime import spans
+from fxfuse.runtime.ops import Op, kernels_on, op_for
+from fxfuse.runtime.saved.checks import check_call, check_spec
+from fxfuse.runtime.saved.codec import damaged
+from fxfuse.runtime.saved.records import CODEC, SavedCall
+
+_SCHEMA = "(Tensor[] tensors, str spec) -> Tensor[]"
+_WRITING_SCHEMA = "(Tensor q, Tensor(a!) k, Tensor(b!) v, Tensor[] others, str spec) -> Tensor"
+
+
+class _Parsed:
+    def __init__(self, call: SavedCall) -> None:
+        self.call, self._ops = call, dict[torch.device, Op]()
+
+    def op_on(self, device: torch.device) -> Op:
+        if (op := self._ops.get(device)) is None:
+            kernels = kernels_on(device, self.call.policy.kernels)
+            op = self._ops[device] = op_for(self.call.spec, replace(self.call.policy, kernels=kernels))
+        return op
+
+
+@functools.cache
+def text_of(call: SavedCall) -> str:
+    """Returns the `spec` argument of `fused`."""
+    text = CODEC.write(call)
+    _parsed.setdefault(text, _Parsed(call))
+    return text
+
+
+def _checked(text: str, tensors: Sequence[Tensor], writes: bool) -> _Parsed:
+    if (parsed := _parsed.get(text)) is None:
+        check_spec(call := CODEC.read(text, SavedCall))
+        parsed = _parsed.setdefault(text, _Parsed(call))
+    if parsed.call.spec.writes_cache != writes:
+        raise damaged("an op and its data disagree on whether it writes a cache")
+    check_call(parsed.call, tensors)
+    return parsed
+
+
+def _run(tensors: Sequence[Tensor], text: str, writes: bool) -> list[Tensor]:
+    overload = _checked(text, tensors, writes).op_on(tensors[0].device).overload
+    # AOTAutograd's cache would know this op by its name, which says nothing of the code or of the ops that it defines.
+    exporting.bypass_autograd_cache_here()
+    return [overload(*tensors[:3], tensors[3:])] if writes else overload(tensors)
+
+
+def _run_or_keep(tensors: Sequence[Tensor], text: str, writes: bool) -> list[Tensor]:
+    """Under `run_decompositions`, becomes an op that export keeps. The ops behind `_run` exist only in this process."""
+    if not torch.compiler.is_exporting() or _checked(text, tensors, writes).call.policy.kernels == "torch":
+        return _run(tensors, text, writes)
+    return _call_opaque(tensors, text, writes)
+
+
+def _call_opaque(tensors: Sequence[Tensor], text: str, writes: bool) -> list[Tensor]:
+    return [_OPAQUE_WRITING(*tensors[:3], tensors[3:], text)] if writes else _OPAQUE(tensors, text)
+
+
+def _opaque_under_autograd(tensors: Sequence[Tensor], text: str, writes: bool) -> list[Tensor]:
+    if not torch.compiler.is_exporting():
+        return _run(tensors, text, writes)
+    with exporting.below_autograd():
+        return _call_opaque(tensors, text, writes)
+
+
+def _allocate(tensors: Sequence[Tensor], text: str, writes: bool) -> list[Tensor]:
+    return _checked(text, tensors, writes).call.spec.allocate(tensors)
+
+
+def _in_schema(run: Callable[[Sequence[Tensor], str, bool], list[Tensor]], writes: bool) -> Callable[..., Any]:
+    if writes:
+        return lambda q, k, v, others, spec: run([q, k, v, *others], spec, True)[0]
+    return lambda tensors, spec: run(tensors, spec, False)
+
+
+def _define(name: str, schema: str, **by_key: Callable[..., Any]) -> Any:
+    _library.define(name + schema)
+    for key, function in by_key.items():
+        _library.impl(name, function, key)
+    return getattr(torch.ops.fxfuse, name).default
+
+
+def _define_both(name: str, schema: str, *, writes: bool) -> tuple[Any, Any]:
+    opaque = _define(
+        f"opaque_{name}",
+        schema,
+        Autograd=_in_schema(_opaque_under_autograd, writes),
+        CompositeExplicitAutograd=_in_schema(_run, writes),
+    )
+    torch.library.register_fake(opaque, _in_schema(_allocate, writes), lib=_library)
+    return _define(name, schema, CompositeImplicitAutograd=_in_schema(_run_or_keep, writes)), opaque
+
+
+_library = torch.library.Library("fxfuse", "FRAGMENT")
+_parsed: dict[str, _Parsed] = {}
+FUSED, _OPAQUE = _define_both("fused", _SCHEMA, writes=False)
+FUSED_WRITING, _OPAQUE_WRITING = _define_both("fused_writing", _WRITING_SCHEMA, writes=True)
+# For each op whose name holds the code's fingerprint, the same op under a name that does not.
+LASTING = {
+    spans.SPANS: _define("spans", spans.SPANS_SCHEMA, CompositeImplicitAutograd=spans.spans),
+    spans.RENUMBERED: _define("renumbered", spans.RENUMBERED_SCHEMA, CompositeImplicitAutograd=spans.renumbered),
+}
