@@ -18,7 +18,7 @@ from fxfuse.frontend import abilities, rewritten
 from fxfuse.frontend.analysis import analyse
 from fxfuse.frontend.compiler import check_precision
 from fxfuse.frontend.optimized import Optimization, attach, detach, is_bypassed, optimization_of, unfused
-from fxfuse.integrations import expert_loops, generation, parts
+from fxfuse.integrations import generation, parts, substitutes
 from fxfuse.integrations.freeing import weights_to_free
 from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
@@ -62,7 +62,7 @@ def optimize(model: Model, **options: Any) -> Model:
     for module, methods in entries.items():
         attach(module, optimization, methods)
         generation.install(module)
-    expert_loops.install(model, parsed)
+    substitutes.install(model, parsed)
     if quant_dtype is not None:
         optimization.freeable = freeing.freeable(model)
         if not any(parameter.is_meta for parameter in model.parameters()):  # `load` quantises those as they arrive
@@ -107,7 +107,7 @@ def explain(
     parsed, remarks = abilities.usable(Options.parse(options, to_run=False), to_run=False)
     if parsed is None:
         return Report(remarks)
-    with unfused(), expert_loops.installed(model, parsed):
+    with unfused(), substitutes.installed(model, parsed):
         found = analyse(model, _inputs("args", args), _keywords(kwargs), parsed)
     return _with_shard_remarks(found.report(), model)
 
@@ -209,7 +209,7 @@ def _detach_all(model: torch.nn.Module, *, keeps_packed: bool) -> None:
             unpack(module)
     for module in optimized:
         detach(module)
-    expert_loops.remove(model)
+    substitutes.remove(model)
 
 
 def _check_module(model: object) -> None:

@@ -30,6 +30,7 @@ _DEFINED_IN = {
     "frontend.optimized": ("Optimization", "OptimizedForward", "_Copier", "_Replicator", "_remake"),
     "frontend.rewritten": ("_Example", "_load_rewritten"),
     "integrations.expert_loops": ("GroupedWhenTraced",),
+    "integrations.llm_int8": ("OneOpWhenTraced",),
     "integrations.generation.entry": ("AlreadyCompiled", "OptimizedGenerate"),
     "integrations.generation.time_limit": ("TimedCriteria",),
     "weights.freeing": ("_convert", "_save_dequantised"),

@@ -20,7 +20,7 @@ from fxfuse.cli.terminal import Terminal
 from fxfuse.frontend import abilities
 from fxfuse.frontend.analysis import Analysis, analyse, copies_for_tracing
 from fxfuse.inspection.layers import find_layers
-from fxfuse.integrations import expert_loops
+from fxfuse.integrations import substitutes
 from fxfuse.integrations.checkpoints import quantization_method
 from fxfuse.integrations.diffusion import denoiser_inputs, is_diffusers_model
 from fxfuse.integrations.errors import BadInput, as_bad_input
@@ -108,7 +108,7 @@ def traced(terminal: Terminal, subject: Subject, options: Options, *, dynamic: b
     with (
         terminal.progress(f"Tracing {name}"),
         as_bad_input(f"{name} fails on its inputs", "Return inputs that suit it from a file.py:factory."),
-        expert_loops.installed(subject.model, options),
+        substitutes.installed(subject.model, options),
     ):
         found = analyse(subject.model, subject.args, subject.kwargs, options, dynamic=dynamic, keeps_history=True)
     found.note(subject.remarks)

@@ -19,7 +19,7 @@ from fxfuse.cli.trial import baseline_of, call, errors_table, optimised_twin, ve
 from fxfuse.frontend import abilities
 from fxfuse.frontend.analysis import analyse
 from fxfuse.inspection.audit import Audit, Finding, KernelRaised
-from fxfuse.integrations import expert_loops
+from fxfuse.integrations import substitutes
 from fxfuse.options import Options
 from fxfuse.passes.history import Rewrite
 from fxfuse.reports.text import at_source, counted, escaped, folded_paths, printable, table, unnumbered
@@ -69,7 +69,7 @@ def _audited(terminal: Terminal, subject: Subject, options: Options) -> list[Fin
     with (
         terminal.progress("Checking each rewrite"),
         contextlib.suppress(KernelRaised),
-        expert_loops.installed(subject.model, options),
+        substitutes.installed(subject.model, options),
     ):
         analyse(subject.model, subject.args, subject.kwargs, options, runner=lambda each: Audit(each, findings).run)
     for _, reason in dict.fromkeys(each for finding in findings for each in finding.rewrite.use.op.problems):

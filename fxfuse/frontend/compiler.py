@@ -21,7 +21,7 @@ from fxfuse.passes.checkpoints import run_eagerly
 from fxfuse.passes.intermediates import watch_intermediates
 from fxfuse.passes.pieces import blocks_per_piece, cut_into_pieces
 from fxfuse.passes.pipeline import Outcome
-from fxfuse.private import ddp, dynamo, factors, frames
+from fxfuse.private import ddp, dynamo, factors, frames, subclasses
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import summary
 from fxfuse.runtime.cuda_graphs.replayer import Replays, plan_replays
@@ -47,6 +47,7 @@ class Built:
     replays: Replays | None
     factors: dict[int, torch.device]  # the places of the inputs that arrive as floats
     pieces: int = 1
+    inlines_overrides: bool = False  # whether Dynamo has inlined the `__torch_function__` of an input
 
 
 @dataclass(eq=False)
@@ -103,12 +104,16 @@ class Compiler:
         if self.options.pack_weights and outcome.uses:
             specs = {use.op.overload: use.op.spec for use in outcome.uses}
             outcome.remarks += pack(fused, inputs, specs, self.log.weights.model, strict=self.options.strict)
-        return Built(program, outcome, replays, factors.places_in(gm), pieces)
+        inlines = any(map(subclasses.overrides_functions, example_inputs))
+        # In Dynamo's own graph, nothing would turn a wrapper's `__torch_function__` on again.
+        inlines &= bool(outcome.uses) or not any(map(subclasses.is_wrapper, example_inputs))
+        return Built(program, outcome, replays, factors.places_in(gm), pieces, inlines)
 
     def finish(self, built: Built, original: GraphModule | Callable[..., Any]) -> Callable[..., Any]:
         """Logs the graph and returns its function, which runs `original` in a call that the graph cannot serve."""
         outcome, log = built.outcome, self.log
         compiled = log.with_decision_log(built.program.load())
+        compiled = subclasses.without_overrides(compiled) if built.inlines_overrides else compiled
         # The graph is logged last, because Dynamo may abandon it and restart in any earlier step.
         log.add_graph(outcome.remarks, outcome.uses, built.pieces)
         if isinstance(original, GraphModule):
@@ -126,7 +131,7 @@ class Compiler:
             log.note([Remark("declined", "graph", "", "", reason or _SHARES_MEMORY)])
             return original(*args)
 
-        return run
+        return subclasses.without_overrides(run) if built.inlines_overrides else run
 
     def _inductor(self, gm: GraphModule, inputs: Sequence[Any]) -> dynamo.InductorCode:
         settings = dict(self.inductor_settings)

@@ -22,7 +22,7 @@ from fxfuse.frontend.compile_log import CompileLog
 from fxfuse.frontend.compiler import Built, Compiler
 from fxfuse.frontend.hooks import HookSnapshot
 from fxfuse.options import Options
-from fxfuse.private import ddp, dynamo, factors, frames, unguarded
+from fxfuse.private import ddp, dynamo, factors, frames, subclasses, unguarded
 from fxfuse.private.frames import SKIP_FRAME, SKIP_WITH_CALLEES, Frame, Verdict
 from fxfuse.reports.remarks import Kind, Remark
 from fxfuse.reports.text import summary
@@ -188,6 +188,8 @@ class Dispatcher:
                 pending.weights[id(module)] = own_weights(module)
             if code in (*pending.skipped, *pending.failed):
                 return SKIP_WITH_CALLEES if code in pending.failed else SKIP_FRAME
+        if subclasses.is_inside_dispatch() and not is_entry:
+            return SKIP_WITH_CALLEES
         if self._has_recompiling_hook(frame):
             return SKIP_FRAME
         if not frames.compile_lock.acquire(blocking=not is_entry):

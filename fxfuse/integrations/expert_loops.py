@@ -6,9 +6,7 @@ has forms with grouped and batched products, one of which a trace gets in its pl
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,22 +26,6 @@ def install(model: Module, options: Options) -> list[Module]:
     for module in found:
         vars(module)["forward"] = GroupedWhenTraced(module, "forward")
     return found
-
-
-@contextlib.contextmanager
-def installed(model: Module, options: Options) -> Iterator[None]:
-    changed = install(model, options)
-    try:
-        yield
-    finally:
-        for module in changed:
-            remove(module)
-
-
-def remove(model: Module) -> None:
-    for module in model.modules():
-        if isinstance(vars(module).get("forward"), GroupedWhenTraced):
-            del vars(module)["forward"]
 
 
 @picklable

@@ -8,6 +8,7 @@ import re
 import torch
 
 _FEATURES = re.compile(r"get_\w+_features")
+_KNOWN = ("transformers.", "torch.", "peft.", "bitsandbytes.", "torchao.")
 
 
 def called_directly(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]:
@@ -35,8 +36,8 @@ def is_ours(thing: object) -> bool:
 
 
 def is_custom(module: torch.nn.Module) -> bool:
-    """Returns whether the `forward` of the module's class is defined outside transformers, torch and PEFT."""
-    return not type(module).forward.__module__.startswith(("transformers.", "torch.", "peft."))
+    """Returns whether the `forward` of the module's class is defined outside the libraries that are known here."""
+    return not type(module).forward.__module__.startswith(_KNOWN)
 
 
 def _gets_features(kind: type, name: str) -> bool:

@@ -235,7 +235,7 @@ def _is_no_op(node: Node) -> bool:
 
 
 def _out_of_place_op(node: Node) -> Any:
-    if not written_by(node) or node.meta.get("stays_in_place"):
+    if not written_by(node) or node.meta.get("stays_in_place") or not isinstance(node.target, OpOverload):
         return None
     if node.target is aten.pow_.Scalar:  # `pow.Scalar` raises a number to a tensor
         return aten.pow.Tensor_Scalar

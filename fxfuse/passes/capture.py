@@ -18,7 +18,7 @@ from fxfuse.passes.opaque import vmaps_hidden, writes_inside_vmap
 from fxfuse.passes.pipeline import Outcome, fuse
 from fxfuse.passes.standalone import Standalone
 from fxfuse.patterns.nodes import aten, is_op
-from fxfuse.private import dynamo, tracing
+from fxfuse.private import dynamo, subclasses, tracing
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import summary
 from fxfuse.weights.extra_inputs import ExtraInputs
@@ -36,19 +36,20 @@ def rewrite_graph(
     keeps_history: bool = False,
 ) -> tuple[GraphModule, Outcome]:
     """Returns a fused copy of `gm`, or `gm` unchanged. `guarded` means that Dynamo's guards fix the grad mode."""
+    if subclasses.is_inside_dispatch():  # after a graph break, Dynamo also compiles the code of a subclass
+        return gm, Outcome()
     options = options if guarded else replace(options, keep_logits=True)  # whatever calls the graph may read them
     from_dynamo = dynamo.is_from_dynamo(gm)
     trains = from_dynamo and dynamo.needs_gradients(gm)
     grad_mode = torch.is_grad_enabled() if trains else None if guarded else True
-    # A freed weight is a tensor subclass too, but the passes can unpack it, so it does not stop the trace.
-    leaves = private.tree_leaves(list(inputs))
-    leaves = [leaf for leaf in leaves if not (guarded and is_freed(leaf) and not leaf.requires_grad)]
-    if reason := tracing.why_untraceable(gm, leaves):
+    leaves = private.tree_leaves([*inputs, *gm.parameters(), *gm.buffers()])
+    if reason := tracing.why_untraceable(gm, leaves, guarded=guarded):
         return gm, Outcome([Remark("declined", "graph", "", "", reason)])
     try:
         finish: Callable[[], GraphModule]
         if from_dynamo:
-            traced = tracing.retrace_dynamo(gm, inputs)
+            # A freed weight is a tensor subclass too, but the passes can unpack it.
+            traced = tracing.retrace_dynamo(gm, inputs, lambda x: guarded and is_freed(x) and not x.requires_grad)
             finish = lambda: traced  # noqa: E731
         else:
             standalone = Standalone(gm, inputs)
@@ -110,8 +111,12 @@ def _keep_apart(gm: GraphModule, inputs: Sequence[Any]) -> list[int]:
     """
     nodes = gm.graph.find_nodes(op="placeholder")
     places = [
-        i for i, node in enumerate(nodes) if isinstance(inputs[i], torch.Tensor) and not node.meta["is_parameter"]
+        place
+        for place, (node, given) in enumerate(zip(nodes, inputs, strict=True))
+        if isinstance(given, torch.Tensor) and not node.meta["is_parameter"]
     ]
+    if any(subclasses.is_wrapper(inputs[place]) for place in places):  # the check would not see its inner tensors
+        return []
     if not any(is_op(node, aten.index_copy_, aten.index_put_) for node in gm.graph.nodes) or not are_apart(
         inputs, places
     ):

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from fxfuse.patterns.effects import Storages, written_by
 from fxfuse.patterns.nodes import arguments
 from fxfuse.private import tracing
+from fxfuse.private.opaque_calls import subclass_call
 
 
 def in_checkpoints(graph: Graph) -> Iterator[Node]:
@@ -26,7 +27,8 @@ def repeats_writes(graph: Graph) -> bool:
     """Returns whether a checkpoint writes to a buffer or an input, which its recomputation must then do again."""
     written = []
     for node in in_checkpoints(graph):
-        if written_by(node) and arguments(node).get("training", True):  # a batch norm in eval mode only reads
+        # A batch norm in eval mode only reads.
+        if written_by(node) and (subclass_call(node) or arguments(node).get("training", True)):
             written += written_by(node)
     return any(map(Storages(graph).is_from_outside, written))
 

@@ -20,7 +20,8 @@ from fxfuse import private
 from fxfuse.passes.history import OpCall
 from fxfuse.patterns.effects import Storages, is_pure, written_by
 from fxfuse.patterns.nodes import aten, first_input, is_getitem, is_op, is_tensor, may_return_alias, shape, value
-from fxfuse.private import OpOverload, dynamo, formula, hint, tracing
+from fxfuse.private import OpOverload, dynamo, formula, hint, subclasses, tracing
+from fxfuse.private.opaque_calls import subclass_call
 
 MIN_REPEATS = 3  # below this, compiling the pieces one by one costs more than it saves
 # Estimates: a data-centre GPU's operations a second, and the host's time for one op's forward and backward pass.
@@ -130,14 +131,18 @@ def _can_cut(graph: Graph) -> bool:
     """Returns whether all sizes follow from the inputs, and each piece sees all that a write to an input changes."""
     leaves = private.tree_leaves([value(node) for node in graph.nodes])
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    # Untested: only a DTensor gets here, which needs several processes.
-    if any(type(tensor) is not private.FakeTensor for tensor in tensors):
+    # A piece is not given the symbols of inner tensors, and AOTAutograd must see a write to one with all its reads.
+    wrappers = [value(node) for node in graph.find_nodes(op="placeholder") if subclasses.is_wrapper(value(node))]
+    inner = [formula(size) for tensor in subclasses.plain_tensors(wrappers) for size in tensor.shape]
+    calls = filter(None, map(subclass_call, graph.nodes))
+    if any(map(subclasses.is_dtensor, tensors)) or any(call.writes for call in calls) or set(map(type, inner)) - {int}:
         return False
     numbers = [*(size for tensor in tensors for size in tensor.shape), *filter(_is_symbolic, leaves)]
     if None in map(hint, numbers):
         return False
     written = {private.storage_of(value(target)) for node in graph.nodes for target in written_by(node)}
-    given = Counter(private.storage_of(value(node)) for node in graph.find_nodes(op="placeholder") if is_tensor(node))
+    inputs = subclasses.plain_tensors(list(map(value, graph.find_nodes(op="placeholder"))))
+    given = Counter(map(private.storage_of, inputs))
     return all(given[storage] <= 1 for storage in written)
 
 
@@ -157,7 +162,8 @@ def _live_values(graph: Graph, calls: Sequence[Node], storages: Storages) -> dic
             live[index] = len(ends)
         ends.append(end := max((position.get(user, index) for user in node.users), default=index))
         # Inductor folds a constant on the CPU into a GPU kernel only if it sees both.
-        if not is_tensor(node) or storages.is_written(node) or node in in_vmap or (has_gpu and value(node).is_cpu):
+        is_plain = type(value(node)) is private.FakeTensor
+        if not is_plain or storages.is_written(node) or node in in_vmap or (has_gpu and value(node).is_cpu):
             barred_until = max(barred_until, end)
     return live
 

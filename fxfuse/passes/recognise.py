@@ -12,7 +12,7 @@ from fxfuse.patterns.adapters import with_adapters
 from fxfuse.patterns.attention import Attention, find_attention
 from fxfuse.patterns.cache import CacheWrite, find_cache_write, new_tokens
 from fxfuse.patterns.convolution import Convolution, find_convolutions
-from fxfuse.patterns.effects import Storages, is_foreign, written_by
+from fxfuse.patterns.effects import Storages, is_foreign, name_of, written_by
 from fxfuse.patterns.experts import Routed, find_experts, is_grouped_product
 from fxfuse.patterns.indexer import Indexer, find_indexers
 from fxfuse.patterns.loss import CrossEntropy
@@ -85,7 +85,7 @@ def recognise(graph: Graph, position: Mapping[Node, int], disabled: Container[st
         found.add(router, "router", disabled)
 
     for node in (node for node in graph.nodes if is_foreign(node) and not is_grouped_product(node)):
-        found.misses.append(Miss(node, "library", f"{node.target} is another library's op", "declined"))
+        found.misses.append(Miss(node, "library", f"{name_of(node)} is another library's op", "declined"))
 
     storages = Storages(graph)
     norm_of = {node: match for match in found.rules if isinstance(match, Norm) for node in match.nodes}

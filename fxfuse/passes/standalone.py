@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from fxfuse.private import frames, tracing, tree_flatten, tree_leaves, tree_unflatten
+from fxfuse.private.subclasses import kind_of
 from fxfuse.reports.remarks import UnfusedWarning
 
 
@@ -79,8 +80,11 @@ def _guard(gm: GraphModule, examples: list[Any], sizes_fit: Callable[[Sequence[T
         leaves, structure = tree_flatten(list(inputs))
         return (
             structure,
-            [(leaf.dtype, leaf.device, leaf.dim()) if isinstance(leaf, Tensor) else leaf for leaf in leaves],
-            [(t.dtype, t.device, t.shape, t.stride()) for t in (*gm.parameters(), *gm.buffers())],
+            [
+                (leaf.dtype, leaf.device, leaf.dim(), kind_of(leaf)) if isinstance(leaf, Tensor) else leaf
+                for leaf in leaves
+            ],
+            [(t.dtype, t.device, t.shape, t.stride(), kind_of(t)) for t in (*gm.parameters(), *gm.buffers())],
             [module.training for module in gm.modules()],
             [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")],
         )

@@ -8,12 +8,13 @@ from collections.abc import Hashable, Iterator
 
 import networkx as nx
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxfuse.ir.routed import ROUTED
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, may_return_alias, value
 from fxfuse.private import OpOverload, schema, storage_of, tree_leaves
+from fxfuse.private.opaque_calls import subclass_call
+from fxfuse.private.subclasses import plain_tensors
 
 # These update their running statistics in training, though their schemas do not say so.
 _UNDECLARED_WRITERS = (aten.batch_norm, aten.native_batch_norm, aten.instance_norm, aten.cudnn_batch_norm)
@@ -26,16 +27,27 @@ def is_barrier(node: Node) -> bool:
     """Returns whether the node is a call with unknown effects, such as a switch of grad mode or autocast."""
     if node.op in ("placeholder", "get_attr") or isinstance(node.target, OpOverload):
         return False
+    if call := subclass_call(node):
+        return bool(call.writes) or any(map(is_barrier, call.steps))
     is_arithmetic = getattr(node.target, "__module__", None) in _ARITHMETIC_MODULES or node.target in _SIZE_ARITHMETIC
     return not is_arithmetic and not isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def is_foreign(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target.namespace not in (*_TORCHS_OWN, "fxfuse")
+    """Returns whether the node is another library's op, or a call on a tensor subclass."""
+    is_their_op = isinstance(node.target, OpOverload) and node.target.namespace not in (*_TORCHS_OWN, "fxfuse")
+    return is_their_op or subclass_call(node) is not None
+
+
+def name_of(node: Node) -> str:
+    """Returns what a remark calls a foreign node."""
+    return str(subclass_call(node) or node.target)
 
 
 def is_ordered(node: Node) -> bool:
     """Returns whether the op must keep its order because it is random, is an assertion, or is not an ATen op."""
+    if subclass_call(node):
+        return True
     if not isinstance(node.target, OpOverload) or node.target is ROUTED:
         return False
     if is_op(node, aten.scaled_dot_product_attention):
@@ -45,6 +57,8 @@ def is_ordered(node: Node) -> bool:
 
 
 def written_by(node: Node) -> list[Node]:
+    if call := subclass_call(node):
+        return [arg for place, arg in enumerate(node.args) if place in call.writes and isinstance(arg, Node)]
     if is_op(node, *_UNDECLARED_WRITERS):
         named = arguments(node)
         updates = named.get("training", named.get("use_input_stats"))
@@ -102,12 +116,12 @@ class Storages:
     def _shared_with(node: Node) -> Iterator[Hashable]:
         if is_op(node, aten.sort, aten.topk) and not written_by(node):  # a write to one result leaves the other alone
             return
-        yield from (storage_of(leaf) for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor))
+        yield from map(storage_of, plain_tensors(value(node)))
         if node.op in ("placeholder", "get_attr") and is_tensor(node):
             # Dynamo's guards do not check whether inputs alias in a later call. Parameters alias only each other.
             if not node.meta.get("is_kept_apart"):
                 yield "parameters" if node.meta.get("is_parameter") else "inputs"
-        elif getattr(node.target, "may_return_a_view", False):
+        elif (call := subclass_call(node)) and call.returns_view:
             yield from filter(is_tensor, node.all_input_nodes)
         elif isinstance(node.target, OpOverload) and may_return_alias(node):
             # Whether `reshape` or `contiguous` copies depends on strides, so they count as views.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from fxfuse.private import backward, dtensors, enable_python_dispatcher, no_saved_tensor_hooks, tree_leaves
+from fxfuse.private import backward, enable_python_dispatcher, no_saved_tensor_hooks, subclasses, tree_leaves
 from fxfuse.private.names import find
 
 # Takes a tensor, sizes, strides and an offset from the tensor's own. It is several times as fast as `as_strided`.
@@ -62,7 +62,7 @@ def needs_gradients(gm: GraphModule) -> bool:
 
 def trains_dtensors(gm: GraphModule) -> bool:
     """Returns whether `gm` needs gradients and uses DTensors. With dynamic sizes, AOTAutograd fails on such a graph."""
-    return any(map(dtensors.uses_dtensor, gm.graph.nodes)) and needs_gradients(gm)
+    return any(map(subclasses.is_dtensor, subclasses.example_values(gm))) and needs_gradients(gm)
 
 
 def inductor_settings(mode: str | None) -> dict[str, Any]:

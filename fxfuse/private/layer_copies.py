@@ -339,7 +339,7 @@ class Copy:
         if type(old) is _Size:
             pairs = [(old.sym_num, new.sym_num)]
         else:
-            _require(layouts[0].kind == layouts[1].kind, f"{source.name} differs")
+            _require(layouts[0].kind == layouts[1].kind and old.class_type is new.class_type, f"{source.name} differs")
             pairs = list(zip(layouts[0].numbers, layouts[1].numbers, strict=True))
         for theirs, ours in pairs:  # a comparison adds a guard
             is_same = formula(theirs) == formula(ours) or (hint(theirs) == hint(ours) and ours == theirs)

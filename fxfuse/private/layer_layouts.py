@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.private import formula
+from fxfuse.private.subclasses import form_of, is_wrapper
 
 
 def layout(value: Any) -> Any:
@@ -19,7 +20,8 @@ def layout(value: Any) -> Any:
     constant = getattr(value, "constant", None)
     is_plain = value.layout == torch.strided and not value.is_conj() and not value.is_neg()
     flags = (value.requires_grad, value.is_leaf, value._is_view(), is_plain, constant is not None and id(constant))
-    return Layout(value.shape, value.stride(), value.storage_offset(), Kind(value.dtype, value.device, *flags))
+    kind = Kind(value.dtype, value.device, *flags, is_wrapper(value) and form_of(value))
+    return Layout(value.shape, value.stride(), value.storage_offset(), kind)
 
 
 class Kind(NamedTuple):
@@ -30,6 +32,7 @@ class Kind(NamedTuple):
     is_view: bool
     is_plain: bool
     constant: int  # not 0 if the trace knows the tensor's values
+    subclass: Any  # the form of a wrapper subclass, or False
 
 
 @dataclass(frozen=True, eq=False)

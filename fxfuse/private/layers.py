@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxfuse.private import sources, storage_of, tree_leaves
+from fxfuse.private import sources, storage_of, subclasses, tree_leaves
 from fxfuse.private.layer_copies import Copy, LayerCall, UnlikeError, is_paired, is_visible
 from fxfuse.private.layer_layouts import layout
 from fxfuse.private.layer_traces import LayerTrace, Watcher, reachable, tensor_layouts
@@ -180,6 +180,9 @@ class LayerCopier:
             return "it changes a list or a dict that layers share"
         if not all(_can_copy(node, output) for node in trace.nodes):
             return "it has a size that depends on the data, or a subgraph"
+        made = tree_leaves([node.meta.get("example_value") for node in trace.nodes if node.op != "placeholder"])
+        if any(map(subclasses.is_wrapper, made)):
+            return "it makes a tensor subclass"
         if any(layout(node.meta["example_value"]) != before for node, before in trace.before.items()):
             return "it changes the layout of an argument"
         own = id(trace.module.value)

@@ -12,23 +12,22 @@ from torch.fx import GraphModule, Node
 from fxfuse.private import (
     FakeTensor,
     FakeTensorMode,
-    dtensors,
     enable_python_dispatcher,
     enter_autocast,
     exit_autocast,
     no_saved_tensor_hooks,
+    subclasses,
     tree_flatten,
     tree_unflatten,
-    version_of,
 )
-from fxfuse.private.dynamo import is_from_dynamo, needs_gradients
+from fxfuse.private.dynamo import is_from_dynamo, needs_gradients, trains_dtensors
 from fxfuse.private.layer_retraces import LayerRetracer
 from fxfuse.private.names import find
+from fxfuse.private.opaque_calls import SubclassRecorder, recorded
 
 TracingContext = find("torch._guards.TracingContext")
 detect_fake_mode = find("torch._guards.detect_fake_mode")
 HigherOrderOperator = find("torch._ops.HigherOrderOperator")
-is_traceable_wrapper_subclass = find("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
 proxy_tensor = find("torch.fx.experimental.proxy_tensor")
 ShapeEnv = find("torch.fx.experimental.symbolic_shapes.ShapeEnv")
 guard_float = find("torch.fx.experimental.symbolic_shapes.guard_float")
@@ -49,15 +48,20 @@ _UNTRACEABLE_MODULES = (
 )
 
 
-def why_untraceable(gm: GraphModule, inputs: Sequence[Any]) -> str | None:
-    """Returns why a trace to ATen would silently change the meaning of `gm`, or None if it would not."""
-    if any(map(dtensors.uses_dtensor, gm.graph.nodes)):
-        if needs_gradients(gm) or dtensors.writes_to_dtensor(gm.graph):
-            return "the graph needs gradients through a DTensor, or writes to one"
-        inputs = [value for value in inputs if not dtensors.is_dtensor(value)]
+def why_untraceable(gm: GraphModule, inputs: Sequence[Any], *, guarded: bool = False) -> str | None:
+    """Returns why a trace to ATen would silently change the meaning of `gm`, or None if it would not.
+
+    The caller of a `guarded` graph keeps each `__torch_function__` that Dynamo has inlined from running again.
+    """
+    if trains_dtensors(gm):
+        return "the graph needs gradients through a DTensor"
     for value in inputs:
-        if isinstance(value, Tensor) and type(value) not in (Tensor, torch.nn.Parameter, FakeTensor):
-            return f"an input is a {type(value).__qualname__}, a tensor subclass with rules of its own"
+        if subclasses.hides_its_tensors(value):
+            return f"an input is a {type(value).__qualname__}, a tensor subclass with no __tensor_flatten__"
+        if subclasses.overrides_functions(value) and not guarded:
+            return (
+                f"an input is a {type(value).__qualname__}, whose __torch_function__ only optimize and the backend see"
+            )
         if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
             return "an input is a sparse or nested tensor"
     for node in gm.graph.nodes:
@@ -116,11 +120,11 @@ def _without_buffers(gm: GraphModule) -> GraphModule:
 
 
 class _Replay(torch.fx.Interpreter):
-    def __init__(self, gm: GraphModule) -> None:
+    def __init__(self, gm: GraphModule, recorder: SubclassRecorder | None = None) -> None:
         super().__init__(gm)
         self.extra_traceback = False
         self.regions: list[Any] = []
-        self.early = dtensors.local_weights(gm.graph)
+        self.recorder = recorder or SubclassRecorder()
         self.layers: LayerRetracer | None = None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -136,16 +140,16 @@ class _Replay(torch.fx.Interpreter):
         if target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
             target = torch.Tensor.detach  # it is `x.data`, which the tracer would take for a constant
         if _vmap_step(target) is not None:
-            return _recorded(target, args, kwargs)
+            return recorded(target, args, kwargs)
         if isinstance(target, HigherOrderOperator) and target.name() in _OPAQUE_OPS:
-            return _recorded(target, args, kwargs)
+            return recorded(target, args, kwargs)
         if target is CHECKPOINT:
             body, tracer = args[0], proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
             border = tracer.create_node("call_function", enter_checkpoint, (), {})
             border.meta["checkpoint"] = {
                 key: each for key, each in body.meta.items() if key == "_checkpoint_context_fn"
             }
-            result = _Replay(body).run(*args[1:])
+            result = _Replay(body, self.recorder).run(*args[1:])
             tracer.create_node("call_function", leave_checkpoint, (), {})
             return result
         result = super().call_function(target, args, kwargs)
@@ -157,12 +161,9 @@ class _Replay(torch.fx.Interpreter):
                 exit_autocast(self.regions.pop())
         return result
 
-    def _whole(self, node: Node) -> Any:
-        return dtensors.recorded(node, [self.env[source] for source in node.all_input_nodes])
-
     def run_node(self, node: Node) -> Any:
         self.layers = self.layers or LayerRetracer(node.graph, self.env)
-        return self._run_node(node) if self.early else self.layers.run(node, self._run_node)
+        return self.layers.run(node, self._run_node)
 
     def _run_node(self, node: Node) -> Any:
         # Under dynamic=True a float such as eps arrives as a tensor input. A guard makes it a literal again.
@@ -170,41 +171,25 @@ class _Replay(torch.fx.Interpreter):
         is_item = node.op == "call_method" and node.target == "item" and node.all_input_nodes[0].op == "placeholder"
         if is_item and isinstance(value, torch.SymFloat) and value.node.has_hint():
             return guard_float(value)
-        while self.early and node.op != "placeholder":
-            early = self.early.pop(0)
-            self.env[early] = self._whole(early)
-        if dtensors.uses_dtensor(node):
-            return self.env[node] if node in self.env else self._whole(node)
+        values = [self.env[source] for source in node.all_input_nodes]
         if _is_no_op_marking(node):
-            return next(map(self.env.get, node.all_input_nodes), None)
-        result = super().run_node(node)
+            return next(iter(values), None)
+        if node.target is not CHECKPOINT and self.recorder.takes(node, values):
+            with self._set_current_node(node):
+                result = self.recorder.record(node, values)
+        else:
+            result = super().run_node(node)
         is_hooked = any(
             getattr(user.target, "__name__", "") == "register_hook" and user.args[0] is node for user in node.users
         )
         if is_hooked and not any(result is self.env[source] for source in node.all_input_nodes):
-            return _recorded(hookable, (result,), {})
+            return recorded(hookable, (result,), {})
         return result
 
 
 def hookable(tensor: Tensor) -> Tensor:
     """Returns a view of `tensor` that no pattern looks through, so that a gradient hook on it sees every use."""
     return tensor.view_as(tensor)
-
-
-def _recorded(target: Any, args: Any, kwargs: Any) -> Any:
-    """Runs a call, and adds it to the trace as one node. For `vmap`, newer torch does so only under export."""
-    tracer = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-    _, proxies, _ = proxy_tensor._fetch_proxies_and_all_constant_flag(args, tracer)
-    for body in (arg for arg in args if isinstance(arg, GraphModule)):
-        tracer.root.register_module(tracer.get_fresh_qualname("body"), body)  # type: ignore[union-attr]
-    with torch._C.DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
-        versions = [version_of(arg) for arg in args if isinstance(arg, Tensor)]
-        result = target(*args, **kwargs)
-        if versions != [version_of(arg) for arg in args if isinstance(arg, Tensor)]:
-            raise RuntimeError("an autograd.Function writes to one of its inputs")
-        return proxy_tensor.track_tensor_tree(
-            result, tracer.create_proxy("call_function", target, tuple(proxies), kwargs), constant=None, tracer=tracer
-        )
 
 
 def _trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> GraphModule:
@@ -217,12 +202,15 @@ def _trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> Gr
     return traced
 
 
-def retrace_dynamo(gm: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
-    """Re-traces a Dynamo graph to ATen, and keeps the metadata by which Inductor recognises a Dynamo graph."""
+def retrace_dynamo(gm: GraphModule, example_inputs: Sequence[Any], as_plain: Callable[[Any], bool]) -> GraphModule:
+    """Re-traces a Dynamo graph to ATen, and keeps the metadata by which Inductor recognises a Dynamo graph.
+
+    `as_plain` picks the wrapper subclasses to trace as plain tensors.
+    """
     context = TracingContext.try_get()
 
     def fake(node: Node, value: Any) -> Any:
-        if is_traceable_wrapper_subclass(value):  # the caller allows this subclass, so it is traced as a plain tensor
+        if as_plain(value):
             with detect_fake_mode([node.meta["example_value"]]), torch.inference_mode(False):  # type: ignore[union-attr]
                 return torch.empty(value.shape, dtype=value.dtype, device=value.device)  # type: ignore[attr-defined]
         if context is None or not isinstance(value, Tensor):

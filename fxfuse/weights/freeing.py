@@ -25,6 +25,7 @@ def freeable(model: Module) -> set[str]:
     named = dict(model.named_parameters(remove_duplicate=False))
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     partly_frozen = not all(p.requires_grad for p in named.values() if p.is_floating_point())
+    named = {name: p for name, p in named.items() if type(p) is Parameter or is_freed(p)}  # a subclass keeps its class
     return {name for name, p in named.items() if owners[id(p)] == 1 and not (partly_frozen and p.requires_grad)}
 
 

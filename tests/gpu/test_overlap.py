@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fxfuse.private import triton_api
 from fxfuse.runtime import overlap
-from fxfuse.runtime.cuda_graphs import dependent
+from fxfuse.runtime.cuda_graphs import dependent, trial
 from testbed import models
 from tests import simgpu
 from tests.gpu.support import REAL, optimized, randn, slow_when_simulated
@@ -113,14 +113,14 @@ def test_a_fault_turns_it_off_for_good(monkeypatch, new_process, graphs, fault):
 
 
 def test_a_large_state_is_not_copied_for_it(monkeypatch, launched):
-    monkeypatch.setattr(dependent, "MAX_RESTORED_BYTES", 64)
+    monkeypatch.setattr(trial, "MAX_RESTORED_BYTES", 64)
     assert "writes too much" in reasons(run()[0])
     assert launched == [0] * 2 * LAYERS
 
 
 @slow_when_simulated
 def test_every_kernel_of_a_decode_step_is_a_dependent_launch_and_the_cache_is_not_copied(monkeypatch, launched):
-    monkeypatch.setattr(dependent, "MAX_RESTORED_BYTES", 64)
+    monkeypatch.setattr(trial, "MAX_RESTORED_BYTES", 64)
     untouched = models.build("llama", layers=1).cuda()
     model = optimized(untouched, kernels="triton", compiler="eager", tune=False)
     settings = {"input_ids": torch.tensor([[5]], device="cuda"), "max_new_tokens": 5, "eos_token_id": None}

@@ -158,14 +158,6 @@ def test_outputs_keep_their_strides_and_what_they_share(graphs, make):
     assert graphs.replays == 2
 
 
-@torch.library.custom_op("fxfuse_tests::foreign", mutates_args=())
-def foreign(x: torch.Tensor) -> torch.Tensor:
-    return x + 1
-
-
-foreign.register_fake(torch.empty_like)
-
-
 def put_where(m, x):
     y = layers(m, x)
     return y.index_put_((y > 0,), x.sum(), accumulate=True)  # a plain assignment would become a `where`
@@ -175,7 +167,6 @@ def put_where(m, x):
     ("function", "reason"),
     [
         (lambda m, x: layers(m, x) + torch.rand_like(x), "random"),
-        (lambda m, x: foreign(layers(m, x)), "another library's"),
         (put_where, "values from the device"),
         (lambda m, x: (layers(m, x), torch.ones(3)), "is not on cuda"),
         (lambda m, x: torch.cat([x, layers(m, x)]), "appends to a cache"),

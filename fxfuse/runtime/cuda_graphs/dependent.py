@@ -15,19 +15,17 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen.tiles import power_of_two
-from fxfuse.private import storage_of
 from fxfuse.reports.text import summary
 from fxfuse.runtime.cuda_graphs.capture import DEVICE_LOCK
 from fxfuse.runtime.cuda_graphs.cuda import CudaPool, Pool
 from fxfuse.runtime.cuda_graphs.plan import Plan
-from fxfuse.runtime.cuda_graphs.recording import without_broadcast
+from fxfuse.runtime.cuda_graphs.trial import TooLargeError, Trial
 from fxfuse.runtime.devices import Gpu, elapsed
 from fxfuse.runtime.overlap import CAPABILITY, overlapping
 
 # The results of this many replays are compared, or of as many as fit in the time.
 COMPARED, COMPARED_SECONDS = 64, 0.25
 _TIMED = 7
-MAX_RESTORED_BYTES = 256 << 20  # the comparison holds three copies of these
 
 
 class _Differs(Exception):
@@ -53,6 +51,9 @@ class DependentLaunches:
             try:
                 with pool.lock, DEVICE_LOCK, torch.cuda.device(pool.device):
                     self._is_faster[key] = self._try_both(args, pool)
+            except TooLargeError as error:
+                self._is_faster[key] = False
+                self._decline(str(error))
             except torch.OutOfMemoryError:
                 self._is_faster[key] = False
                 self._decline("at some sizes there was no memory to compare it in")
@@ -63,25 +64,15 @@ class DependentLaunches:
         return self._dependent if self._is_faster[key] else self._plain
 
     def _try_both(self, args: Sequence[Any], pool: CudaPool) -> bool:
-        state = [without_broadcast(args[place].detach()) for place in self._plan.restored or ()]
-        if sum(tensor.nbytes for tensor in state) > MAX_RESTORED_BYTES:
-            self._decline("the graph writes too much for a copy of it to be kept")
-            return False
-        before = [tensor.clone() for tensor in state]
-        given = {storage_of(args[place]) for place in self._plan.pinned}
-
-        def restore() -> None:
-            for tensor, old in zip(state, before, strict=True):
-                tensor.copy_(old)
+        trial = Trial(self._plan, args)
 
         def outcome(graph: torch.cuda.CUDAGraph, results: Sequence[Any]) -> list[Tensor]:
-            restore()
+            trial.restore()
             graph.replay()
-            made = [each for each in results if isinstance(each, Tensor) and storage_of(each) not in given]
-            return list(map(_bytes, (*made, *state)))
+            return trial.outcome(results)
 
         def milliseconds(graph: torch.cuda.CUDAGraph) -> float:
-            restore()
+            trial.restore()
             return elapsed(graph.replay)
 
         try:
@@ -101,7 +92,7 @@ class DependentLaunches:
             gains = (milliseconds(plain) - milliseconds(dependent) for _ in range(_TIMED))
             return not self._tune or statistics.median(gains) >= 0
         finally:
-            restore()
+            trial.restore()
 
 
 def _call_overlapping(function: Callable[..., Any], unchanging: Sequence[int], *args: Any) -> Any:
@@ -110,8 +101,3 @@ def _call_overlapping(function: Callable[..., Any], unchanging: Sequence[int], *
         return function(*args)
     with overlapping(args[place] for place in unchanging):
         return function(*args)
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """Returns a copy as bytes, in which a NaN equals itself."""
-    return tensor.new_empty(tensor.numel()).copy_(tensor.detach().flatten()).view(torch.uint8)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +14,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxfuse import private
-from fxfuse.patterns.effects import is_barrier, is_ordered, written_by
+from fxfuse.patterns.effects import changes_shape, is_barrier, is_foreign, is_ordered, written_by
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, shape, value
 from fxfuse.private import OpOverload, formula, hint, schema, storage_of, tree_leaves
+from fxfuse.private.opaque_calls import subclass_call
+from fxfuse.private.subclasses import inner_paths, is_wrapper, plain_tensors
+from fxfuse.runtime.cuda_graphs.foreign import why_unsafe
 from fxfuse.runtime.ops import runs_kernel
 
 # Estimates, not measurements: Python's time for one launch, and the memory speed of a recent data-centre GPU.
@@ -28,7 +33,10 @@ _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch
 
 @dataclass(frozen=True)
 class Plan:
-    """How to replay one graph. Its inputs are listed by position, and one that is in no list is never read."""
+    """How to replay one graph. Its inputs are listed by position, and one that is in no list is never read.
+
+    The tensors inside a wrapper subclass take its place, and are numbered after the graph's own inputs.
+    """
 
     device: torch.device
     numbers: tuple[int, ...]  # the symbolic sizes and strides, which Dynamo passes as ints
@@ -44,6 +52,11 @@ class Plan:
     # Formulas in the symbols: the bytes that go in and out through copies, and those of all new tensors.
     copied_bytes: Any
     work_bytes: Any
+    inner: tuple[tuple[int, str], ...] = ()  # for each inner tensor, the place of its wrapper and its attribute there
+    foreign: tuple[str, ...] = ()  # the other libraries' ops and tensor subclasses, whose host code a replay skips
+
+    def with_inner(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        return (*args, *(operator.attrgetter(path)(args[place]) for place, path in self.inner))
 
     def held_bytes(self, args: Sequence[Any]) -> int:
         return self._evaluate(self.copied_bytes, args)
@@ -66,15 +79,25 @@ def plan(graph: Graph, *, folds_constants: bool) -> Plan | str:
     """
     inputs = list(graph.find_nodes(op="placeholder"))
     used = {place: node for place, node in enumerate(inputs) if is_tensor(node) and node.users}
+    wrappers = {place: used.pop(place) for place in list(used) if is_wrapper(value(used[place]))}
+    returns_wrapper = any(is_wrapper(value(node)) for node in graph.output_node().all_input_nodes)
+    if returns_wrapper or not all(map(_is_resident, wrappers.values())):
+        return "an argument or a result is a tensor subclass, which a replay cannot copy"
+    inner = [(place, path) for place, node in wrappers.items() for path in inner_paths(value(node))]
+    for place, path in inner:
+        used[len(inputs)] = held = Graph().placeholder("inner")
+        held.meta.update(val=operator.attrgetter(path)(value(inputs[place])), is_parameter=True)
+        inputs.append(held)
     devices = sorted({value(node).device for node in used.values()}, key=str)
     if len(devices) != 1:
         return f"its inputs are on {' and '.join(map(str, devices)) or 'no device'}"
     if reason := next(_obstacles(graph, inputs, devices[0], folds_constants), None):
         return reason
+    nodes = list(_with_steps(graph))
 
     written = {storage for node in graph.nodes for target in written_by(node) for storage in _storages(target)}
     # `as_strided` may reach beyond a tensor's own elements, which a copy would not hold.
-    reached = {storage for node in graph.nodes if is_op(node, aten.as_strided) for storage in _storages(node)}
+    reached = {storage for node in nodes if is_op(node, aten.as_strided) for storage in _storages(node)}
     kept = written | reached
     pinned = [place for place, node in used.items() if _is_resident(node) or _storages(node).keys() & kept]
     copied = [place for place in used if place not in pinned]
@@ -83,7 +106,7 @@ def plan(graph: Graph, *, folds_constants: bool) -> Plan | str:
     known = {storage: None for node in inputs for storage in _storages(node)}
     made: dict[Hashable, Any] = {}
     launches = 0
-    for node in graph.nodes:
+    for node in nodes:
         new = {s: _bytes(tensor) for s, tensor in _storages(node).items() if s not in known and s not in made}
         launches += bool(new or written_by(node))
         made |= new
@@ -115,7 +138,20 @@ def plan(graph: Graph, *, folds_constants: bool) -> Plan | str:
         symbols=tuple(symbol for symbol in symbols if symbol.free_symbols),
         copied_bytes=sympy.Add(*(_bytes(value(inputs[place])) for place in copied), *(made[s] for s in returned)),
         work_bytes=work_bytes,
+        inner=tuple(inner),
+        foreign=tuple(dict.fromkeys(map(_library_name, filter(is_foreign, nodes)))),
     )
+
+
+def _with_steps(graph: Graph) -> Iterator[Node]:
+    """Yields the nodes, and before each call on a tensor subclass the ops that it comes down to."""
+    for node in graph.nodes:
+        yield from call.steps if (call := subclass_call(node)) else ()
+        yield node
+
+
+def _library_name(node: Node) -> str:
+    return call.kind.__name__ if (call := subclass_call(node)) else str(node.target)
 
 
 def _obstacles(graph: Graph, inputs: Sequence[Node], device: torch.device, folds_constants: bool) -> Iterator[str]:
@@ -124,17 +160,25 @@ def _obstacles(graph: Graph, inputs: Sequence[Node], device: torch.device, folds
         yield "it leaves grad mode or autocast switched"
     outside = {storage for node in inputs for storage in _storages(node)}
     constants: set[Node] = set()
-    for node in graph.nodes:
+    reason_of = functools.cache(why_unsafe)
+    for node in _with_steps(graph):
         if node.op == "output" or (node.op == "placeholder" and not node.users):
             continue
         tensors = _storages(node).values()
-        if is_barrier(node) and not private.switches_mode(node):
+        if call := subclass_call(node):
+            if call.writes or any(map(_group_of, call.steps)):
+                yield f"{call} writes in place, or communicates with other ranks"
+        elif is_foreign(node) and (reason := reason_of(node.target)):
+            yield f"{node.target} {reason}"
+        elif is_barrier(node) and not private.switches_mode(node):
             yield f"the effects of {node.name} are unknown"
         elif _waits_for_device(node):
             yield f"{node.name} needs values from the device on the host"
-        elif _is_foreign_or_random(node):
-            yield f"{node.name} draws random numbers or is another library's op"
-        elif written_by(node) and torch.Tag.inplace_view in node.target.tags and _storages(node).keys() & outside:
+        elif _is_random_or_on_host(node):
+            yield f"{node.name} draws random numbers or works on the host"
+        elif (
+            written_by(node) and (changes_shape(node) or is_op(node, aten.detach_)) and _storages(node).keys() & outside
+        ):
             yield f"{node.name} changes the shape of an input"
         elif any(t.layout != torch.strided or t.is_conj() or t.is_neg() for t in tensors):
             yield f"{node.name} is not a plain strided tensor"
@@ -159,12 +203,14 @@ def _waits_for_device(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and not _WAITS.isdisjoint(node.target.tags)
 
 
-def _is_foreign_or_random(node: Node) -> bool:
+def _is_random_or_on_host(node: Node) -> bool:
     if not is_ordered(node):
         return False
     op: Any = node.target
     if op.name() in _COLLECTIVES:
         return False
+    if is_foreign(node):
+        return torch.Tag.nondeterministic_seeded in op.tags
     is_check = op.namespace == "aten" and not schema(op).returns and "print" not in op.name()
     return not is_check and op.namespace not in ("fxfuse", "prims")
 
@@ -193,7 +239,7 @@ def _extends(node: Node, inputs: set[Node]) -> bool:
 
 
 def _storages(node: Node) -> dict[Hashable, Tensor]:
-    return {storage_of(leaf): leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor)}
+    return {storage_of(leaf): leaf for leaf in plain_tensors(value(node))}
 
 
 def _bytes(tensor: Tensor) -> Any:

@@ -23,6 +23,7 @@ from fxfuse.runtime.cuda_graphs.dependent import DependentLaunches
 from fxfuse.runtime.cuda_graphs.plan import Plan, plan
 from fxfuse.runtime.cuda_graphs.recording import Recording
 from fxfuse.runtime.cuda_graphs.shortcut import Offer, Replay, offer_log, replay_log
+from fxfuse.runtime.cuda_graphs.trial import TooLargeError, Trial
 
 # Limits per Dynamo graph: its recordings, the bytes of their inputs and outputs, and each thread's uncaptured keys.
 MAX_RECORDINGS = 128
@@ -30,6 +31,7 @@ MAX_HELD_BYTES = 256 << 20
 MAX_KEYS = 256
 # A capture costs as much as a few calls. So once a limit is reached, at most one eviction happens in this many calls.
 CALLS_PER_EVICTION = 32
+_SKIPS_HOST = "a replay repeats what {} does on the GPU, but not its host code; cuda_graphs=False runs both"
 
 Note = Callable[[list[Remark]], None]  # receives the remarks that arise at run time
 
@@ -79,6 +81,14 @@ def _decline_overlap(note: Note, reason: str) -> None:
     note([Remark("declined", "cuda_graphs", "", "", f"a CUDA graph has no programmatic dependent launch: {reason}")])
 
 
+def _without_inner(function: Callable[..., Any], count: int, *args: Any) -> Any:
+    return function(*args[:-count])
+
+
+class _ForeignError(Exception):
+    """Says why a graph with another library's code is not replayed. That is no failure of ours."""
+
+
 class _Seen(threading.local):
     """Maps each key that has run uncaptured on this thread to whether it may still be captured.
 
@@ -111,6 +121,7 @@ class Replayer:
         *,
         is_whole: bool,
     ) -> None:
+        function = functools.partial(_without_inner, function, len(plan.inner)) if plan.inner else function
         self.function, self.plan, self.recorder, self.note = function, plan, recorder, note
         self.strict, self.is_whole = options.strict, is_whole
         self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
@@ -122,6 +133,7 @@ class Replayer:
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> Any:
+        args = self.plan.with_inner(args) if self.plan.inner else args
         stream = None if self._broken else self.recorder.stream()
         if stream is not None and self.plan.groups:
             return self._run_and_offer(args)
@@ -174,18 +186,45 @@ class Replayer:
     def _capture(self, args: Sequence[Any], key: Hashable = None) -> Recording | None:
         try:
             pool = self.recorder.pool()
+            checked = self._checked_recording(args, pool) if self.plan.foreign else None
             # Comparing the kinds of launch would run collectives that the other ranks do not expect.
             function = self.function if self.plan.groups else self._launches.function_for(args, pool)
-            return Recording(function, args, self.plan, pool)
+            return checked if checked and function is self.function else Recording(function, args, self.plan, pool)
         except torch.OutOfMemoryError:
             return self._decline(key, "at some sizes there was no memory for one")
         except Exception as error:
-            if self.strict:
+            is_foreign = isinstance(error, _ForeignError | TooLargeError)
+            if self.strict and not is_foreign:
                 raise
             self._broken = True
             self.recordings.clear()
-            self.note([_remark("failed", f"the capture raised {summary(error)}")])
+            failure = _remark("failed", f"the capture raised {summary(error)}")
+            self.note([_remark("declined", str(error)) if is_foreign else failure])
             return None
+
+    def _checked_recording(self, args: Sequence[Any], pool: cuda.Pool) -> Recording:
+        """Captures a graph with another library's code, and checks that a replay gives the bytes of a plain run."""
+        names, trial = ", ".join(self.plan.foreign), Trial(self.plan, args)
+        generator = torch.cuda.default_generators[self.plan.device.index]
+        offset = generator.get_offset()
+        try:
+            wanted = trial.outcome(self.function(*args))
+            if generator.get_offset() != offset:
+                generator.set_offset(offset)
+                raise _ForeignError(f"it draws random numbers in {names}")
+            trial.restore()
+            try:
+                recording = Recording(self.function, args, self.plan, pool)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                raise _ForeignError(f"its capture, with {names}, raised {summary(error)}") from error
+            if not all(map(torch.equal, trial.outcome(recording(args)), wanted)):
+                raise _ForeignError(f"with {names}, a replay and a plain run gave different results")
+        finally:
+            trial.restore()
+        self.note([Remark("fused", "cuda_graphs", "", "", _SKIPS_HOST.format(name)) for name in self.plan.foreign])
+        return recording
 
     def _make_room(self, needed: int) -> bool:
         held = sum(recording.held_bytes for recording in self.recordings.values())
