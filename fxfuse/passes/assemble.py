@@ -15,7 +15,7 @@ from fxfuse import private
 from fxfuse.passes.pieces import Piece, is_size, layout_of, outline, structure
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import first_input, is_getitem, is_tensor, value
-from fxfuse.private import dynamo, formula, storage_of
+from fxfuse.private import dynamo, formula, storage_of, subclasses
 from fxfuse.private.dynamo import InductorCode
 from fxfuse.runtime.ops import Op
 from fxfuse.runtime.program import Program
@@ -200,7 +200,7 @@ def _views(result: Any, whole: Any) -> bool:
 def _input(traced: Any, is_trained: bool) -> Any:
     if not isinstance(traced, Tensor):
         return dynamo.simplified(traced)
-    with private.faking(traced):
+    with private.faking(list(subclasses.plain_tensors(traced))):
         return traced.detach().requires_grad_(is_trained or traced.requires_grad)
 
 
