@@ -121,11 +121,12 @@ class SubclassRecorder:
                 return torch.func.functional_call(target, state, tuple(args), dict(kwargs))
             return target(*args, **kwargs) if callable(target) else getattr(args[0], target)(*args[1:], **kwargs)
 
-        def on_subclass(*given: Any) -> Any:
+        @torch.compiler.allow_in_graph  # the result of `rewrite` may be compiled
+        def call_on_subclass(*given: Any) -> Any:
             return subclasses.call_with_overrides(call, given)
 
-        self._functions.append((key, on_subclass))
-        return on_subclass
+        self._functions.append((key, call_on_subclass))
+        return call_on_subclass
 
 
 @dataclass(frozen=True)

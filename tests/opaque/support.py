@@ -146,7 +146,8 @@ class Layer(nn.Module):
 
     def forward(self, x):
         normed = self.norm(x)
-        k, q, v = (each(normed).view(*x.shape[:2], 2, -1).transpose(1, 2) for each in (self.k, self.q, self.v))
+        heads = (x.shape[0], x.shape[1], 2, -1)
+        k, q, v = (each(normed).view(heads).transpose(1, 2) for each in (self.k, self.q, self.v))
         return x + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
 

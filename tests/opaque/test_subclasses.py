@@ -1,6 +1,7 @@
 """A tensor subclass costs only the calls on it."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -231,6 +232,14 @@ def test_rewrite_fuses_around_it(trace):
     model[0].k.weight = rewritten.get_submodule("0.k").weight
     with pytest.warns(fxfuse.UnfusedWarning, match="differ from those"):
         assert_same(observe(rewritten, X).output, observe(model, X).output)
+
+
+@pytest.mark.sweep
+def test_a_rewritten_graph_can_be_compiled_and_pickled():
+    model = stack(scaled)
+    rewritten = fxfuse.rewrite(torch.fx.symbolic_trace(model), (X,), **FAST)
+    for other in (torch.compile(rewritten, backend="aot_eager", fullgraph=True), pickle.loads(pickle.dumps(rewritten))):
+        assert_same(observe(other, X).output, observe(model, X).output)
 
 
 @pytest.mark.parametrize(
