@@ -22,7 +22,7 @@ from fxfuse.frontend.compiler import check_precision
 from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
 from fxfuse.passes.capture import rewrite_graph
-from fxfuse.private import dynamo, graph_pickles
+from fxfuse.private import dynamo, graph_pickles, subclasses
 from fxfuse.reports.remarks import UnfusedWarning
 from fxfuse.reports.text import summary
 
@@ -57,7 +57,7 @@ class _Example:
 
     @staticmethod
     def of(value: Any) -> Any:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor) or subclasses.is_wrapper(value):  # only its own library can make a wrapper
             return private.hint(value)
         shape, strides = (tuple(map(private.hint, each)) for each in (value.shape, value.stride()))
         with private.unrecorded():
@@ -140,10 +140,12 @@ def _again(
             if kind in autocast or torch.is_autocast_enabled(kind):
                 modes.enter_context(torch.autocast(kind, autocast.get(kind), enabled=kind in autocast))
         try:
-            return rewrite(gm, private.tree_map(_Example.made, examples), options, asked)
+            fused, reason = rewrite(gm, private.tree_map(_Example.made, examples), options, asked), "nothing fuses"
         except Exception as error:
-            warnings.warn(f"fxfuse could not fuse this graph again ({summary(error)})", UnfusedWarning, stacklevel=1)
-            return gm
+            fused, reason = gm, summary(error)
+    if fused is gm:
+        warnings.warn(f"fxfuse could not fuse this graph again ({reason})", UnfusedWarning, stacklevel=1)
+    return fused
 
 
 def _deep_copy(fused: GraphModule, memo: dict[int, Any]) -> GraphModule:

@@ -242,7 +242,8 @@ def retrace_module(
     mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
     leaves, structure = tree_flatten(list(inputs))
     # Detached, so that one tensor passed twice becomes two inputs.
-    fakes = [mode.from_tensor(leaf.detach()) for leaf in leaves if isinstance(leaf, Tensor)]
+    given = (leaf for leaf in leaves if isinstance(leaf, Tensor))
+    fakes = [mode.from_tensor(each.detach(), static_shapes=isinstance(each, torch.nn.Parameter)) for each in given]
     output_structure = []
 
     def flat(*tensors: Tensor) -> list[Any]:

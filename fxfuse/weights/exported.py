@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,10 +42,7 @@ def _copies(weights: Sequence[Tensor], precisions: Sequence[str], axes: Sequence
 @torch.compiler.disable
 def _without_gradients(weights: Sequence[Tensor], precisions: Sequence[str], axes: Sequence[int]) -> list[Tensor]:
     if torch.is_grad_enabled() and any(each.requires_grad for each in weights) and not torch.compiler.is_exporting():
-        warnings.warn(
-            "the quantised weights of an exported graph get no gradients; freeze them, or call it under no_grad",
-            stacklevel=1,
-        )
+        raise RuntimeError("this graph was exported in lower precision for inference; call it under torch.no_grad()")
     with exporting.below_autograd():
         return _QUANTISED(weights, precisions, axes)
 

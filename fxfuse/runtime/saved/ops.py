@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.private import exporting
+from fxfuse.private import exporting, tree_leaves
 from fxfuse.runtime import spans
 from fxfuse.runtime.ops import Op, kernels_on, op_for
 from fxfuse.runtime.saved.checks import check_call, check_spec
@@ -82,6 +82,14 @@ def _allocate(tensors: Sequence[Tensor], text: str, writes: bool) -> list[Tensor
     return _checked(text, tensors, writes).call.spec.allocate(tensors)
 
 
+def _spans(*args: Any) -> Tensor:
+    """Takes the device from the tensors, since `move_to_device_pass` leaves a positional argument as it is."""
+    tensors = (each for each in tree_leaves(args) if isinstance(each, Tensor) and each.dim())
+    device = next((each.device for each in tensors), None)
+    moved: list[Any] = [device or each if isinstance(each, torch.device) else each for each in args]
+    return spans.spans(*moved)
+
+
 def _in_schema(run: Callable[[Sequence[Tensor], str, bool], list[Tensor]], writes: bool) -> Callable[..., Any]:
     if writes:
         return lambda q, k, v, others, spec: run([q, k, v, *others], spec, True)[0]
@@ -89,7 +97,8 @@ def _in_schema(run: Callable[[Sequence[Tensor], str, bool], list[Tensor]], write
 
 
 def _define(name: str, schema: str, **by_key: Callable[..., Any]) -> Any:
-    _library.define(name + schema)
+    # Whether a CUDA graph can hold the op depends on its spec. Inductor sees the ops behind it, and decides from those.
+    _library.define(name + schema, tags=[torch.Tag.cudagraph_unsafe])
     for key, function in by_key.items():
         _library.impl(name, function, key)
     return getattr(torch.ops.fxfuse, name).default
@@ -112,6 +121,6 @@ FUSED, _OPAQUE = _define_both("fused", _SCHEMA, writes=False)
 FUSED_WRITING, _OPAQUE_WRITING = _define_both("fused_writing", _WRITING_SCHEMA, writes=True)
 # For each op whose name holds the code's fingerprint, the same op under a name that does not.
 LASTING = {
-    spans.SPANS: _define("spans", spans.SPANS_SCHEMA, CompositeImplicitAutograd=spans.spans),
+    spans.SPANS: _define("spans", spans.SPANS_SCHEMA, CompositeImplicitAutograd=_spans),
     spans.RENUMBERED: _define("renumbered", spans.RENUMBERED_SCHEMA, CompositeImplicitAutograd=spans.renumbered),
 }
