@@ -37,7 +37,7 @@ def measure(
         texts, truncation=True, max_length=length, return_tensors="pt"
     )["input_ids"]
     exact = None
-    for precision in (None, "int8", "fp8"):
+    for precision in (None, "int8", "fp8", "int4"):
         if precision:
             fxfuse.optimize(model, precision=precision, kernels=kernels, compiler="eager", strict=True)
         logs = model(tokens, use_cache=False).logits[:, :-1].flatten(0, 1).log_softmax(-1)

@@ -20,6 +20,7 @@ from fxfuse.frontend.compiler import check_precision
 from fxfuse.frontend.optimized import Optimization, attach, detach, is_bypassed, optimization_of, unfused
 from fxfuse.integrations import generation, parts, substitutes
 from fxfuse.integrations.freeing import weights_to_free
+from fxfuse.integrations.quantised import linears as quantised_linears
 from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
 from fxfuse.passes.precision import excluded_by
@@ -39,8 +40,8 @@ def optimize(model: Model, **options: Any) -> Model:
     """Makes `model` run fused, in place, and returns it. It compiles on its first call.
 
     Options: `kernels` ("auto", "triton" or "torch"), `compiler` ("inductor" or "eager"), `cuda_graphs`, `tune`,
-    `precision` ("int8", "fp8" or an `FP8Recipe`), `exclude` (module globs), `keep_weights`, `pack_weights`, `disable`
-    (rule names) and `strict`. A second call replaces the options of the first.
+    `precision` ("int8", "int4", "fp8" or an `FP8Recipe`), `exclude` (module globs), `keep_weights`, `pack_weights`,
+    `disable` (rule names) and `strict`. A second call replaces the options of the first.
     """
     _check_model(model)
     optimization = Optimization(Options.parse(options))
@@ -48,6 +49,7 @@ def optimize(model: Model, **options: Any) -> Model:
         return model
     parsed = optimization.options
     check_precision(parsed, model.parameters(), has_model=True)
+    quantised_linears.check(model)
     matched = {
         glob for name, _ in model.named_parameters(remove_duplicate=False) for glob in excluded_by(parsed.exclude, name)
     }
@@ -96,7 +98,7 @@ def report(model: torch.nn.Module) -> Report:
         raise ValueError("the model is not optimised; call fxfuse.optimize(model) first, or use fxfuse.explain")
     found = optimization.log_of(model).report() if optimization else Report()
     bypassed = [Remark("declined", "graph", path, "", _BYPASSED) for path, m in model.named_modules() if is_bypassed(m)]
-    return _with_shard_remarks(replace(found, remarks=[*found.remarks, *bypassed], _is_running=True), model)
+    return _with_remarks_on(replace(found, remarks=[*found.remarks, *bypassed], _is_running=True), model)
 
 
 def explain(
@@ -107,9 +109,10 @@ def explain(
     parsed, remarks = abilities.usable(Options.parse(options, to_run=False), to_run=False)
     if parsed is None:
         return Report(remarks)
+    quantised_linears.check(model)
     with unfused(), substitutes.installed(model, parsed):
         found = analyse(model, _inputs("args", args), _keywords(kwargs), parsed)
-    return _with_shard_remarks(found.report(), model)
+    return _with_remarks_on(found.report(), model)
 
 
 def rewrite(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> GraphModule:
@@ -184,8 +187,8 @@ def _histories_and_shapes(model: torch.nn.Module) -> tuple[scaling.Histories, sc
     return weights.histories_for(recipe), shapes
 
 
-def _with_shard_remarks(found: Report, model: torch.nn.Module) -> Report:
-    return replace(found, remarks=[*found.remarks, *state.remarks_on(model)])
+def _with_remarks_on(found: Report, model: torch.nn.Module) -> Report:
+    return replace(found, remarks=[*found.remarks, *state.remarks_on(model), *quantised_linears.remarks_on(model)])
 
 
 def _keywords(given: Any) -> dict[str, Any]:

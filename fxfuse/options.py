@@ -15,6 +15,7 @@ RULES = (
     "loss",
 )
 CAN_DISABLE = (*RULES, "recompute")  # which has no remarks
+PRECISIONS = ("int8", "int4", "fp8")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "kernels": ("auto", "triton", "torch"),
     "compiler": ("inductor", "eager"),
@@ -35,7 +36,7 @@ class Options:
     compiler: Literal["inductor", "eager"] = "inductor"
     cuda_graphs: bool = True
     tune: bool | Literal["all"] = True
-    precision: Literal["int8", "fp8"] | FP8Recipe | None = None
+    precision: Literal["int8", "int4", "fp8"] | FP8Recipe | None = None
     exclude: tuple[str, ...] = ()
     keep_weights: bool = True
     pack_weights: bool = False
@@ -55,13 +56,19 @@ class Options:
             if choices and not any(isinstance(value, type(choice)) and value == choice for choice in choices):
                 raise ValueError(f"{name}={value!r} is not valid; {name} is one of {_listed(choices)}")
         options = cls(**{**given, "disable": _rules(given.get("disable")), "exclude": _globs(given.get("exclude"))})
-        if not isinstance(options.precision, FP8Recipe) and options.precision not in (None, "int8", "fp8"):
-            raise ValueError(f"precision={options.precision!r} is not valid; it is None, 'int8', 'fp8' or an FP8Recipe")
+        if not isinstance(options.precision, FP8Recipe) and options.precision not in (None, *PRECISIONS):
+            raise ValueError(
+                f"precision={options.precision!r} is not valid; it is None, {_listed(PRECISIONS)} or an FP8Recipe"
+            )
         if not options.keep_weights and not isinstance(options.precision, str):
-            raise ValueError("keep_weights=False needs precision='int8' or 'fp8', whose weights replace the originals")
+            raise ValueError("keep_weights=False needs precision='int8' or 'fp8' or 'int4', to replace the originals")
         if to_run and options.kernels == "triton" and not has_triton():
             raise ImportError("kernels='triton' needs Triton, which is not installed; kernels='torch' runs without it")
         return options
+
+    @property
+    def uses_fp8(self) -> bool:
+        return self.precision == "fp8" or isinstance(self.precision, FP8Recipe)
 
     def key(self) -> str:
         """Returns text that is equal for equal options, in any process."""

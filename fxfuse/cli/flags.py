@@ -27,7 +27,7 @@ Dynamic = Annotated[
     bool, Option("--dynamic/--static", help="Trace with symbolic sizes as optimize does, or fixed ones.")
 ]
 Disable = Annotated[list[str] | None, Option(metavar="RULE", help=f"Leave unfused: {', '.join(RULES)}. Repeatable.")]
-Precision = Annotated[str | None, Option(metavar="int8|fp8", help="Run the linears in this lower precision.")]
+Precision = Annotated[str | None, Option(metavar="int8|int4|fp8", help="Run the linears in this lower precision.")]
 Revision = Annotated[str | None, Option(metavar="REF", help="The branch, tag or commit of a Hub id.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
 Debug = Annotated[bool, Option("--debug", help="Print tracebacks, the log, and the libraries' own warnings.")]
@@ -63,7 +63,7 @@ class Request:
 
 
 def checked_options(disable: list[str] | None, *, to_run: bool = True, **given: Any) -> Options:
-    check_choice("--precision", given.get("precision"), ("int8", "fp8"))
+    check_choice("--precision", given.get("precision"), ("int8", "int4", "fp8"))
     try:
         return Options.parse({"disable": listed(disable), **given}, to_run=to_run)
     except ValueError as error:

@@ -24,11 +24,12 @@ T = TypeVar("T")  # a tensor, or what stands for one: an FX node, or an index in
 
 @dataclass(frozen=True)
 class Linear(Generic[T]):
-    """`x @ weight.T + bias`."""
+    """`x @ weight.T + bias`. With `scales`, the weight is the codes of a quantised one."""
 
     x: T
     weight: T
     bias: T | None
+    scales: tuple[T, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -68,12 +68,12 @@ def statements(roots: Sequence[Expr], variables: Mapping[str, str]) -> tuple[lis
     names: dict[Expr, str] = {}
     for expr in steps:
         if expr.op == "constant":
-            names[expr] = f"tl.full((1, 1), {_literal(expr.value)}, tl.float32)"
+            names[expr] = f"tl.full((1, 1), {literal(expr.value)}, tl.float32)"
         elif expr.op == "variable":
             names[expr] = expr.name
         else:
             bare = expr.op in _TAKES_LITERALS and any(arg.op != "constant" for arg in expr.args)
-            args = [_literal(arg.value) if bare and _reads_as_fp32(arg) else names[arg] for arg in expr.args]
+            args = [literal(arg.value) if bare and _reads_as_fp32(arg) else names[arg] for arg in expr.args]
             names[expr] = f"e{len(lines)}"
             lines.append(f"{names[expr]} = {PRIMITIVES[expr.op].triton.format(*args)}")
     return loads + lines, [names[root] for root in roots]
@@ -129,7 +129,7 @@ def _names_in(code: str) -> set[str]:
     return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
 
 
-def _literal(value: float) -> str:
+def literal(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
 

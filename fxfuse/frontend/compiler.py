@@ -182,5 +182,5 @@ def check_precision(options: Options, tensors: Iterable[Any], *, has_model: bool
     if not options.keep_weights and not has_model:
         raise ValueError("keep_weights=False replaces a model's weights, which only fxfuse.optimize can do")
     devices = {tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)}
-    if options.precision not in (None, "int8") and (reason := why_no_fp8(devices)):
+    if options.uses_fp8 and (reason := why_no_fp8(devices)):
         raise RuntimeError(reason)

@@ -20,20 +20,18 @@ from fxfuse.options import Options
 _SPELLINGS = "transformers.integrations.moe"
 
 
-def install(model: Module, options: Options) -> list[Module]:
-    """Returns the modules that it has changed. One with a `forward` of its own keeps that."""
-    found = [] if "experts" in options.disable else [each for each in model.modules() if _loops(each)]
-    for module in found:
-        vars(module)["forward"] = GroupedWhenTraced(module, "forward")
-    return found
-
-
 @picklable
 class GroupedWhenTraced(Attribute):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         # A loop that computes in fp32 is more exact than the other forms are on narrower weights.
         self._widens = not {"float", "float32"}.isdisjoint(inspect.unwrap(type(self.model).forward).__code__.co_names)
+
+    @staticmethod
+    def serves(module: Module, options: Options) -> bool:
+        has_spellings = getattr(type(module).forward, "__globals__", {}).get("__name__") == _SPELLINGS
+        is_stock = has_spellings and type(module).__module__.startswith("transformers.models.")
+        return "experts" not in options.disable and is_stock and _asks_for_loop(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         weight = self.model.down_proj
@@ -47,12 +45,6 @@ class GroupedWhenTraced(Attribute):
         if torch.is_autocast_enabled(weight.device.type) or weight.shape[1] % 8 or weight.shape[2] % 8:
             return batched_mm_experts_forward(self.model, *args)
         return grouped_mm_experts_forward(self.model, *args)
-
-
-def _loops(module: Module) -> bool:
-    has_spellings = getattr(type(module).forward, "__globals__", {}).get("__name__") == _SPELLINGS
-    is_stock = type(module).__module__.startswith("transformers.models.") and "forward" not in vars(module)
-    return has_spellings and is_stock and _asks_for_loop(module)
 
 
 def _asks_for_loop(module: Any) -> bool:

@@ -15,21 +15,17 @@ from torch.nn import Module
 
 from fxfuse.compat import picklable
 from fxfuse.frontend.optimized import Attribute
+from fxfuse.options import Options
 
 _SCHEMA = "(Tensor x, Tensor codes, Tensor scales, Tensor? bias, float threshold, bool training) -> Tensor"
 
 
-def install(model: Module) -> list[Module]:
-    """Returns the modules that it has changed. One with a `forward` of its own keeps that."""
-    kind = getattr(sys.modules.get("bitsandbytes.nn"), "Linear8bitLt", None)
-    found = [each for each in model.modules() if type(each) is kind and "forward" not in vars(each)]
-    for module in found:
-        vars(module)["forward"] = OneOpWhenTraced(module, "forward")
-    return found
-
-
 @picklable
 class OneOpWhenTraced(Attribute):
+    @staticmethod
+    def serves(module: Module, options: Options) -> bool:
+        return type(module) is getattr(sys.modules.get("bitsandbytes.nn"), "Linear8bitLt", None)
+
     def __call__(self, /, x: Tensor) -> Tensor:
         module = self.model
         weight, state = module.weight, module.state

@@ -1,4 +1,4 @@
-"""Gives the modules whose own `forward` no graph can hold another one, which only a trace sees."""
+"""Gives some modules of other libraries a `forward` that a trace can see through. Only a trace runs it."""
 
 from __future__ import annotations
 
@@ -7,15 +7,23 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
-from fxfuse.integrations import expert_loops, llm_int8
+from fxfuse.frontend.wrappers import INSIDE_HOOK
+from fxfuse.integrations.expert_loops import GroupedWhenTraced
+from fxfuse.integrations.llm_int8 import OneOpWhenTraced
+from fxfuse.integrations.quantised.linears import DequantisedWhenTraced
 from fxfuse.options import Options
 
-_SUBSTITUTES = (expert_loops.GroupedWhenTraced, llm_int8.OneOpWhenTraced)
+_KINDS = (GroupedWhenTraced, OneOpWhenTraced, DequantisedWhenTraced)
 
 
 def install(model: Module, options: Options) -> list[Module]:
     """Returns the modules that it has changed. One with a `forward` of its own keeps that."""
-    return [*expert_loops.install(model, options), *llm_int8.install(model)]
+    changed = []
+    for module in (each for each in model.modules() if "forward" not in vars(each)):
+        if kind := next((kind for kind in _KINDS if kind.serves(module, options)), None):
+            vars(module)["forward"] = kind(module, "forward")
+            changed.append(module)
+    return changed
 
 
 @contextlib.contextmanager
@@ -29,6 +37,8 @@ def installed(model: Module, options: Options) -> Iterator[None]:
 
 
 def remove(model: Module) -> None:
-    for module in model.modules():
-        if isinstance(vars(module).get("forward"), _SUBSTITUTES):
-            del vars(module)["forward"]
+    for own in map(vars, model.modules()):
+        if isinstance(own.get("forward"), _KINDS):
+            del own["forward"]
+        if isinstance(inner := own.get(INSIDE_HOOK), _KINDS):
+            own[INSIDE_HOOK] = inner.__wrapped__

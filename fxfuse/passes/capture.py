@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fxfuse import private
+from fxfuse.ir.quantisation import DEQUANTISE
 from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
 from fxfuse.passes.checkpoints import fold_checkpoints, repeats_writes
@@ -55,7 +56,7 @@ def rewrite_graph(
             standalone = Standalone(gm, inputs)
             traced, inputs, finish = standalone.traced, standalone.flat_inputs, standalone.finish
         for node, example in zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True):
-            node.meta["is_parameter"] = isinstance(example, torch.nn.Parameter)
+            node.meta["is_parameter"] = isinstance(example, torch.nn.Parameter) or _is_dequantised(node)
         if writes_inside_vmap(traced):
             return gm, Outcome([Remark("declined", "graph", "", "", "the graph writes to a tensor inside a vmap")])
         apart = _keep_apart(traced, inputs) if guarded else []
@@ -84,6 +85,12 @@ def rewrite_graph(
         if options.strict or dynamo.is_dynamo_signal(error):
             raise
         return gm, Outcome([Remark("failed", "graph", "", "", summary(error))])
+
+
+def _is_dequantised(node: Node) -> bool:
+    """Returns whether the node holds a weight's codes or scales, which their library need not make a parameter."""
+    views = (user for user in node.users if is_op(user, aten.t, aten.view, aten.reshape, aten.detach))
+    return any(user.target is DEQUANTISE for user in node.users) or any(map(_is_dequantised, views))
 
 
 def _drop_originals(gm: GraphModule, extra_inputs: ExtraInputs, count: int) -> None:

@@ -68,6 +68,7 @@ def describe(group: Group, part: Part, match: Match, mask: Mask | None) -> str:
         noun = "routed linear" if isinstance(match, Routed) else "linear"
         name = noun if count == 1 else f"{count} {noun}s in one launch"
         inside += f", in {match.root.meta['precision']}" if "precision" in match.root.meta else ""
+        inside += f", on {codes.quantisation.bits}-bit weights" if (codes := match.quantised) else ""
     return " + ".join([name, *(step for step, present in steps.items() if present)]) + inside
 
 

@@ -184,7 +184,7 @@ class _Grouper:
         head = self.owner.get(loss.logits)
         if head is None or type(head.matches[0]) is not Linear:
             _decline(self.found, loss, "its logits are not a fused linear's result, or are read through a shared view")
-        elif head.loss or "precision" in head.root.meta:
+        elif head.loss or "precision" in head.root.meta or head.matches[0].quantised:
             _decline(self.found, loss, "its head has another loss, or runs in lower precision")
         elif not self.alone.isdisjoint(head.matches) or not self.is_legal(head.nodes | loss.nodes):
             _decline(self.found, loss)
@@ -284,7 +284,7 @@ class _Grouper:
         for part in parts:
             match = part.matches[0]
             joins = type(match) is Linear and not part.loss and self.alone.isdisjoint(part.matches)
-            others = reading[match.x, _dtype_and_precision(match.root)] if isinstance(match, Linear) and joins else []
+            others = reading[match.x, _dtype_and_precision(match)] if isinstance(match, Linear) and joins else []
             for siblings in others[-MAX_BRANCHES:]:
                 if len(siblings) < MAX_BRANCHES and self.are_independent([*siblings, part]):
                     siblings.append(part)
@@ -303,8 +303,9 @@ class _Grouper:
         return not crosses and self.is_legal(nodes)
 
 
-def _dtype_and_precision(linear: Node) -> tuple[object, ...]:
-    return dtype(linear), linear.meta.get("precision")
+def _dtype_and_precision(linear: Linear) -> tuple[object, ...]:
+    stored = (codes := linear.quantised) and (codes.quantisation, *map(dtype, (codes.codes, *codes.scales)))
+    return linear.product_dtype, linear.root.meta.get("precision"), stored
 
 
 def _routing(match: Match) -> object:
@@ -317,14 +318,13 @@ def _routing(match: Match) -> object:
 
 def _may_share_tiles(first: Part, second: Part) -> bool:
     matches = first.matches + second.matches
-    if len(matches) > MAX_PRODUCTS or not all(isinstance(match, Linear) for match in matches):
+    linears = [match for match in matches if isinstance(match, Linear)]
+    if len(matches) > MAX_PRODUCTS or linears != matches:
         return False
-    if len(set(map(_routing, matches))) > 1:
+    if len(set(map(_routing, linears))) > 1 or len(set(map(_dtype_and_precision, linears))) > 1:
         return False
     nodes = first.nodes | second.nodes
-    return _dtype_and_precision(first.root) == _dtype_and_precision(second.root) and all(
-        nodes.isdisjoint(m.sources) for m in matches if isinstance(m, Linear)
-    )
+    return all(nodes.isdisjoint(linear.sources) for linear in linears)
 
 
 def _broadcasts_without_copy(node: Node, full: tuple[object, ...]) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxfuse import private
+from fxfuse.codegen import kernel
 from fxfuse.codegen.experts.spec import ExpertsSpec, Stack
 from fxfuse.codegen.matmul.adapters import after_downs
 from fxfuse.codegen.matmul.scaled import Scaled, rescaled, rows_in_fp8
@@ -18,6 +19,7 @@ from fxfuse.codegen.matmul.spec import MatmulSpec
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand
 from fxfuse.ir.limits import MAX_ROW_WIDTH
+from fxfuse.ir.quantisation import DEQUANTISE
 from fxfuse.ir.recipe import FP8Recipe
 from fxfuse.options import Options
 from fxfuse.passes.edit import Builder
@@ -40,8 +42,9 @@ from fxfuse.patterns.nodes import (
 from fxfuse.patterns.origin import module_of
 from fxfuse.patterns.projections import Linear
 from fxfuse.private import dynamo
+from fxfuse.weights import int4
 from fxfuse.weights.extra_inputs import ExtraInputs
-from fxfuse.weights.quantised import FORMATS, Quantised, why_no_fp8
+from fxfuse.weights.quantised import FORMATS, Quantised, stored_as, why_no_fp8
 from fxfuse.weights.state import WeightState
 
 Call = Callable[..., list[Node]]
@@ -80,8 +83,10 @@ class Precision:
         ends = self._first_and_last([each.parameter for linear, each in stored.items() if type(linear) is Linear])
         choosers = {node for linear in linears if isinstance(linear, Routed) for node in _choosing(linear)}
         for linear in linears:
-            if linear not in stored or storages.is_written(stored[linear].parameter):
-                reason: str | None = "its weight is computed or written in the call"
+            if linear.quantised:
+                reason: str | None = "its library has quantised it already"
+            elif linear not in stored or storages.is_written(stored[linear].parameter):
+                reason = "its weight is computed or written in the call"
             elif linear.root in choosers and not isinstance(self.given[stored[linear].parameter], Quantised):
                 reason = "its results choose the experts"
             else:
@@ -90,7 +95,8 @@ class Precision:
                 found.misses.append(Miss(linear.root, "precision", f"it keeps its precision: {reason}", "declined"))
             else:
                 self._stored[linear.root] = stored[linear]
-                linear.root.meta["precision"] = "fp8" if self.recipe else self.options.precision
+                in_int8 = self.options.precision == "int4" and isinstance(linear, Routed)
+                linear.root.meta["precision"] = "fp8" if self.recipe else "int8" if in_int8 else self.options.precision
 
     def call(
         self, call: Call, linears: Sequence[Linear], spec: MatmulSpec | ExpertsSpec, tensors: list[Any], new: Builder
@@ -104,6 +110,14 @@ class Precision:
         if self.recipe:
             amaxes = [self._amaxes_of(each, new, self.recipe) for each in stored if self.recipe.scaling == "delayed"]
             return call(replace(spec, recipe=self.recipe), tensors, new, extras=amaxes)
+        if self.options.precision == "int4":
+            in_order = (self._weight(each, new) for each in stored)
+
+            def in_int4(linear: kernel.Linear[Node]) -> kernel.Linear[Node]:
+                weight = next(in_order)
+                return kernel.Linear(linear.x, weight.values, linear.bias, _unbound(weight.scale, new))
+
+            return call(*spec.with_weights(tensors, in_int4, int4.INT4), new)
         tensors = list(tensors)
         for linear, each in zip(spec.linears(range(len(tensors))), stored, strict=True):
             tensors[linear.weight] = self._weight(each, new)
@@ -125,12 +139,7 @@ class Precision:
                 codes, scales = self._inputs_for(node, given.axis)
                 for user in list(node.users):
                     new = Builder(user, origin=codes)
-                    rows = new.call(
-                        aten.mul.Tensor,
-                        new.call(aten.to.dtype, codes, torch.float32),
-                        new.call(aten.unsqueeze.default, scales, -1),
-                    )
-                    weight = new.call(aten.to.dtype, rows, given.dtype)
+                    weight = _dequantised(codes, scales, given.dtype, new)
                     weight = new.swap_last_axes(weight) if given.axis else weight
                     user.replace_input_with(node, new.call(aten.contiguous.default, weight))
                 self.graph.erase_node(node)
@@ -167,7 +176,10 @@ class Precision:
             return "its weight is empty, or has no fixed size"
         if isinstance(linear, Routed) and self.recipe:
             return "an FP8Recipe does not train experts in FP8"
-        if self.options.precision != "int8":
+        if self.options.precision == "int4" and not isinstance(linear, Routed):
+            if reason := int4.INT4.why_unreadable(value(linear.weight).shape[int(not linear.transposed)]):
+                return reason
+        elif self.options.uses_fp8:
             if any(size % 16 for size in sizes) and not isinstance(linear, Routed):
                 return f"FP8 takes sizes that are multiples of 16, not {sizes[0]} x {sizes[1]}"
             if not self.recipe and shape(linear.x)[-1] > MAX_ROW_WIDTH:
@@ -201,11 +213,15 @@ class Precision:
     def _inputs_for(self, parameter: Node, axis: int) -> tuple[Node, Node]:
         if (parameter, axis) not in self._codes:
             given, sizes = self.given[parameter], (*shape(parameter)[:-2], *shape(parameter)[-2:][:: -1 if axis else 1])
-            storage_dtype = given.codes.dtype if isinstance(given, Quantised) else FORMATS[str(self.options.precision)]
+            asked = given.codes.dtype if isinstance(given, Quantised) else FORMATS[str(self.options.precision)]
+            storage_dtype = stored_as(asked, len(sizes))
             self.extra_inputs.weights.append((self.places[parameter], storage_dtype, axis))
             name = parameter.name + "_t" * axis  # a tied weight may be quantised along both axes
-            codes = self._input(f"{name}_codes", parameter, sizes, storage_dtype)
-            self._codes[parameter, axis] = codes, self._input(f"{name}_scales", parameter, sizes[:-1], torch.float32)
+            is_int4 = storage_dtype == int4.CODES
+            of_codes, of_scales = int4.shapes(*sizes) if is_int4 else (sizes, sizes[:-1])
+            codes = self._input(f"{name}_codes", parameter, of_codes, storage_dtype)
+            scales = self._input(f"{name}_scales", parameter, of_scales, int4.SCALES if is_int4 else torch.float32)
+            self._codes[parameter, axis] = codes, scales
         return self._codes[parameter, axis]
 
     def _input(self, name: str, like: Node, sizes: Sequence[int], storage_dtype: torch.dtype) -> Node:
@@ -217,6 +233,18 @@ class Precision:
             )
         dynamo.mark_added_input(node)
         return node
+
+
+def _unbound(scales: Node, new: Builder) -> tuple[Node, ...]:
+    """Returns the scales and the zero points of an int4 weight."""
+    return tuple(new.call(aten.select.int, scales, 2, index) for index in range(2))
+
+
+def _dequantised(codes: Node, scales: Node, result: torch.dtype, new: Builder) -> Node:
+    if dtype(codes) == int4.CODES:
+        return new.call(DEQUANTISE, codes, list(_unbound(scales, new)), int4.INT4.name, result)
+    values, factors = new.call(aten.to.dtype, codes, torch.float32), new.call(aten.unsqueeze.default, scales, -1)
+    return new.call(aten.to.dtype, new.call(aten.mul.Tensor, values, factors), result)
 
 
 def excluded_by(globs: Iterable[str], path: str) -> list[str]:

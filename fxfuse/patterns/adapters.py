@@ -40,17 +40,18 @@ def with_adapters(linears: Sequence[Linear], taken: Container[Node]) -> list[Lin
 
 
 def _adapted(base: Linear, linears: Mapping[Node, Linear], taken: Container[Node]) -> Linear:
-    """Follows the base's result through sums and casts, and returns the last match that has the base's dtype."""
-    best = grown = base
+    """Follows the base's result through sums, casts and copies. The match ends in the base's dtype if it can."""
+    best, grown = base, replace(base, product=base.root)
     while len(grown.root.users) == 1 and is_pointwise(user := next(iter(grown.root.users))):
         steps = grown.steps | {grown.root}
-        if is_cast(user):
+        if is_cast(user) or (is_op(user, aten.clone) and not grown.adapters):
             grown = replace(grown, root=user, steps=steps)
         elif len(grown.adapters) < _MAX_ADAPTERS and (term := _term(user, grown, linears)):
             grown = replace(grown, root=user, steps=steps | term[1], adapters=(*grown.adapters, term[0]))
         else:
             break
-        if dtype(user) == dtype(base.root) and grown.adapters and _can_fuse(grown, base, taken):
+        is_better = dtype(user) == dtype(base.root) or len(grown.adapters) > len(best.adapters)
+        if is_better and grown.adapters and _can_fuse(grown, base, taken):
             best = grown
     return best
 
@@ -67,6 +68,8 @@ def _term(total: Node, base: Linear, linears: Mapping[Node, Linear]) -> tuple[Ad
         return None
     between = _scaling(up.x)
     if (down := linears.get(between.source)) is None or down.bias is not None or dtype(down.root) != dtype(up.root):
+        return None
+    if down.quantised or up.quantised:
         return None
     before, width = _scaling(down.x, base.x), shape(down.root)[-1]
     if before.source is not base.x or not isinstance(width, int) or not 0 < width <= MAX_RANK:
@@ -117,7 +120,7 @@ def _can_fuse(match: Linear, base: Linear, taken: Container[Node]) -> bool:
     # A kernel keeps no step, and skips only the rounding to the dtype of its result.
     if any(not match.nodes.issuperset(step.users) for step in match.steps) or any(n in taken for n in match.nodes):
         return False
-    if any(dtype(step) not in (dtype(base.root), torch.float32) for step in match.steps):
+    if any(dtype(step) not in (dtype(base.root), torch.float32) for step in match.nodes):
         return False
     if not match.nodes.isdisjoint(match.others):
         return False

@@ -10,6 +10,7 @@ import networkx as nx
 import torch
 from torch.fx import Graph, Node
 
+from fxfuse.ir.quantisation import DEQUANTISE
 from fxfuse.ir.routed import ROUTED
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, may_return_alias, value
 from fxfuse.private import OpOverload, schema, storage_of, tree_leaves
@@ -48,7 +49,7 @@ def is_ordered(node: Node) -> bool:
     """Returns whether the op must keep its order because it is random, is an assertion, or is not an ATen op."""
     if subclass_call(node):
         return True
-    if not isinstance(node.target, OpOverload) or node.target is ROUTED:
+    if not isinstance(node.target, OpOverload) or node.target in (ROUTED, DEQUANTISE):
         return False
     if is_op(node, aten.scaled_dot_product_attention):
         return bool(arguments(node)["dropout_p"])

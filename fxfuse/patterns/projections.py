@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxfuse.ir.limits import FLOATS
+from fxfuse.ir.quantisation import DEQUANTISE, Quantisation
 from fxfuse.patterns.nodes import (
     Miss,
     arguments,
@@ -39,6 +40,23 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class Codes:
+    """The quantised weight that `node` dequantises."""
+
+    node: Node
+    quantisation: Quantisation
+    codes: Node
+    scales: tuple[Node, ...]
+
+    @classmethod
+    def of(cls, weight: Node) -> Codes | None:
+        if weight.target is not DEQUANTISE:
+            return None
+        codes, scales, name, *_ = arguments(weight).values()
+        return cls(weight, Quantisation.named(name), codes, tuple(scales))
+
+
+@dataclass(frozen=True)
 class Linear:
     """With `adapters`, the root is their sum with the product, and `steps` are the nodes that lead to it."""
 
@@ -49,10 +67,21 @@ class Linear:
     transposed: bool = False  # the weight is [in, out]
     adapters: tuple[Adapter, ...] = ()
     steps: frozenset[Node] = frozenset()
+    product: Node | None = None  # the step that multiplies by the weight, which may be narrower than the sum
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        return dtype(self.product or self.root)
 
     @property
     def nodes(self) -> frozenset[Node]:
         return self.steps | {self.root}
+
+    @property
+    def quantised(self) -> Codes | None:
+        """The codes that a kernel can read in place of the weight. It does so later, so nothing may write to them."""
+        is_written = any(each.meta.get("is_written") for each in (self.weight, *self.weight.all_input_nodes))
+        return None if self.transposed or is_written else Codes.of(self.weight)
 
     @property
     def sources(self) -> set[Node]:

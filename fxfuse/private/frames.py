@@ -138,6 +138,7 @@ class Frame:
             for context in (_settings(dynamic), _sizes_fixed(fixed), _encoder_layer_traceable(), compiling_here_only()):
                 stack.enter_context(context)
             stack.enter_context(copier.installed())
+            stack.enter_context(_breaks_at_new_leaves())
             stack.enter_context(mock.patch.object(convert_frame, "CheckFunctionManager", build_guards))
             (draws := self._converter.draws).start()
             verdict = self._converter.stock(*self._callback_args)
@@ -159,6 +160,22 @@ class Frame:
             guards = frame_records.guards_for(stored, frame)
         _drop_temporaries(guards.closure_vars or {})
         return Graph(frame_records.verdict_for(stored, frame, guards, load()), self.code, dict(frame.f_locals))
+
+
+def _breaks_at_new_leaves() -> contextlib.AbstractContextManager[Any]:
+    """Breaks the graph at once where a call with gradients marks a tensor with `requires_grad_()`, as torch 2.11 does.
+
+    Later releases trace to the end before they give up, and then do so again for each enclosing frame. transformers'
+    gradient checkpointing marks the embeddings, so every layer would be traced a dozen times.
+    """
+    stock = convert_frame.SpeculationLog
+
+    def new_log() -> Any:
+        log = stock()
+        log.graph_break_on_requires_grad_ = torch.is_grad_enabled()
+        return log
+
+    return mock.patch.object(convert_frame, "SpeculationLog", new_log)
 
 
 def _drop_hook_guards(output: Any, watched: set[int]) -> None:

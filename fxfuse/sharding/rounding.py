@@ -1,4 +1,4 @@
-"""Keeps int8 and FP8 weights rounded as they would be in one process."""
+"""Keeps quantised weights rounded as they would be in one process."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from torch.nn import Module
 
 from fxfuse.sharding.forwards import split_forward
 from fxfuse.sharding.plan import Projection, Split, owner_of
-from fxfuse.weights.quantised import Quantised
+from fxfuse.weights import int4
+from fxfuse.weights.quantised import Quantised, quantise
 
 
 def summed_axis(projection: Projection | None, name: str) -> int | None:
@@ -33,6 +34,20 @@ def part_of(whole: Tensor, split: Split, rank: int) -> Tensor:
         with torch.inference_mode(whole.is_inference()), torch.no_grad():
             return split.take(whole, rank)
     is_by_output = split.axis == whole.axis
+    if whole.codes.dtype == int4.CODES and not is_by_output:
+        return _int4_columns(whole, split, rank)
     codes = Split(tuple(whole.codes.shape), int(not is_by_output), split.runs).take(whole.codes, rank)
     scales = Split(tuple(whole.scales.shape), 0, split.runs).take(whole.scales, rank) if is_by_output else whole.scales
+    return Quantised(codes, scales, whole.axis, whole.dtype)
+
+
+def _int4_columns(whole: Quantised, split: Split, rank: int) -> Quantised:
+    """A shard that cuts through a group has groups of its own, and so is rounded again."""
+    if any(bound % int4.GROUP for runs in split.runs for run in runs for bound in run):
+        codes, scales = quantise(split.take(whole.dequantised(), rank), int4.CODES, whole.axis)
+    else:
+        codes, scales = (
+            torch.cat([tensor[:, start // size : stop // size] for start, stop in split.runs[rank]], 1)
+            for tensor, size in ((whole.codes, 2), (whole.scales, int4.GROUP))
+        )
     return Quantised(codes, scales, whole.axis, whole.dtype)

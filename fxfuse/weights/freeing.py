@@ -15,7 +15,7 @@ from torch.nn import Module, Parameter
 from fxfuse import private
 from fxfuse.compat import picklable
 from fxfuse.private.storages import with_aliases
-from fxfuse.weights.quantised import Quantised, is_freed, quantise
+from fxfuse.weights.quantised import Quantised, is_freed, quantise, stored_as
 
 _LOST = "keep_weights=False freed the original weights, so {} gives back their quantised values, in the original dtype"
 
@@ -56,7 +56,8 @@ def put_quantised(model: Module, name: str, weight: Tensor, axis: int, quant_dty
 
 def unfree(model: Module, unless: torch.dtype | None = None) -> None:
     """Dequantises the freed weights, `unless` all have that dtype. They need gradients if all the others do."""
-    if {p.codes.dtype for p in model.parameters() if isinstance(p, Quantised)} <= {unless}:
+    freed = [p for p in model.parameters() if isinstance(p, Quantised)]
+    if all(unless and p.codes.dtype == stored_as(unless, p.dim()) for p in freed):
         return
     needs_gradients = all(p.requires_grad for p in model.parameters() if not isinstance(p, Quantised))
     warnings.warn(_LOST.format("restoring them"), stacklevel=3)

@@ -1,4 +1,4 @@
-"""A weight in int8 or e4m3, with a scale for each output channel."""
+"""A weight in int8 or e4m3 with a scale for each output channel, or in int4 with one for each group."""
 
 from __future__ import annotations
 
@@ -10,21 +10,29 @@ from torch import Tensor
 
 from fxfuse import private
 from fxfuse.compat import picklable
+from fxfuse.weights import int4
 
 aten = torch.ops.aten
 _PEAKS = "_fxfuse_peaks"
-FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+FORMATS = {"int8": torch.int8, "int4": int4.CODES, "fp8": torch.float8_e4m3fn}
+
+
+def stored_as(quant_dtype: torch.dtype, dims: int) -> torch.dtype:
+    """Returns the dtype of the codes of a weight with `dims` axes. The experts' kernel reads no int4."""
+    return torch.int8 if quant_dtype == int4.CODES and dims > 2 else quant_dtype
 
 
 def quantise(weight: Tensor, quant_dtype: torch.dtype, axis: int) -> tuple[Tensor, Tensor]:
-    """Returns the quantised values as [..., out, in], and their fp32 scales. `axis` is each matrix's output axis."""
+    """Returns the quantised values as [..., out, in], and their scales. `axis` is each matrix's output axis."""
     if weight.dim() > 2:  # one expert at a time, since an fp32 copy of them all may not fit
         with torch.inference_mode(False), torch.no_grad():
-            parts = [quantise(matrix, quant_dtype, axis) for matrix in weight]
+            parts = [quantise(matrix, stored_as(quant_dtype, weight.dim()), axis) for matrix in weight]
             return torch.stack([codes for codes, _ in parts]), torch.stack([scales for _, scales in parts])
     largest = torch.finfo(quant_dtype).max if quant_dtype.is_floating_point else torch.iinfo(quant_dtype).max
     with torch.inference_mode(False), torch.no_grad():
         rows = weight.movedim(axis, 0).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        if quant_dtype == int4.CODES:
+            return int4.quantise(rows)
         peaks = _unsharded_peaks(weight, torch.linalg.vector_norm(rows, torch.inf, 1))
         scales = (peaks / largest).clamp(min=torch.finfo(torch.float32).tiny)
         # A channel that is not finite stays so through its scale.
@@ -65,7 +73,10 @@ class Quantised(Tensor):
     axis: int
 
     def __new__(cls, codes: Tensor, scales: Tensor, axis: int, dtype: torch.dtype) -> Quantised:
-        return private.wrapper_tensor(cls, (codes.mT if axis else codes).shape, dtype, codes.device)
+        *stack, rows, columns = codes.shape
+        columns *= 2 if codes.dtype == int4.CODES else 1
+        shape = (*stack, columns, rows) if axis else (*stack, rows, columns)
+        return private.wrapper_tensor(cls, shape, dtype, codes.device)
 
     def __init__(self, codes: Tensor, scales: Tensor, axis: int, dtype: torch.dtype) -> None:
         self.codes, self.scales, self.axis = codes, scales, axis
@@ -89,7 +100,11 @@ class Quantised(Tensor):
         self.codes, self.scales, self.axis = new.codes, new.scales, new.axis
 
     def dequantised(self) -> Tensor:
-        return (self.codes.float() * self.scales[..., None]).to(self.dtype).movedim(-2, self.axis - 2).contiguous()
+        if self.codes.dtype == int4.CODES:
+            rows = int4.INT4.dequantise(self.codes, self.scales.unbind(2), self.dtype)
+        else:
+            rows = (self.codes.float() * self.scales[..., None]).to(self.dtype)
+        return rows.movedim(-2, self.axis - 2).contiguous()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["codes", "scales"], (self.axis, self.dtype)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fxfuse.codegen import recompute
 from fxfuse.codegen.autograd import Forward, Gradients, differentiate
+from fxfuse.codegen.dequantise.spec import DequantiseSpec
 from fxfuse.codegen.kernel import Run
 from fxfuse.codegen.matmul.adapters import Adapters, Term, adding, after_downs, with_constant_scales
 from fxfuse.codegen.matmul.spec import Branch, BranchTensors, MatmulSpec, Product
@@ -34,6 +35,8 @@ class Factors:
     x: int
     weight: int
     input_major: bool
+    scales: tuple[int, ...] = ()
+    dequantiser: DequantiseSpec | None = None
 
 
 class Products:
@@ -45,7 +48,8 @@ class Products:
     def forward(self, spec: MatmulSpec, tensors: Sequence[Tensor]) -> tuple[list[Tensor], dict[Any, Tensor]]:
         """Returns the outputs, and the tensors to save for `backward`."""
         kept = {each.x: tensors[each.x] for each in self.linears if each.weight in self.wanted}
-        kept |= {each.weight: tensors[each.weight] for each in self.linears if each.x in self.wanted}
+        read = (place for each in self.linears if each.x in self.wanted for place in (each.weight, *each.scales))
+        kept |= {place: tensors[place] for place in read}
         return self.multiply(spec, spec.split(tensors).flat()), kept
 
     def multiply(self, spec: MatmulSpec, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -62,7 +66,7 @@ class Products:
             spec = plain_product(given[readers[0]].dtype, self.dtype, len(readers))
             epilogue, operands = adding(spec.branches[0].epilogue, terms.get(x, ()))
             spec = replace(spec, branches=(replace(spec.branches[0], epilogue=epilogue),))
-            weights = [_aligned(kept[each.weight], 0).mT for each in readers]
+            weights = [_aligned(self._weight(each, kept), 0).mT for each in readers]
             (found[x],) = self.run(spec, [*(given[each] for each in readers), *weights, *operands])
         for each, g in given.items():
             if each.weight in self.wanted:
@@ -71,6 +75,12 @@ class Products:
                 product = self.run(spec, factors[::-1])[0].mT if each.input_major else self.run(spec, factors)[0]
                 found[each.weight] = product if product.shape[0] == widths[each] else product[: widths[each]]
         return found
+
+    def _weight(self, linear: Factors, kept: Mapping[Any, Tensor]) -> Tensor:
+        """A gradient has many rows, so a quantised weight is written out for the time of its product."""
+        if linear.dequantiser is None:
+            return kept[linear.weight]
+        return self.run(linear.dequantiser, [kept[place] for place in (linear.weight, *linear.scales)])[0]
 
 
 def _aligned(tensor: Tensor, axis: int) -> Tensor:
@@ -155,11 +165,14 @@ class _Branch:
     ) -> None:
         epilogue, self.operands = branch.epilogue, places.operands
         self.count, self.width = len(epilogue.outputs), tensors[places.linears[0].weight].shape[0]
+        whole = spec.quantisation and DequantiseSpec(spec.quantisation, spec.dtype)
         self.linears = [
-            Factors(each.x, each.weight, hint(tensors[each.weight].stride(1)) != 1) for each in places.linears
+            Factors(each.x, each.weight, hint(tensors[each.weight].stride(1)) != 1, each.scales, whole)
+            for each in places.linears
         ]
         # A gradient multiplied by the scale of a quantised weight would underflow in fp16.
         is_quantised_fp16 = spec.dtype == torch.float16 and tensors[places.linears[0].weight].dtype not in FLOATS
+        is_quantised_fp16 &= not whole
         self.requests: dict[Factors | int, Request] = {}
         for index, linear in enumerate(self.linears):
             if linear.x in wanted or linear.weight in wanted:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,11 +12,23 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen import source
-from fxfuse.codegen.arguments import Constant, FactorMatrix, Matrix, Repeated, Vector, dot_precision, matrix, vector
+from fxfuse.codegen.arguments import (
+    Constant,
+    FactorMatrix,
+    Matrix,
+    Repeated,
+    Vector,
+    dot_precision,
+    matrix,
+    tensors_in,
+    vector,
+)
+from fxfuse.codegen.dequantise.kernel import Codes, codes, reading_code
 from fxfuse.codegen.kernel import (
     Call,
     Kernel,
     Launcher,
+    Linear,
     Run,
     Schedule,
     Spec,
@@ -51,7 +64,7 @@ class BranchArguments(NamedTuple):
     number: Constant
     width: Constant
     skips_rows: Constant
-    weights: tuple[tuple[Matrix, ...], ...]  # for each input of the group, the weights that multiply it
+    weights: tuple[tuple[Matrix | Codes, ...], ...]  # for each input of the group, the weights that multiply it
     # The biases, the operands and the outputs.
     tensors: tuple[tuple[Vector, ...], tuple[Matrix | Repeated | FactorMatrix, ...], tuple[Tensor, ...]]
 
@@ -74,6 +87,7 @@ class Loop(NamedTuple):
     x_transposed: bool
     w_transposed: bool
     even_rows: bool  # 16 divides M, which matters only for a transposed input
+    run: Constant  # how many quantised weights share a scale and a load
 
 
 class Partials(NamedTuple):
@@ -102,6 +116,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
             epilogue_inputs=source.cases("BRANCH", map(_epilogue_inputs, spec.branches)),
             epilogue=source.cases("BRANCH", map(_epilogue, spec.branches)),
             **prologue_code(spec.prologue),
+            **reading_code(spec.quantisation),
         )
 
     def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
@@ -111,6 +126,12 @@ class MatmulKernel(Kernel[MatmulSpec]):
         # Branches choose among their weights' pointers, which must have one type. Only autocast lets the dtypes differ.
         is_mixed = len(spec.branches) > 1 and len({linear.weight.dtype for linear in linears}) > 1
         norm = row.operands(named.prologue, rows) or None
+
+        def weight_of(each: Linear[Tensor]) -> Matrix | Codes:
+            if spec.quantisation:
+                return codes(spec.quantisation, each.weight, each.scales)
+            return matrix(each.weight.to(spec.dtype) if is_mixed else each.weight)
+
         inputs = [
             Input(*(norm[0][:3] if norm else matrix(x)), x.shape[-1] if spec.any_depth else Constant(x.shape[-1]))
             for x in named.inputs
@@ -118,7 +139,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
         alike: dict[tuple[bool, tuple[int, ...]], list[BranchArguments]] = {}
         unassigned = iter(outputs)
         for number, (branch, own) in enumerate(zip(spec.branches, named.branches, strict=True)):
-            weights = [matrix(each.weight.to(spec.dtype) if is_mixed else each.weight) for each in own.linears]
+            weights = list(map(weight_of, own.linears))
             biases = tuple(vector(each.bias) for each in own.linears if each.bias is not None)
             stored = tuple(next(unassigned) for _ in branch.epilogue.outputs)
             by_input = tuple(tuple(weights[index] for index in readers) for readers in _readers(branch).values())
@@ -139,7 +160,7 @@ class MatmulKernel(Kernel[MatmulSpec]):
             columns=tuple(len(branch.linears[0].weight) for branch in named.branches),
             depth=tuple(x.shape[-1] for x in named.inputs),
             element_bytes=max(t.element_size() for linear in linears for t in (linear.x, linear.weight)),
-            transposed=linears[0].weight.stride(1) != 1,
+            transposed=linears[0].weight.stride(1) != 1 and not spec.quantisation,
             x_transposed=inputs[0].column != 1,
             suits_tma=len(groups) == len(inputs) == 1 and named.order is None and _suits_tma(spec, groups[0]),
         )
@@ -147,7 +168,9 @@ class MatmulKernel(Kernel[MatmulSpec]):
         return {"groups": groups, "norm": norm, "order": order, "partials": None, "M": sizes.rows}, sizes
 
     def constants(self, sizes: Sizes, tile: Tile) -> dict[str, Any]:
-        loop = loop_for(self.spec.prologue, sizes, tile, early=_loads_early(sizes, tile))
+        loop = loop_for(self.spec.prologue, sizes, tile, early=_loads_early(self.spec, sizes, tile))
+        if quantisation := self.spec.quantisation:
+            loop = loop._replace(run=Constant(math.gcd(tile.k, *map(quantisation.run, sizes.depth))))
         return super().constants(sizes, tile) | {"splits": tile.splits, "LOOP": loop}
 
     def programs(self, sizes: Sizes, tile: Tile) -> int:
@@ -169,9 +192,15 @@ class MatmulKernel(Kernel[MatmulSpec]):
 
     def early_reads(self, call: Call, tile: Tile) -> list[Tensor]:
         branches = [branch for group in call.arguments["groups"] for branch in group.branches]
-        return [w.pointer for branch in branches for w in branch.weights[0] if _loads_early(call.sizes, tile)]
+        return tensors_in([branch.weights[0] for branch in branches if _loads_early(self.spec, call.sizes, tile)])
 
     def schedules(self, call: Call, offered: Sequence[Tile]) -> list[Schedule]:
+        own = self._in_one_matmul(call, offered)
+        if self.spec.quantisation and call.sizes.rows >= tiles.DEQUANTISED_ROWS:
+            return [Schedule("dequantised first", _dequantised_first), *own]
+        return own
+
+    def _in_one_matmul(self, call: Call, offered: Sequence[Tile]) -> list[Schedule]:
         if self.spec.prologue is None:
             return list(map(fused, offered))
         whole = [fused(tile) for tile in offered if not tile.persistent]
@@ -242,7 +271,7 @@ def loop_for(prologue: RowSpec | None, sizes: Sizes, tile: Tile, *, early: bool)
     sum_block = min(power_of_two(sizes.depth[0]), max(512 * tile.warps // tile.m, tile.k))
     blocks = Constant(tile.k), Constant(sum_block if prologue else 0)
     form = early, tile.k < 64 * tile.warps, bool(tile.persistent), sizes.x_transposed, sizes.transposed
-    return Loop(*blocks, dot_precision(), *form, even_rows=sizes.x_transposed and sizes.rows % 16 == 0)
+    return Loop(*blocks, dot_precision(), *form, even_rows=sizes.x_transposed and sizes.rows % 16 == 0, run=Constant(0))
 
 
 def with_partials(call: Call, tile: Tile, products: int) -> Call:
@@ -255,13 +284,13 @@ def with_partials(call: Call, tile: Tile, products: int) -> Call:
     return replace(call, arguments=call.arguments | {"partials": partials})
 
 
-def _loads_early(sizes: Sizes, tile: Tile) -> bool:
+def _loads_early(spec: MatmulSpec, sizes: Sizes, tile: Tile) -> bool:
     """Returns whether the weights' first step is loaded before the wait. An fp32 dot has no registers to spare."""
-    return tile.m == 1 or (tile.m <= tiles.DECODE_ROWS and sizes.element_bytes < 4)
+    return tile.m == 1 or (tile.m <= tiles.DECODE_ROWS and sizes.element_bytes < 4 and not spec.quantisation)
 
 
 def _suits_tma(spec: MatmulSpec, group: Group) -> bool:
-    weights = [weight for branch in group.branches for weight in branch.weights[0]]
+    weights = [weight for branch in group.branches for weight in branch.weights[0] if isinstance(weight, Matrix)]
 
     def suits(factor: Input | Matrix) -> bool:
         tensor, (inner, outer) = factor.pointer, sorted((factor.row, factor.column))
@@ -275,6 +304,13 @@ def _suits_tma(spec: MatmulSpec, group: Group) -> bool:
 def run_prologue(device: Launcher, call: Call) -> tuple[Spec, Sequence[Tensor]]:
     spec, tensors = call.spec, call.tensors
     return spec.after_prologue(tensors, *run_default(device, spec.prologue, spec.split(tensors).prologue))
+
+
+def _dequantised_first(device: Launcher, call: Call) -> list[Tensor]:
+    spec, tensors = vendor.dequantised(call.spec, call.tensors, functools.partial(run_default, device))
+    if spec.prologue:
+        spec, tensors = run_prologue(device, bind(spec, tensors, call.outputs))
+    return run_default(device, spec, tensors, call.outputs)
 
 
 def _using(multiply: vendor.Multiply) -> Callable[[Launcher, Call], list[Tensor]]:

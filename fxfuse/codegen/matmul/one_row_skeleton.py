@@ -7,6 +7,8 @@ follow the wait together, so that it meets the memory's latency once.
 import triton
 import triton.language as tl
 
+from fxfuse.codegen.dequantise.shared_skeleton import BITS, int8_in_fp32
+from fxfuse.codegen.matmul.quantised_skeleton import load_steps, quantised_row
 from fxfuse.codegen.matmul.shared_skeleton import (
     IN_FP8,
     as_factor,
@@ -32,10 +34,7 @@ def weight_rows(weights, columns, in_row, k, inside):
 
 @triton.jit
 def in_fp32(block):
-    if block.dtype == tl.int8:  # the GPU's own conversion is slower than its memory, so go through 1.5 * 2^23
-        return (block.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
-    else:
-        return as_factor(block).to(tl.float32)
+    return int8_in_fp32(block) if block.dtype == tl.int8 else as_factor(block).to(tl.float32)
 
 
 @triton.jit
@@ -50,8 +49,12 @@ def add_step(totals, x, blocks):
 def one_row(group, weights, chosen, norm, place, LOOP: tl.constexpr, GPU: tl.constexpr):
     rows, columns, _, in_row = place
     in_batch = tl.full((1, 1), 1, tl.int1)
+    place = rows, columns, in_batch, in_row
     in_first = in_depth(0, group.inputs[0].depth, LOOP.block)
-    first = weight_rows(weights[0], columns, in_row, 0, in_first)
+    if BITS:
+        first = load_steps(weights[0], place, 0, group.inputs[0].depth, LOOP)
+    else:
+        first = weight_rows(weights[0], columns, in_row, 0, in_first)
     wait_for_earlier_kernels(GPU)
     loaded = load_inputs(group.branches, chosen, rows, columns, in_batch, in_row)
     sums = None
@@ -60,16 +63,20 @@ def one_row(group, weights, chosen, norm, place, LOOP: tl.constexpr, GPU: tl.con
 
     products, zero = (), tl.zeros((columns.shape[1],), tl.float32)
     for i in tl.static_range(len(group.inputs)):
-        x = group.inputs[i]
-        if i == 0 or not group.summed:
-            totals = [zero for _ in weights[i]]
-        if i == 0:
-            totals = add_step(totals, input_block(x, norm, sums, rows, in_batch, 0, in_first, LOOP), first)
-        for k in range(0 if i else LOOP.block, x.depth, LOOP.block):
-            inside = in_depth(k, x.depth, LOOP.block)
-            blocks = weight_rows(weights[i], columns, in_row, k, inside)
-            totals = add_step(totals, input_block(x, norm, sums, rows, in_batch, k, inside, LOOP), blocks)
+        if BITS:
+            steps = load_steps(weights[i], place, 0, group.inputs[i].depth, LOOP) if i else first
+            totals = quantised_row(group.inputs[i], weights[i], steps, norm, sums, place, LOOP, GPU)
+        else:
+            x = group.inputs[i]
+            if i == 0 or not group.summed:
+                totals = [zero for _ in weights[i]]
+            if i == 0:
+                totals = add_step(totals, input_block(x, norm, sums, rows, in_batch, 0, in_first, LOOP), first)
+            for k in range(0 if i else LOOP.block, x.depth, LOOP.block):
+                inside = in_depth(k, x.depth, LOOP.block)
+                blocks = weight_rows(weights[i], columns, in_row, k, inside)
+                totals = add_step(totals, input_block(x, norm, sums, rows, in_batch, k, inside, LOOP), blocks)
         if i + 1 == len(group.inputs) or not group.summed:
             for j in tl.static_range(len(totals)):
                 products += (totals[j][None, :],)
-    finish(group.branches, chosen, products, loaded, (rows, columns, in_batch, in_row))
+    finish(group.branches, chosen, products, loaded, place)

@@ -6,6 +6,7 @@ A `place` is a tile's rows, its columns, and which of each lie inside the result
 import triton
 import triton.language as tl
 
+from fxfuse.codegen.dequantise.shared_skeleton import BITS, with_int64_strides
 from fxfuse.codegen.heads.skeleton import within
 
 DTYPE = tl.constexpr(tl.bfloat16)  # the factors are rounded to this dtype
@@ -66,6 +67,11 @@ def as_factor(block):
 def input_block(x, norm, sums, rows, in_batch, k, inside, LOOP: tl.constexpr):
     """Returns the step of the input that starts at `k`, after any prologue. Without `sums` it is the whole row."""
     depths = k + tl.arange(0, inside.shape[0])[None, :].to(tl.int64)
+    return input_at(x, norm, sums, rows, in_batch, depths, inside, LOOP)
+
+
+@triton.jit
+def input_at(x, norm, sums, rows, in_batch, depths, inside, LOOP: tl.constexpr):
     if norm is None:
         block = tl.load(x.pointer + rows * x.row + depths * x.column, in_batch & inside[None, :], 0.0)
     else:
@@ -88,7 +94,12 @@ def dot(x, w, acc, LOOP: tl.constexpr):
 @triton.jit
 def weights_of(branch):
     """Returns a branch's weights with int64 strides, so that the weights of all branches have the same type."""
-    return [[(w.pointer, tl.cast(w.row, tl.int64), tl.cast(w.column, tl.int64)) for w in ws] for ws in branch.weights]
+    if BITS:
+        return [[with_int64_strides(w) for w in ws] for ws in branch.weights]
+    else:
+        return [
+            [(w.pointer, tl.cast(w.row, tl.int64), tl.cast(w.column, tl.int64)) for w in ws] for ws in branch.weights
+        ]
 
 
 @triton.jit

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Generic
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from fxfuse.codegen.kernel import Linear, Spec, T
 from fxfuse.codegen.matmul.low_rank_spec import LowRankProduct, LowRankTensors
 from fxfuse.codegen.row.spec import Factor, Operand, RowSpec
+from fxfuse.ir.quantisation import Quantisation
 from fxfuse.ir.recipe import FP8Recipe
 
 
@@ -78,10 +80,14 @@ class MatmulTensors(Generic[T]):
     def flat(self) -> list[T]:
         tensors = list(self.inputs)
         for branch in self.branches:
-            tensors += [t for linear in branch.linears for t in (linear.weight, linear.bias) if t is not None]
+            tensors += [t for linear in branch.linears for t in _tensors_of(linear) if t is not None]
             tensors += branch.operands
         tensors += self.prologue[1:] + [tensor for own in self.downs for tensor in own.flat()[2:]]
         return tensors + ([] if self.order is None else [self.order])
+
+
+def _tensors_of(linear: Linear[T]) -> tuple[T | None, ...]:
+    return linear.weight, linear.bias, *linear.scales
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,8 @@ class MatmulSpec(Spec):
 
     With a `loss`, a last tensor holds each row's label as [..., 1], and a last output its loss. Such a spec has one
     branch, and runs as several others.
+
+    With a `quantisation`, each weight is its codes, and its scales follow it and its bias.
     """
 
     skeleton = "matmul"
@@ -112,6 +120,7 @@ class MatmulSpec(Spec):
     skips_rows: tuple[int, ...] = ()
     loss: Loss | None = None
     adapters: tuple[Adapter, ...] = ()
+    quantisation: Quantisation | None = None
 
     @property
     def branch_of_outputs(self) -> list[int]:
@@ -121,8 +130,12 @@ class MatmulSpec(Spec):
     def split(self, tensors: Sequence[T]) -> MatmulTensors[T]:
         inputs, rest, branches = list(tensors[: self.inputs]), iter(tensors[self.inputs :]), []
         left: list[T] = []
+        scales = self.quantisation.tensors if self.quantisation else 0
         for branch in self.branches:
-            linears = [Linear(inputs[p.input], next(rest), next(rest) if p.bias else None) for p in branch.products]
+            linears = [
+                Linear(inputs[p.input], next(rest), next(rest) if p.bias else None, tuple(islice(rest, scales)))
+                for p in branch.products
+            ]
             operands = [(kind, next(rest)) for kind in branch.operands]
             left += [tensor for kind, tensor in operands if isinstance(kind, Factor) and kind.rows]
             branches.append(BranchTensors(linears, [tensor for _, tensor in operands]))
@@ -136,6 +149,14 @@ class MatmulSpec(Spec):
     def after_prologue(self, tensors: Sequence[T], x: T) -> tuple[MatmulSpec, list[T]]:
         """Returns the spec and tensors of the remaining matmul, given the prologue's result `x`."""
         return replace(self, prologue=None), replace(self.split(tensors), inputs=[x], prologue=[]).flat()
+
+    def with_weights(
+        self, tensors: Sequence[T], change: Callable[[Linear[T]], Linear[T]], quantisation: Quantisation | None
+    ) -> tuple[MatmulSpec, list[T]]:
+        """Returns the spec and tensors of this matmul on other weights, which have that `quantisation`."""
+        named = self.split(tensors)
+        branches = [replace(branch, linears=list(map(change, branch.linears))) for branch in named.branches]
+        return replace(self, quantisation=quantisation), replace(named, branches=branches).flat()
 
     def allocate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         rows = tensors[0].shape[:-1]

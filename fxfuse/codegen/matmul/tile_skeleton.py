@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from fxfuse.codegen.dequantise.shared_skeleton import BITS
+from fxfuse.codegen.matmul.quantised_skeleton import multiply_quantised
 from fxfuse.codegen.matmul.shared_skeleton import as_factor, dot, finish, in_depth, input_block, prologue_sums
 from fxfuse.codegen.sync_skeleton import is_last, peek, wait_for_earlier_kernels
 
@@ -116,7 +118,10 @@ def one_tile(group, weights, chosen, norm, order, partials, splits, place, LOOP:
             begin += LOOP.block
             if norm is not None:  # the early step has arrived during the sums, and the norm needs its registers
                 results = add_early(block, early, results, LOOP, GPU)
-        results = multiply(group.inputs[i], weights[i], results, norm, sums, begin, end, place, LOOP)
+        if BITS:
+            results = multiply_quantised(group.inputs[i], weights[i], results, norm, sums, begin, end, place, LOOP, GPU)
+        else:
+            results = multiply(group.inputs[i], weights[i], results, norm, sums, begin, end, place, LOOP)
         if LOOP.early and i == 0 and norm is None:
             results = add_early(block, early, results, LOOP, GPU)
         if group.summed and i + 1 < len(group.inputs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from fxfuse.codegen.matmul.spec import Branch, MatmulSpec
@@ -10,6 +11,7 @@ from fxfuse.ir.expr import PRODUCTS, walk
 from fxfuse.ir.limits import FP8
 
 DECODE_ROWS = 16  # up to this many rows, a matmul is bound by reading its weights
+DEQUANTISED_ROWS = 512  # an estimate: from here on, dequantising a weight once costs less than in each tile of rows
 _MAX_SPLITS, _LEAST_STEPS = 8, 3  # fewer steps in a split would not repay the merge
 _SECTOR_BYTES = 32  # the least that a read of memory fetches
 
@@ -24,7 +26,9 @@ def for_gpu(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
 
     sizes = replace(sizes, rows=power_of_two(sizes.rows))  # a bucket's calls share their candidates
     tiles = _with_dot(spec, sizes, gpu)
-    return fitting([*_one_row(spec, sizes, gpu), tiles[0]] if sizes.rows == 1 else tiles, shared_estimate, gpu)
+    if sizes.rows == 1:
+        tiles = [*(_quantised_row if spec.quantisation else _one_row)(spec, sizes, gpu), tiles[0]]
+    return fitting(tiles, shared_estimate, gpu)
 
 
 def count(sizes: Sizes, tile: Tile) -> int:
@@ -39,8 +43,9 @@ def accumulators(spec: MatmulSpec) -> int:
 def work(spec: MatmulSpec, sizes: Sizes, tile: Tile) -> Work:
     weights, size = accumulators(spec), sizes.element_bytes
     depth = sum(sizes.depth) / tile.splits * blocks(count(sizes, tile), tile.persistent or count(sizes, tile))
-    loaded = min(tile.m, sizes.rows) + tile.n * weights
-    distinct = (sizes.rows + sum(sizes.columns) * weights) * sum(sizes.depth)
+    stored = weights * spec.quantisation.bits / (8 * size) if spec.quantisation else weights
+    loaded = min(tile.m, sizes.rows) + tile.n * stored
+    distinct = (sizes.rows + sum(sizes.columns) * stored) * sum(sizes.depth)
     return Work(loaded * tile.k * size, loaded * depth * size, 2 * tile.m * tile.n * weights * depth, distinct * size)
 
 
@@ -76,6 +81,10 @@ def _shapes(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
         # Without TF32 the product runs on scalar units, and its factors take registers too.
         few = [Tile(16, 32, 32, 3), Tile(16, 64, 32, 3), Tile(16, 16, 64, 3)]
         return few if sizes.rows <= 32 else [Tile(64, 64, 16, 3, 8), Tile(128, 64, 16, 3, 8), Tile(64, 64, 32, 3)]
+    if spec.quantisation:  # a weight passes through a register in fp32, so the steps are small
+        m, n = min(dot_size(sizes.rows), 128), 64 // power_of_two(accumulators(spec))
+        few = [Tile(m, n, 128, 4), Tile(m, 32, 4 * n, 3)]
+        return few if m < 64 else [Tile(m, n, 128, 3, 8), Tile(m, 2 * n, 64, 4, 8)]
     if sizes.rows <= DECODE_ROWS:
         narrow = Tile(16, 16, 256, 5, 4 if spec.prologue else 2)  # two warps would spill a step of the norm
         return [Tile(16, 32, 128, 4, 2), narrow, Tile(16, 32, 256, 4), Tile(16, 64, 128, 4)]
@@ -119,3 +128,18 @@ def _one_row(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
         k = min(depth, 32 * warps * min(max(held // least, 1), row))
         tiles.append(Tile(1, min(max(32 * warps * held // k, least), most), k, 1, warps))
     return tiles
+
+
+def _quantised_row(spec: MatmulSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
+    """Returns the tiles for a single row and quantised weights. A thread loads one run of each of its rows."""
+    assert spec.quantisation is not None
+    run, depth = math.gcd(*map(spec.quantisation.run, sizes.depth)), max(sizes.depth)
+    most = max(power_of_two(sum(sizes.columns) // (2 * gpu.multiprocessors) + 1) // 2, 1)
+    # A masked part of a step costs as many instructions as any other.
+    steps = [k for k in (128 * run, 64 * run) if -depth % k <= depth // 8] or [min(32 * run, power_of_two(depth))]
+    # The next step's codes are loaded early, and take the registers of half the rows.
+    held = [(k, rows) for k in steps for rows in ((16, 8) if k >= depth else (8, 4))]
+    weights = power_of_two(accumulators(spec))
+    if spec.quantisation.table and steps[0] < depth:  # Triton 3.6's assembler hoists the lookups, and would spill
+        held.sort(key=lambda each: each[1])
+    return [Tile(1, min(rows // weights, most), k, 1, blocks(k, 32 * run)) for k, rows in held]

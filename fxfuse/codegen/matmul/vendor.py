@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxfuse.codegen.dequantise.spec import DequantiseSpec
 from fxfuse.codegen.kernel import Linear, Run, without_autocast
 from fxfuse.codegen.matmul.adapters import after_downs
 from fxfuse.codegen.matmul.spec import MatmulSpec
@@ -21,7 +22,7 @@ def matmul(spec: MatmulSpec, tensors: Sequence[Tensor], multiply: Multiply, run:
     """Computes `spec`, using `multiply` for the products and `run` for the prologue, adapters and epilogues."""
     if spec.prologue is not None:
         spec, tensors = spec.after_prologue(tensors, *run(spec.prologue, spec.split(tensors).prologue))
-    spec, tensors = after_downs(run, spec, tensors)
+    spec, tensors = dequantised(*after_downs(run, spec, tensors), run)
     with without_autocast(tensors[0]):
         by_branch = multiply(spec, tensors)
     outputs = []
@@ -31,6 +32,14 @@ def matmul(spec: MatmulSpec, tensors: Sequence[Tensor], multiply: Multiply, run:
         else:
             outputs.extend(run(branch.epilogue, [*products, *named.operands]))
     return outputs
+
+
+def dequantised(spec: MatmulSpec, tensors: Sequence[Tensor], run: Run) -> tuple[MatmulSpec, Sequence[Tensor]]:
+    """Returns the same matmul on plain weights, which live as long as the result."""
+    if spec.quantisation is None:
+        return spec, tensors
+    whole = DequantiseSpec(spec.quantisation, spec.dtype)
+    return spec.with_weights(tensors, lambda w: Linear(w.x, *run(whole, [w.weight, *w.scales]), w.bias), None)
 
 
 def products(spec: MatmulSpec, tensors: Sequence[Tensor], *, exact: bool = False) -> list[list[Tensor]]:

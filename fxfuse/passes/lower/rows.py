@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fxfuse.codegen import kernel
 from fxfuse.codegen.matmul.adapters import down_product
 from fxfuse.codegen.matmul.low_rank_spec import LowRankTensors
+from fxfuse.codegen.matmul.scaled import Scaled, rescaled
 from fxfuse.codegen.matmul.spec import Adapter, Branch, BranchTensors, MatmulSpec, MatmulTensors, Product
 from fxfuse.codegen.row.spec import Factor, Operand, Output, RowSpec
 from fxfuse.ir.expr import Expr, add_product, operand, substitute
@@ -49,9 +52,10 @@ def formulas(reader: Reader, ordered: Sequence[Node], full: tuple[object, ...]) 
 
 
 def lower_matmul(group: Group, position: Mapping[Node, int]) -> Lowered:
-    inputs = list(dict.fromkeys(match.x for match in group.matches if isinstance(match, Linear)))
+    matches = [match for match in group.matches if isinstance(match, Linear)]
+    inputs = list(dict.fromkeys(match.x for match in matches))
     results, branches, tensors = [], [], []
-    base, adapters = dtype(group.parts[0].root), _Adapters(inputs)
+    base, adapters = matches[0].product_dtype, _Adapters(inputs)
     for part in group.parts:
         linears = [match for match in part.matches if isinstance(match, Linear)]
         reader = Reader(part.nodes, base, [linear.root for linear in linears])
@@ -65,7 +69,17 @@ def lower_matmul(group: Group, position: Mapping[Node, int]) -> Lowered:
     prologue, operands, _ = row_of(group.prologue, position) if group.prologue else (None, [], [])
     named = MatmulTensors(operands[:1] or [Argument(x) for x in inputs], tensors, operands, downs=adapters.downs)
     spec = MatmulSpec(base, len(inputs), tuple(branches), prologue, adapters=tuple(adapters.specs))
-    return Lowered(spec, named.flat(), results)
+    if (codes := matches[0].quantised) is None:
+        return Lowered(spec, named.flat(), results)
+    spec = replace(spec, quantisation=codes.quantisation)
+    if not codes.quantisation.has_row_scales or dtype(codes.scales[0]) != torch.float32:
+        return Lowered(spec, named.flat(), results)
+
+    def scaled(linear: kernel.Linear[Any]) -> kernel.Linear[Any]:
+        scale, by_row = Argument(linear.scales[0].node, tail=2), codes.quantisation.blocks[0].rows == 1
+        return kernel.Linear(linear.x, Scaled(linear.weight, scale, by_row), linear.bias)
+
+    return Lowered(*rescaled(*spec.with_weights(named.flat(), scaled, None)), results)
 
 
 class _Adapters:
@@ -91,7 +105,7 @@ class _Adapters:
                     total += bias if each.scale is None else bias * take(Argument(each.scale))
             for each in linear.adapters:
                 mask, scale = (Argument(node) if node else None for node in (each.mask, each.scale))
-                dtypes, constant = (dtype(linear.root), dtype(each.down.root)), each.inner * each.outer
+                dtypes, constant = (linear.product_dtype, dtype(each.down.root)), each.inner * each.outer
                 product = down_product(*dtypes, constant, masked=bool(mask), scaled=bool(scale))
                 down, up = _arguments(each.down).weight, _arguments(each.up).weight
                 left, right = Factor.pair(product.dtype, dtype(up.node))
@@ -105,4 +119,6 @@ class _Adapters:
 
 def _arguments(linear: Linear) -> kernel.Linear[Argument]:
     bias = None if linear.bias is None else Argument(linear.bias)
+    if codes := linear.quantised:
+        return kernel.Linear(Argument(linear.x), Argument(codes.codes), bias, tuple(map(Argument, codes.scales)))
     return kernel.Linear(Argument(linear.x), Argument(linear.weight, linear.transposed), bias)

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from fxfuse.passes.edit import Builder
+from fxfuse.passes.spellings.quantised import rows_of
 from fxfuse.passes.spellings.registry import respells
 from fxfuse.patterns.nodes import (
     arguments,
@@ -24,6 +25,7 @@ from fxfuse.patterns.nodes import (
     why_unsupported,
 )
 from fxfuse.patterns.pointwise import is_pointwise, is_row_reduction
+from fxfuse.patterns.projections import Codes
 
 
 @respells(aten.addmm)
@@ -211,7 +213,10 @@ def _as_two_linears(
         return
     if not all(is_pointwise(user) or is_op(user, aten.glu) for half in halves for user in half.users):
         return
-    new = Builder(linear)
-    for half, bounds in halves.items():
-        parts = [tensor and new.call(aten.slice.Tensor, tensor, 0, *bounds) for tensor in (weight, bias)]
+    new, codes = Builder(linear), Codes.of(weight)
+    weights = [rows_of(codes, b, new) if codes else new.call(aten.slice.Tensor, weight, 0, *b) for b in halves.values()]
+    if not all(weights):
+        return
+    for (half, bounds), own in zip(halves.items(), weights, strict=True):
+        parts = own, bias and new.call(aten.slice.Tensor, bias, 0, *bounds)
         half.replace_all_uses_with(new.call(aten.linear.default, x, *parts, traced=new.empty_like(half)))

@@ -19,6 +19,7 @@ from fxfuse.codegen.router.spec import RouterSpec
 from fxfuse.codegen.row.spec import Factor, Operand, RowSpec
 from fxfuse.ir.expr import Expr, dtype_name, operands_in
 from fxfuse.ir.limits import MAX_ROUTER_WIDTH
+from fxfuse.ir.quantisation import Quantisation
 from fxfuse.reports.text import summary
 from fxfuse.runtime.saved.codec import damaged
 from fxfuse.runtime.saved.records import SavedCall
@@ -89,6 +90,10 @@ def _check_numbers(part: Any) -> None:
     elif isinstance(part, HeadFormula):
         formulas, count = [part.value], len(part.reads)
         _require(all(0 <= read.tensor < len(part.tensors) for read in part.reads), "a read names no tensor")
+    elif isinstance(part, Quantisation):
+        formulas, count = [part.scale, part.shift or part.scale], len(part.blocks)
+        _require((part.bits, len(part.table)) in ((8, 0), (4, 0), (4, 16)), "its codes have an unknown form")
+        _require(all(min(each.rows, each.columns - each.flat) >= 0 for each in part.blocks), "a block has no size")
     elif isinstance(part, RouterSpec):
         widths = [*(step.sizes[0] for step in part.steps), *(result.width for result in part.results)]
         _require(max(widths) <= part.widest <= MAX_ROUTER_WIDTH, "a row is too wide")

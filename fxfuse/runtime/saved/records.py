@@ -9,6 +9,7 @@ import torch
 
 from fxfuse.codegen.attention import spec as attention
 from fxfuse.codegen.convolution import spec as convolution
+from fxfuse.codegen.dequantise import spec as dequantise
 from fxfuse.codegen.experts import spec as experts
 from fxfuse.codegen.heads import spec as heads
 from fxfuse.codegen.indexer import spec as indexer
@@ -18,6 +19,7 @@ from fxfuse.codegen.matmul import spec as matmul
 from fxfuse.codegen.router import spec as router
 from fxfuse.codegen.router.reference import STEPS
 from fxfuse.codegen.row import spec as row
+from fxfuse.ir.quantisation import Blocks, Quantisation
 from fxfuse.ir.recipe import CHOICES, FP8Recipe
 from fxfuse.runtime.ops import Policy
 from fxfuse.runtime.saved.codec import Codec
@@ -58,6 +60,9 @@ CLASSES: dict[str, type] = {
     "loss": matmul.Loss,
     "low_rank": low_rank.LowRankSpec,
     "low_rank_product": low_rank.LowRankProduct,
+    "quantisation": Quantisation,
+    "blocks": Blocks,
+    "dequantise": dequantise.DequantiseSpec,
     "attention": attention.AttentionSpec,
     "attention_gradient": attention.AttentionGradSpec,
     "heads": heads.HeadsSpec,
