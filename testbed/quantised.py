@@ -69,7 +69,7 @@ FORMATS: dict[str, Callable[..., nn.Linear]] = {
     "torchao-int8": _torchao("Int8WeightOnlyConfig", set_inductor_config=False),
     "torchao-int8-groups": _torchao("Int8WeightOnlyConfig", group=32, set_inductor_config=False),
     "torchao-int4": _plain_int4,
-    "torchao-int4-in-bytes": _torchao("IntxWeightOnlyConfig", torch.int4, group=32),
+    "torchao-int4-in-bytes": _torchao("IntxWeightOnlyConfig", torch.int4, group=32),  # type: ignore[attr-defined]
     "torchao-fp8": _torchao("Float8WeightOnlyConfig", set_inductor_config=False),
     "block-fp8": _block_fp8,
     "nf4": _four_bits,

@@ -165,7 +165,7 @@ class _Branch:
     ) -> None:
         epilogue, self.operands = branch.epilogue, places.operands
         self.count, self.width = len(epilogue.outputs), tensors[places.linears[0].weight].shape[0]
-        whole = spec.quantisation and DequantiseSpec(spec.quantisation, spec.dtype)
+        whole = DequantiseSpec(spec.quantisation, spec.dtype) if spec.quantisation else None
         self.linears = [
             Factors(each.x, each.weight, hint(tensors[each.weight].stride(1)) != 1, each.scales, whole)
             for each in places.linears

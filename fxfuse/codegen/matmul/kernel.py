@@ -308,9 +308,8 @@ def run_prologue(device: Launcher, call: Call) -> tuple[Spec, Sequence[Tensor]]:
 
 def _dequantised_first(device: Launcher, call: Call) -> list[Tensor]:
     spec, tensors = vendor.dequantised(call.spec, call.tensors, functools.partial(run_default, device))
-    if spec.prologue:
-        spec, tensors = run_prologue(device, bind(spec, tensors, call.outputs))
-    return run_default(device, spec, tensors, call.outputs)
+    rest = run_prologue(device, bind(spec, tensors, call.outputs)) if spec.prologue else (spec, tensors)
+    return run_default(device, *rest, call.outputs)
 
 
 def _using(multiply: vendor.Multiply) -> Callable[[Launcher, Call], list[Tensor]]:

@@ -39,7 +39,7 @@ def dequantised(spec: MatmulSpec, tensors: Sequence[Tensor], run: Run) -> tuple[
     if spec.quantisation is None:
         return spec, tensors
     whole = DequantiseSpec(spec.quantisation, spec.dtype)
-    return spec.with_weights(tensors, lambda w: Linear(w.x, *run(whole, [w.weight, *w.scales]), w.bias), None)
+    return spec.with_weights(tensors, lambda w: Linear(w.x, run(whole, [w.weight, *w.scales])[0], w.bias), None)
 
 
 def products(spec: MatmulSpec, tensors: Sequence[Tensor], *, exact: bool = False) -> list[list[Tensor]]:

@@ -25,7 +25,7 @@ def read(module: Any, given: torch.dtype) -> Stored | str:
     # Its parameters ask for gradients, but transformers gives them none.
     bias = None if module.bias is None else module.bias.detach()
     name = _scheme(*(module.block_size or (0, 0)))
-    return Stored(name, codes.detach(), [scales.detach()], tuple(codes.shape), bias, given, given)
+    return Stored(name, codes.detach(), [scales.detach()], (codes.shape[0], codes.shape[1]), bias, given, given)
 
 
 @torch.compiler.assume_constant_result

@@ -47,6 +47,6 @@ def _int4(group: int) -> str:
 
 @torch.compiler.assume_constant_result
 def _bytes(shape: tuple[int, ...], block: tuple[int, ...], has_zeros: bool) -> str:
-    blocks = Blocks(*(0 if own == size else own for own, size in zip(block, shape, strict=True)))
+    rows, columns = (0 if own == size else own for own, size in zip(block, shape, strict=True))
     shift = -operand(1) * operand(0) if has_zeros else None
-    return Quantisation(8, (blocks,) * (1 + has_zeros), operand(0), shift).name
+    return Quantisation(8, (Blocks(rows, columns),) * (1 + has_zeros), operand(0), shift).name

@@ -15,7 +15,7 @@ from fxfuse.patterns.projections import Codes
 def rows_of(weight: Codes, bounds: Sequence[int | None], new: Builder) -> Node | None:
     """Returns a slice of the weight's rows as a quantised weight of its own, or None if it starts inside a block."""
     count, columns = shape(weight.node)
-    rows, scales = range(count)[slice(*bounds)], []
+    rows, scales = range(count)[slice(*bounds)], list[Node]()
     for blocks, tensor, table in weight.quantisation.with_tables(weight.scales):
         each, size = (columns, blocks.columns) if blocks.flat else (1, blocks.rows)
         if size == each:
