@@ -130,6 +130,8 @@ def no_function_modes() -> Iterator[None]:
 class Watcher(TorchDispatchMode):
     """Notes the ops on plain tensors that the calls in its block come down to, and the tensors that they write."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.graph = Graph()
@@ -138,7 +140,11 @@ class Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if isinstance(op, OpOverload) and op._schema.is_mutable:
+        # `out_dtype` is a higher-order op that only widens the result of a plain one.
+        target, given = (args[0], args[2:]) if op.name() == "out_dtype" else (op, args)
+        if not isinstance(target, OpOverload):
+            self.written += plain_tensors((args, kwargs))  # a higher-order op does not say what it writes
+        elif op is target and op._schema.is_mutable:
             named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
             names = (each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
             self.written += plain_tensors(list(map(named.get, names)))
@@ -146,8 +152,8 @@ class Watcher(TorchDispatchMode):
             return NotImplemented  # the subclass goes first, and its own ops come here
         result = op(*args, **kwargs)
         if getattr(op, "namespace", None) != "prim":  # such as the query of a fake tensor's device
-            step = self.graph.create_node("call_function", op)
-            step.args, step.kwargs = tree_map(self._node, (tuple(args), kwargs))  # `create_node` warns of a `SymInt`
+            step = self.graph.create_node("call_function", target)
+            step.args, step.kwargs = tree_map(self._node, (tuple(given), kwargs))  # `create_node` warns of a `SymInt`
             step.meta["val"] = result
             self._nodes[id(result)] = step
         return result

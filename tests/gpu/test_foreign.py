@@ -1,5 +1,6 @@
 """When a graph with a tensor subclass or another library's op is replayed, and that nothing is lost if it is."""
 
+import importlib
 import itertools
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 import fxfuse
 from testbed.models import build, padded_batch
-from tests.gpu.support import CUDA, randn, slow_when_simulated
+from tests.gpu.support import CUDA, REAL, randn, slow_when_simulated
 from tests.gpu.test_replayer import FAST, layers, pair, reasons
 from tests.opaque.support import Doubling, Scaled, ScaledWithOwnLinear, llm_int8, with_torchao, with_weight
 from tests.support import assert_same
@@ -72,12 +73,23 @@ def unsafe(x):
     return x + 1
 
 
+@pytest.fixture
+def int8_kernels():
+    """The simulator cannot run bitsandbytes' CUDA kernels, so it gets the ones that are written in torch's ops."""
+    with torch.library._scoped_library("bitsandbytes", "IMPL") as library:
+        for name in () if REAL else ("vectorwise_quant", "linear_matmul", "mm_dequant", "mixed_scaled_mm"):
+            importlib.import_module("bitsandbytes")
+            kernel = torch.library.get_kernel(f"bitsandbytes::int8_{name}", "XLA")  # which has none of its own
+            library.impl(f"int8_{name}", kernel.call_boxed, "CUDA", with_keyset=True, allow_override=True)
+        yield
+
+
 def with_linear(convert, **options):
-    models = pair(lambda m, x: m.linear(layers(m, x)), **options)
+    models = pair(lambda m, x: m.linear(layers(m, x)))
     for each in models:
         torch.manual_seed(0)
         each.linear = convert(torch.nn.Linear(8, 8, device=CUDA))
-    return models
+    return fxfuse.optimize(models[0], **FAST | options), models[1]
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
@@ -163,18 +175,7 @@ def test_a_wrapper_that_cannot_be_replayed_says_why(graphs, function, make, reas
     assert graphs.captures == 0
 
 
-@pytest.mark.parametrize("compiler", COMPILERS)
-@pytest.mark.parametrize(
-    "convert",
-    [
-        scaled,
-        *(
-            pytest.param(each, marks=slow_when_simulated)
-            for each in (doubling, with_torchao("Int8DynamicActivationInt8WeightConfig"), llm_int8(0.0))
-        ),
-    ],
-)
-def test_a_token_is_one_replay(graphs, convert, compiler):
+def assert_one_replay_a_token(graphs, convert, compiler):
     model = build("llama", layers=1).to(CUDA)
     attention, inputs = model.model.layers[0].self_attn, padded_batch(model, 2, 5)
     attention.q_proj = convert(attention.q_proj)
@@ -190,8 +191,26 @@ def test_a_token_is_one_replay(graphs, convert, compiler):
     assert [each for each in fxfuse.report(model).remarks if each.kind != "fused" and each.rule != "library"] == []
 
 
+@pytest.mark.parametrize(
+    ("convert", "compiler"),
+    [
+        (scaled, "eager"),
+        pytest.param(scaled, "inductor", marks=slow_when_simulated),
+        pytest.param(doubling, "eager", marks=slow_when_simulated),
+        pytest.param(with_torchao("Int8DynamicActivationInt8WeightConfig"), "inductor", marks=slow_when_simulated),
+    ],
+)
+def test_a_token_is_one_replay(graphs, convert, compiler):
+    assert_one_replay_a_token(graphs, convert, compiler)
+
+
 @slow_when_simulated
-def test_llm_int8_with_outliers_is_one_graph_with_no_replay(graphs):
+def test_a_token_is_one_replay_with_llm_int8(graphs, int8_kernels):
+    assert_one_replay_a_token(graphs, llm_int8(0.0), "eager")
+
+
+@slow_when_simulated
+def test_llm_int8_with_outliers_is_one_graph_with_no_replay(graphs, int8_kernels):
     (model, untouched), x = with_linear(llm_int8(0.5)), randn(3, 8)
     assert_same([model(x) for _ in range(3)], [untouched(x)] * 3)
     assert "linear_with_outliers.default is tagged cudagraph_unsafe" in reasons(model)

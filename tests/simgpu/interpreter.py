@@ -18,7 +18,7 @@ from fxfuse.runtime.loader import TRITON_LOCK
 
 _LIBDEVICE = (
     *("rsqrt", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "cos", "sin", "pow"),
-    *("floor", "ceil", "trunc", "isinf", "isnan", "signbit", "fmod"),
+    *("floor", "ceil", "trunc", "isinf", "isnan", "signbit", "fmod", "nearbyint"),
 )
 # Work runs in order here, so there is nothing to wait for.
 _DEPENDENT_LAUNCH = dict.fromkeys(("gdc_wait", "gdc_launch_dependents"), lambda *_, **__: None)
@@ -77,7 +77,7 @@ def _add_arithmetic(scope):
 def _add_gpu_functions(scope):
     for name in _LIBDEVICE:
         for module in (libdevice, cuda.libdevice):
-            scope.set_attr(module, name, _elementwise(getattr(torch, name)))
+            scope.set_attr(module, name, _elementwise(getattr(torch, "round" if name == "nearbyint" else name)))
     for name, nothing in _DEPENDENT_LAUNCH.items():
         scope.set_attr(cuda, name, nothing)
     scope.set_attr(Builder, "create_inline_asm", _inline_asm)
