@@ -200,7 +200,9 @@ def _views(result: Any, whole: Any) -> bool:
 def _input(traced: Any, is_trained: bool) -> Any:
     if not isinstance(traced, Tensor):
         return dynamo.simplified(traced)
-    with private.faking(list(subclasses.plain_tensors(traced))):
+    if subclasses.is_wrapper(traced):  # only an input of the whole graph
+        return traced
+    with private.faking(traced):
         return traced.detach().requires_grad_(is_trained or traced.requires_grad)
 
 

@@ -108,7 +108,10 @@ def _drop_originals(gm: GraphModule, extra_inputs: ExtraInputs, count: int) -> N
 
 
 def are_apart(inputs: Sequence[Any], places: Sequence[int]) -> bool:
-    return private.count_storages(map(inputs.__getitem__, places)) == len(places)
+    tensors = list(map(inputs.__getitem__, places))
+    if set(map(type, tensors)) != {torch.Tensor}:  # a check that each call makes must be quick
+        tensors = list(subclasses.plain_tensors(tensors))
+    return private.count_storages(tensors) == len(tensors)
 
 
 def _keep_apart(gm: GraphModule, inputs: Sequence[Any]) -> list[int]:
@@ -122,8 +125,6 @@ def _keep_apart(gm: GraphModule, inputs: Sequence[Any]) -> list[int]:
         for place, (node, given) in enumerate(zip(nodes, inputs, strict=True))
         if isinstance(given, torch.Tensor) and not node.meta["is_parameter"]
     ]
-    if any(subclasses.is_wrapper(inputs[place]) for place in places):  # the check would not see its inner tensors
-        return []
     if not any(is_op(node, aten.index_copy_, aten.index_put_) for node in gm.graph.nodes) or not are_apart(
         inputs, places
     ):

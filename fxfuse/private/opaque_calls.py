@@ -16,6 +16,7 @@ from fxfuse.private import OpOverload, storage_of, subclasses, tree_flatten, tre
 from fxfuse.private.names import find
 
 proxy_tensor = find("torch.fx.experimental.proxy_tensor")
+is_fake = find("torch._subclasses.fake_tensor.is_fake")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +61,24 @@ def _as_one_node(args: Sequence[Any]) -> Iterator[Callable[[Any, Any, Any], Node
 
     def add(target: Any, kwargs: Any, result: Any) -> Node:
         proxy = tracer.create_proxy("call_function", target, tuple(proxies), kwargs)
-        proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=tracer)
+        _track(result, proxy, tracer)
         return proxy.node
 
     with subclasses.no_function_modes(), proxy_tensor.disable_proxy_modes_tracing():
         yield add
+
+
+def _track(result: Any, proxy: Any, tracer: Any) -> None:
+    """torch would note a wrapper's `detach()` as its value, which may lose its class, or reduce a partial DTensor."""
+    if not any(map(subclasses.is_wrapper, tree_leaves(result))):
+        proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=tracer)
+        return
+    proxy.node.meta["val"] = result
+    if isinstance(result, Tensor):
+        proxy_tensor.track_tensor(result, proxy, constant=None, tracer=tracer)
+    else:
+        for key in result if isinstance(result, dict) else range(len(result)):
+            _track(result[key], proxy[key], tracer)
 
 
 class SubclassRecorder:
@@ -123,7 +137,8 @@ class SubclassRecorder:
 
         @torch.compiler.allow_in_graph  # the result of `rewrite` may be compiled
         def call_on_subclass(*given: Any) -> Any:
-            return subclasses.call_with_overrides(call, given)
+            with subclasses.IntegerProducts() if _is_traced_on_gpu(given) else contextlib.nullcontext():
+                return subclasses.call_with_overrides(call, given)
 
         self._functions.append((key, call_on_subclass))
         return call_on_subclass
@@ -132,6 +147,10 @@ class SubclassRecorder:
 @dataclass(frozen=True)
 class _Place:
     number: int
+
+
+def _is_traced_on_gpu(values: Sequence[Any]) -> bool:
+    return any(is_fake(each) and each.is_cuda for each in values if isinstance(each, Tensor))
 
 
 def _module(node: Node) -> Any:

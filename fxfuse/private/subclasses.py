@@ -127,6 +127,20 @@ def no_function_modes() -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
 
 
+class IntegerProducts(TorchDispatchMode):
+    """Pads an int8 matmul of up to 16 rows, which CUDA refuses. A library can catch that error, but not in a trace."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in (*_PLAIN, _FunctionalTensor) for kind in types):
+            return NotImplemented
+        if op.name() == "out_dtype" and args[:2] == (torch.ops.aten.mm.default, torch.int32) and args[2].shape[0] <= 16:
+            rows = args[2].shape[0]
+            return op(*args[:2], torch.ops.aten.constant_pad_nd.default(args[2], [0, 0, 0, 32 - rows]), args[3])[:rows]
+        return op(*args, **(kwargs or {}))
+
+
 class Watcher(TorchDispatchMode):
     """Notes the ops on plain tensors that the calls in its block come down to, and the tensors that they write."""
 

@@ -199,6 +199,9 @@ def _trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> Gr
         traced = _without_buffers(proxy_tensor.make_fx(function, pre_dispatch=True)(*inputs))
     if any(isinstance(vars(traced).get(str(n.target)), FakeTensor) for n in traced.graph.find_nodes(op="get_attr")):
         raise RuntimeError("the trace lost track of where a tensor came from")
+    for node, given in zip(_placeholders(traced), inputs, strict=True):
+        if subclasses.is_wrapper(given):  # torch has noted its `detach()`, which may be plain
+            node.meta["val"] = given
     return traced
 
 
@@ -243,7 +246,7 @@ def retrace_module(
     leaves, structure = tree_flatten(list(inputs))
     # Detached, so that one tensor passed twice becomes two inputs.
     given = (leaf for leaf in leaves if isinstance(leaf, Tensor))
-    fakes = [mode.from_tensor(each.detach(), static_shapes=isinstance(each, torch.nn.Parameter)) for each in given]
+    fakes = [mode.from_tensor(_detached(each), static_shapes=isinstance(each, torch.nn.Parameter)) for each in given]
     output_structure = []
 
     def flat(*tensors: Tensor) -> list[Any]:
@@ -260,9 +263,16 @@ def retrace_module(
         return cache["code"] is None or shapes.evaluate_guards_expression(cache["code"], tensors)
 
     cache: dict[str, Any] = {}
-    weights = [mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in state.values()]
+    weights = [mode.from_tensor(_detached(tensor), static_shapes=True) for tensor in state.values()]
     with torch.enable_grad():  # see `leaves_no_grad`
         return _trace(flat, [*fakes, *weights], mode), output_structure[0], admits
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    detached = tensor.detach()
+    if subclasses.is_wrapper(tensor) and type(detached) is not type(tensor):
+        raise RuntimeError(f"detach() turns a {type(tensor).__name__} into another kind of tensor")
+    return detached
 
 
 def leaves_no_grad(node: Node) -> bool:

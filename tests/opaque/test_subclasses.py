@@ -143,6 +143,29 @@ def test_an_argument_may_be_a_subclass_of_any_size(make, compiler):
     assert fxfuse.report(model).graphs == 1
 
 
+class Shedding(Scaled):
+    """Its `detach` gives a plain tensor."""
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        is_detach = op is torch.ops.aten.detach.default
+        return plain(args[0]) if is_detach else super().__torch_dispatch__(op, types, args, kwargs)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_deep_model_is_compiled_in_pieces_with_its_wrappers(trains):
+    def results(model):
+        with torch.set_grad_enabled(trains):
+            output = model(X)
+        weights = [layer.q.weight for layer in model]
+        return output, trains and list(map(plain, torch.autograd.grad(output.square().sum(), weights)))
+
+    model = stack(*[with_weight(Scaled, trains=True) if trains else with_weight(Shedding)] * 6)
+    expected = results(model)
+    assert_same(results(fxfuse.optimize(model, **FAST | {"compiler": "inductor"})), expected)
+
+
 def writes_to_wrapper(m, x, wrapper, inside):
     before = F.linear(x, inside)
     wrapper.mul_(2)
@@ -204,6 +227,19 @@ def test_gradients_pass_through(convert, checkpointed, compiler):
     (model, ours), (_, theirs) = gradients(True), gradients(False)
     assert_same(ours, theirs)
     assert "layers.0.k" in fused(fxfuse.report(model))
+
+
+def test_a_wrapper_of_a_written_cache_is_noticed_in_a_later_call():
+    def function(m, x, cache, wrapper):
+        before = F.linear(x, wrapper)
+        cache.index_copy_(0, torch.arange(5), F.linear(x[0], m.w))
+        return before + F.linear(x, wrapper)
+
+    model, ours = Block(function, w=(32, 32)), torch.randn(32, 32)
+    untouched, theirs = copy.deepcopy((model, ours))
+    run(model, X, torch.randn(32, 32), Scaled(ours))
+    with torch.no_grad(), pytest.warns(fxfuse.UnfusedWarning, match="share memory"):
+        assert_same(model(X, ours, Scaled(ours)), untouched(X, theirs, Scaled(theirs)))
 
 
 def test_explain_names_the_call():
