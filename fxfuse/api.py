@@ -188,7 +188,10 @@ def _histories_and_shapes(model: torch.nn.Module) -> tuple[scaling.Histories, sc
 
 
 def _with_remarks_on(found: Report, model: torch.nn.Module) -> Report:
-    return replace(found, remarks=[*found.remarks, *state.remarks_on(model), *quantised_linears.remarks_on(model)])
+    layouts = quantised_linears.remarks_on(model)
+    explained = {(each.rule, each.module) for each in layouts}  # these say more than the graph's remark on the call
+    remarks = [each for each in found.remarks if (each.rule, each.module) not in explained]
+    return replace(found, remarks=[*remarks, *state.remarks_on(model), *layouts])
 
 
 def _keywords(given: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from rich.text import Text
 from fxfuse.api import optimize
 from fxfuse.cli.subject import Subject
 from fxfuse.cli.terminal import Terminal
+from fxfuse.integrations import llm_int8
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.options import Options
 from fxfuse.reports.text import escaped, printable, table
@@ -62,7 +63,7 @@ def call(model: Callable[..., Any], subject: Subject) -> Any:
 
 def twin(model: torch.nn.Module) -> torch.nn.Module:
     """Returns a copy of `model` that shares its parameters, but has buffers of its own."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    return copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *llm_int8.states(model))})
 
 
 def optimised_twin(model: torch.nn.Module, options: Options) -> torch.nn.Module:

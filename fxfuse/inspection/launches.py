@@ -17,6 +17,7 @@ from fxfuse.passes.history import History, OpCall
 from fxfuse.patterns.effects import written_by
 from fxfuse.patterns.nodes import aten, first_input, is_getitem, is_op, may_return_alias, value
 from fxfuse.private import OpOverload, faking, hint, storage_of, tree_leaves
+from fxfuse.private.opaque_calls import subclass_call
 from fxfuse.runtime.offline import OfflineGpu
 
 DEFAULT_TARGET = "sm_90"
@@ -48,6 +49,8 @@ def computing_nodes(graph: Graph) -> set[str]:
         values[node] = value(node)
         if is_getitem(node):
             values[node] = values[first_input(node)][node.args[1]]
+        if (call := subclass_call(node)) and (call.writes or not call.returns_view) and call.steps:
+            names.add(node.name)  # as one launch, like any other op
         if not isinstance(node.target, OpOverload) or is_op(node, *_ALLOCATIONS):
             continue
         read = {storage_of(tensor) for source in node.all_input_nodes for tensor in _tensors(values[source])}

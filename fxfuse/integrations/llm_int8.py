@@ -20,6 +20,12 @@ from fxfuse.options import Options
 _SCHEMA = "(Tensor x, Tensor codes, Tensor scales, Tensor? bias, float threshold, bool training) -> Tensor"
 
 
+def states(model: Module) -> list[Any]:
+    """Returns what a copy of `model` must share if it shares the weights, whose scales a first call moves there."""
+    kind = getattr(sys.modules.get("bitsandbytes.nn"), "Linear8bitLt", ())
+    return [vars(each)["state"] for each in model.modules() if isinstance(each, kind)]
+
+
 @picklable
 class OneOpWhenTraced(Attribute):
     @staticmethod

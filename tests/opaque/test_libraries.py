@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fxfuse
+from fxfuse.cli.trial import twin
 from testbed.settings import backend_with
 from tests.opaque.support import llm_int8, remarks_of, stack, with_bitsandbytes, with_torchao
 from tests.support import STRICT, assert_same, observe, swept
@@ -19,7 +20,7 @@ DYNAMIC = with_torchao("Int8DynamicActivationInt8WeightConfig")
 @pytest.mark.parametrize("compiler", ["eager", swept("inductor")])
 @pytest.mark.parametrize(
     ("convert", "name"),
-    [swept(DYNAMIC, "Int8Tensor"), swept(llm_int8(0.0), "bitsandbytes"), (llm_int8(2.0), "bitsandbytes")],
+    [swept(DYNAMIC, "its library runs"), swept(llm_int8(0.0), "bitsandbytes"), (llm_int8(2.0), "bitsandbytes")],
 )
 def test_everything_else_is_fused_in_one_graph(convert, name, compiler):
     model, untouched = (stack(convert, width=64) for _ in range(2))
@@ -57,6 +58,13 @@ def test_gradients_pass_through_llm_int8(threshold, training, compiler):
         gradients.append([x.grad, each[0].norm.weight.grad, each[0].q.bias.grad])
     assert_same(*gradients)
     assert fxfuse.report(model).graphs == 1
+
+
+def test_twins_that_share_llm_int8_weights_agree():
+    model = stack(llm_int8(2.0), width=64)
+    first, second = twin(model), twin(model)
+    with torch.no_grad():
+        assert_same(first(X), second(X))
 
 
 @pytest.mark.sweep

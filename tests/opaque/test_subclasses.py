@@ -239,7 +239,7 @@ def test_a_wrapper_of_a_written_cache_is_noticed_in_a_later_call():
     untouched, theirs = copy.deepcopy((model, ours))
     run(model, X, torch.randn(32, 32), Scaled(ours))
     with torch.no_grad(), pytest.warns(fxfuse.UnfusedWarning, match="share memory"):
-        assert_same(model(X, ours, Scaled(ours)), untouched(X, theirs, Scaled(theirs)))
+        assert_same(model(X, ours, Scaled(ours.detach())), untouched(X, theirs, Scaled(theirs)))
 
 
 def test_explain_names_the_call():
