@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, Proxy
 
-from fxfuse.private import factors, formula, hint, sources, storage_of
+from fxfuse.private import factors, formula, hint, sources, storage_of, subclasses
 from fxfuse.private.layer_layouts import layout, new_like
 from fxfuse.private.layer_traces import (
     Builder,
@@ -46,6 +46,7 @@ _wrap_result = find("torch._dynamo.variables.builder.handle_traced_output")
 # These guards check only an object's type, length or keys, which `_pair_objects` compares.
 _SHALLOW_GUARDS = {"TYPE_MATCH", "SEQUENCE_LENGTH", "DICT_KEYS_MATCH", "NOT_PRESENT_IN_GENERIC_DICT"}
 _SHALLOW_GUARDS |= {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "EMPTY_NN_MODULE_HOOKS_DICT"}
+_TENSOR_GUARDS = {"TENSOR_MATCH", "TENSOR_SUBCLASS_METADATA_MATCH"}  # Dynamo adds these as it makes an input
 
 
 class UnlikeError(Exception):
@@ -221,17 +222,21 @@ class Copy:
             return None
         moved, kind = self._move(source), guard.create_fn_name()
         old, new = self._scope[source], self._scope[moved]
-        if type(self._watcher.built.get(source.name)) in (TensorVariable, _Size):
-            _require(kind in (*_SHALLOW_GUARDS, "TENSOR_MATCH") or type(old) is int, f"{source.name} has {kind}")
+        if kind == "DUPLICATE_INPUT" and any(sources.is_under(create.keywords["source_b"], r) for r in self._roots):
+            other = self._move(create.keywords["source_b"])
+            _require(self._scope[other] is new, f"{source.name} refers to another object")
+            create = functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=other)
+        elif issubclass(type(self._watcher.built.get(source.name)), TensorVariable | _Size):
+            _require(kind in _SHALLOW_GUARDS | _TENSOR_GUARDS or type(old) is int, f"{source.name} has {kind}")
             _require(_summary(old) == _summary(new), f"{source.name} differs")
             self._inputs[source.name] = source
-            if kind == "TENSOR_MATCH":
+            if kind in _TENSOR_GUARDS:
                 return None
         elif kind == "TYPE_MATCH" and (factor := factors.known(self._tx.output).get(source.name)):
             self._factors[factor.proxy.node] = moved, factor.device
         elif _is_literal(old) and not isinstance(old, list | set):
             self._pair_literal(source)
-        elif isinstance(old, types.FunctionType):
+        elif isinstance(old, types.FunctionType) or _is_callable_object(old):
             _require(kind == "CLOSURE_MATCH" or kind in _SHALLOW_GUARDS, f"{source.name} has {kind}")  # checks its code
         else:
             _require(kind in _SHALLOW_GUARDS or (_is_literal(old) and _is_same(old, new)), f"{source.name} has {kind}")
@@ -280,6 +285,7 @@ class Copy:
         if isinstance(old, types.MethodType):  # made anew on each access
             return _require(old.__func__ is new.__func__, f"{name} is another method")
         is_data = isinstance(old, torch.nn.Module | functools.partial) or not callable(old)
+        is_data |= _is_callable_object(old)
         is_closure = isinstance(old, types.FunctionType) and old.__code__ is new.__code__
         is_data |= is_closure and old.__globals__ is new.__globals__
         if is_closure:  # torch 2.11 has no guards on these
@@ -289,9 +295,7 @@ class Copy:
         # Code that can reach an object in two ways may test its identity, as in `if self in special`.
         _require(self._watcher.met_twice.isdisjoint(map(id, (old, new))), f"{name} is also reached in another way")
         _require(self._objects.setdefault(id(old), new) is new, f"{name} is held once more")
-        keys = [
-            list(each) if isinstance(each, dict | set) else list(getattr(each, "__dict__", ())) for each in (old, new)
-        ]
+        keys = [list(each) if isinstance(each, dict | set) else _attribute_names(each) for each in (old, new)]
         if isinstance(old, dict) and not _is_literal(tuple(keys[0])):
             raise UnlikeError(f"{name} has objects for keys")
         _require(_is_same(*keys), f"{name} has other keys")
@@ -406,6 +410,16 @@ class Copy:
         return self._variables.get(id(variable), variable)
 
 
+def _is_callable_object(value: Any) -> bool:
+    """Returns whether Dynamo inlines the `__call__` of its class, and guards what that reads of it."""
+    return callable(value) and isinstance(type(value).__call__, types.FunctionType) and not isinstance(value, type)
+
+
+def _attribute_names(value: Any) -> list[str]:
+    """Leaves out the mark that Dynamo puts on a weight's inner tensors as it meets them."""
+    return [name for name in getattr(value, "__dict__", ()) if name != "_dynamo_static_input_type"]
+
+
 def _defaults(function: types.FunctionType) -> list[Any]:
     return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
@@ -420,7 +434,7 @@ def _summary(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     flags = (value.dtype, value.device, value.requires_grad, value.is_inference())
-    return type(value), value.shape, value.stride(), flags
+    return type(value), value.shape, value.stride(), flags, subclasses.kind_of(value)
 
 
 def _is_same(old: Any, new: Any) -> bool:

@@ -129,7 +129,9 @@ class Watcher:
 
         def build(builder: Any, value: Any) -> Any:
             effects, name = builder.tx.output.side_effects, builder.source.name
-            if value in effects and getattr(effects[value].source, "name", None) != name:
+            first = effects[value].source if value in effects else builder.source
+            # A reference back to an object's owner, as a substitute `forward` has, leads to nothing that is shared.
+            if first is None or not (first.name == name or sources.is_under(builder.source, sources.bare(first))):
                 self.met_twice.add(id(value))
             self._use(builder.source, value)
             if self.trace is not None:
