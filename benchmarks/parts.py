@@ -44,6 +44,7 @@ def parts(bench: Bench) -> list[Part]:
         _tests("limits", "offsets past 2^31, over 65,535 blocks, and a GPU that is not current", "test_limits"),
         _tests("rivals", "the attention kernels and the values of the timings' rivals", "test_rivals"),
         *_training("bf16"),
+        _tests("quantised", "4-bit and block FP8 weights: every schedule, replays and memory", "test_quantised"),
         _tests("packed", "packed sequences and FlashAttention's windows, and memory", "test_packed_sequences"),
         *(
             _tests(f"precision.{name}", "every schedule of every kernel, then whole models", f"test_precision[{name}")

@@ -16,6 +16,7 @@ from fxfuse.ir.expr import Expr, evaluate, numbered, operand
 
 T = TypeVar("T")
 _LOAD_BITS, _WORD_BITS = 128, 32
+_CHUNK = 1 << 22  # weights
 
 
 @dataclass(frozen=True)
@@ -103,20 +104,30 @@ class Quantisation:
         return f"its scales have the shape {found}, but a weight of shape {shape} needs {wanted}"
 
     def dequantise(self, codes: Tensor, scales: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """Takes a large weight some rows at a time, since the steps need many times its memory. A trace fuses them."""
+        rows, columns = codes.shape[0], self.columns(codes)
+        numbers, height = torch.arange(rows, device=codes.device)[:, None], _CHUNK // columns + 1
+        if rows <= height or type(codes) not in (Tensor, torch.nn.Parameter) or codes.is_meta:
+            return self._rows(codes, scales, numbers).to(dtype)
+        weight = codes.new_empty((rows, columns), dtype=dtype)
+        for part, own, row in zip(weight.split(height), codes.split(height), numbers.split(height), strict=True):
+            part.copy_(self._rows(own, scales, row))
+        return weight
+
+    def _rows(self, codes: Tensor, scales: Sequence[Tensor], row: Tensor) -> Tensor:
         rows, columns = codes.shape[0], self.columns(codes)
         group = math.gcd(columns, *(each.columns for each in self.blocks))
-        row = torch.arange(rows, device=codes.device)[:, None]
         column = torch.arange(0, columns, group, device=codes.device)
         operands = []
         for blocks, tensor, table in self.with_tables(scales):
             if blocks.flat:
                 own = tensor[(row * columns + column) // blocks.columns]
             else:
-                own = tensor[row // (blocks.rows or rows), column // (blocks.columns or columns)]
+                own = tensor[row // blocks.rows if blocks.rows else row * 0, column // (blocks.columns or columns)]
             operands.append((own if table is None else table[own.int()])[..., None])
         scale, *shift = evaluate([self.scale, *filter(None, [self.shift])], numbered(operands), codes.device)
         weight = self._values(codes).reshape(rows, -1, group) * scale
-        return sum(shift, weight).reshape(rows, columns).to(dtype)
+        return sum(shift, weight).reshape(rows, columns)
 
     def _values(self, codes: Tensor) -> Tensor:
         if self.bits == 8:

@@ -79,6 +79,14 @@ def test_the_reference_by_hand():
     assert first(table=TABLE) == [2 * TABLE[code] for code in (15, 1, 0, 8)]
 
 
+@pytest.mark.parametrize("form", ["table", "fp8"])
+def test_the_reference_takes_a_large_weight_in_parts(monkeypatch, form):
+    spec, tensors = DequantiseSpec(FORMS[form][0], BF16), weight(form, 200, 96)
+    (whole,) = reference(spec, tensors)
+    monkeypatch.setattr("fxfuse.ir.quantisation._CHUNK", 1000)
+    assert torch.equal(*reference(spec, tensors), whole)
+
+
 @pytest.mark.oldest
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("rows", "depth"), [(1, 328), (1, 1120), (3, 352)])

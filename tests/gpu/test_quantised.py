@@ -13,9 +13,11 @@ from fxfuse.runtime.devices import device_for
 from fxfuse.runtime.schedules import launches
 from fxfuse.runtime.tuning import tuner
 from testbed import models
+from testbed.quantised import dequantised, quantised
 from tests.codegen.test_quantised import FORMS, product
-from tests.gpu.support import CUDA, REAL, cases, setbacks
-from tests.gpu.test_generate_calls import LEAD, NEW, SAMPLED, assert_one_replay_a_token, late, replays  # noqa: F401
+from tests.generating import EVERYTHING, assert_same_results, prompt, tiny
+from tests.gpu.support import CUDA, REAL, cases
+from tests.gpu.test_generate_calls import LEAD, NEW, SAMPLED, assert_one_replay_a_token, late, remarks, replays  # noqa: F401
 from tests.support import assert_same
 
 pytestmark = pytest.mark.gpu
@@ -25,8 +27,6 @@ FORMATS = ["nf4", "torchao-int8", "torchao-int4", "block-fp8", "int4"]
 
 def pair(form, model, **options):
     """The model quantised and optimised, and its dequantised copy."""
-    from testbed.quantised import dequantised, quantised
-
     options = {"strict": True, "kernels": "triton", "compiler": "eager", "tune": False} | options
     if form == "int4":
         model = fxfuse.optimize(model.to(CUDA), precision="int4", keep_weights=False, **options)
@@ -48,30 +48,35 @@ def test_every_schedule_agrees_with_the_reference(form, rows):
 
 
 @pytest.mark.parametrize(
-    ("form", "options"),
+    ("form", "kernels", "compiler"),
     cases(
-        always=[("nf4", ())], slow=[(form, ()) for form in FORMATS[1:]], swept=[("nf4", (("compiler", "inductor"),))]
+        always=[("nf4", "auto" if REAL else "torch", "eager")],
+        slow=[(form, "auto" if REAL else "torch", "eager") for form in FORMATS[1:]],
+        swept=[("nf4", "triton", "inductor")],
     ),
 )
-def test_a_token_is_one_replay_of_five_launches_a_layer(replays, form, options):  # noqa: F811
-    model, plain = pair(form, models.build("llama", layers=1), **dict(options))
-    inputs = {"input_ids": torch.randint(2, 40, (1, 5), device=CUDA)}
+def test_a_token_is_one_replay(replays, form, kernels, compiler):  # noqa: F811
+    model, plain = pair(form, tiny("llama", hidden_size=32, intermediate_size=32), kernels=kernels, compiler=compiler)
     for _ in range(2):
         replays.reset_mock()
-        found = []
-        for each in (model, plain):
-            torch.manual_seed(0)
-            found.append(each.generate(**inputs, **SAMPLED, return_dict_in_generate=True, output_logits=True))
-        assert torch.equal(found[0].sequences, found[1].sequences)
-        assert_same(found[0].logits, found[1].logits)
+        assert_same_results(model, plain, **prompt(plain), **SAMPLED, **EVERYTHING)
+    assert remarks(model) == []
     assert replays.call_count >= NEW - LEAD
-    assert_one_replay_a_token(model, inputs)
-    assert setbacks(fxfuse.report(model)) == []
-    step = models.step_inputs(plain, inputs["input_ids"], 16)
-    with torch.no_grad(), launches() as launched:
-        model(**step)
-    # The first linear keeps its precision under "int4", and so has a launch of its own.
-    assert Counter(each.spec.skeleton for each in launched) == {"matmul": 4 + 1 + (form == "int4"), "attention": 1}
+    assert_one_replay_a_token(model, prompt(plain))
+
+
+@pytest.mark.parametrize("form", cases(slow=FORMATS))
+def test_a_decoder_layer_is_five_launches(form):
+    model, plain = pair(form, tiny("llama", hidden_size=32, intermediate_size=32), cuda_graphs=False)
+    step = models.step_inputs(plain, torch.ones(1, 5, device=CUDA).long(), 16)
+    steps = [copy.deepcopy(step) for _ in range(3)]
+    with torch.no_grad():
+        model(**steps[0])
+        with launches() as launched:
+            assert_same(model(**steps[1]).logits, plain(**steps[2]).logits)
+    # The first linear keeps its precision under "int4", and so has a launch of its own, as has the norm before it.
+    extra = {"matmul": 1, "row": 1} if form == "int4" else {}
+    assert Counter(each.spec.skeleton for each in launched) == Counter(matmul=4 + 1, attention=1) + Counter(extra)
 
 
 def peak_of(model, x):
@@ -85,9 +90,7 @@ def peak_of(model, x):
 
 @pytest.mark.parametrize("form", cases(always=["torchao-int8"], slow=["nf4", "torchao-int4", "block-fp8"]))
 def test_a_call_holds_the_librarys_tensors_and_no_copy_of_a_weight(form):
-    from testbed.quantised import quantised
-
-    width = 4096 if REAL else 256
+    width = 4096 if REAL else 128
     layers = [torch.nn.Linear(width, width, dtype=torch.bfloat16) for _ in range(3)]
     model, x = quantised(torch.nn.Sequential(*layers), form).to(CUDA), torch.randn(2, width, device=CUDA).bfloat16()
     gc.collect()

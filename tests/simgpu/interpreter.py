@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import warnings
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from fxfuse.private import triton_api
 from fxfuse.private.triton_api import _STORED_AS_INTEGERS, Builder, Handle, _handle, _numbers
 from fxfuse.runtime.loader import TRITON_LOCK
 
+_LANES = 32
 _LIBDEVICE = (
     *("rsqrt", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "cos", "sin", "pow"),
     *("floor", "ceil", "trunc", "isinf", "isnan", "signbit", "fmod", "nearbyint"),
@@ -81,6 +83,7 @@ def _add_gpu_functions(scope):
     for name, nothing in _DEPENDENT_LAUNCH.items():
         scope.set_attr(cuda, name, nothing)
     scope.set_attr(Builder, "create_inline_asm", _inline_asm)
+    scope.set_attr(Builder, "create_splat", _splat)
 
 
 def _elementwise(function):
@@ -98,11 +101,29 @@ def _elementwise(function):
 
 
 def _inline_asm(builder, asm, constraints, operands, *_):
-    """A hint changes no value. Triton makes it return something, which no kernel reads."""
-    if not any(hint in asm for hint in ("prefetch", "griddepcontrol")):
+    if any(hint in asm for hint in ("prefetch", "griddepcontrol")):  # Triton makes it return what no kernel reads
+        result = Handle(np.zeros(operands[0].data.shape if operands else 1, np.int32), tl.int32)
+    elif asm == "mov.b32 $0, $1;":
+        result = operands[0]
+    elif asm == "mov.u32 $0, %laneid;":  # a scalar that holds one value for each thread of a warp
+        result = Handle(np.arange(_LANES, dtype=np.int32), tl.int32)
+    elif asm == "shfl.sync.idx.b32 $0, $1, $2, 31, -1;":
+        result = Handle(operands[0].attr["lanes"][operands[1].data % _LANES], tl.float32)
+    elif asm.startswith("lop3.b32 $0, $1, $2, $3, "):
+        table, (a, b, c) = int(asm.split()[-1].rstrip(";"), 16), (each.data for each in operands)
+        rows = enumerate(itertools.product((~a, a), (~b, b), (~c, c)))
+        result = Handle(np.bitwise_or.reduce([x & y & z for row, (x, y, z) in rows if table >> row & 1]), tl.int32)
+    else:
         raise NotImplementedError(f"the simulator cannot run {asm!r}")
-    unread = Handle(np.zeros(operands[0].data.shape if operands else 1, np.int32), tl.int32)
-    return SimpleNamespace(get_result=lambda index: unread)
+    return SimpleNamespace(get_result=lambda index: result)
+
+
+def _splat(builder, kind, scalar, stock=Builder.create_splat):
+    if scalar.data.shape != (_LANES,):
+        return stock(builder, kind, scalar)
+    block = stock(builder, kind, Handle(scalar.data[:1], scalar.dtype))
+    block.attr["lanes"] = scalar.data
+    return block
 
 
 def _poison_masked_loads(scope):

@@ -14,6 +14,7 @@ from fxfuse.integrations.generation.arguments import Arguments
 from fxfuse.integrations.generation.caches import Example, ReusableCache, shallow_copy
 from fxfuse.integrations.generation.request import Declined, cached_tokens, decoder_part
 from fxfuse.integrations.generation.states import static_kind
+from fxfuse.integrations.quantised.linears import as_traced
 from fxfuse.private.distributed import skip_collectives
 from fxfuse.reports.text import summary
 
@@ -34,7 +35,7 @@ def try_step(model: Any, step: Arguments, windows: dict[int, int]) -> list[Examp
 
     `windows` has the size of each layer's sliding window, by its index, where the call may outgrow it.
     """
-    with unfused(), skip_collectives():  # the other ranks may not make this call
+    with unfused(), as_traced(), skip_collectives():  # the other ranks may not make this call
         expected, examples = _on_dynamic_cache(model, step)
         # Masks and positions follow the counter of the first layer that can hold keys.
         if next((each.stored for each in examples if issubclass(each.kind, StaticLayer)), None) is None:

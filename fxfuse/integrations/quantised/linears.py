@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -23,6 +25,19 @@ _READERS = {
     "bitsandbytes.Linear4bit.forward": bitsandbytes.read,
     "transformers.FP8Linear.forward": block_fp8.read,
 }
+
+
+_as_traced = ContextVar("fxfuse_as_traced", default=False)
+
+
+@contextlib.contextmanager
+def as_traced() -> Iterator[None]:
+    """Makes this thread run the linears as a trace sees them, which needs none of their library's kernels."""
+    token = _as_traced.set(True)
+    try:
+        yield
+    finally:
+        _as_traced.reset(token)
 
 
 def _reader_of(kind: type[Module]) -> Callable[[Any, torch.dtype], Stored | str] | None:
@@ -71,7 +86,7 @@ class DequantisedWhenTraced(Attribute):
         return options.disable.isdisjoint(("projection", "mlp")) and _is_quantised(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and len(args) == 1 and not kwargs:
+        if (torch.compiler.is_dynamo_compiling() or _as_traced.get()) and len(args) == 1 and not kwargs:
             stored = self._read(self.model, args[0].dtype)
             if isinstance(stored, Stored) and why_damaged(stored) is None and why_unreadable(stored) is None:
                 return _linear(args[0], stored)
