@@ -7,12 +7,19 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from fxfuse.checkpoints.files import Files
+from fxfuse.integrations.quantised_tensors import with_hidden_scales
 
 DEQUANTISE = "fxfuse.load does not dequantise, so open it with from_pretrained, or save a dequantised copy"
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def check_scales_are_tensors(model: Module, remedy: str) -> None:
+    """Raises if a library keeps a weight's scales outside the model's tensors, where they would be left behind."""
+    for name, library in with_hidden_scales(model):
+        raise ValueError(f"{name} is quantised by {library}, whose checkpoints fxfuse does not handle; {remedy}")
 
 
 def check_unused(files: Files, targets: Mapping[str, Tensor], unused: Sequence[str]) -> None:

@@ -15,7 +15,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fxfuse.checkpoints.checks import DEQUANTISE, are_equal, check_casts, check_unused, some, warn_unused
+from fxfuse.checkpoints.checks import (
+    DEQUANTISE,
+    are_equal,
+    check_casts,
+    check_scales_are_tensors,
+    check_unused,
+    some,
+    warn_unused,
+)
 from fxfuse.checkpoints.files import Files
 from fxfuse.checkpoints.sources import Source, part, sources_of
 from fxfuse.frontend.optimized import optimization_of
@@ -81,6 +89,7 @@ def load(model: Module, path: str | os.PathLike[str]) -> None:
     device = torch.device("cpu") if device.type == "meta" else device
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         with all_or_none(ranks):
+            check_scales_are_tensors(model, "open the checkpoint with from_pretrained, or call load_state_dict")
             is_pretrained = derives_from(model, "PreTrainedModel")
             files, generation = Files(path, has_config=is_pretrained), None
             if is_pretrained:

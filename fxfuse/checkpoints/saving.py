@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import Module
 
+from fxfuse.checkpoints.checks import check_scales_are_tensors
 from fxfuse.checkpoints.files import INDEX, SINGLE
 from fxfuse.checkpoints.loading import KEYS, ModelTensor, tensors_of
 from fxfuse.integrations.parts import derives_from
@@ -44,6 +45,8 @@ def save(model: Module, path: str | os.PathLike[str]) -> None:
     try:
         with all_or_none(ranks):
             check_loaded(model)
+            if not is_adapted:
+                check_scales_are_tensors(model, "call save_pretrained, or torch.save on its state_dict")
             tensors = [entry for entry in tensors_of(model) if entry.is_saved]
             if not is_adapted and any(isinstance(entry.tensor, Quantised) for entry in tensors):
                 warnings.warn(_ROUNDED, stacklevel=3)

@@ -16,11 +16,12 @@ from fxfuse.cli.flags import MODES, Request
 from fxfuse.cli.memory import held_bytes, peak_bytes
 from fxfuse.cli.subject import Subject, load_subject, pick_device
 from fxfuse.cli.terminal import CheckFailed, Terminal
-from fxfuse.cli.trial import baseline_of, errors_table, optimised_twin, twin
+from fxfuse.cli.trial import baseline_of, call, errors_table, optimised_twin, twin
 from fxfuse.inspection.timing import Timing, time_interleaved
+from fxfuse.integrations.dequantising import dequantising, read_in_place
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import Options
-from fxfuse.reports.text import counted, table
+from fxfuse.reports.text import counted, summary, table
 from fxfuse.runtime.accuracy import tensors_in
 from fxfuse.runtime.schedules import launches
 from fxfuse.weights.quantised import why_no_fp8
@@ -59,10 +60,11 @@ def show_timings(
     if options.precision == "fp8" and (reason := why_no_fp8([device])):
         raise BadInput(reason, "Pass --precision int8.")
     subject = load_subject(terminal, request, device)
-    baseline = baseline_of(terminal, subject)
+    baseline = baseline_of(terminal, subject, options)
     fused = optimised_twin(subject.model, options)
-    rivals = _rivals(subject.model, options.compiler, modes or MODES[: 3 if on_gpu else 1])
-    models: dict[str, Callable[..., Any]] = {"eager": twin(subject.model), **rivals, "fxfuse": fused}
+    unfused = _runnable(terminal, subject, options)
+    rivals = _rivals(unfused, options.compiler, modes or MODES[: 3 if on_gpu else 1])
+    models: dict[str, Callable[..., Any]] = {"eager": twin(unfused), **rivals, "fxfuse": fused}
     runs = {name: Contender(model, subject) for name, model in models.items()}
 
     warm_up_s, peaks = {}, {}
@@ -102,6 +104,20 @@ def show_timings(
             runs["fxfuse"]()
         ending += [f"It makes {counted(len(launched), 'generated launch', 'generated launches')} a call.", _NO_GPU]
     terminal.paragraphs(str(subject), timings_table(timings, peaks, with_speed_up=on_gpu), ending)
+
+
+def _runnable(terminal: Terminal, subject: Subject, options: Options) -> torch.nn.Module:
+    """Returns the model for the rivals. A quantisation library may have no matmul for this device."""
+    try:
+        if read_in_place(subject.model, options):
+            call(twin(subject.model), subject)
+    except Exception as error:
+        terminal.notice(
+            f"The library cannot run its quantised linears here ({summary(error)}), "
+            "so eager and torch.compile dequantise each weight in every call."
+        )
+        return dequantising(subject.model, options)
+    return subject.model
 
 
 def _rivals(model: torch.nn.Module, compiler: str, modes: Sequence[str]) -> dict[str, Callable[..., Any]]:

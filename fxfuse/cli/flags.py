@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from fxfuse.integrations.errors import BadInput
-from fxfuse.options import RULES, Options
+from fxfuse.options import CAN_DISABLE, Options
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 DTYPES = ("float32", "float16", "bfloat16")
@@ -26,7 +26,7 @@ Decode = Annotated[
 Dynamic = Annotated[
     bool, Option("--dynamic/--static", help="Trace with symbolic sizes as optimize does, or fixed ones.")
 ]
-Disable = Annotated[list[str] | None, Option(metavar="RULE", help=f"Leave unfused: {', '.join(RULES)}. Repeatable.")]
+Disable = Annotated[list[str] | None, Option(metavar="RULE", help=f"Turn off: {', '.join(CAN_DISABLE)}. Repeatable.")]
 Precision = Annotated[str | None, Option(metavar="int8|int4|fp8", help="Run the linears in this lower precision.")]
 Revision = Annotated[str | None, Option(metavar="REF", help="The branch, tag or commit of a Hub id.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from fxfuse.cli.files import write
 from fxfuse.cli.flags import Request
-from fxfuse.cli.subject import META, load_subject, traced
+from fxfuse.cli.subject import load_subject, traced
 from fxfuse.cli.terminal import CheckFailed, Terminal
 from fxfuse.inspection.dot import as_dot
 from fxfuse.inspection.page import as_page
+from fxfuse.integrations.checkpoints import META
 from fxfuse.options import Options
 from fxfuse.passes import PASSES
 from fxfuse.passes.history import History

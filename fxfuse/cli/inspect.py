@@ -12,10 +12,11 @@ from rich.table import Table
 from fxfuse.cli.factory import names_factory
 from fxfuse.cli.flags import Request
 from fxfuse.cli.ranks import described, plan_costs
-from fxfuse.cli.subject import META, load_subject, traced
+from fxfuse.cli.subject import load_subject, traced
 from fxfuse.cli.terminal import CheckFailed, Terminal
 from fxfuse.inspection.coverage import coverage, is_under, selected
 from fxfuse.inspection.launches import Launches, by_layer
+from fxfuse.integrations.checkpoints import META
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import RULES, Options
 from fxfuse.reports.remarks import Remark

@@ -12,13 +12,14 @@ from rich.table import Table
 
 from fxfuse.cli.files import write
 from fxfuse.cli.flags import Request, check_choice
-from fxfuse.cli.subject import META, load_subject, traced
+from fxfuse.cli.subject import load_subject, traced
 from fxfuse.cli.terminal import Terminal
 from fxfuse.codegen.kernel import Call, Spec
 from fxfuse.codegen.tiles import Sizes, Tile
 from fxfuse.frontend import abilities
 from fxfuse.inspection.launches import launches_of
 from fxfuse.inspection.standalone import as_script
+from fxfuse.integrations.checkpoints import META
 from fxfuse.integrations.errors import BadInput
 from fxfuse.options import Options, has_triton
 from fxfuse.passes.history import OpCall

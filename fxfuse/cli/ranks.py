@@ -11,6 +11,7 @@ from rich.console import RenderableType
 from fxfuse.cli.subject import Subject
 from fxfuse.cli.terminal import Terminal
 from fxfuse.integrations.errors import BadInput
+from fxfuse.integrations.quantised_tensors import quantised_parameters
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.report import Report
 from fxfuse.reports.text import counted, folded_paths, printable, table, unnumbered
@@ -39,6 +40,8 @@ class Costs:
 
 def plan_costs(terminal: Terminal, subject: Subject, ranks: int, *, own_inputs: bool) -> Costs:
     model = subject.model
+    if found := next(quantised_parameters(model), None):
+        raise BadInput(f"{found[0]} is quantised by {found[1]}, so it cannot be sharded", "Leave out --ranks.")
     with terminal.progress(f"Planning for {counted(ranks, 'rank')}"):
         try:
             plan = make_plan(model, ranks, *((subject.args, subject.kwargs) if own_inputs else ((), {})))

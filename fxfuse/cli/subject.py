@@ -21,12 +21,15 @@ from fxfuse.frontend import abilities
 from fxfuse.frontend.analysis import Analysis, analyse, copies_for_tracing
 from fxfuse.inspection.layers import find_layers
 from fxfuse.integrations import substitutes
-from fxfuse.integrations.checkpoints import quantization_method
+from fxfuse.integrations.checkpoints import META
+from fxfuse.integrations.dequantising import dequantising, settle
 from fxfuse.integrations.diffusion import denoiser_inputs, is_diffusers_model
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.integrations.formats import CONFIGS, open_any
 from fxfuse.integrations.inputs import decode_inputs, made_up_inputs
 from fxfuse.integrations.library import is_transformers_model, no_bars_in_a_pipe
+from fxfuse.integrations.quantised import linears
+from fxfuse.integrations.quantised_tensors import quantised_parameters, stored_bytes, value_count
 from fxfuse.integrations.source import Source
 from fxfuse.ir.expr import dtype_name
 from fxfuse.options import Options
@@ -34,11 +37,10 @@ from fxfuse.private import dynamo
 from fxfuse.reports.remarks import Remark
 from fxfuse.reports.text import counted
 
-META = torch.device("meta")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_QUANTIZED = (
-    "the checkpoint is quantized with {}, so loading it replaces layers that are plain here, and `optimize` may fuse "
-    "none of this; pass a file.py:factory that loads it"
+_SHOWN_PLAIN = (
+    "the checkpoint is quantized with {}; its layers are plain here, and `optimize` may fuse less than this, "
+    "which a file.py:factory that loads it would show"
 )
 
 
@@ -48,7 +50,7 @@ class Subject:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     is_step: bool = False
-    remarks: tuple[Remark, ...] = ()  # on how `model` differs from the one that MODEL names
+    remarks: tuple[Remark, ...] = ()  # on the model itself, which no trace gives
 
     @property
     def dtypes(self) -> set[torch.dtype]:
@@ -62,7 +64,7 @@ class Subject:
     def facts(self) -> str:
         named = [*(("input", value) for value in self.args), *self.kwargs.items()]
         inputs = [f"{name} {list(value.shape)}" for name, value in named if isinstance(value, torch.Tensor)]
-        parameters = counted(sum(parameter.numel() for parameter in self.model.parameters()), "parameter")
+        parameters = counted(sum(map(value_count, self.model.parameters())), "parameter")
         return ", ".join([parameters, *sorted(map(dtype_name, self.dtypes)), *["decode"] * self.is_step, *inputs])
 
     def __str__(self) -> str:
@@ -86,9 +88,9 @@ def load_subject(terminal: Terminal, request: Request, device: torch.device) -> 
     torch.manual_seed(0)
     with terminal.progress(f"Loading {request.model}"), no_bars_in_a_pipe():
         if names_factory(request.model):
-            model, inputs = _from_factory(request, device, dtype)
+            (model, inputs), why_plain = _from_factory(request, device, dtype), None
         else:
-            model, inputs = _from_checkpoint(terminal, request, device, dtype), None
+            (model, why_plain), inputs = _from_checkpoint(terminal, request, device, dtype), None
         if inputs is None:
             with as_bad_input("cannot make up the inputs", "Return them with the model from a file.py:factory."):
                 make = denoiser_inputs if is_diffusers_model(model) else made_up_inputs
@@ -96,9 +98,13 @@ def load_subject(terminal: Terminal, request: Request, device: torch.device) -> 
         target = None if device == META else device
         with as_bad_input(f"cannot move the model to {device}", "Pick another --device, or a narrower --dtype."):
             subject = Subject(model if target is None else model.to(target), *_moved(inputs, target, dtype))
-    is_shell = device == META and not names_factory(request.model) and is_transformers_model(model)
-    if is_shell and (method := quantization_method(model.config)):
-        subject = replace(subject, remarks=(Remark("declined", "graph", "", "", _QUANTIZED.format(method)),))
+    try:
+        linears.check(model)
+    except ValueError as error:
+        raise BadInput(str(error), "Download it again, or quantise the model again.") from error
+    settle(model)
+    remarks = [Remark("declined", "graph", "", "", _SHOWN_PLAIN.format(why_plain))] if why_plain else []
+    subject = replace(subject, remarks=(*remarks, *linears.remarks_on(model)))
     return _after_prefill(terminal, subject) if request.decode else subject
 
 
@@ -120,6 +126,12 @@ def _after_prefill(terminal: Terminal, subject: Subject) -> Subject:
     if is_diffusers_model(subject.model):
         raise BadInput(f"{type(subject.model).__name__} does not decode on a cache", "Leave out --decode.")
     model, _, prompt, mode = copies_for_tracing(subject.model, (), subject.kwargs)
+    if mode is None:
+        model = dequantising(model, Options())
+    else:  # a library's matmul may need values or a GPU
+        for name, _ in quantised_parameters(subject.model):
+            if isinstance(linear := model.get_submodule(name.rpartition(".")[0]), torch.nn.Linear):
+                vars(linear)["forward"] = lambda x, width=linear.out_features: x.new_empty(*x.shape[:-1], width)
     with (
         terminal.progress("Filling the cache"),
         as_bad_input(f"cannot fill a cache for {type(model).__name__}", "Leave out --decode, or try another --dtype."),
@@ -128,25 +140,38 @@ def _after_prefill(terminal: Terminal, subject: Subject) -> Subject:
         return replace(subject, args=(), kwargs=decode_inputs(model, prompt), is_step=True)
 
 
-def _from_checkpoint(terminal: Terminal, request: Request, device: torch.device, dtype: torch.dtype | None) -> Any:
+def _from_checkpoint(
+    terminal: Terminal, request: Request, device: torch.device, dtype: torch.dtype | None
+) -> tuple[Any, str | None]:
+    """Returns the model and, on `META`, why it is plain though the checkpoint is quantised."""
     source = Source(_folder_or_id(request.model), request.revision)
     checkpoint = open_any(source, trust_remote_code=request.trust_remote_code)
+    quantisation = checkpoint.quantisation
     if device == META:
-        return checkpoint.build(META, dtype, request.attention)
-    _check_memory(checkpoint.build(META, dtype, request.attention))
+        return checkpoint.shell(dtype, request.attention)
     if not checkpoint.has_weights:
+        _check_memory(checkpoint.build(META, dtype, request.attention))
         model = checkpoint.build(device, dtype, request.attention)
-        terminal.notice(f"{source.name} holds no weights, so they are random, from a fixed seed.")
-        return model
+        plain = f" They are not quantised with {quantisation.method}." if quantisation else ""
+        terminal.notice(f"{source.name} holds no weights, so they are random, from a fixed seed.{plain}")
+        return model, None
+    shell, why_plain = checkpoint.shell(dtype, request.attention)
+    if why_plain is None:  # or its size says nothing
+        _check_memory(shell)
     model, missing = checkpoint.load(dtype, request.attention)
     if missing:
         terminal.notice(f"{source.name} lacks {counted(len(missing), 'weight')}, now random: {missing[0]}, ...")
-    return model
+    if quantisation and quantisation.method == "fp8" and not any(quantised_parameters(model)):
+        terminal.notice(
+            f"transformers has dequantised {source.name}, as it does without a GPU of compute capability 8.9. "
+            "Only plain linears run here, and no kernel reads FP8."
+        )
+    return model, None
 
 
 def _check_memory(shell: torch.nn.Module) -> None:
     """Refuses weights that exceed this machine's memory, or the system would kill the process minutes later."""
-    needed, present = sum(parameter.nbytes for parameter in shell.parameters()), psutil.virtual_memory().total
+    needed, present = sum(map(stored_bytes, shell.parameters())), psutil.virtual_memory().total
     if needed > present:
         raise BadInput(
             f"the weights take {needed / 1e9:,.0f} GB, and this machine has {present / 1e9:,.0f} GB of memory",
@@ -190,6 +215,8 @@ def _from_factory(request: Request, device: torch.device, dtype: torch.dtype | N
             model.set_attn_implementation(request.attention)
     # A model that is already optimised would be compared with itself.
     model = restore(model).eval()
+    if dtype is not None and (found := next(quantised_parameters(model), None)):
+        raise BadInput(f"--dtype cannot cast {found[0]}, which is quantised", f"Set the dtype in {request.model}.")
     return (model if dtype is None else model.to(dtype)), inputs
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from rich.text import Text
 from fxfuse.api import optimize
 from fxfuse.cli.subject import Subject
 from fxfuse.cli.terminal import Terminal
-from fxfuse.integrations import llm_int8
+from fxfuse.integrations.dequantising import dequantising, read_in_place, shared
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.options import Options
-from fxfuse.reports.text import escaped, printable, table
+from fxfuse.reports.text import counted, escaped, printable, table
 from fxfuse.runtime.accuracy import Comparison, compare, in_fp32, tensors_in
 
 
@@ -32,8 +32,14 @@ class Baseline:
         return compare(actual, self.untouched, self.exact)
 
 
-def baseline_of(terminal: Terminal, subject: Subject) -> Baseline:
+def baseline_of(terminal: Terminal, subject: Subject, options: Options) -> Baseline:
     name = type(subject.model).__name__
+    if linears := read_in_place(subject.model, options):
+        terminal.notice(
+            f"The reference for {counted(len(linears), 'quantised linear')} is an ordinary linear on the "
+            "dequantised weight, not the library's own matmul."
+        )
+        subject = replace(subject, model=dequantising(subject.model, options))
     with (
         terminal.progress(f"Running the untouched {name}"),
         as_bad_input(f"the untouched {name} fails on its inputs", "Return inputs that suit it from a file.py:factory."),
@@ -63,7 +69,7 @@ def call(model: Callable[..., Any], subject: Subject) -> Any:
 
 def twin(model: torch.nn.Module) -> torch.nn.Module:
     """Returns a copy of `model` that shares its parameters, but has buffers of its own."""
-    return copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *llm_int8.states(model))})
+    return copy.deepcopy(model, shared(model))
 
 
 def optimised_twin(model: torch.nn.Module, options: Options) -> torch.nn.Module:

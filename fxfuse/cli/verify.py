@@ -31,7 +31,7 @@ def check_model(terminal: Terminal, request: Request, options: Options, device_n
     device = pick_device(device_name)
     abilities.usable(options)  # the options are strict, so a missing private name raises
     subject = load_subject(terminal, request, device)
-    baseline = baseline_of(terminal, subject)
+    baseline = baseline_of(terminal, subject, options)
     findings = _audited(terminal, subject, options)
     terminal.paragraphs(str(subject), *([_rewrites_table(findings)] if findings else []))
     if diverged := [finding for finding in findings if not finding.worst.passed]:

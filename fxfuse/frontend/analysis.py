@@ -101,9 +101,10 @@ def analyse(
         ):
             frames.run_once(record, entry, model, replaced, tuple(args), dict(kwargs), **settings)
         if breaks.places:
+            captured |= _read_through_parts(model, captured)
             found.note(uncaptured({path: own_weights(module) for path, module in model.named_modules()}, captured))
     except _Finished:
-        found.note(_untraced(model, captured))
+        found.note(_untraced(model, captured | _read_through_parts(model, captured)))
     except Exception as error:
         if mode is None or not (found.graphs or breaks.places):
             raise
@@ -115,6 +116,17 @@ def analyse(
 
 def _finish(*_: Any) -> None:
     raise _Finished
+
+
+def _read_through_parts(model: torch.nn.Module, captured: set[int]) -> set[int]:
+    """Returns the weights whose codes a graph reads, which a quantised weight or its module holds as attributes."""
+    found = set()
+    for module in model.modules():
+        for weight in (each for each in module.parameters(recurse=False) if id(each) not in captured):
+            own = [] if weight.is_floating_point() else [v for k, v in vars(module).items() if not k.startswith("_")]
+            if any(id(part) in captured for _, part in tensors_in([vars(weight), own])):
+                found.add(id(weight))
+    return found
 
 
 def _untraced(module: torch.nn.Module, captured: set[int], path: str = "") -> Iterator[Remark]:
@@ -137,19 +149,36 @@ def copies_for_tracing(
     given = [leaf for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     held = [tensor for _, tensor in tensors_in((args, kwargs))]  # such as those inside a KV cache
     attributes = private.tree_leaves([vars(module) for module in model.modules()])
+    # Such a parameter may keep its scales in objects of its own, or of its module.
+    special = [(m, p) for m in model.modules() for p in m.parameters(recurse=False) if _has_attributes(p)]
+    beside = [tensor for _, tensor in tensors_in([list(map(vars, pair)) for pair in special])]
     unregistered = [leaf for leaf in attributes if isinstance(leaf, torch.Tensor) and (fake or _has_no_values(leaf))]
     tensors = {id(t): t for t in (*model.parameters(), *model.buffers(), *unregistered, *given, *held)}.values()
     memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
-    mode = None
-    if fake or any(map(_has_no_values, tensors)):
-        with (mode := private.new_fake_mode()):
-            for tensor in tensors:
-                empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-                is_parameter = isinstance(tensor, torch.nn.Parameter)
-                memo[id(tensor)] = torch.nn.Parameter(empty, requires_grad=False) if is_parameter else empty
-    else:
+    if not (fake or any(map(_has_no_values, tensors))):
         memo.update((id(tensor), tensor.detach().clone()) for tensor in given)
-    return (*copy.deepcopy((model, args, kwargs), memo), mode)
+        return (*copy.deepcopy((model, args, kwargs), memo), None)
+    with (mode := private.new_fake_mode()):
+        memo.update((id(tensor), _fake(tensor, keeps_class=not fake)) for tensor in (*tensors, *beside))
+    copies = copy.deepcopy((model, args, kwargs), memo)
+    for _, parameter in special:
+        vars(memo[id(parameter)]).update(copy.deepcopy(vars(parameter), memo))
+    return (*copies, mode)
+
+
+def _fake(tensor: Any, *, keeps_class: bool) -> torch.Tensor:
+    """With `keeps_class`, a subclass that wraps other tensors, as quantised weights do, wraps fake ones."""
+    if keeps_class and hasattr(tensor, "__tensor_unflatten__"):
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: _fake(getattr(tensor, name), keeps_class=True) for name in names}
+        empty = type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+    else:
+        empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    return torch.nn.Parameter(empty, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else empty
+
+
+def _has_attributes(parameter: torch.Tensor) -> bool:
+    return type(parameter) is not torch.nn.Parameter and issubclass(type(parameter), torch.nn.Parameter)
 
 
 def _has_no_values(tensor: torch.Tensor) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from fxfuse.integrations.checkpoints import Checkpoint, open_checkpoint
+from fxfuse.integrations.checkpoints import META, Checkpoint, open_checkpoint
 from fxfuse.integrations.errors import BadInput, as_bad_input
+from fxfuse.integrations.quantised_checkpoints import Quantisation
 from fxfuse.integrations.source import Source
 
 _HEADS = {
@@ -35,8 +36,18 @@ class AdapterCheckpoint:
     def has_weights(self) -> bool:
         return self.base.has_weights and self.source.holds("adapter_model.*")
 
+    @property
+    def quantisation(self) -> Quantisation | None:
+        return self.base.quantisation
+
+    def shell(self, dtype: torch.dtype | None, attention: str | None) -> tuple[Any, str | None]:
+        model, why_plain = self.base.shell(dtype, attention)
+        return self._adapted(model, META), why_plain
+
     def build(self, device: torch.device, dtype: torch.dtype | None, attention: str | None) -> Any:
-        model = self.base.build(device, dtype, attention)
+        return self._adapted(self.base.build(device, dtype, attention), device)
+
+    def _adapted(self, model: Any, device: torch.device) -> Any:
         with self._as_bad_input(), device:
             model.add_adapter(self.settings)
         return model.eval()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,10 +12,13 @@ import torch
 import transformers
 
 from fxfuse.integrations.errors import BadInput, as_bad_input
+from fxfuse.integrations.quantised_checkpoints import CannotShow, Quantisation, quantisation_of
 from fxfuse.integrations.source import CONFIG, USE_FACTORY, Source
 
 MAX_LAYERS = 512
+META = torch.device("meta")
 _LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depths?")
+_NEEDS_LIBRARY = "Install what that method needs."
 _WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin", "pytorch_model*.bin.index.json")
 
 
@@ -31,6 +35,21 @@ class Checkpoint:
     def has_weights(self) -> bool:
         return self.source.holds(*_WEIGHT_FILES)
 
+    @property
+    def quantisation(self) -> Quantisation | None:
+        return quantisation_of(self.source, self.config)
+
+    def shell(self, dtype: torch.dtype | None, attention: str | None) -> tuple[Any, str | None]:
+        """Builds on the meta device what `load` gives. Also returns why quantised layers are plain in it, if so."""
+        model = self.build(META, dtype, attention)
+        if (quantisation := self.quantisation) is None:
+            return model, None
+        try:
+            quantisation.apply(model)
+        except CannotShow as error:
+            return self.build(META, dtype, attention), f"{quantisation.method}, {error}"
+        return model, None
+
     def build(self, device: torch.device, dtype: torch.dtype | None, attention: str | None) -> Any:
         """Builds the model with freshly initialised weights, or with none on the meta device."""
         settings = self._settings(dtype or self.config.dtype or torch.float32, attention)
@@ -39,12 +58,19 @@ class Checkpoint:
             as_bad_input(f"cannot build {self.source.name}", "Check its config.json, and --attention if given."),
             device,
         ):
-            return construct(self.config, **settings).eval()
+            return construct(copy.deepcopy(self.config), **settings).eval()
 
     def load(self, dtype: torch.dtype | None, attention: str | None) -> tuple[Any, list[str]]:
         """Loads the model on the CPU. Also returns the names of the weights that were missing, and so are random."""
         settings = self._settings(dtype or "auto", attention)
-        with as_bad_input(f"cannot load {self.source.name}", "Check its weight files, and --attention if given."):
+        what, remedy = self.source.name, "Check its weight files, and --attention if given."
+        if quantisation := self.quantisation:
+            quantisation.check_loadable()
+            quantisation.checked_headers()
+            what, remedy = f"{what}, which is quantised with {quantisation.method}", f"{_NEEDS_LIBRARY} {remedy}"
+            if quantisation.method == "fp8":  # its scales are checked only in such files
+                settings["use_safetensors"] = True
+        with as_bad_input(f"cannot load {what}", remedy):
             model, found = self.model_class.from_pretrained(
                 self.source.name,
                 config=self.config,
@@ -86,15 +112,6 @@ def checkpoint_of(source: Source, fields: Mapping[str, Any], *, trust_remote_cod
             name, revision=source.revision, trust_remote_code=trust_remote_code
         )
     return Checkpoint(source, config, _model_class(config, own_code if trust_remote_code else {}), trust_remote_code)
-
-
-def quantization_method(config: Any) -> str | None:
-    """Returns the quantisation method in `config`, or None. `from_pretrained` applies it, but not `from_config`."""
-    for part in (config, config.get_text_config(decoder=True)):
-        if isinstance(fields := getattr(part, "quantization_config", None), Mapping) and fields:
-            # The oldest checkpoints of bitsandbytes name no method.
-            return str(fields.get("quant_method", "bitsandbytes"))
-    return None
 
 
 def check_depth(name: str, fields: Mapping[str, Any]) -> None:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.integrations.checkpoints import check_depth
+from fxfuse.integrations.checkpoints import META, check_depth
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.integrations.inputs import DEFAULT_BATCH, DEFAULT_LENGTH, within_limit
+from fxfuse.integrations.quantised_checkpoints import Quantisation
 from fxfuse.integrations.source import Source
 
 DENOISERS = ("transformer", "unet")  # the parts of a pipeline that do nearly all of its work
@@ -29,6 +30,17 @@ class DiffusionCheckpoint:
     @property
     def has_weights(self) -> bool:
         return self.source.holds("diffusion_pytorch_model*")
+
+    @property
+    def quantisation(self) -> Quantisation | None:
+        settings = self.fields.get("quantization_config")
+        return Quantisation(self.source, settings) if isinstance(settings, Mapping) and settings else None
+
+    def shell(self, dtype: torch.dtype | None, attention: str | None) -> tuple[Any, str | None]:
+        why_plain = (
+            f"{found.method}, which diffusers applies only as it loads" if (found := self.quantisation) else None
+        )
+        return self.build(META, dtype, attention), why_plain
 
     def build(self, device: torch.device, dtype: torch.dtype | None, attention: str | None) -> Any:
         self._refuse(attention)

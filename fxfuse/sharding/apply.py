@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fxfuse.integrations.parts import is_custom
+from fxfuse.integrations.quantised_tensors import quantised_parameters
 from fxfuse.reports.report import Report
 from fxfuse.sharding.adapters import adopt_earlier
 from fxfuse.sharding.call_checks import check_calls, checks_for
@@ -101,6 +102,8 @@ def _check_is_whole(model: Module) -> None:
             raise ValueError(f"{path or 'the model'} is already sharded")
         if isinstance(module, torch.nn.parallel.DistributedDataParallel) or hasattr(module, "_hf_hook"):
             raise ValueError(f"{path or 'the model'} is already spread by DDP or a device_map; shard the plain model")
+    for name, library in quantised_parameters(model):
+        raise ValueError(f"{name} is quantised by {library}; shard the model while its weights are plain")
     for name, parameter in model.named_parameters():
         if type(parameter) is not torch.nn.Parameter and not is_freed(parameter):
             raise ValueError(f"{name} is a {type(parameter).__name__}; shard the model while its weights are plain")

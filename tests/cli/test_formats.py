@@ -99,7 +99,7 @@ def test_a_folder_has_no_revision(base):
 def test_precision(base):
     found = as_json("inspect", base, "--precision", "int8")
     assert found["coverage"] and any(each["reason"].endswith("in int8") for each in found["remarks"])
-    assert "Choose one of int8, fp8" in fxfuse("inspect", base, "--precision", "int3", code=2).output
+    assert "Choose one of int8, int4, fp8" in fxfuse("inspect", base, "--precision", "int3", code=2).output
 
 
 @pytest.mark.sweep

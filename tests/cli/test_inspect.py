@@ -121,10 +121,10 @@ def test_the_gate_does_not_pass_what_it_has_not_seen(name, cause):
 
 @pytest.mark.parametrize("flags", [[], swept(["--decode"])])
 def test_the_gate_does_not_pass_a_quantized_checkpoint_for_its_plain_twin(tmp_path, flags):
-    settings = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    settings = {"quant_method": "gptq", "bits": 4}
     folder = config_folder(tmp_path, "gpt2", quantization_config=settings)
     result = fxfuse("inspect", folder, *flags, "--min-coverage", 1, code=1)
-    assert "quantized with bitsandbytes" in result.stdout and "Coverage: unknown" in result.stdout
+    assert "quantized with gptq" in result.stdout and "Coverage: unknown" in result.stdout
 
 
 def test_a_module_that_the_inputs_do_not_reach_is_named_and_fails_the_gate():
