@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 import fxfuse
-from benchmarks import attention, inductor_private, training
+from benchmarks import attention, four_bits, inductor_private, training
 from benchmarks.bench import Bench, require_no_setback
 from benchmarks.cases import Outcome
 from benchmarks.contenders import EAGER, OURS, RIVALS, Contender
+from benchmarks.four_bits import BITSANDBYTES, INT4, NF4, TORCH_INT4
 from benchmarks.training import COMPILED, LIGER, NO_LOGITS
 from benchmarks.workloads import Workload, prepare
 from fxfuse.inspection.timing import time_interleaved
@@ -42,13 +43,16 @@ class Comparison:
             COMPILED: "torch.compile",
             LIGER: "Liger",
             OURS: "a first turn" if self.ours == SECOND_TURN else "fxfuse in bf16",
+            **dict.fromkeys(TORCH_INT4, "torch's int4 kernel in each compiled set-up"),
+            **dict.fromkeys(BITSANDBYTES, "bitsandbytes, eager and compiled"),
         }
-        ratios = (f"{ratio:g}x over {names.get(name, name)}" for name, ratio in self.over.items())
+        ratios = dict.fromkeys(f"{ratio:g}x over {names.get(name, name)}" for name, ratio in self.over.items())
         return ", ".join([*ratios, *["no more memory than torch.compile"] * (COMPILED in self.over)])
 
 
 _TRAINING = {COMPILED: 1.05, EAGER: 1.25}
 _LLAMA, _LLAMA_TRAINING = Workload("llama", 4, 2048), {COMPILED: 1.1, LIGER: 1.1, EAGER: 1.25}
+_LLAMA_8B = Workload("llama8b", 1, 32, 128)
 COMPARISONS = (
     Comparison("llama-train", "Llama-3.2-1B shape, training step, 4 x 2,048", _LLAMA, OURS, _LLAMA_TRAINING, True),
     Comparison("llama-no-logits", "The same with `keep_logits=False`", _LLAMA, NO_LOGITS, _LLAMA_TRAINING, True),
@@ -70,6 +74,14 @@ COMPARISONS = (
     ),
     Comparison("bert-train", "BERT-base, training step, 32 x 512", Workload("bert", 32, 512), OURS, _TRAINING, True),
     Comparison("gptj-int8", "GPT-J-6B, int8 decode, batch 1", Workload("gptj", 1, 32, 128), "int8", {OURS: 1.75}),
+    Comparison(
+        "llama-int4",
+        "Llama-3.1-8B shape, int4 decode, batch 1",
+        _LLAMA_8B,
+        INT4,
+        {OURS: 2.5} | dict.fromkeys(TORCH_INT4, 1.1),
+    ),
+    Comparison("llama-nf4", "The same in NF4", _LLAMA_8B, NF4, dict.fromkeys(BITSANDBYTES, 2.0)),
     Comparison(
         "gptj-fp8", "GPT-J-6B, FP8 prefill of 4,096 tokens as 2 x 2,048", Workload("gptj", 2, 2048), "fp8", {OURS: 1.3}
     ),
@@ -153,8 +165,11 @@ def _training(bench: Bench, workload: Workload, name: str) -> tuple[Any, dict[st
 
 
 def _inference(bench: Bench, workload: Workload, name: str) -> tuple[Any, dict[str, Callable[[], object]]]:
-    contender = Contender(bench, workload, *prepare(bench, workload), name if name in RIVALS else EAGER)
-    model = _set_up(bench, contender.model, name)
+    if name in four_bits.NAMES:
+        model = (contender := four_bits.checked_contender(bench, workload, name)).model
+    else:
+        contender = Contender(bench, workload, *prepare(bench, workload), name if name in RIVALS else EAGER)
+        model = _set_up(bench, contender.model, name)
     if name == SECOND_TURN:
         contender()
         graphs = fxfuse.report(model).graphs

@@ -35,20 +35,28 @@ class Contender:
     static cache of exactly the needed length. fxfuse has its defaults, and a plain `generate`.
     """
 
-    def __init__(self, bench: Bench, workload: Workload, model: Any, inputs: dict[str, Any], name: str) -> None:
+    def __init__(
+        self,
+        bench: Bench,
+        workload: Workload,
+        model: Any,
+        inputs: dict[str, Any],
+        name: str,
+        precision: str | None = None,
+    ) -> None:
         self.name, self.workload, self.model, self.inputs = name, workload, model, inputs
-        self._callee, self._cache, self._compile_config = model, None, None
+        self.callee, self._cache, self._compile_config = model, None, None
         self._first_turn: Any = None
         self.set_up = attention.use_fastest(bench, model, workload) if name in RIVALS else {}
         slots = workload.length + workload.new_tokens
         compiling: dict[str, Any] = {"backend": bench.compiler, "mode": name, "fullgraph": True, "dynamic": False}
         if name == OURS:
             options = {} if bench.gpu else {"kernels": "triton", "compiler": bench.compiler}
-            fxfuse.optimize(model, padded_outputs=workload.padded_outputs, **options)
+            fxfuse.optimize(model, precision=precision, padded_outputs=workload.padded_outputs, **options)
         elif name == HAND_WRITTEN:
-            self._callee = Decoder(model, slots, **compiling | {"mode": "max-autotune"})
+            self.callee = Decoder(model, slots, **compiling | {"mode": "max-autotune"})
         elif name != EAGER and not workload.new_tokens:
-            self._callee = torch.compile(model, **compiling)
+            self.callee = torch.compile(model, **compiling)
         elif name != EAGER:
             self._cache = transformers.StaticCache(model.config, max_cache_len=slots)
             if any(self._cache.is_sliding):  # such a layer counts its tokens in an int, which must become symbolic
@@ -60,7 +68,7 @@ class Contender:
             self._compile_config._compile_all_devices = True  # or `generate` would not compile on a CPU
 
     def __call__(self) -> Any:
-        return self.generate(self.workload.new_tokens) if self.workload.new_tokens else self._callee(**self.inputs)
+        return self.generate(self.workload.new_tokens) if self.workload.new_tokens else self.callee(**self.inputs)
 
     def kept(self) -> Any:
         """An output that outlives the next call, which would overwrite that of a rival's CUDA graph."""
@@ -78,7 +86,7 @@ class Contender:
             settings["past_key_values"] = copy.deepcopy(self._first_turn)
         # Every step looks for the end of the sequence, as in real use, but this one never comes.
         tokens = {"eos_token_id": self.model.config.vocab_size, "pad_token_id": 0}
-        sequences = self._callee.generate(**self.inputs, max_new_tokens=new_tokens, **tokens, **settings)
+        sequences = self.callee.generate(**self.inputs, max_new_tokens=new_tokens, **tokens, **settings)
         require(sequences.shape[1] == self.workload.length + new_tokens, f"{self.name} stopped early")
         return sequences
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -24,13 +23,15 @@ class _Layer(nn.Module):
         self.norms = nn.ModuleList([layer.input_layernorm, layer.post_attention_layernorm])
         self.mlp, self.output, self.size = layer.mlp, attention.o_proj, attention.head_dim
         weights = [linear.weight for linear in (attention.q_proj, attention.k_proj, attention.v_proj)]
-        self.qkv, self.heads = nn.Parameter(torch.cat(weights)), [len(weight) // self.size for weight in weights]
+        self.heads = [len(weight) // self.size for weight in weights]
+        self.qkv = nn.Linear(weights[0].shape[1], sum(map(len, weights)), bias=False, device="meta")
+        self.qkv.weight = nn.Parameter(torch.cat(weights))
         for name in ("keys", "values"):
-            self.register_buffer(name, self.qkv.new_zeros(self.heads[1], slots, self.size))
+            self.register_buffer(name, weights[0].new_zeros(self.heads[1], slots, self.size))
 
     def forward(self, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, hidden: Tensor) -> Tensor:
         """`x` is [tokens, width]."""
-        q, k, v = F.linear(self.norms[0](x), self.qkv).unflatten(1, (-1, self.size)).transpose(0, 1).split(self.heads)
+        q, k, v = self.qkv(self.norms[0](x)).unflatten(1, (-1, self.size)).transpose(0, 1).split(self.heads)
         q, k = (t * cos + torch.cat([-t[..., self.size // 2 :], t[..., : self.size // 2]], -1) * sin for t in (q, k))
         self.keys[:, positions], self.values[:, positions] = k, v
         # As sums of products, which Inductor fuses with their neighbours: [key heads, group, tokens, slots, size].

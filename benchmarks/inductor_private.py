@@ -1,4 +1,4 @@
-"""The benchmarks' calls into torch's internals: Dynamo's counters, and the code that Inductor writes."""
+"""The benchmarks' calls into torch's internals: Dynamo's counters, the int4 kernel and Inductor's code."""
 
 from __future__ import annotations
 
@@ -37,6 +37,18 @@ def timer_wrapped(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManag
     from torch._inductor.runtime.benchmarking import benchmarker
 
     return mock.patch.object(benchmarker, "benchmark_gpu", wrap(benchmarker.benchmark_gpu))
+
+
+def pack_int4(codes: Tensor) -> Tensor:
+    """Lays out [out, in] codes from 0 to 15 for `int4_matmul`, with the most inner tiles, as torchao does."""
+    if codes.is_cuda:
+        return torch._convert_weight_to_int4pack(codes[:, 0::2] << 4 | codes[:, 1::2], 8)
+    return torch._convert_weight_to_int4pack_for_cpu(codes.int(), 8)
+
+
+def int4_matmul(x: Tensor, packed: Tensor, group: int, scales: Tensor) -> Tensor:
+    multiply = torch.ops.aten._weight_int4pack_mm if x.is_cuda else torch.ops.aten._weight_int4pack_mm_for_cpu
+    return multiply(x.contiguous(), packed, group, scales)
 
 
 class _Generated(BaseException):

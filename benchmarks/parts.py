@@ -10,6 +10,7 @@ from benchmarks.bench import Bench
 from benchmarks.cases import Case, Part
 from benchmarks.comparisons import COMPARISONS, Comparison, time_contender
 from benchmarks.correctness import find_tests
+from benchmarks.four_bits import BITSANDBYTES, NF4
 from benchmarks.target_timing import KERNELS, TIME, stages
 from benchmarks.training import LIGER
 from benchmarks.workloads import TARGETS, Target
@@ -93,6 +94,8 @@ def _comparison(bench: Bench, comparison: Comparison) -> Iterator[Part]:
     for name in (*comparison.over, comparison.ours):
         if name == LIGER and not (bench.gpu and importlib.util.find_spec("liger_kernel")):
             continue  # the report then calls that target unmeasured
+        if name in (NF4, *BITSANDBYTES) and not importlib.util.find_spec("bitsandbytes"):
+            continue
         case = Case(
             f"compare/{comparison.name}/{name}", partial(time_contender, bench, comparison, name), alone=bench.gpu
         )

@@ -20,6 +20,7 @@ _CLASSES = {
     "clip": ("CLIPConfig", "CLIPModel"),
     "bert": ("BertConfig", "BertForMaskedLM"),
     "llama": ("LlamaConfig", "LlamaForCausalLM"),
+    "llama8b": ("LlamaConfig", "LlamaForCausalLM"),
     "wide": ("LlamaConfig", "LlamaForCausalLM"),
     "qwen3": ("Qwen3Config", "Qwen3ForCausalLM"),
     "flux": ("TwoStreamConfig", "TwoStreamModel"),
@@ -43,6 +44,7 @@ _TINY: dict[str, dict[str, Any]] = {
     },
     "bert": _TOWER | _TOKENS,
     "llama": _TOWER | _TOKENS | {"num_key_value_heads": 2},
+    "llama8b": _TOWER | _TOKENS | {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 128},  # whole groups
     "wide": _TOWER | _TOKENS,
     "flux": _TOWER | {"text_tokens": 2},
     "qwen3": _TOWER | _TOKENS | {"num_key_value_heads": 2, "head_dim": 32},
@@ -53,7 +55,7 @@ _TINY: dict[str, dict[str, Any]] = {
     | {"max_source_positions": 10, "decoder_start_token_id": 0, "begin_suppress_tokens": [5]},
 }
 # The configs' defaults are GPT-2 small, GPT-J-6B, CLIP ViT-B/32 and BERT-base.
-# These are the widths of Llama-3.2-1B, the layers of Llama-3-8B, Qwen3-0.6B and Pythia-1.4B.
+# These are the widths of Llama-3.2-1B and Llama-3.1-8B, the layers of Llama-3-8B, Qwen3-0.6B and Pythia-1.4B.
 _REAL: dict[str, dict[str, Any]] = {
     "clip": {"text_config": {}, "vision_config": {}},
     "llama": {
@@ -66,6 +68,7 @@ _REAL: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
     },
+    "llama8b": {"intermediate_size": 14_336, "num_key_value_heads": 8, "vocab_size": 128_256},
     "wide": {"intermediate_size": 14_336, "num_hidden_layers": 8, "num_key_value_heads": 8},
     "qwen3": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8},
     "neox": {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16},
