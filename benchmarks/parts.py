@@ -41,6 +41,7 @@ def parts(bench: Bench) -> list[Part]:
         _tests("adapters", "LoRA: every schedule of its kernels, its tokens and its gradients", "test_adapters"),
         _tests("heads", "wide heads, gates and a diffusion transformer's block: every schedule", "test_heads"),
         _tests("usage", "changed, moved, copied and adapted models, other loops, varied requests", "test_usage"),
+        _tests("saved", "saved graphs, loaded on this device or another", "test_saved"),
         _tests("start", "the work of a first call at two depths, a second process, and the shortlist", "test_start"),
         _tests("limits", "offsets past 2^31, over 65,535 blocks, and a GPU that is not current", "test_limits"),
         _tests("rivals", "the attention kernels and the values of the timings' rivals", "test_rivals"),

@@ -70,6 +70,8 @@ class Checkpoint:
             what, remedy = f"{what}, which is quantised with {quantisation.method}", f"{_NEEDS_LIBRARY} {remedy}"
             if quantisation.method == "fp8":  # its scales are checked only in such files
                 settings["use_safetensors"] = True
+            elif quantisation.method == "bitsandbytes":  # or transformers would pick the first GPU
+                settings["device_map"] = "cpu"
         with as_bad_input(f"cannot load {what}", remedy):
             model, found = self.model_class.from_pretrained(
                 self.source.name,
@@ -78,6 +80,8 @@ class Checkpoint:
                 output_loading_info=True,
                 **settings,
             )
+        if quantisation:  # the files are here now, even if the Hub gave no headers before
+            quantisation.checked_headers()
         return model.eval(), sorted(found["missing_keys"])
 
     @property

@@ -59,10 +59,12 @@ def shared(model: Module) -> dict[int, Any]:
 
 
 def settle(model: Any) -> None:
-    """Keeps bitsandbytes from rearranging a weight for the CPU in its first call, as copies may share that weight."""
+    """Readies bitsandbytes' linears for copies that share their weights, once the model is on its device."""
     for module in model.modules():
         if class_name(module) == "bitsandbytes.Linear4bit":
-            module.support_avx512bf16_for_cpu = False
+            module.support_avx512bf16_for_cpu = False  # or its first call on such a CPU would rearrange the weight
+        elif class_name(module) == "bitsandbytes.Linear8bitLt" and (weight := module.weight).CB is not None:
+            weight.CB, weight.SCB = weight.data, weight.SCB.to(weight.device)  # a parent's `to` leaves them behind
 
 
 def _values_of(linear: Any) -> Tensor:

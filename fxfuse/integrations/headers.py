@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from huggingface_hub import errors as hub_errors
 from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
 from safetensors import safe_open
 from torch import Tensor
@@ -48,7 +47,7 @@ class Headers:
 
 
 def headers_of(source: Source) -> Headers:
-    """The result is empty if the checkpoint has no safetensors files."""
+    """The result is empty if the checkpoint has no safetensors files, or the Hub does not give them."""
     with as_bad_input(f"cannot read the weight files of {source.name}", "Download or save them again."):
         if Path(source.name).exists():
             return _local(_files_in(Path(source.name)))
@@ -80,7 +79,7 @@ def _remote(source: Source) -> Headers:
     found = Headers()
     try:
         files = get_safetensors_metadata(source.name, revision=source.revision).files_metadata
-    except (hub_errors.NotASafetensorsRepoError, hub_errors.OfflineModeIsEnabled):
+    except Exception:  # the client's errors depend on its HTTP library, and a command may need only the config
         return found
     for file in files.values():
         found.metadata |= file.metadata or {}

@@ -32,7 +32,8 @@ class Quantisation:
 
     @property
     def method(self) -> str:
-        return str(self.settings.get("quant_method", "bitsandbytes"))  # its oldest checkpoints name no method
+        is_bitsandbytes = self.settings.get("load_in_4bit") or self.settings.get("load_in_8bit")  # in old ones
+        return str(self.settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "an unnamed method"))
 
     def check_loadable(self) -> None:
         found = f"{self.source.name} is quantised with {self.method}"
@@ -58,7 +59,7 @@ class Quantisation:
         if package := self._absent_package():
             raise CannotShow(f"and {package} is not installed")
         if self.method == "torchao" and not headers.shapes:
-            raise CannotShow("whose layouts only safetensors files would tell")
+            raise CannotShow("whose layouts only the headers of safetensors files would tell")
         with as_bad_input(f"the quantization_config of {self.source.name} is not valid", "Correct its config.json."):
             settings = quantizers.AutoQuantizationConfig.from_dict(dict(self.settings))
             quantiser = quantizers.AutoHfQuantizer.from_config(settings, pre_quantized=True)

@@ -147,6 +147,7 @@ def test_a_file_that_is_cut_short(copied):
     [
         ("gptq", "which is quantised with gptq"),
         ("compressed-tensors", "which is quantised with compressed-tensors"),
+        (None, "quantised with an unnamed method"),
         ("newer", "quantised with newer, which transformers does not know"),
     ],
 )
@@ -174,7 +175,9 @@ def test_of_a_hub_id_only_the_headers_are_read(saved):
     answer = SimpleNamespace(files_metadata={"": SimpleNamespace(metadata=local.metadata, tensors=tensors)})
     with mock.patch.object(headers, "get_safetensors_metadata", return_value=answer) as ask:
         assert headers.headers_of(Source("some/model", "v2")) == headers.Headers(*[*vars(local).values()][:3])
-    ask.assert_called_once_with("some/model", revision="v2")
+        ask.assert_called_once_with("some/model", revision="v2")
+        ask.side_effect = OSError("no network")
+        assert headers.headers_of(Source("some/model")) == headers.Headers()
 
 
 @pytest.mark.sweep
