@@ -31,6 +31,7 @@ _DEFINED_IN = {
     "frontend.rewritten": ("_Example", "_load_rewritten"),
     "integrations.expert_loops": ("GroupedWhenTraced",),
     "integrations.llm_int8": ("OneOpWhenTraced",),
+    "integrations.quantised.fp8_experts": ("RoutedWhenTraced",),
     "integrations.quantised.linears": ("DequantisedWhenTraced",),
     "integrations.generation.entry": ("AlreadyCompiled", "OptimizedGenerate"),
     "integrations.generation.time_limit": ("TimedCriteria",),

@@ -10,10 +10,11 @@ from torch.nn import Module
 from fxfuse.frontend.wrappers import INSIDE_HOOK
 from fxfuse.integrations.expert_loops import GroupedWhenTraced
 from fxfuse.integrations.llm_int8 import OneOpWhenTraced
+from fxfuse.integrations.quantised.fp8_experts import RoutedWhenTraced
 from fxfuse.integrations.quantised.linears import DequantisedWhenTraced
 from fxfuse.options import Options
 
-_KINDS = (GroupedWhenTraced, OneOpWhenTraced, DequantisedWhenTraced)
+_KINDS = (GroupedWhenTraced, OneOpWhenTraced, DequantisedWhenTraced, RoutedWhenTraced)
 
 
 def install(model: Module, options: Options) -> list[Module]:

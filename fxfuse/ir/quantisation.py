@@ -97,8 +97,8 @@ class Quantisation:
         """Returns the shapes of the tensors beside the codes."""
         return [shape for each in self.blocks for shape in [each.shape(rows, columns), *[(256,)] * each.looked_up]]
 
-    def why_unfit(self, shape: tuple[int, int], scales: Sequence[tuple[int, ...]]) -> str | None:
-        if list(scales) == (expected := self.shapes(*shape)):
+    def why_unfit(self, shape: tuple[int, ...], scales: Sequence[tuple[int, ...]]) -> str | None:
+        if list(scales) == (expected := [(*shape[:-2], *each) for each in self.shapes(*shape[-2:])]):
             return None
         found, wanted = (" and ".join(map(str, each)) for each in (scales, expected))
         return f"its scales have the shape {found}, but a weight of shape {shape} needs {wanted}"
@@ -143,11 +143,17 @@ _BY_NAME: dict[str, Quantisation] = {}
 
 
 def _dequantise(codes: Tensor, scales: Sequence[Tensor], name: str, dtype: torch.dtype) -> Tensor:
-    return Quantisation.named(name).dequantise(codes, scales, dtype)
+    """A stack of weights has a first axis in all its tensors."""
+    if codes.dim() == 2:
+        return Quantisation.named(name).dequantise(codes, scales, dtype)
+    stack = _allocate(codes, scales, name, dtype)
+    for weight, own, *others in zip(stack, codes, *scales, strict=True):
+        weight.copy_(_dequantise(own, others, name, dtype))
+    return stack
 
 
 def _allocate(codes: Tensor, scales: Sequence[Tensor], name: str, dtype: torch.dtype) -> Tensor:
-    return codes.new_empty((codes.shape[0], Quantisation.named(name).columns(codes)), dtype=dtype)
+    return codes.new_empty((*codes.shape[:-1], Quantisation.named(name).columns(codes)), dtype=dtype)
 
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from fxfuse.ir.routed import ROUTED
 from fxfuse.passes.edit import Builder, erase_with_inputs, remove_dead
+from fxfuse.passes.spellings.quantised import rows_of
 from fxfuse.patterns.dense_experts import DenseExperts, as_dense_experts
 from fxfuse.patterns.effects import mark_written, written_nodes
 from fxfuse.patterns.experts import (
@@ -60,13 +61,17 @@ def specialise_top_k(graph: Graph) -> None:
 
 def route_experts(graph: Graph) -> None:
     matmuls = graph.find_nodes(op="call_function", target=aten.matmul.default)
-    if (selected := list(filter(selects_weights, matmuls))) or any(map(is_grouped_product, graph.nodes)):
+    if (selected := list(filter(selects_weights, matmuls))) or any(map(_is_routed, graph.nodes)):
         _route(graph, selected)
     sums = [node for node in graph.nodes if is_op(node, aten.sum)]
     sums = [node for node in sums if is_op(before_reshapes(first_input(node)), aten.matmul)]
     frozen = written_nodes(graph) if sums else set()
     for dense in filter(None, (as_dense_experts(node, frozen) for node in sums)):
         _from_dense(dense, frozen)
+
+
+def _is_routed(node: Node) -> bool:
+    return node.target is ROUTED or is_grouped_product(node)
 
 
 def _route(graph: Graph, matmuls: list[Node]) -> None:
@@ -257,8 +262,10 @@ def _take_slices(routed: Routed, frozen: set[Node]) -> None:
     if not all(is_pointwise(user) for piece in pieces for user in piece.users):
         return
     new = Builder(routed.root)
-    for piece, bounds in pieces.items():
-        weight = new.call(aten.slice.Tensor, routed.weight, 1, *bounds)
+    weights = [rows_of(routed.weight, bounds, new) for bounds in pieces.values()]
+    if not all(weights):
+        return
+    for (piece, bounds), weight in zip(pieces.items(), filter(None, weights), strict=True):
         bias = routed.bias and new.call(aten.slice.Tensor, routed.bias, 1, *bounds)
         piece.replace_all_uses_with(_put(replace(routed, weight=weight, bias=bias), routed.root))
     for piece in pieces:

@@ -123,6 +123,16 @@ def test_changed_and_replaced_weights_are_read_and_restore_is_exact(form):
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+@pytest.mark.sweep
+def test_another_backends_graph_keeps_the_librarys_op():
+    model = fxfuse.optimize(block("nf4"), **STRICT)
+    graphs = []
+    with torch.no_grad():
+        outer = torch.compile(lambda x: model(x), backend=lambda gm, _: graphs.append(gm.code) or gm, fullgraph=True)
+        outer(torch.randn(2, 64))
+    assert [("gemm_4bit" in code, "dequantise" in code) for code in graphs] == [(True, False)]
+
+
 def test_a_pickle_runs_fused():
     model, x, file = block("block-fp8"), torch.randn(2, 64), io.BytesIO()
     expected = run(model, x).output

@@ -110,7 +110,7 @@ def test_a_graph_keeps_the_option_kernels_and_applies_it_to_the_device_it_runs_o
     assert bool(kernels_if_same(through_archive(program).module(), module, inputs)) == (kernels == "auto")
 
 
-@pytest.mark.parametrize("precision", ["int8", swept("fp8")])
+@pytest.mark.parametrize("precision", ["int8", swept("int4"), swept("fp8")])
 def test_quantised_weights_follow_the_loaded_weights(precision):
     _, inputs, fused = rewritten("layer", precision=precision)
     program = through_archive(exported(fused, inputs))

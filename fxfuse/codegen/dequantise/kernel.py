@@ -50,11 +50,15 @@ class DequantiseKernel(Kernel[DequantiseSpec]):
         return list(tensors)
 
 
+def check_fit(quantisation: Quantisation, weight: Tensor, scales: Sequence[Tensor]) -> None:
+    shape, shapes = (*weight.shape[:-1], quantisation.columns(weight)), [tuple(each.shape) for each in scales]
+    if reason := quantisation.why_unfit(shape, shapes) or quantisation.why_unreadable(shape[-1]):
+        raise ValueError(f"no kernel can read this quantised weight: {reason}")
+
+
 def codes(quantisation: Quantisation, weight: Tensor, scales: Sequence[Tensor]) -> Codes:
     """Returns a weight as a kernel takes it. Codes whose rows do not consist of aligned words are copied."""
-    shape, shapes = (len(weight), quantisation.columns(weight)), [tuple(each.shape) for each in scales]
-    if reason := quantisation.why_unfit(shape, shapes) or quantisation.why_unreadable(shape[1]):
-        raise ValueError(f"no kernel can read this quantised weight: {reason}")
+    check_fit(quantisation, weight, scales)
     if weight.stride(1) != 1 or weight.stride(0) % 4 or weight.data_ptr() % 4:
         weight = weight.clone(memory_format=torch.contiguous_format)
     return Codes(weight, weight.stride(0), tuple(map(matrix, scales)))

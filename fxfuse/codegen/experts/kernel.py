@@ -11,11 +11,23 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen import source
-from fxfuse.codegen.arguments import Constant, FactorMatrix, Matrix, Repeated, Vector, dot_precision, matrix, vector
+from fxfuse.codegen.arguments import (
+    Constant,
+    FactorMatrix,
+    Matrix,
+    Repeated,
+    Strided,
+    Vector,
+    dot_precision,
+    matrix,
+    strided,
+    vector,
+)
+from fxfuse.codegen.dequantise.kernel import check_fit, reading_code
 from fxfuse.codegen.experts import backward, tiles, vendor
 from fxfuse.codegen.experts.order import sort_pairs
 from fxfuse.codegen.experts.random_ids import random_ids
-from fxfuse.codegen.experts.spec import ExpertsSpec, unchanged
+from fxfuse.codegen.experts.spec import ExpertsSpec, Stack, unchanged
 from fxfuse.codegen.kernel import (
     Call,
     Kernel,
@@ -54,6 +66,7 @@ class StackArguments(NamedTuple):
     column: int
     bias: tuple[Matrix, ...]  # one or none
     scale: tuple[Matrix, ...]
+    blocks: tuple[Strided, ...]
 
 
 class Results(NamedTuple):
@@ -92,6 +105,7 @@ class ExpertsKernel(Kernel[ExpertsSpec]):
             INTERLEAVED=spec.interleaved,
             finish=row.formulas(spec.epilogue, row.loads(spec.epilogue, spec.products) | products),
             **matmul.prologue_code(spec.prologue),
+            **reading_code(spec.quantisation),
         )
 
     def arguments(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[dict[str, Any], Sizes]:
@@ -107,10 +121,7 @@ class ExpertsKernel(Kernel[ExpertsSpec]):
             "x": matmul.Input(*matrix(named.x), Constant(depth)),
             "norm": norm,
             "routes": Routes(vector(named.ids.flatten()), gates, *numbers),
-            "stacks": tuple(
-                StackArguments._make((each.weight, *each.weight.stride(), _table(each.bias), _table(each.scale)))
-                for each in named.stacks
-            ),
+            "stacks": tuple(map(self._stack, named.stacks)),
             "results": Results(
                 row.operands(named.operands, outputs[0].shape[:1]), tuple(outputs), Constant(outputs[0].shape[1])
             ),
@@ -121,8 +132,17 @@ class ExpertsKernel(Kernel[ExpertsSpec]):
         }
         return arguments, sizes
 
+    def _stack(self, stack: Stack[Tensor]) -> StackArguments:
+        weight, quantisation = stack.weight, self.spec.quantisation
+        if quantisation is None or stack.scale is None:
+            return StackArguments._make((weight, *weight.stride(), _table(stack.bias), _table(stack.scale), ()))
+        check_fit(quantisation, weight, [stack.scale])
+        weight = weight if weight.stride(2) == 1 else weight.contiguous()
+        return StackArguments._make((weight, *weight.stride(), _table(stack.bias), (), (strided(stack.scale),)))
+
     def constants(self, sizes: Sizes, tile: Tile) -> dict[str, Any]:
-        return super().constants(sizes, tile) | {"LOOP": matmul.loop_for(self.spec.prologue, sizes, tile, early=False)}
+        loop = matmul.loop_for(self.spec.prologue, sizes, tile, early=False, quantisation=self.spec.quantisation)
+        return super().constants(sizes, tile) | {"LOOP": loop}
 
     def programs(self, sizes: Sizes, tile: Tile) -> int:
         return tiles.count(self.spec, sizes, tile)

@@ -7,9 +7,11 @@ number of pairs.
 import triton
 import triton.language as tl
 
+from fxfuse.codegen.dequantise.shared_skeleton import BITS
 from fxfuse.codegen.experts.shared_skeleton import expert_of
 from fxfuse.codegen.heads.skeleton import within
 from fxfuse.codegen.matmul.one_row_skeleton import in_fp32
+from fxfuse.codegen.matmul.quantised_skeleton import multiply_quantised
 from fxfuse.codegen.matmul.shared_skeleton import in_depth, input_block, prologue_sums, tile_at
 from fxfuse.codegen.matmul.tile_skeleton import multiply
 from fxfuse.codegen.sync_skeleton import is_last, peek, start_next_kernel, wait_for_earlier_kernels
@@ -57,6 +59,18 @@ def affine(product, stack, expert, columns, inside):
     if len(stack.bias) == 1:
         product += table_rows(stack.bias[0], expert, columns, inside)
     return tl.where(inside, product, 0.0)
+
+
+@triton.jit
+def weight_of(w, expert):
+    if BITS:
+        scales = [
+            (each.pointer + expert * each.head, tl.cast(each.row, tl.int64), tl.cast(each.column, tl.int64))
+            for each in w.blocks
+        ]
+        return w.pointer + expert * w.expert, tl.cast(w.row, tl.int64), scales
+    else:
+        return w.pointer + expert * w.expert, tl.cast(w.row, tl.int64), tl.cast(w.column, tl.int64)
 
 
 @triton.jit
@@ -177,13 +191,15 @@ def experts(
         if has_work:
             rows = pairs // routes.choices if REPEATS else pairs
             sums = None if norm is None else prologue_sums(norm, rows, in_batch, x.depth, LOOP.sum_block)
-            weights = [
-                (w.pointer + expert * w.expert, tl.cast(w.row, tl.int64), tl.cast(w.column, tl.int64)) for w in stacks
-            ]
+            weights = [weight_of(w, expert) for w in stacks]
             zeros = [tl.zeros((BLOCK_M, BLOCK_N), tl.float32) for _ in stacks]
             exists = expert < routes.experts
             place = rows, columns, in_batch, in_row
-            totals = multiply(x, weights, zeros, norm, sums, 0, tl.where(exists, x.depth, 0), place, LOOP)
+            end = tl.where(exists, x.depth, 0)
+            if BITS:
+                totals = multiply_quantised(x, weights, zeros, norm, sums, 0, end, place, LOOP, GPU)
+            else:
+                totals = multiply(x, weights, zeros, norm, sums, 0, end, place, LOOP)
             products = ()
             for j in tl.static_range(len(stacks)):
                 products += (affine(totals[j], stacks[j], expert, columns, exists & in_row),)

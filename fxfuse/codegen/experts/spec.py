@@ -13,6 +13,7 @@ from torch import Tensor
 from fxfuse.codegen.kernel import Spec, T
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import operand
+from fxfuse.ir.quantisation import Quantisation
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class ExpertsSpec(Spec):
 
     With `repeats`, x has a row for each token, and otherwise one for each pair. A `prologue` is applied to those rows.
     With `sums`, the epilogue gets each token's sum over its pairs, which the gates may weight. An `interleaved` stack
-    gives two products, from its even and its odd rows.
+    gives two products, from its even and its odd rows. With a `quantisation`, each `scale` is the one tensor of its
+    blocks, with a first axis for the experts.
     """
 
     skeleton, reference_waits = "experts", True
@@ -58,6 +60,7 @@ class ExpertsSpec(Spec):
     biased: bool = False
     scaled: bool = False
     prologue: RowSpec | None = None
+    quantisation: Quantisation | None = None
 
     @property
     def products(self) -> int:

@@ -16,14 +16,14 @@ def for_gpu(spec: ExpertsSpec, sizes: Sizes, gpu: Hardware) -> list[Tile]:
         return 0 if tile.m == 1 else tile.stages * tile.k * (tile.m + tile.n * spec.stacks) * sizes.element_bytes
 
     tiles = [replace(tile, k=min(tile.k, dot_size(sizes.depth[0]))) for tile in _with_dot(spec, sizes)]
-    if is_gathered(sizes):
+    if is_gathered(sizes) and not spec.quantisation:
         tiles = [*_gathering(spec, sizes, gpu), tiles[0]]
     return fitting([*tiles, Tile(16, 32, 32, 2)], shared_estimate, gpu)
 
 
 def for_interpreter(spec: ExpertsSpec, sizes: Sizes) -> Tile:
     n, k = snug_block(sizes.columns[0], 1024), snug_block(sizes.depth[0], 1024)
-    if sizes.rows == sizes.choices:
+    if sizes.rows == sizes.choices and not spec.quantisation:
         return Tile(1, min(n, 256), min(k, 256))
     return Tile(min(dot_size(sizes.rows), 256), n, k)
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fxfuse.codegen.experts.order import sort_pairs
-from fxfuse.codegen.experts.spec import ExpertsSpec
+from fxfuse.codegen.experts.spec import ExpertsSpec, Stack
 from fxfuse.codegen.kernel import Launcher, Run, without_autocast
+from fxfuse.ir.quantisation import DEQUANTISE
 from fxfuse.ir.routed import by_pair, weighted_sum
 from fxfuse.private import GROUPED_MM
 
@@ -22,8 +23,9 @@ def in_steps(spec: ExpertsSpec, tensors: Sequence[Tensor], multiply: Multiply, r
         spec, tensors = spec.after_prologue(tensors, *run(spec.prologue, spec.split(tensors).prologue))
     named, products = spec.split(tensors), list[Tensor]()
     with without_autocast(named.x):
-        weights = [stack.weight for stack in named.stacks]
-        for stack, rows in zip(named.stacks, multiply(named.x.flatten(0, -2), named.ids, weights), strict=True):
+        stacks = [_dequantised(spec, stack) for stack in named.stacks]
+        weights = [stack.weight for stack in stacks]
+        for stack, rows in zip(stacks, multiply(named.x.flatten(0, -2), named.ids, weights), strict=True):
             rows = rows if stack.scale is None else rows * by_pair(stack.scale, named.ids)
             rows = rows if stack.bias is None else rows + by_pair(stack.bias, named.ids)
             if spec.sums:
@@ -32,6 +34,12 @@ def in_steps(spec: ExpertsSpec, tensors: Sequence[Tensor], multiply: Multiply, r
             products += [rows[:, ::2], rows[:, 1::2]] if spec.interleaved else [rows]
     products = [rows.to(own.dtype) for rows, own in zip(products, spec.epilogue.operands, strict=False)]
     return products if spec.epilogue.is_identity else run(spec.epilogue, [*products, *named.operands])
+
+
+def _dequantised(spec: ExpertsSpec, stack: Stack[Tensor]) -> Stack[Tensor]:
+    if spec.quantisation is None:
+        return stack
+    return Stack(DEQUANTISE(stack.weight, [stack.scale], spec.quantisation.name, spec.dtype), stack.bias)
 
 
 def takes(spec: ExpertsSpec, tensors: Sequence[Tensor]) -> bool:

@@ -48,6 +48,7 @@ from fxfuse.codegen.row.spec import RowSpec
 from fxfuse.codegen.tiles import Bucket, Hardware, Sizes, Tile, Work, power_of_two
 from fxfuse.ir.expr import Expr, operand, substitute, walk
 from fxfuse.ir.limits import FP8
+from fxfuse.ir.quantisation import Quantisation
 
 _PROLOGUE_ROWS = 128  # up to this many rows, recomputing a norm in each column tile may cost less than a launch
 _SKIPPING_ROWS = 256  # below this, reading the order of the rows costs more than skipping some saves
@@ -168,9 +169,10 @@ class MatmulKernel(Kernel[MatmulSpec]):
         return {"groups": groups, "norm": norm, "order": order, "partials": None, "M": sizes.rows}, sizes
 
     def constants(self, sizes: Sizes, tile: Tile) -> dict[str, Any]:
-        loop = loop_for(self.spec.prologue, sizes, tile, early=_loads_early(self.spec, sizes, tile))
-        if quantisation := self.spec.quantisation:
-            loop = loop._replace(run=Constant(math.gcd(tile.k, *map(quantisation.run, sizes.depth))))
+        spec = self.spec
+        loop = loop_for(
+            spec.prologue, sizes, tile, early=_loads_early(spec, sizes, tile), quantisation=spec.quantisation
+        )
         return super().constants(sizes, tile) | {"splits": tile.splits, "LOOP": loop}
 
     def programs(self, sizes: Sizes, tile: Tile) -> int:
@@ -266,12 +268,17 @@ def prologue_code(prologue: RowSpec | None) -> dict[str, Any]:
     return {"PROLOGUE_SUMS": len(passes) - 1, "PROLOGUE_DTYPE": output.dtype, "prologue": bodies}
 
 
-def loop_for(prologue: RowSpec | None, sizes: Sizes, tile: Tile, *, early: bool) -> Loop:
+def loop_for(
+    prologue: RowSpec | None, sizes: Sizes, tile: Tile, *, early: bool, quantisation: Quantisation | None = None
+) -> Loop:
     # A step of the prologue's sums gives each thread 16 terms.
     sum_block = min(power_of_two(sizes.depth[0]), max(512 * tile.warps // tile.m, tile.k))
     blocks = Constant(tile.k), Constant(sum_block if prologue else 0)
     form = early, tile.k < 64 * tile.warps, bool(tile.persistent), sizes.x_transposed, sizes.transposed
-    return Loop(*blocks, dot_precision(), *form, even_rows=sizes.x_transposed and sizes.rows % 16 == 0, run=Constant(0))
+    run = math.gcd(tile.k, *map(quantisation.run, sizes.depth)) if quantisation else 0
+    return Loop(
+        *blocks, dot_precision(), *form, even_rows=sizes.x_transposed and sizes.rows % 16 == 0, run=Constant(run)
+    )
 
 
 def with_partials(call: Call, tile: Tile, products: int) -> Call:

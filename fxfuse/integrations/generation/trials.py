@@ -14,7 +14,7 @@ from fxfuse.integrations.generation.arguments import Arguments
 from fxfuse.integrations.generation.caches import Example, ReusableCache, shallow_copy
 from fxfuse.integrations.generation.request import Declined, cached_tokens, decoder_part
 from fxfuse.integrations.generation.states import static_kind
-from fxfuse.integrations.quantised.linears import as_traced
+from fxfuse.integrations.quantised.tracing import as_traced
 from fxfuse.private.distributed import skip_collectives
 from fxfuse.reports.text import summary
 

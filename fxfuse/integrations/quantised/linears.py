@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,8 +12,9 @@ from torch.nn import Module
 
 from fxfuse.compat import picklable
 from fxfuse.frontend.optimized import Attribute
-from fxfuse.integrations.quantised import bitsandbytes, block_fp8, torchao
-from fxfuse.integrations.quantised.stored import NO_SCALES, Stored, class_name, why_damaged, why_unreadable
+from fxfuse.integrations.quantised import bitsandbytes, block_fp8, fp8_experts, torchao
+from fxfuse.integrations.quantised.stored import NO_SCALES, Stored, class_name, is_sound, why_damaged, why_unreadable
+from fxfuse.integrations.quantised.tracing import is_traced
 from fxfuse.ir.quantisation import DEQUANTISE
 from fxfuse.options import Options
 from fxfuse.reports.remarks import Remark
@@ -25,19 +24,6 @@ _READERS = {
     "bitsandbytes.Linear4bit.forward": bitsandbytes.read,
     "transformers.FP8Linear.forward": block_fp8.read,
 }
-
-
-_as_traced = ContextVar("fxfuse_as_traced", default=False)
-
-
-@contextlib.contextmanager
-def as_traced() -> Iterator[None]:
-    """Makes this thread run the linears as a trace sees them, which needs none of their library's kernels."""
-    token = _as_traced.set(True)
-    try:
-        yield
-    finally:
-        _as_traced.reset(token)
 
 
 def _reader_of(kind: type[Module]) -> Callable[[Any, torch.dtype], Stored | str] | None:
@@ -57,6 +43,8 @@ def _each(model: Module) -> Iterator[tuple[str, Stored | str]]:
     for path, module in model.named_modules():
         if _is_quantised(module) and (read := _reader_of(type(module))):
             yield path, read(module, torch.float32)
+        elif fp8_experts.are_experts(module):
+            yield from ((path, stack) for stack in fp8_experts.read(module, torch.float32))
 
 
 def check(model: Module) -> None:
@@ -86,9 +74,9 @@ class DequantisedWhenTraced(Attribute):
         return options.disable.isdisjoint(("projection", "mlp")) and _is_quantised(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (torch.compiler.is_dynamo_compiling() or _as_traced.get()) and len(args) == 1 and not kwargs:
+        if is_traced() and len(args) == 1 and not kwargs:
             stored = self._read(self.model, args[0].dtype)
-            if isinstance(stored, Stored) and why_damaged(stored) is None and why_unreadable(stored) is None:
+            if is_sound(stored):
                 return _linear(args[0], stored)
         return type(self.model).forward(self.model, *args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,7 +23,7 @@ class Stored:
     quantisation: str  # its name
     codes: Tensor  # in any shape, and perhaps in a wider dtype
     scales: Sequence[Tensor]
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     bias: Tensor | None
     dtype: torch.dtype
     result: torch.dtype | None = None
@@ -38,6 +39,10 @@ def name_of_class(kind: type) -> str:
     return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
 
+def is_sound(stored: Stored | str) -> bool:
+    return isinstance(stored, Stored) and why_damaged(stored) is None and why_unreadable(stored) is None
+
+
 def why_damaged(stored: Stored) -> str | None:
     """Returns how the codes or the scales fail to fit the weight's shape, or None if they do fit."""
     shapes, size = [tuple(each.shape) for each in stored.scales], stored.codes.numel() * stored.codes.element_size()
@@ -45,16 +50,16 @@ def why_damaged(stored: Stored) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-def _why_damaged(name: str, shape: tuple[int, int], scales: tuple[tuple[int, ...], ...], size: int) -> str | None:
+def _why_damaged(name: str, shape: tuple[int, ...], scales: tuple[tuple[int, ...], ...], size: int) -> str | None:
     quantisation = Quantisation.named(name)
-    if size != -(-shape[0] * shape[1] * quantisation.bits // 8):
+    if size != -(-math.prod(shape) * quantisation.bits // 8):
         return f"its codes take {size:,} bytes, which does not fit a weight of shape {shape}"
     return quantisation.why_unfit(shape, scales)
 
 
 def why_unreadable(stored: Stored) -> str | None:
-    """Returns why the kernels cannot read a sound weight, or None if they can."""
-    return _why_unreadable(stored.quantisation, stored.shape[1], stored.dtype, stored.codes.dtype, stored.codes.device)
+    """Returns why the kernels cannot read an undamaged weight, or None if they can."""
+    return _why_unreadable(stored.quantisation, stored.shape[-1], stored.dtype, stored.codes.dtype, stored.codes.device)
 
 
 @torch.compiler.assume_constant_result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch.fx import Node
 
@@ -23,14 +24,17 @@ def lower_experts(group: Group, position: Mapping[Node, int]) -> Lowered:
     first, is_interleaved = products[0], is_interleaved or _interleave(products)
     reader = Reader(part.nodes, dtype(first.root), [each.root for each in products])
     epilogue, results = formulas(reader, sorted(part.nodes, key=position.__getitem__), shape(part.root))
-    stacks = [[each.weight, each.bias] for each in products]
+    # The kernel reads bytes with one tensor of scales.
+    codes = [own for each in products if (own := each.quantised) and (own.quantisation.bits, len(own.scales)) == (8, 1)]
+    stacks = [[own.codes, each.bias, *own.scales] for own, each in zip(codes, products, strict=False)]
+    stacks = stacks or [[each.weight, each.bias] for each in products]
     if is_interleaved:
         stacks = [[node and first_input(node) for node in stacks[0]]]
     prologue, norm, _ = row_of(group.prologue, position) if group.prologue else (None, [], [])
     named = ExpertsTensors(
         norm[0] if norm else Argument(first.x),
         Argument(first.ids),
-        [Stack(*(Argument(node) for node in stack if node is not None)) for stack in stacks],
+        [_stack(*stack) for stack in stacks],
         None if first.gates is None else Argument(first.gates),
         [Argument(node, is_operand=True) for node in reader.operands[len(products) :]],
         norm,
@@ -43,9 +47,15 @@ def lower_experts(group: Group, position: Mapping[Node, int]) -> Lowered:
         len(stacks),
         is_interleaved,
         biased=first.bias is not None,
+        scaled=bool(codes),
         prologue=prologue,
+        quantisation=codes[0].quantisation if codes else None,
     )
     return Lowered(spec, named.flat(), results)
+
+
+def _stack(weight: Any, bias: Node | None, scale: Node | None = None) -> Stack[Argument]:
+    return Stack(Argument(weight), Argument(bias) if bias else None, Argument(scale) if scale else None)
 
 
 def _interleave(products: Sequence[Routed]) -> bool:

@@ -25,7 +25,6 @@ from fxfuse.patterns.nodes import (
     why_unsupported,
 )
 from fxfuse.patterns.pointwise import is_pointwise, is_row_reduction
-from fxfuse.patterns.projections import Codes
 
 
 @respells(aten.addmm)
@@ -213,8 +212,8 @@ def _as_two_linears(
         return
     if not all(is_pointwise(user) or is_op(user, aten.glu) for half in halves for user in half.users):
         return
-    new, codes = Builder(linear), Codes.of(weight)
-    weights = [rows_of(codes, b, new) if codes else new.call(aten.slice.Tensor, weight, 0, *b) for b in halves.values()]
+    new = Builder(linear)
+    weights = [rows_of(weight, bounds, new) for bounds in halves.values()]
     if not all(weights):
         return
     for (half, bounds), own in zip(halves.items(), weights, strict=True):

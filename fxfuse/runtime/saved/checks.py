@@ -90,6 +90,8 @@ def _check_numbers(part: Any) -> None:
     elif isinstance(part, HeadFormula):
         formulas, count = [part.value], len(part.reads)
         _require(all(0 <= read.tensor < len(part.tensors) for read in part.reads), "a read names no tensor")
+    elif isinstance(part, ExpertsSpec) and part.quantisation:
+        _require((part.quantisation.bits, part.quantisation.tensors, part.scaled) == (8, 1, True), "its scales differ")
     elif isinstance(part, Quantisation):
         formulas, count = [part.scale, part.shift or part.scale], len(part.blocks)
         _require((part.bits, len(part.table)) in ((8, 0), (4, 0), (4, 16)), "its codes have an unknown form")
