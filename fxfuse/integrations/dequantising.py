@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fxfuse.integrations import llm_int8
+from fxfuse.integrations.quantised.fp8_experts import RoutedWhenTraced, are_experts
 from fxfuse.integrations.quantised.linears import DequantisedWhenTraced, remarks_on
 from fxfuse.integrations.quantised.stored import class_name
 from fxfuse.options import Options
@@ -42,15 +44,39 @@ class Dequantising(Module):
         return F.linear(x.to(dtype), self.weight.to(dtype), bias).to(x.dtype)
 
 
+class DequantisingExperts(Module):
+    """The same for a mixture's experts in FP8, one expert at a time."""
+
+    def __init__(self, experts: Any) -> None:
+        super().__init__()
+        self._experts = lambda: experts
+
+    def forward(self, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+        own, total = self._experts(), torch.zeros_like(x, dtype=torch.float32)
+
+        def product(rows: Tensor, name: str, expert: int) -> Tensor:
+            weight = _scaled(getattr(own, name)[expert], getattr(own, f"{name}_scale_inv")[expert], own.block_size)
+            return F.linear(rows, weight.to(rows.dtype))
+
+        for expert in ids.unique().tolist():
+            tokens, slots = torch.where(ids == expert)
+            hidden = product(x[tokens], "gate_up_proj" if own.has_gate else "up_proj", expert)
+            hidden = product(own._apply_gate(hidden) if own.has_gate else own.act_fn(hidden), "down_proj", expert)
+            total.index_add_(0, tokens, (hidden * gates[tokens, slots, None].to(x.dtype)).float())
+        return total.to(x.dtype)
+
+
 def read_in_place(model: Module, options: Options) -> list[Module]:
-    """Returns the quantised linears whose codes the kernels read."""
+    """Returns the quantised linears and experts whose codes the kernels read."""
+    kinds = DequantisedWhenTraced, RoutedWhenTraced
     left = {remark.module for remark in remarks_on(model)}
-    return [m for path, m in model.named_modules() if path not in left and DequantisedWhenTraced.serves(m, options)]
+    return [m for path, m in model.named_modules() if path not in left and any(k.serves(m, options) for k in kinds)]
 
 
 def dequantising(model: Module, options: Options) -> Module:
     """Returns a copy of `model` that shares its parameters, and dequantises those that the kernels read in place."""
-    return copy.deepcopy(model, shared(model) | {id(m): Dequantising(m) for m in read_in_place(model, options)})
+    plain = {id(m): (DequantisingExperts if are_experts(m) else Dequantising)(m) for m in read_in_place(model, options)}
+    return copy.deepcopy(model, shared(model) | plain)
 
 
 def shared(model: Module) -> dict[int, Any]:
@@ -67,12 +93,15 @@ def settle(model: Any) -> None:
             weight.CB, weight.SCB = weight.data, weight.SCB.to(weight.device)  # a parent's `to` leaves them behind
 
 
+def _scaled(codes: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
+    scales = torch.atleast_2d(scales).float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return codes.float() * scales[: codes.shape[0], : codes.shape[1]]
+
+
 def _values_of(linear: Any) -> Tensor:
     weight = linear.weight
     if (scales := getattr(linear, "weight_scale_inv", None)) is not None:
-        block = linear.block_size or weight.shape
-        scales = torch.atleast_2d(scales).float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
-        return weight.float() * scales[: weight.shape[0], : weight.shape[1]]
+        return _scaled(weight, scales, linear.block_size or weight.shape)
     if hasattr(linear, "quant_state"):
         from bitsandbytes.functional import dequantize_4bit
 

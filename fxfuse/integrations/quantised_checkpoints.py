@@ -13,6 +13,8 @@ from transformers import quantizers
 from fxfuse.integrations import stored_scales, weights
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.integrations.headers import Headers, headers_of
+from fxfuse.integrations.quantised import fp8_experts
+from fxfuse.integrations.quantised.stored import is_sound
 from fxfuse.integrations.source import Source
 from fxfuse.ir.limits import FP8
 from fxfuse.reports.text import summary
@@ -127,5 +129,7 @@ def _torchao(model: Any, headers: Headers, keys: Mapping[str, str]) -> None:
 
 def _block_fp8(model: Any, headers: Headers, keys: Mapping[str, str]) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.dtype in FP8 and not isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.Linear):
+        module = model.get_submodule(name.rpartition(".")[0])
+        is_read = fp8_experts.are_experts(module) and all(map(is_sound, fp8_experts.read(module, model.dtype)))
+        if parameter.dtype in FP8 and not (is_read or isinstance(module, torch.nn.Linear)):
             raise CannotShow(f"and transformers runs {name} on kernels that need a GPU")

@@ -127,7 +127,7 @@ def test_changed_and_replaced_weights_are_read_and_restore_is_exact(form):
 def test_another_backends_graph_keeps_the_librarys_op():
     model = fxfuse.optimize(block("nf4"), **STRICT)
     graphs = []
-    with torch.no_grad():
+    with torch.no_grad(), pytest.warns(fxfuse.UnfusedWarning, match="takes it into its own graph"):
         outer = torch.compile(lambda x: model(x), backend=lambda gm, _: graphs.append(gm.code) or gm, fullgraph=True)
         outer(torch.randn(2, 64))
     assert [("gemm_4bit" in code, "dequantise" in code) for code in graphs] == [(True, False)]

@@ -7,9 +7,13 @@ import torch
 import transformers
 from torch import nn
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+from typer.testing import CliRunner
 
 import fxfuse
+from fxfuse.cli.main import app
 from fxfuse.codegen.kernel import bind
+from fxfuse.integrations.dequantising import dequantising
+from fxfuse.options import Options
 from fxfuse.runtime.offline import TARGETS, OfflineGpu, compile_launch
 from fxfuse.runtime.schedules import launches
 from testbed import models
@@ -60,6 +64,22 @@ def test_the_experts_codes_are_read_in_place(block, tokens, options):
     assert any("dequantise" in event.name for event in ran.trace.events()) == bool(options)
     fused = {remark.rule for remark in fxfuse.report(model).remarks if remark.kind == "fused"}
     assert fused >= {"experts", "router", "projection", "attention"}
+
+
+def test_the_reference_of_the_command_line_dequantises_the_experts():
+    (model, plain), ids = in_fp8((16, 16)), torch.randint(99, (2, 5))
+    assert_same(observe(dequantising(model, Options()), ids).output.logits, observe(plain, ids).output.logits)
+
+
+@pytest.mark.sweep
+def test_inspect_shows_the_experts_of_a_checkpoint_on_their_codes(tmp_path):
+    config = in_fp8((16, 16))[1].config
+    config.quantization_config = transformers.FineGrainedFP8Config(weight_block_size=(16, 16)).to_dict()
+    config.architectures = ["Qwen3MoeForCausalLM"]
+    config.save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, ["inspect", str(tmp_path), "--format", "json"])
+    assert result.exit_code == 0, result.output
+    assert "2 routed linears in one launch + activation, on 8-bit weights" in result.output
 
 
 def test_scales_of_the_wrong_shape_are_refused_by_name():

@@ -19,7 +19,8 @@ def fxfuse_ops(program):
 
 
 def quantises(module, inputs):
-    return any("vector_norm" in event.name for event in observe(module, *inputs).trace.events())
+    names = {event.name for event in observe(module, *inputs).trace.events()}
+    return not names.isdisjoint(("aten::linalg_vector_norm", "aten::aminmax"))
 
 
 LOAD = """
