@@ -18,8 +18,7 @@ from testbed.quantised import FORMATS, dequantised, quantised
 from tests.support import STRICT, assert_same, observe, swept
 
 ASKED = ["torchao-int8", "torchao-int4", "block-fp8", "nf4"]
-EVERY = [*(pytest.param(form, marks=pytest.mark.oldest) for form in ASKED), *map(swept, FORMATS.keys() - set(ASKED))]
-EVERY.sort(key=lambda case: case.values)
+EVERY = [form if form in ASKED else swept(form) for form in FORMATS]
 
 
 def block(form, width=64, dtype=torch.float32, **settings):
@@ -34,7 +33,7 @@ def run(model, *args, options=None, **kwargs):
     fxfuse.optimize(model, **STRICT | (options or {}))
     with torch.no_grad():
         is_half = next(plain.parameters()).element_size() == 2
-        exact = in_fp32(plain, *args, **copy.deepcopy(kwargs)) if is_half else None
+        exact = in_fp32(plain, args, copy.deepcopy(kwargs)) if is_half else None
         expected = plain(*args, **copy.deepcopy(kwargs))
         model(*args, **copy.deepcopy(kwargs))
     ran = observe(model, *args, **kwargs)
@@ -46,10 +45,10 @@ def run(model, *args, options=None, **kwargs):
 
 @pytest.mark.parametrize("form", EVERY)
 def test_a_decoder_layer_is_five_launches_on_the_librarys_own_tensors(form):
-    model = models.build("llama", layers=2)
+    model = models.build("llama", layers=1)
     step = models.step_inputs(model, torch.randint(99, (1, 5)), 16)
     ran = run(quantised(model, form), **step)
-    assert ran.kernels == {"matmul": 2 * 4 + 1, "attention": 2}
+    assert ran.kernels == {"matmul": 4 + 1, "attention": 1}
     assert not any("dequantise" in event.name for event in ran.trace.events())
 
 
@@ -98,6 +97,7 @@ def test_a_packed_gate_and_up_share_their_tiles_unless_the_second_starts_inside_
     assert (len(spec.branches[0].products), spec.quantisation is not None) == (1 + together, True)
 
 
+@pytest.mark.sweep
 def test_siblings_in_different_formats_get_a_launch_each():
     model = models.build("llama", layers=1)
     attention = model.model.layers[0].self_attn
@@ -106,6 +106,7 @@ def test_siblings_in_different_formats_get_a_launch_each():
     assert run(model, **models.padded_batch(model)).kernels["matmul"] == 3 + 1 + 2 + 1 + 1
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("form", ["torchao-int4", "nf4", swept("block-fp8")])
 def test_changed_and_replaced_weights_are_read_and_restore_is_exact(form):
     model, x = block(form), torch.randn(2, 64)

@@ -81,7 +81,7 @@ def test_halves_and_input_major_weights_are_grouped_along_their_inputs():
     assert "it keeps its precision: its 12 inputs, or those that share a scale, are not a multiple of 8" in reasons
 
 
-@pytest.mark.parametrize("name", ["llama", swept("gpt2"), swept("qwen3_moe")])
+@pytest.mark.parametrize("name", ["gpt2", swept("llama"), swept("qwen3_moe")])
 def test_freed_weights_give_what_their_restored_values_do(name):
     model = fxfuse.optimize(build(name, layers=1), keep_weights=False, **INT4 | {"kernels": "torch"})
     codes = {p.dim(): p.codes.dtype for p in model.parameters() if is_freed(p)}

@@ -14,7 +14,7 @@ from fxfuse.codegen.dequantise.spec import DequantiseSpec
 from fxfuse.codegen.kernel import Kernel
 from fxfuse.codegen.tiles import Hardware, Sizes, Tile, blocks, power_of_two, snug_block, tallest_tile
 from fxfuse.ir.expr import number, operand
-from fxfuse.ir.quantisation import Blocks, Quantisation
+from fxfuse.ir.quantisation import DEQUANTISE, Blocks, Quantisation
 
 
 class Codes(NamedTuple):
@@ -25,7 +25,8 @@ class Codes(NamedTuple):
 
 class DequantiseKernel(Kernel[DequantiseSpec]):
     def reference(self, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
-        return [self.spec.quantisation.dequantise(tensors[0], tensors[1:], self.spec.dtype)]
+        """One opaque op. A compiler would share its steps with a forward pass's, and keep the weight for backward."""
+        return [DEQUANTISE(tensors[0], tensors[1:], self.spec.quantisation.name, self.spec.dtype)]
 
     def generate(self) -> source.Source:
         return source.fill("fxfuse.codegen.dequantise.skeleton", "dequantise", **reading_code(self.spec.quantisation))

@@ -103,7 +103,8 @@ class MatmulKernel(Kernel[MatmulSpec]):
     def reference(self, tensors: Sequence[Tensor], *, exact: bool = False) -> list[Tensor]:
         if self.spec.loss:
             return loss.reference(self.spec, tensors)
-        return vendor.matmul(self.spec, tensors, functools.partial(vendor.products, exact=exact), reference)
+        plain = vendor.dequantised(self.spec, tensors, _in_steps)
+        return vendor.matmul(*plain, functools.partial(vendor.products, exact=exact), reference)
 
     def generate(self) -> source.Source:
         spec = self.spec
@@ -311,6 +312,11 @@ def _suits_tma(spec: MatmulSpec, group: Group) -> bool:
 def run_prologue(device: Launcher, call: Call) -> tuple[Spec, Sequence[Tensor]]:
     spec, tensors = call.spec, call.tensors
     return spec.after_prologue(tensors, *run_default(device, spec.prologue, spec.split(tensors).prologue))
+
+
+def _in_steps(whole: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Runs a `DequantiseSpec` on ops that a compiler can fuse."""
+    return [whole.quantisation.dequantise(tensors[0], tensors[1:], whole.dtype)]
 
 
 def _dequantised_first(device: Launcher, call: Call) -> list[Tensor]:

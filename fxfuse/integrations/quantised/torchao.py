@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fxfuse.integrations.quantised.stored import Stored, class_name
 from fxfuse.ir.expr import operand
@@ -32,12 +33,20 @@ def read(module: Any, given: torch.dtype) -> Stored | str:
     if weight.act_quant_kwargs is not None:
         return _ACTIVATIONS
     if kind == "torchao.Float8Tensor":
-        return Stored(_bytes(shape, block, False), weight.qdata, [weight.scale], shape, module.bias, weight.dtype)
+        name, result = _bytes(shape, block, False), _after_bias(weight, module.bias)
+        return Stored(name, weight.qdata, [weight.scale], shape, module.bias, weight.dtype, result)
     if weight.act_pre_scale is not None:
         return _ACTIVATIONS
     has_zeros = block[1] < shape[1] and weight.zero_point is not None  # its linear reads them only for groups
     scales = [weight.scale, weight.zero_point] if has_zeros else [weight.scale]
     return Stored(_bytes(shape, block, has_zeros), weight.qdata, scales, shape, module.bias, given, given)
+
+
+def _after_bias(weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
+    """A `Float8Tensor` adds its bias after the product, where autocast does not narrow it."""
+    kind = weight.device.type
+    product = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    return None if bias is None else torch.promote_types(product, bias.dtype)
 
 
 @torch.compiler.assume_constant_result
