@@ -9,10 +9,9 @@ from typing import Any
 import torch.utils.checkpoint
 from torch.fx import Graph, GraphModule, Node
 
-from fxfuse.patterns.effects import Storages, written_by
+from fxfuse.patterns.effects import Storages, is_foreign, written_by
 from fxfuse.patterns.nodes import arguments
 from fxfuse.private import tracing
-from fxfuse.private.opaque_calls import subclass_call
 
 
 def in_checkpoints(graph: Graph) -> Iterator[Node]:
@@ -28,7 +27,7 @@ def repeats_writes(graph: Graph) -> bool:
     written = []
     for node in in_checkpoints(graph):
         # A batch norm in eval mode only reads.
-        if written_by(node) and (subclass_call(node) or arguments(node).get("training", True)):
+        if written_by(node) and (is_foreign(node) or arguments(node).get("training", True)):
             written += written_by(node)
     return any(map(Storages(graph).is_from_outside, written))
 

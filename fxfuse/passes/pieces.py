@@ -20,7 +20,7 @@ from fxfuse import private
 from fxfuse.passes.history import OpCall
 from fxfuse.patterns.effects import Storages, is_pure, written_by
 from fxfuse.patterns.nodes import aten, first_input, is_getitem, is_op, is_tensor, may_return_alias, shape, value
-from fxfuse.private import OpOverload, dynamo, formula, hint, subclasses, tracing
+from fxfuse.private import OpOverload, dynamo, formula, hint, subclasses, tracing, user_kernels
 from fxfuse.private.opaque_calls import subclass_call
 
 MIN_REPEATS = 3  # below this, compiling the pieces one by one costs more than it saves
@@ -136,6 +136,8 @@ def _can_cut(graph: Graph) -> bool:
     inner = [formula(size) for tensor in subclasses.plain_tensors(wrappers) for size in tensor.shape]
     calls = filter(None, map(subclass_call, graph.nodes))
     if any(map(subclasses.is_dtensor, tensors)) or any(call.writes for call in calls) or set(map(type, inner)) - {int}:
+        return False
+    if any(map(user_kernels.is_launch, graph.nodes)):  # a piece's key does not tell one kernel from another
         return False
     numbers = [*(size for tensor in tensors for size in tensor.shape), *filter(_is_symbolic, leaves)]
     if None in map(hint, numbers):

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from fxfuse.ir.quantisation import DEQUANTISE
 from fxfuse.ir.routed import ROUTED
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, may_return_alias, value
-from fxfuse.private import OpOverload, schema, storage_of, tree_leaves
+from fxfuse.private import OpOverload, schema, storage_of, tree_leaves, user_kernels
 from fxfuse.private.opaque_calls import subclass_call
 from fxfuse.private.subclasses import plain_tensors
 
@@ -35,14 +35,14 @@ def is_barrier(node: Node) -> bool:
 
 
 def is_foreign(node: Node) -> bool:
-    """Returns whether the node is another library's op, or a call on a tensor subclass."""
+    """Returns whether the node is another library's op, a user's kernel, or a call on a tensor subclass."""
     is_their_op = isinstance(node.target, OpOverload) and node.target.namespace not in (*_TORCHS_OWN, "fxfuse")
-    return is_their_op or subclass_call(node) is not None
+    return is_their_op or user_kernels.is_launch(node) or subclass_call(node) is not None
 
 
 def name_of(node: Node) -> str:
     """Returns what a remark calls a foreign node."""
-    return str(subclass_call(node) or node.target)
+    return user_kernels.name_of(node) if user_kernels.is_launch(node) else str(subclass_call(node) or node.target)
 
 
 def is_ordered(node: Node) -> bool:
@@ -60,6 +60,8 @@ def is_ordered(node: Node) -> bool:
 def written_by(node: Node) -> list[Node]:
     if call := subclass_call(node):
         return [arg for place, arg in enumerate(node.args) if place in call.writes and isinstance(arg, Node)]
+    if user_kernels.is_launch(node):
+        return user_kernels.written_by(node)
     if is_op(node, *_UNDECLARED_WRITERS):
         named = arguments(node)
         updates = named.get("training", named.get("use_input_stats"))

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from fxfuse.private import sources, subclasses
+from fxfuse.private import sources, subclasses, user_kernels
 from fxfuse.private.descriptions import Describer, UndescribableError
 from fxfuse.private.names import find
 from fxfuse.private.unguarded import Read
@@ -150,7 +150,7 @@ def calls_only_torch(gm: torch.fx.GraphModule) -> bool:
     modules = (getattr(target, "__module__", None) or "torch" for target in targets)
     is_torchs = all(name.partition(".")[0] in _TORCHS_MODULES for name in modules)
     packets = (getattr(target, "_qualified_op_name", "aten::") for target in targets)
-    if any(map(subclasses.is_wrapper, subclasses.example_values(gm))):
+    if user_kernels.LAUNCH in targets or any(map(subclasses.is_wrapper, subclasses.example_values(gm))):
         return False
     return is_aten and is_torchs and all(name.startswith("aten::") for name in packets)
 

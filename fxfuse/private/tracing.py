@@ -19,6 +19,7 @@ from fxfuse.private import (
     subclasses,
     tree_flatten,
     tree_unflatten,
+    user_kernels,
 )
 from fxfuse.private.dynamo import is_from_dynamo, needs_gradients, trains_dtensors
 from fxfuse.private.layer_retraces import LayerRetracer
@@ -51,7 +52,8 @@ _UNTRACEABLE_MODULES = (
 def why_untraceable(gm: GraphModule, inputs: Sequence[Any], *, guarded: bool = False) -> str | None:
     """Returns why a trace to ATen would silently change the meaning of `gm`, or None if it would not.
 
-    The caller of a `guarded` graph keeps each `__torch_function__` that Dynamo has inlined from running again.
+    The caller of a `guarded` graph keeps each `__torch_function__` that Dynamo has inlined from running again. Only
+    such a graph may launch a user's kernel, which it knows by a number that means nothing in another process.
     """
     if trains_dtensors(gm):
         return "the graph needs gradients through a DTensor"
@@ -66,8 +68,10 @@ def why_untraceable(gm: GraphModule, inputs: Sequence[Any], *, guarded: bool = F
             return "an input is a sparse or nested tensor"
     for node in gm.graph.nodes:
         if node.target is CHECKPOINT:
-            if reason := why_untraceable(getattr(gm, str(node.all_input_nodes[0].target)), ()):
+            if reason := why_untraceable(getattr(gm, str(node.all_input_nodes[0].target)), (), guarded=guarded):
                 return reason
+        elif user_kernels.is_launch(node) and guarded:
+            continue
         elif isinstance(node.target, HigherOrderOperator) and node.target.name() not in (*_KNOWN_OPS, *_OPAQUE_OPS):
             return f"the graph holds the higher-order op {node.target.name()}"
         if getattr(node.target, "__name__", None) == _EXPORT_REGIONS[0] and node.args[0]:
@@ -153,6 +157,9 @@ class _Replay(torch.fx.Interpreter):
             tracer.create_node("call_function", leave_checkpoint, (), {})
             return result
         result = super().call_function(target, args, kwargs)
+        if target is user_kernels.LAUNCH:
+            graph = proxy_tensor.get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+            user_kernels.note_writes(next(filter(user_kernels.is_launch, reversed(graph.nodes))), kwargs)
         # The tracer records an autocast region without entering it, which would leave wrong dtypes inside.
         with torch._C.DisableTorchFunction():
             if target is enter_autocast:

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxfuse import private
-from fxfuse.patterns.effects import changes_shape, is_barrier, is_foreign, is_ordered, written_by
+from fxfuse.patterns.effects import changes_shape, is_barrier, is_foreign, is_ordered, name_of, written_by
 from fxfuse.patterns.nodes import arguments, aten, dtype, first_input, is_op, is_tensor, shape, value
-from fxfuse.private import OpOverload, formula, hint, schema, storage_of, tree_leaves
+from fxfuse.private import OpOverload, formula, hint, schema, storage_of, tree_leaves, user_kernels
 from fxfuse.private.opaque_calls import subclass_call
 from fxfuse.private.subclasses import inner_paths, is_wrapper, plain_tensors
 from fxfuse.runtime.cuda_graphs.foreign import why_unsafe
@@ -151,7 +151,7 @@ def _with_steps(graph: Graph) -> Iterator[Node]:
 
 
 def _library_name(node: Node) -> str:
-    return call.kind.__name__ if (call := subclass_call(node)) else str(node.target)
+    return call.kind.__name__ if (call := subclass_call(node)) else name_of(node)
 
 
 def _obstacles(graph: Graph, inputs: Sequence[Node], device: torch.device, folds_constants: bool) -> Iterator[str]:
@@ -168,6 +168,8 @@ def _obstacles(graph: Graph, inputs: Sequence[Node], device: torch.device, folds
         if call := subclass_call(node):
             if call.writes or any(map(_group_of, call.steps)):
                 yield f"{call} writes in place, or communicates with other ranks"
+        elif user_kernels.is_launch(node):
+            continue
         elif is_foreign(node) and (reason := reason_of(node.target)):
             yield f"{node.target} {reason}"
         elif is_barrier(node) and not private.switches_mode(node):
