@@ -48,6 +48,7 @@ class Built:
     factors: dict[int, torch.device]  # the places of the inputs that arrive as floats
     pieces: int = 1
     inlines_overrides: bool = False  # whether Dynamo has inlined the `__torch_function__` of an input
+    has_wrappers: bool = False  # whether the graph has a wrapper subclass, whose own must still run
 
 
 @dataclass(eq=False)
@@ -105,20 +106,23 @@ class Compiler:
             specs = {use.op.overload: use.op.spec for use in outcome.uses}
             outcome.remarks += pack(fused, inputs, specs, self.log.weights.model, strict=self.options.strict)
         inlines = any(map(subclasses.overrides_functions, example_inputs))
-        # In Dynamo's own graph, nothing would turn a wrapper's `__torch_function__` on again.
-        inlines &= bool(outcome.uses) or not any(map(subclasses.is_wrapper, example_inputs))
-        return Built(program, outcome, replays, factors.places_in(gm), pieces, inlines)
+        has_wrappers = any(map(subclasses.is_overriding_wrapper, subclasses.example_values(gm)))
+        return Built(program, outcome, replays, factors.places_in(gm), pieces, inlines, has_wrappers)
 
     def finish(self, built: Built, original: GraphModule | Callable[..., Any]) -> Callable[..., Any]:
         """Logs the graph and returns its function, which runs `original` in a call that the graph cannot serve."""
         outcome, log = built.outcome, self.log
         compiled = log.with_decision_log(built.program.load())
+        if built.has_wrappers and not outcome.uses:
+            compiled = subclasses.with_overrides_of_wrappers(compiled)
         compiled = subclasses.without_overrides(compiled) if built.inlines_overrides else compiled
         # The graph is logged last, because Dynamo may abandon it and restart in any earlier step.
         log.add_graph(outcome.remarks, outcome.uses, built.pieces)
         if isinstance(original, GraphModule):
             compiled = watch_intermediates(original, compiled) if dynamo.needs_gradients(original) else compiled
             original = run_eagerly(original)
+        if built.has_wrappers:  # in Dynamo's own graph, nothing turns a wrapper's `__torch_function__` on again
+            original = subclasses.with_overrides_of_wrappers(original)
         if built.replays and outcome.uses:
             compiled = built.replays.wrap(compiled, log.note, self.options)
         with_extras = (lambda *args: compiled(*outcome.extra_inputs(args))) if outcome.extra_inputs else compiled

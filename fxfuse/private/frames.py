@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 
-from fxfuse.private import ddp, frame_records, messages, sources
+from fxfuse.private import ddp, frame_records, messages, sources, subclasses, tree_leaves
 from fxfuse.private.layers import LayerCopier, find_layers
 from fxfuse.private.names import find, is_missing
 from fxfuse.private.threads import RandomDraws, compiling_here_only
@@ -36,6 +36,8 @@ _get_closure_vars = find("torch._dynamo.guards._get_closure_vars")
 CheckFunctionManager = find("torch._dynamo.convert_frame.CheckFunctionManager")
 Hooks = find("torch._dynamo.hooks.Hooks")
 InstructionTranslator = find("torch._dynamo.symbolic_convert.InstructionTranslator")
+SubgraphTracer = find("torch._dynamo.output_graph.SubgraphTracer")
+_break_graph = find("torch._dynamo.exc.unimplemented")
 Verdict: Any = find("torch._dynamo.types.ConvertFrameReturn")
 compile_lock = find("torch._dynamo.convert_frame.compile_lock")
 version_of = find("torch._C._dynamo.guards.dict_version")  # changes with each write to a dict
@@ -139,6 +141,7 @@ class Frame:
                 stack.enter_context(context)
             stack.enter_context(copier.installed())
             stack.enter_context(_breaks_at_new_leaves())
+            stack.enter_context(_breaks_at_skipped_overrides())
             stack.enter_context(mock.patch.object(convert_frame, "CheckFunctionManager", build_guards))
             (draws := self._converter.draws).start()
             verdict = self._converter.stock(*self._callback_args)
@@ -176,6 +179,22 @@ def _breaks_at_new_leaves() -> contextlib.AbstractContextManager[Any]:
         return log
 
     return mock.patch.object(convert_frame, "SpeculationLog", new_log)
+
+
+def _breaks_at_skipped_overrides() -> contextlib.AbstractContextManager[Any]:
+    """Breaks the graph at a call on a wrapper whose `__torch_function__` is switched off, which no node would show."""
+    stock = SubgraphTracer.create_proxy
+
+    def create_proxy(tracer: Any, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **named: Any) -> Any:
+        state = tracer.output_graph.current_tx.symbolic_torch_function_state if kind.startswith("call_") else None
+        if state is not None and not state.torch_function_subclass_enabled:
+            nodes = (each.node for each in tree_leaves((args, kwargs)) if isinstance(each, torch.fx.Proxy))
+            if any(subclasses.is_overriding_wrapper(node.meta.get("example_value")) for node in nodes):
+                reason = "a call on a tensor subclass whose __torch_function__ is switched off"
+                _break_graph(gb_type=reason, context=str(target), explanation=reason, hints=[])
+        return stock(tracer, kind, target, args, kwargs, *rest, **named)
+
+    return mock.patch.object(SubgraphTracer, "create_proxy", create_proxy)
 
 
 def _drop_hook_guards(output: Any, watched: set[int]) -> None:
@@ -296,6 +315,8 @@ def _settings(dynamic: bool) -> Iterator[None]:
         "specialize_float": True,
         # Otherwise a checkpoint runs unfused if anything in it changes Python state, as transformers' layers do.
         "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+        # `module.to` swaps a weight that is a tensor subclass, which it cannot do while a trace refers to it.
+        "invalidate_compile_context_weakrefs": True,
     }
     # Sizes that are equal by chance in the first call must not be tied together.
     untied = shapes_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]

@@ -39,6 +39,10 @@ def overrides_functions(value: object) -> bool:
     return is_subclass(value) and not is_wrapper(value) and type(value).__torch_function__ is not _NO_OVERRIDE  # type: ignore[attr-defined]
 
 
+def is_overriding_wrapper(value: object) -> bool:
+    return is_wrapper(value) and type(value).__torch_function__ is not _NO_OVERRIDE  # type: ignore[attr-defined]
+
+
 def hides_its_tensors(value: object) -> bool:
     """Returns whether `value` has a `__torch_dispatch__`, but does not declare its inner tensors."""
     return (
@@ -106,6 +110,10 @@ def without_overrides(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args)
 
     return run
+
+
+def with_overrides_of_wrappers(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: call_with_overrides(function, args)
 
 
 def call_with_overrides(function: Callable[..., Any], values: Iterable[Any]) -> Any:

@@ -99,6 +99,37 @@ def test_each_layer_keeps_its_own_kind_of_weight(compiler):
     assert [module for module, _ in remarks_of(report, "library")] == ["1.q", "2.q", "3.q", "6.q"]
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_two_kinds_that_override_one_function_each_run_once_in_an_unfused_graph(compiler):
+    def pair():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(
+            doubling(torch.nn.Linear(32, 8)), with_weight(ScaledWithOwnLinear)(torch.nn.Linear(8, 8))
+        )
+
+    assert fused(run(pair(), X, compiler=compiler, disable=["projection"])) == {}
+    model = pair()
+    assert list(fused(run(model, X, compiler=compiler))) == ["0"]
+    with torch.no_grad(), torch.autograd.forward_ad.dual_level(), pytest.warns(fxfuse.UnfusedWarning):
+        assert_same(model(X), pair()(X))
+    assert "forward-mode AD" in remarks_of(fxfuse.report(model), "graph")[0][1]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("kind", [Doubling, swept(Tagged), swept(None)])
+def test_a_wrappers_function_does_not_run_where_it_is_switched_off(kind):
+    def function(m, x):
+        if kind:
+            return m.wrapped(x) + F.linear(x, m.w)
+        with torch._C.DisableTorchFunctionSubclass():
+            return m.wrapped(x) + F.linear(x, m.w)
+
+    model = Block(function, w=(8, 32))
+    model.wrapped = with_weight(ScaledWithOwnLinear)(torch.nn.Linear(32, 8))
+    run(model, X.as_subclass(kind or torch.Tensor))
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("odd", [None, 3])
 def test_equal_layers_are_compiled_once(odd, monkeypatch):
