@@ -134,6 +134,29 @@ def test_another_backends_graph_keeps_the_librarys_op():
     assert [("gemm_4bit" in code, "dequantise" in code) for code in graphs] == [(True, False)]
 
 
+@pytest.mark.oldest
+def test_a_model_with_torchaos_weights_can_be_cast_after_a_call():
+    model, x = block("torchao-int8"), torch.randn(2, 64)
+    run(model, x)
+    assert run(model.to(torch.bfloat16), x.bfloat16()).kernels["matmul"] == 2
+
+
+@pytest.mark.parametrize("removed", [False, swept(True)])
+def test_linears_inside_the_hooks_of_a_device_map_are_read(removed):
+    from accelerate import hooks
+
+    model, x = block("nf4"), torch.randn(2, 64)
+    for linear in model[1::2]:
+        hooks.add_hook_to_module(linear, hooks.AlignDevicesHook("cpu"))
+    if removed:
+        hooks.remove_hook_from_module(model, recurse=True)
+    before = [dict(vars(linear)) for linear in model[1::2]]
+    assert run(model, x).kernels["matmul"] == 2
+    assert_same(observe(copy.deepcopy(model), x).output, observe(model, x).output)
+    for linear, own in zip(fxfuse.restore(model)[1::2], before, strict=True):
+        assert all(vars(linear).get(name) is own.get(name) for name in ("forward", "_old_forward"))
+
+
 def test_a_pickle_runs_fused():
     model, x, file = block("block-fp8"), torch.randn(2, 64), io.BytesIO()
     expected = run(model, x).output
