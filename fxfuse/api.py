@@ -61,10 +61,10 @@ def optimize(model: Model, **options: Any) -> Model:
     entries |= parts.called_directly(model)
     entries |= {module: [] for module in entries if isinstance(module, DistributedDataParallel)}
     _detach_all(model, keeps_packed=parsed.pack_weights and quant_dtype is None)
+    substitutes.install(model, parsed)
     for module, methods in entries.items():
         attach(module, optimization, methods)
         generation.install(module)
-    substitutes.install(model, parsed)
     if quant_dtype is not None:
         optimization.freeable = freeing.freeable(model)
         if not any(parameter.is_meta for parameter in model.parameters()):  # `load` quantises those as they arrive

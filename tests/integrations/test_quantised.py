@@ -157,6 +157,16 @@ def test_linears_inside_the_hooks_of_a_device_map_are_read(removed):
         assert all(vars(linear).get(name) is own.get(name) for name in ("forward", "_old_forward"))
 
 
+def test_a_model_that_is_one_linear():
+    model, x = block("nf4")[1], torch.randn(2, 64)
+    expected = observe(model, x).output
+    for each in (fxfuse.optimize(model, **STRICT), copy.deepcopy(model)):
+        ran = observe(each, x)
+        assert_same(ran.output, expected)
+        assert ran.kernels == {"matmul": 1}
+    assert "forward" not in vars(fxfuse.restore(model))
+
+
 def test_a_pickle_runs_fused():
     model, x, file = block("block-fp8"), torch.randn(2, 64), io.BytesIO()
     expected = run(model, x).output
@@ -257,7 +267,7 @@ def test_ten_qlora_steps_follow_the_untouched_losses(options):
 @pytest.mark.parametrize(
     ("form", "prepared", "autocast"),
     [
-        ("nf4", True, True),
+        swept("nf4", True, True),
         swept("nf4", False, False),
         swept("nf4", False, True),
         swept("torchao-int8-groups", False, True),

@@ -111,6 +111,14 @@ def test_a_graph_keeps_the_option_kernels_and_applies_it_to_the_device_it_runs_o
     assert bool(kernels_if_same(through_archive(program).module(), module, inputs)) == (kernels == "auto")
 
 
+@pytest.mark.sweep
+def test_another_autocast_warns():
+    _, inputs, fused = rewritten("layer")
+    loaded = through_archive(exported(fused, inputs)).module()
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="do not follow autocast to torch.bfloat16"):
+        observe(loaded, *inputs)
+
+
 @pytest.mark.parametrize("precision", ["int8", swept("int4"), swept("fp8")])
 def test_quantised_weights_follow_the_loaded_weights(precision):
     _, inputs, fused = rewritten("layer", precision=precision)

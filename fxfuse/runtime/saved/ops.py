@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxfuse.codegen.kernel import Spec
+from fxfuse.codegen.matmul.spec import MatmulSpec
+from fxfuse.ir.limits import FLOATS
 from fxfuse.private import exporting, tree_leaves
 from fxfuse.runtime import spans
 from fxfuse.runtime.ops import Op, kernels_on, op_for
@@ -54,10 +58,24 @@ def _checked(text: str, tensors: Sequence[Tensor], writes: bool) -> _Parsed:
 
 
 def _run(tensors: Sequence[Tensor], text: str, writes: bool) -> list[Tensor]:
-    overload = _checked(text, tensors, writes).op_on(tensors[0].device).overload
+    parsed = _checked(text, tensors, writes)
+    _warn_of_autocast(parsed.call.spec, tensors[0].device.type)
+    overload = parsed.op_on(tensors[0].device).overload
     # AOTAutograd's cache would know this op by its name, which says nothing of the code or of the ops that it defines.
     exporting.bypass_autograd_cache_here()
     return [overload(*tensors[:3], tensors[3:])] if writes else overload(tensors)
+
+
+def _warn_of_autocast(spec: Spec, device_type: str) -> None:
+    """An exported graph has no guard on autocast, and a fused linear keeps the dtype that it was rewritten with."""
+    if isinstance(spec, MatmulSpec) and spec.dtype in FLOATS and device_type in ("cpu", "cuda"):
+        asked = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
+        if asked and asked != spec.dtype:
+            warnings.warn(
+                f"this graph's fused linears compute in {spec.dtype}, and do not follow autocast to {asked}; rewrite "
+                "and export the graph under that autocast",
+                stacklevel=1,
+            )
 
 
 def _run_or_keep(tensors: Sequence[Tensor], text: str, writes: bool) -> list[Tensor]:
