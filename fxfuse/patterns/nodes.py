@@ -110,6 +110,8 @@ def is_parameter(node: Node) -> bool:
 
 def is_returned(node: Node) -> bool:
     """Returns whether the graph returns the tensor or a view of it."""
+    if not is_tensor(node):  # such as a tuple, whose items are nodes of their own
+        return False
     views = (user for user in node.users if is_tensor(user) and storage_of(value(user)) == storage_of(value(node)))
     return any(user.op == "output" for user in node.users) or any(map(is_returned, views))
 
