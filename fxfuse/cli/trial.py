@@ -14,7 +14,7 @@ from rich.text import Text
 from fxfuse.api import optimize
 from fxfuse.cli.subject import Subject
 from fxfuse.cli.terminal import Terminal
-from fxfuse.integrations.dequantising import dequantising, read_in_place, shared
+from fxfuse.integrations.dequantising import convertible, dequantising, read_in_place, shared
 from fxfuse.integrations.errors import BadInput, as_bad_input
 from fxfuse.options import Options
 from fxfuse.reports.text import counted, escaped, printable, table
@@ -46,7 +46,7 @@ def baseline_of(terminal: Terminal, subject: Subject, options: Options) -> Basel
     ):
         untouched = call(twin(subject.model), subject)
         is_half = any(dtype.itemsize < 4 for dtype in subject.dtypes)
-        baseline = Baseline(untouched, in_fp32(subject.model, *_widened(subject)) if is_half else None)
+        baseline = Baseline(untouched, in_fp32(convertible(subject.model), *_widened(subject)) if is_half else None)
     if not baseline.compare(untouched):
         raise BadInput(f"{name} returns no tensor to compare", "Return its results from forward.")
     return baseline

@@ -79,6 +79,14 @@ def dequantising(model: Module, options: Options) -> Module:
     return copy.deepcopy(model, shared(model) | plain)
 
 
+def convertible(model: Module) -> Module:
+    """Returns a copy of `model` that shares its parameters, and that transformers does not refuse to make fp32."""
+    copied = copy.deepcopy(model, shared(model))
+    for own in map(vars, copied.modules()):
+        own.pop("is_quantized", None)
+    return copied
+
+
 def shared(model: Module) -> dict[int, Any]:
     """Returns a memo with which `copy.deepcopy` shares the weights."""
     return {id(each): each for each in (*model.parameters(), *llm_int8.states(model))}

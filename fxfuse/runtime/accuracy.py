@@ -57,9 +57,8 @@ def in_fp32(model: torch.nn.Module, args: Any = (), kwargs: Mapping[str, Any] | 
     def widened(value: Any) -> Any:
         return value.float() if isinstance(value, Tensor) and value.is_floating_point() else copy.deepcopy(value)
 
-    wide = torch.nn.Module.float(copy.deepcopy(model))  # transformers' own `float` refuses a quantised model
     with torch.no_grad():
-        return wide(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
+        return copy.deepcopy(model).float()(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
