@@ -15,7 +15,7 @@ RULES = (
     "loss",
 )
 CAN_DISABLE = (*RULES, "recompute")  # which has no remarks
-PRECISIONS = ("int8", "int4", "fp8")
+PRECISIONS = ("int8", "fp8", "int4")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "kernels": ("auto", "triton", "torch"),
     "compiler": ("inductor", "eager"),

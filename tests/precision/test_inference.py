@@ -140,7 +140,7 @@ def test_the_backend_and_rewrite_take_a_precision():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"precision": "int4"}, "'int8', 'fp8' or an FP8Recipe"),
+        ({"precision": "int3"}, "'int8', 'fp8', 'int4' or an FP8Recipe"),
         ({"precision": "int8", "exclude": [3]}, "globs of module paths"),
         ({"keep_weights": False}, "needs precision"),
         ({"keep_weights": False, "precision": fxfuse.FP8Recipe()}, "needs precision"),

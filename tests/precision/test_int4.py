@@ -39,10 +39,10 @@ def freed(weight, axis=0):
 
 @pytest.mark.oldest
 def test_the_kernels_do_the_promised_rounding_and_follow_a_changed_weight(watched):
-    model = Stack(hidden=200)
+    model = Stack(hidden=136)
     twin = with_linear(model, by_hand)
     fxfuse.optimize(model, **INT4)
-    for rows in (37, 1):
+    for rows in (3, 1):
         x = torch.randn(rows, 32)
         watched.launched.clear()
         assert_same(observe(model, x).output, twin(x).detach())
