@@ -60,7 +60,12 @@ _MOVED = {
 }
 # Exported graphs hold the names of these ops, so a name may move to another module, but it must never change.
 SAVED_OPS = {
-    "runtime.saved.ops": ("fused", "fused_writing", "opaque_fused", "opaque_fused_writing", "spans", "renumbered"),
+    "runtime.saved.ops": (
+        *("row_fused", "matmul_fused", "low_rank_fused", "attention_fused", "heads_fused", "joined_heads_fused"),
+        *("router_fused", "experts_fused", "indexer_fused", "convolution_fused"),
+        *("attention_fused_writing", "heads_fused_writing", "opaque_fused", "opaque_fused_writing"),
+        *("spans", "renumbered"),
+    ),
     "runtime.spans": ("search_sorted",),
     "codegen.snapshot": ("snapshot", "opaque_snapshot"),
     "ir.routed": ("routed", "routed_product", "routed_gradient"),

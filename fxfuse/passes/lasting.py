@@ -29,7 +29,7 @@ def carry_specs(gm: GraphModule, ops: Iterable[Op], options: Options) -> None:
         if node.op == "call_function" and (op := by_overload.get(node.target)):
             tensors = [value(each) for each in private.tree_leaves(node.args)]
             call = SavedCall(op.spec, replace(op.policy, kernels=options.kernels), *_arguments(tensors))
-            node.target = saved.FUSED_WRITING if op.spec.writes_cache else saved.FUSED
+            node.target = saved.overload_for(op.spec)
             node.args = (*node.args, saved.text_of(call))
         elif node.op == "call_function":
             node.target = saved.LASTING.get(node.target, node.target)

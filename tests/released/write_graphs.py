@@ -79,6 +79,9 @@ def main():
         _, inputs, fused = cases.rewritten(name)
         with torch.no_grad():
             Recorder(fused).run(*inputs)
+    _, inputs, fused = cases.rewritten("layer", precision="int4")
+    with torch.no_grad():
+        Recorder(fused).run(*inputs)
     text = json.dumps({"names": names(), "calls": Recorder.calls})
     (FOLDER / "calls.json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 

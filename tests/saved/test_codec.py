@@ -17,7 +17,7 @@ from fxfuse.codegen.router.spec import Result, RouterSpec, Step, step_result
 from fxfuse.codegen.row.spec import Operand, Output, RowSpec
 from fxfuse.ir.expr import PRIMITIVES, PRODUCTS, Expr, add_product, operand
 from fxfuse.runtime.ops import Policy
-from fxfuse.runtime.saved import codec, ops
+from fxfuse.runtime.saved import codec
 from fxfuse.runtime.saved.codec import SavedGraphError, annotations_of
 from fxfuse.runtime.saved.records import CLASSES, CODEC, Argument, SavedCall
 from tests.codegen import specs
@@ -32,7 +32,7 @@ def call(spec, *shapes):
 
 
 def run(saved):
-    return ops.FUSED([torch.ones(each.shape) for each in saved.arguments], CODEC.write(saved))
+    return torch.ops.fxfuse.row_fused([torch.ones(each.shape) for each in saved.arguments], CODEC.write(saved))
 
 
 def row(value, *operands):
@@ -133,7 +133,7 @@ def edited(saved, old, new):
 )
 def test_bad_text_is_refused_with_its_cause(text, cause):
     with pytest.raises(SavedGraphError, match=cause):
-        ops.FUSED([torch.ones(3, 4)], text)
+        torch.ops.fxfuse.row_fused([torch.ones(3, 4)], text)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_a_spec_that_does_not_fit_its_tensors_is_refused(saved, cause):
 
 def test_tensors_must_be_like_the_saved_ones():
     text = CODEC.write(replace(call(row(V0 + V1), (~0, 4), (~0, 4)), varying=(3,)))
-    assert torch.equal(*ops.FUSED([torch.ones(5, 4), torch.ones(5, 4)], text), torch.full((5, 4), 2.0))
+    assert torch.equal(*torch.ops.fxfuse.row_fused([torch.ones(5, 4), torch.ones(5, 4)], text), torch.full((5, 4), 2.0))
     for tensors, cause in (
         ([torch.ones(5, 4)], "takes 2 tensors, and gets 1"),
         ([torch.ones(5, 4), torch.ones(3, 4)], r"is float32 \[3, 4\], not float32 \[5, 4\]"),
@@ -170,7 +170,7 @@ def test_tensors_must_be_like_the_saved_ones():
         ([torch.ones(5, 4), torch.ones(5, 4, device="meta")], "is on meta, and the first on cpu"),
     ):
         with pytest.raises(ValueError, match=cause):
-            ops.FUSED(tensors, text)
+            torch.ops.fxfuse.row_fused(tensors, text)
 
 
 def places(data):

@@ -71,7 +71,7 @@ def test_bert_and_llama_load_in_a_new_process_and_run_at_other_sizes(tmp_path):
 def test_each_kind_of_op_survives_an_archive_and_the_decompositions(name):
     module, inputs, fused = rewritten(name)
     program = through_archive(exported(fused, inputs))
-    assert ("fused_writing" in fxfuse_ops(program)) == (name == "cache")
+    assert ("attention_fused_writing" in fxfuse_ops(program)) == (name == "cache")
     assert kernels_if_same(program.module(), module, inputs) == KERNELS[name]
     assert kernels_if_same(through_archive(program.run_decompositions()).module(), module, inputs) == KERNELS[name]
 

@@ -71,7 +71,7 @@ def test_map_location_moves_the_devices_that_the_graph_names():
     module, inputs = Block(lambda m, x: x @ m.w + torch.arange(4, device=x.device), w=(4, 4)), [torch.randn(3, 4)]
     fused = fxfuse.rewrite(exported(module, inputs).module(), inputs, strict=True)
     loaded = through_pickle(fused, map_location="meta")
-    assert "fxfuse.fused" in loaded.code
+    assert "fxfuse.matmul_fused" in loaded.code
     assert loaded(inputs[0].to("meta")).is_meta
 
 

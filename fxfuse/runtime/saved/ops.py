@@ -1,6 +1,6 @@
 """The ops whose names and schemas never change, so that a graph from `rewrite` can be exported and saved.
 
-`fused` carries its spec as text, and calls the op of `runtime/ops.py` that this process has for it.
+Each, such as `matmul_fused`, carries its spec as text, and calls the op of `runtime/ops.py` that this process has.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fxfuse.codegen.kernel import Spec
 from fxfuse.codegen.matmul.spec import MatmulSpec
+from fxfuse.compat import SAVED_OPS
 from fxfuse.ir.limits import FLOATS
 from fxfuse.private import exporting, tree_leaves
 from fxfuse.runtime import spans
@@ -41,7 +42,7 @@ class _Parsed:
 
 @functools.cache
 def text_of(call: SavedCall) -> str:
-    """Returns the `spec` argument of `fused`."""
+    """Returns the `spec` argument of an op."""
     text = CODEC.write(call)
     _parsed.setdefault(text, _Parsed(call))
     return text
@@ -122,21 +123,32 @@ def _define(name: str, schema: str, **by_key: Callable[..., Any]) -> Any:
     return getattr(torch.ops.fxfuse, name).default
 
 
-def _define_both(name: str, schema: str, *, writes: bool) -> tuple[Any, Any]:
+def _define_opaque(name: str, schema: str, *, writes: bool) -> Any:
     opaque = _define(
-        f"opaque_{name}",
+        name,
         schema,
         Autograd=_in_schema(_opaque_under_autograd, writes),
         CompositeExplicitAutograd=_in_schema(_run, writes),
     )
     torch.library.register_fake(opaque, _in_schema(_allocate, writes), lib=_library)
-    return _define(name, schema, CompositeImplicitAutograd=_in_schema(_run_or_keep, writes)), opaque
+    return opaque
+
+
+def overload_for(spec: Spec) -> Any:
+    """Returns the op that carries `spec`. All kinds work alike, but a name of its own keeps a graph readable."""
+    return _BY_KIND[f"{spec.skeleton}_fused" + "_writing" * spec.writes_cache]
 
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")
 _parsed: dict[str, _Parsed] = {}
-FUSED, _OPAQUE = _define_both("fused", _SCHEMA, writes=False)
-FUSED_WRITING, _OPAQUE_WRITING = _define_both("fused_writing", _WRITING_SCHEMA, writes=True)
+_OPAQUE = _define_opaque("opaque_fused", _SCHEMA, writes=False)
+_OPAQUE_WRITING = _define_opaque("opaque_fused_writing", _WRITING_SCHEMA, writes=True)
+_BY_KIND = {
+    name: _define(name, schema, CompositeImplicitAutograd=_in_schema(_run_or_keep, writes))
+    for ending, schema, writes in (("_fused", _SCHEMA, False), ("_fused_writing", _WRITING_SCHEMA, True))
+    for name in SAVED_OPS["runtime.saved.ops"]
+    if name.endswith(ending) and not name.startswith("opaque")
+}
 # For each op whose name holds the code's fingerprint, the same op under a name that does not.
 LASTING = {
     spans.SPANS: _define("spans", spans.SPANS_SCHEMA, CompositeImplicitAutograd=_spans),
