@@ -35,7 +35,7 @@ def parts(bench: Bench) -> list[Part]:
             "replay",
             "CUDA graphs and the choice of schedules: kept outputs, threads, memory, failures",
             *("test_replay", "test_capture", "test_tuning", "test_vendor", "test_launch_cache", "test_overlap"),
-            *("test_sharded", "test_foreign"),
+            *("test_sharded", "test_foreign", "test_user_kernels"),
         ),
         _tests("experts", "a mixture: every schedule of its kernels, its tokens and its gradients", "test_experts"),
         _tests("adapters", "LoRA: every schedule of its kernels, its tokens and its gradients", "test_adapters"),
