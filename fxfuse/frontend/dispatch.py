@@ -144,6 +144,8 @@ class Dispatcher:
         self._pending = self._compiler.pending
         self._recompiles = 0  # the calls in a row whose new graph failed its own guards straight afterwards
         self._guards: list[Any] = []
+        self._ended = object()  # replaced whenever a call that has compiled something ends
+        self._began = threading.local()  # `after` is what `_ended` was when this thread's call began
         weakref.finalize(self, frames.forget, self._entry.__code__, self._guards).atexit = False
 
     def __call__(self, model: torch.nn.Module, method: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
@@ -152,6 +154,7 @@ class Dispatcher:
             if not hooks.are_unchanged():
                 hooks, converter = self._current = self._snapshot_hooks(model)
                 self._recompiles = 0
+            self._began.after = self._ended
             try:
                 output = converter.run(self._entry, model, method, args, kwargs)
             except _Retry:
@@ -159,14 +162,19 @@ class Dispatcher:
             except _RunEagerly:
                 output = call(model, method, args, kwargs)
             except BaseException:
-                if pending := self._pending.pop(threading.get_ident(), None):
+                if pending := self._take_pending():
                     self._roll_back(pending)
                 raise
-            if self._pending and (pending := self._pending.pop(threading.get_ident(), None)):
+            if self._pending and (pending := self._take_pending()):
                 self._commit(pending, model)
             else:
                 self._recompiles = 0
             return output
+
+    def _take_pending(self) -> _PendingCall | None:
+        if threading.get_ident() in self._pending:
+            self._ended = object()
+        return self._pending.pop(threading.get_ident(), None)
 
     def _snapshot_hooks(self, model: torch.nn.Module) -> tuple[HookSnapshot, frames.Converter]:
         """Returns the model's current hooks and their graph cache. Hooks that come and go thus compile only once."""
@@ -196,9 +204,17 @@ class Dispatcher:
             with frames.compile_lock:
                 raise _Retry
         try:
+            if is_entry and self._may_hit_now(frame):
+                raise _Retry
             return self._compile(frame, is_entry)
         finally:
             frames.compile_lock.release()
+
+    def _may_hit_now(self, frame: Frame) -> bool:
+        """Dynamo looks a frame up before we take its lock, and caches a graph only after we have released it."""
+        others = (own for thread, own in self._pending.copy().items() if thread != threading.get_ident())
+        is_made = any(frame.suits(graph) for own in others for graph in own.graphs)
+        return is_made or self._began.after is not self._ended
 
     def _has_recompiling_hook(self, frame: Frame) -> bool:
         affected = self._current[0].affected

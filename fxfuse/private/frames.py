@@ -117,6 +117,9 @@ class Frame:
         """The file and the name of the frame's function, which are the same before and after a graph break."""
         return self.code.co_filename, _RESUMES.sub(r"\1", self.code.co_qualname)
 
+    def suits(self, graph: Graph) -> bool:
+        return graph.code is self.code and bool(graph.guards.check(dict(self._callback_args[0].f_locals)))
+
     def compile(
         self,
         watched: Sequence[dict[Any, Any]] = (),

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
+from threading import Barrier, Event
 
 import pytest
 import torch
@@ -44,6 +44,35 @@ def test_threads_call_one_model_and_others_while_they_compile():
     shared, other, sizes = Pair(mlp()), Pair(mlp()), [2, 3, 4, 5] * 3
     assert len(serve([shared] * 4 + [other], rows, sizes)) == 5 * len(sizes) * 2
     assert (shared.graphs, other.graphs) == (2, 1)  # one for each mode, however many threads missed it
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("has_compiled", [False, True])
+def test_a_thread_that_is_overtaken_after_its_miss_adds_no_second_graph(monkeypatch, has_compiled):
+    """The first thread stops before it takes Dynamo's lock, or after it has released it."""
+    pair, stock, stopped, overtaken = Pair(mlp()), dispatch.Dispatcher._on_frame, Event(), Event()
+
+    def on_frame(self, frame):
+        if stopped.is_set():
+            try:
+                return stock(self, frame)
+            finally:
+                if has_compiled:
+                    overtaken.set()
+        verdict = stock(self, frame) if has_compiled else None
+        stopped.set()
+        assert overtaken.wait(60)
+        return verdict if has_compiled else stock(self, frame)
+
+    monkeypatch.setattr(dispatch.Dispatcher, "_on_frame", on_frame)
+    use = torch.no_grad()(rows)
+    with ThreadPoolExecutor(1) as threads:
+        first = threads.submit(use, pair.ours, 3)
+        assert stopped.wait(60)
+        second = use(pair.ours, 3)
+        overtaken.set()
+        assert_same([first.result(), second], [use(pair.theirs, 3)] * 2)
+    assert pair.graphs == 1
 
 
 @pytest.mark.sweep
