@@ -2,12 +2,14 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 
 import fxfuse
 from fxfuse.runtime.schedules import launches
 
 
+@pytest.mark.sweep
 def test_after_the_warm_up_no_size_meets_a_new_bucket_or_graph(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "warm_up.py"), run_name="__main__")

@@ -74,6 +74,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("target", "quick"),
     [

@@ -36,16 +36,16 @@ def run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"),
+    ("fault", "timeout", "reason"),
     [
-        (partial(require, False, "off by one"), "CheckFailed: off by one"),
-        (partial(os._exit, 7), "the worker died with exit code 7"),
-        (partial(time.sleep, 600), "no answer after 8 s"),
+        (partial(require, False, "off by one"), 60, "CheckFailed: off by one"),
+        (partial(os._exit, 7), 60, "the worker died with exit code 7"),
+        pytest.param(partial(time.sleep, 600), 30, "no answer after 30 s", marks=pytest.mark.sweep),
     ],
     ids=["fails", "crashes", "hangs"],
 )
-def test_a_bad_case_is_recorded_and_the_next_runs_in_a_new_process(run, fault, reason):
-    before, bad, after = run([Case("before", passes), Case("bad", fault), Case("after", passes)], timeout=8)
+def test_a_bad_case_is_recorded_and_the_next_runs_in_a_new_process(run, fault, timeout, reason):
+    before, bad, after = run([Case("before", passes), Case("bad", fault), Case("after", passes)], timeout=timeout)
     assert (before.status, bad.status, bad.reason, after.status) == ("passed", "failed", reason, "passed")
     assert before.details["pid"] != after.details["pid"]
 

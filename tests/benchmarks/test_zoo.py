@@ -24,7 +24,7 @@ SAMPLE = {
 }
 
 
-@pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.parametrize("name", [name if name.endswith(("gemma2", "t5")) else swept(name) for name in SAMPLE])
 def test_a_dense_architecture_is_right_and_fully_fused(name):
     verdict = trial.run(name)
     assert (verdict.status, verdict.kind, verdict.graphs, verdict.reasons) == ("right", trial.DENSE, 1, [])

@@ -34,6 +34,7 @@ def test_help_and_version_do_not_import_torch(arguments, expected):
     assert not imported & {"torch", "transformers", "triton"}
 
 
+@pytest.mark.sweep
 def test_without_triton_inspect_works_and_the_others_say_what_is_missing():
     done = python("-c", WITHOUT_TRITON, factory("block"))
     assert [remark["kind"] for remark in json.loads(done.stdout)["remarks"]] == ["fused"] * 3

@@ -67,6 +67,7 @@ def test_the_references_pass_and_say_that_no_kernel_ran():
     assert "0 generated launches" in result.stdout
 
 
+@pytest.mark.sweep
 def test_a_broken_kernel_is_named_and_the_printed_option_isolates_it(monkeypatch, tmp_path):
     break_kernel(monkeypatch, "attention", storing("value = value * 1.01"), after=1)
     arguments = ("verify", config_folder(tmp_path, "gpt2", n_layer=2), "--length", 4, *QUICK)

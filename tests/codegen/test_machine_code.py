@@ -77,7 +77,7 @@ def bytes_of(load):
 
 DECODING = [
     pytest.param(("llama", 1, 1, 4096), marks=pytest.mark.oldest),
-    ("llama", 16, 1, 4096),
+    swept(("llama", 16, 1, 4096)),
     ("gptj", 1, 1, 512, "int8"),
     swept(("llama", 1, 1, 512, "fp8")),
     swept(("llama", 4, 1, 512, "int8")),

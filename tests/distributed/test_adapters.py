@@ -53,6 +53,7 @@ def lora(mesh, name, order, options, folder):
         assert_same_outputs(model.merge_and_unload()(**inputs), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "size", "order", "options"),
     [

@@ -87,7 +87,8 @@ def test_a_further_layer_adds_nothing_to_a_decode_step(name, depth, most):
     assert deep["torch"] <= 1  # the counters
 
 
-@pytest.mark.parametrize("slots", [swept(32), 300, swept(20_000)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("slots", [32, 300, 20_000])
 def test_a_decoder_layer_is_five_launches_at_any_cache_length(slots):
     counts = []
     for layers in (2, 3):

@@ -69,7 +69,8 @@ def test_padded_batches(check_padded, dtype, name, attention, kernels):
 @pytest.mark.parametrize(
     ("dtype", "name", "kernels"),
     cases(
-        always=[("bf16", name, "auto") for name in ("bert", "gptj", "llama")],
+        always=[("bf16", name, "auto") for name in ("bert", "llama")],
+        slow=[("bf16", "gptj", "auto")],
         exhaustive=[
             (dtype, name, k) for (dtype, k), name in product([("bf16", "auto"), ("fp32", "triton")], models.NAMES)
         ],

@@ -335,8 +335,8 @@ def forward(model):
 @pytest.mark.parametrize(
     ("name", "use", "graphs", "kinds"),
     [
-        ("llama", generate, 2, 1),
-        swept("llama", forward, 1, 1),
+        ("llama", forward, 1, 1),
+        swept("llama", generate, 2, 1),
         swept("bert", forward, 1, 1),
         swept("gpt2", generate, 2, 1),
         swept("gptj", generate, 2, 1),

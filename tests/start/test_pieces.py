@@ -10,7 +10,7 @@ from fxfuse.passes.pieces import _tandem_repeats
 from fxfuse.private import dynamo
 from fxfuse.runtime.program import with_strides
 from testbed.models import build, padded_batch, randomise
-from tests.support import assert_same, swept
+from tests.support import assert_same
 from tests.usage.pairs import Pair
 
 
@@ -138,7 +138,8 @@ def test_training_that_writes_to_an_input_with_a_gradient():
     assert_same(leaves[1].grad, leaves[0].grad)
 
 
-@pytest.mark.parametrize("name", ["llama", swept("gpt2"), swept("gptj")])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gptj"])
 def test_decoding_gives_inductor_only_what_comes_before_the_layers(compiled, name):
     seen = []
     for depth in (3, 5):

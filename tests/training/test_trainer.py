@@ -83,6 +83,7 @@ def test_a_step_under_inductor_with_dropout_and_labels(name, autocast):
     assert (ran.backward["attention_grad"], ran.heavy) == (2, {})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("packs", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_one_model_alternates_between_training_and_generate(packs):
     theirs = build("llama", layers=1)
