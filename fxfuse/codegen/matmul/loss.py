@@ -90,7 +90,7 @@ class _Chunks:
         """Returns whether `with_gradients` serves this call. In fp16, an unscaled gradient would underflow."""
         by_row = (tensor.dim() > 1 and place not in self.axes for place, tensor in enumerate(tensors[1:], 1))
         is_plain = not any(by_row) and all(tensors[place].dim() < 2 for place, axis in self.axes.items() if axis < 0)
-        has_rows = isinstance(rows := tensors[0].shape[:-1].numel(), int) and rows > 0 and type(tensors[0]) is Tensor
+        has_rows = type(tensors[0]) is Tensor and tensors[0].numel() > 0  # a trace would fix their number
         return self.wanted == [0] and not self.stores and self.head.dtype != torch.float16 and is_plain and has_rows
 
     def with_gradients(self, tensors: Sequence[Tensor], labels: Tensor) -> Forward:
