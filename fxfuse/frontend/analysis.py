@@ -124,7 +124,8 @@ def _read_through_parts(model: torch.nn.Module, captured: set[int]) -> set[int]:
     for module in model.modules():
         for weight in (each for each in module.parameters(recurse=False) if id(each) not in captured):
             own = [] if weight.is_floating_point() else [v for k, v in vars(module).items() if not k.startswith("_")]
-            if any(id(part) in captured for _, part in tensors_in([vars(weight), own])):
+            own += [v for k, v in vars(weight).items() if k != "fake_mode"]  # which leads to all other tensors
+            if any(id(part) in captured for _, part in tensors_in(own)):
                 found.add(id(weight))
     return found
 

@@ -149,7 +149,6 @@ def test_a_vision_tower_that_gets_no_image_is_named(tmp_path):
     assert document["coverage"] is None
 
 
-@pytest.mark.sweep
 def test_a_decode_step_need_not_reach_the_encoder(tmp_path):
     assert "untraced in encoder" in fxfuse("inspect", config_folder(tmp_path, "t5"), "--decode").stdout
     assert as_json("inspect", tmp_path, "--decode")["coverage"] > 0.9
@@ -204,7 +203,8 @@ def test_a_config_saved_another_way_gives_the_same_result(tmp_path):
 @pytest.mark.sweep
 def test_a_70b_config_takes_under_90_seconds_and_2_gb(tmp_path):
     script = "import resource; from fxfuse.cli.main import app; app(standalone_mode=False); " + (
-        "used = resource.getrusage(resource.RUSAGE_SELF); print(used.ru_utime + used.ru_stime, used.ru_maxrss)"
+        "used = resource.getrusage(resource.RUSAGE_SELF); peak = open('/proc/self/status').read().split('VmHWM:')[1]; "
+        "print(used.ru_utime + used.ru_stime, peak.split()[0])"  # `ru_maxrss` starts at the parent's peak
     )
     done = python("-c", script, "inspect", config_folder(tmp_path, "llama", **LLAMA_70B))
     assert "70,553,706,496 parameters" in done.stdout
