@@ -86,7 +86,7 @@ def _linear(x: Tensor, stored: Stored) -> Tensor:
     weight = DEQUANTISE(codes.reshape(stored.shape[0], -1), list(stored.scales), stored.quantisation, stored.dtype)
     if stored.result is None:
         return F.linear(x, weight, stored.bias)
-    if torch.is_autocast_enabled(x.device.type):
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return F.linear(x, weight, stored.bias).to(stored.result)
     bias = None if stored.bias is None else stored.bias.to(stored.dtype)
     return F.linear(x.to(stored.dtype), weight, bias).to(stored.result)

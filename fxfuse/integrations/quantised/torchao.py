@@ -45,7 +45,7 @@ def read(module: Any, given: torch.dtype) -> Stored | str:
 def _after_bias(weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """A `Float8Tensor` adds its bias after the product, where autocast does not narrow it."""
     kind = weight.device.type
-    product = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    product = torch.get_autocast_dtype(kind) if not weight.is_meta and torch.is_autocast_enabled(kind) else weight.dtype
     return None if bias is None else torch.promote_types(product, bias.dtype)
 
 
