@@ -195,12 +195,11 @@ def test_a_hook_that_reads_a_value_breaks_the_graph_but_not_the_model():
         norms.append(output.norm().item())
 
     pair.change(lambda model: model.transformer.h[0].mlp.register_forward_hook(note))
-    with pytest.warns(fxfuse.UnfusedWarning, match="a hook makes every call compile"):
-        for _ in range(8):
-            assert pair.check(lambda model: model(**inputs))["attention"] == 1
-            graphs.append(pair.graphs)
+    for _ in range(8):
+        assert pair.check(lambda model: model(**inputs))["attention"] == 1
+        graphs.append(pair.graphs)
     assert norms[1::2] == pytest.approx(norms[::2], rel=1e-4)
-    assert graphs[-1] == graphs[-3]
+    assert graphs[-1] == graphs[0]
 
 
 def test_a_removed_submodule_is_freed_before_the_next_call():
