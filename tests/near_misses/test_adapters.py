@@ -128,7 +128,7 @@ IN_BF16 = {
     ),
     "a norm": (lambda m, x: normed(m.q(x)), (1, 1)),
     "an attention": (lambda m, x: (m.q(x) @ m.k(x).mT).softmax(-1) @ x, (1, 1)),
-    "a sum that stays in fp32": (lambda m, x: m.q.base(x) + m.q.ups[0](m.q.downs[0](x.float())), (0, 3)),
+    "a sum that stays in fp32": (lambda m, x: m.q.base(x) + m.q.ups[0](m.q.downs[0](x.float())), (1, 1)),
     "an up product that is wider than its down product": (wider_up, (0, 2)),
 }
 
