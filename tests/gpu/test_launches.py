@@ -136,7 +136,7 @@ def test_a_further_layer_adds_nothing_to_a_prefill(name, kind):
 def test_the_benchmark_counts_both_sides():
     ours, stock = (launch_counts.count("gpt2", "decode", 1, fused=fused) for fused in (True, False))
     assert (ours["library"], stock["library"], stock["generated"]) == (0, 6, 0)  # with the vocabulary's product
-    assert ours["generated"] >= 7
+    assert ours["generated"] == 5 + 1  # the last norm is in the head's kernel
     assert stock["Inductor"] > ours["Inductor"] > 0
 
 
